@@ -1,0 +1,2 @@
+# Every run writes metrics.jsonl, whatever its logger.
+name: none

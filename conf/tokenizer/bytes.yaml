@@ -1,0 +1,2 @@
+# One token a byte. Nothing to train or download.
+path: bytes

@@ -1,0 +1,2 @@
+# With YOCO's ids and markers. Offline, set tokenizer.path to the ranks file.
+path: cl100k_base

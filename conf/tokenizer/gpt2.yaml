@@ -1,0 +1,2 @@
+path: openai-community/gpt2
+vocab_size: 50257

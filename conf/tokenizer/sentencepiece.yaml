@@ -1,0 +1,2 @@
+# Trained on the data.
+path: null

@@ -1,0 +1,75 @@
+"""A model as every reader gives it and every writer takes it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from longctx.checkpoints.weights import LazyTensor, Weights, check_weights
+from longctx.config.overrides import apply_overrides, only_in, parse_overrides
+from longctx.data.tokenizers import Tokenizer, open_tokenizer
+from longctx.errors import CheckpointError, ConfigError
+from longctx.hardware import DTYPES
+from longctx.models.base import LanguageModel
+from longctx.models.config import ModelConfig
+from longctx.models.registry import parse_model_config, skeleton
+from longctx.models.vocabulary import fit_to_tokenizer
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Opening one reads headers only. The weights have native names, and a tied matrix is there once."""
+
+    name: str
+    config: ModelConfig
+    weights: Weights
+    open_tokenizer: Callable[[], Tokenizer | None]
+    generation: Mapping[str, Any] = field(default_factory=dict)  # the publisher's generation_config.json
+
+    def __post_init__(self) -> None:
+        check_weights(self.weights, parameter_shapes(self.config, len(self.weights)), self.name)
+
+    @classmethod
+    def of(cls, model: LanguageModel, tokenizer: Tokenizer | None, generation: Mapping[str, Any] | None = None) -> Self:
+        weights = {name: LazyTensor.of(parameter) for name, parameter in model.named_parameters()}
+        return cls("the model", model.config, weights, lambda: tokenizer, generation or {})
+
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = self.open_tokenizer()
+        if tokenizer is None:
+            raise CheckpointError(
+                f"{self.name} has no tokenizer, so it cannot read text. Name one with tokenizer.path=NAME_OR_FILE, "
+                "or store one with `longctx convert yoco-to-native --tokenizer`."
+            )
+        return tokenizer
+
+    def with_overrides(self, overrides: Sequence[str]) -> Self:
+        """Apply overrides of `model.*`, and of `tokenizer.path`, which replaces the tokenizer."""
+        parsed = parse_overrides(overrides)
+        only_in(["model", "tokenizer.path"], parsed, "the model comes from a checkpoint")
+        if choices := [f"{override.key}={override.value}" for override in parsed if override.picks_preset]:
+            raise ConfigError(f"{choices[0]} and {self.name} both choose the model. Drop one of them.")
+        changes = apply_overrides({"model": {}, "tokenizer": {}}, parsed)
+        changed = self.with_settings(changes["model"])
+        if (path := changes["tokenizer"].get("path")) is None:
+            return changed
+        tokenizer = open_tokenizer(path)
+        return replace(changed, config=fit_to_tokenizer(changed.config, tokenizer), open_tokenizer=lambda: tokenizer)
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        """Replace some of the model's settings. `dtype` converts the weights as they are read."""
+        if not settings:
+            return self
+        config = parse_model_config(self.config.to_dict() | dict(settings))
+        weights = {name: lazy.to(DTYPES.get(config.dtype)) for name, lazy in self.weights.items()}
+        return replace(self, config=config, weights=weights)
+
+
+def parameter_shapes(config: ModelConfig, tensors_found: int | None = None) -> dict[str, tuple[int, ...]]:
+    if config.vocab_size is None:
+        raise CheckpointError("The checkpoint's config has no vocab_size. Add it there.")
+    # Even a skeleton takes time for each layer, and the count comes from a file.
+    if tensors_found is not None and config.n_layers > max(tensors_found, 1024):
+        raise CheckpointError(
+            f"The config claims {config.n_layers:,} layers, but there are only {tensors_found} tensors."
+        )
+    return {name: tuple(parameter.shape) for name, parameter in skeleton(config).named_parameters()}

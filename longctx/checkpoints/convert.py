@@ -1,0 +1,70 @@
+"""The `convert` commands. Each streams tensor by tensor, and its result appears whole or not at all."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.huggingface import write_hf
+from longctx.checkpoints.native import write_native
+from longctx.checkpoints.opening import open_checkpoint
+from longctx.checkpoints.yoco_original import read_yoco
+from longctx.data.hub import Hub
+from longctx.errors import CheckpointError
+from longctx.files import check_writable, new_folder
+
+
+@dataclass(frozen=True)
+class Written:
+    path: Path
+    family: str
+    tensors: int
+    bytes: int
+
+
+def hf_to_native(source: str, destination: Path | None, overrides: Sequence[str], hub: Hub, *, force: bool) -> Written:
+    destination = _checked(source, destination, "native", force)
+    return save(open_checkpoint(source, hub).with_overrides(overrides), destination, force=force)
+
+
+def native_to_hf(
+    source: str, destination: Path | None, overrides: Sequence[str], *, with_tokenizer: bool, force: bool
+) -> Written:
+    destination = _checked(source, destination, "hf", force)
+    checkpoint = open_checkpoint(source).with_overrides(overrides)
+    if not with_tokenizer:
+        checkpoint = replace(checkpoint, open_tokenizer=lambda: None)
+    return save(checkpoint, destination, force=force, write=write_hf)
+
+
+def yoco_to_native(
+    source: Path,
+    destination: Path | None,
+    overrides: Sequence[str],
+    weights: Path | None,
+    tokenizer: str | None,
+    *,
+    force: bool,
+) -> Written:
+    folder = source.parent if source.is_file() else source
+    destination = _checked(str(folder), destination, "native", force)
+    return save(read_yoco(folder, weights, tokenizer).with_overrides(overrides), destination, force=force)
+
+
+def save(
+    checkpoint: Checkpoint, destination: Path, *, force: bool, write: Callable[[Checkpoint, Path], None] = write_native
+) -> Written:
+    with new_folder(destination, force=force) as folder:
+        write(checkpoint, folder)
+    weights = checkpoint.weights.values()
+    return Written(destination, checkpoint.config.family, len(weights), sum(lazy.nbytes for lazy in weights))
+
+
+def _checked(source: str, destination: Path | None, suffix: str, force: bool) -> Path:
+    destination = destination or Path(f"{Path(source).resolve().name.removesuffix('-native')}-{suffix}")
+    if Path(source).exists() and Path(source).resolve().is_relative_to(destination.resolve()):
+        raise CheckpointError(
+            f"{destination} holds the source, which writing there would destroy. Name another folder."
+        )
+    check_writable(destination, force=force)
+    return destination

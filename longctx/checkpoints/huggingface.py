@@ -1,0 +1,157 @@
+"""Folders and hub repositories in the format of transformers. None of their code is ever run."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from longctx.checkpoints.checkpoint import Checkpoint, parameter_shapes
+from longctx.checkpoints.key_tables import export_weights, foreign_names, import_weights
+from longctx.checkpoints.weights import Weights, read_weights, write_weights
+from longctx.data.hub import Hub
+from longctx.data.tokenizers import TOKENIZER_FILES, tokenizer_in
+from longctx.errors import CheckpointError, ConfigError, abridge
+from longctx.files import read_json_object, write_json
+from longctx.models.config import ModelConfig
+from longctx.models.keys import HfFormat, KeyTable
+from longctx.models.registry import FAMILIES, parse_model_config
+
+log = logging.getLogger(__name__)
+
+_FORMATS = {form.model_type: form for family in FAMILIES.values() for form in family.hf_formats}
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+_GENERATION_FILE = "generation_config.json"
+_HEAD = "lm_head.weight"
+
+
+def download(repo: str, hub: Hub, *, weights: bool = True) -> Path:
+    """Fetch a repository's settings and tokenizer and then, if its type is supported, one copy of its weights."""
+    indexes = [f"{name}.index.json" for name in _WEIGHT_FILES]
+    folder = hub.fetch(repo, ["config.json", _GENERATION_FILE, *indexes, *TOKENIZER_FILES])
+    if not (folder / "config.json").is_file():
+        raise CheckpointError(f"{repo} has no config.json, so it is not a transformers model.")
+    if weights:
+        read_hf_config(folder)
+        for name in _WEIGHT_FILES:
+            files = _weight_files(folder, name)
+            folder = hub.fetch(repo, files)
+            if all((folder / file).is_file() for file in files):
+                break
+    return folder
+
+
+def read_hf_config(folder: Path) -> tuple[ModelConfig, HfFormat, dict[str, Any]]:
+    """The model's settings, its type and its generation settings."""
+    source = read_json_object(folder / "config.json")
+    model_type = str(source.get("model_type"))
+    if model_type not in _FORMATS:
+        raise CheckpointError(f"The model type {model_type} is not supported. These are: {', '.join(_FORMATS)}.")
+    if source.get("quantization_config"):
+        raise CheckpointError(f"{folder} is quantised. Use the model that it was made from.")
+    generation = read_json_object(folder / _GENERATION_FILE) if (folder / _GENERATION_FILE).is_file() else {}
+    form = _FORMATS[model_type]
+    try:
+        return parse_model_config(form.read_config(source) | _special_ids(source, generation)), form, generation
+    except ConfigError as error:
+        raise CheckpointError(f"{folder / 'config.json'}: {error}") from None
+
+
+def read_hf(folder: Path, name: str | None = None) -> Checkpoint:
+    name = name or str(folder)
+    config, form, generation = read_hf_config(folder)
+    found = _read_all_weights(folder)
+    shapes = parameter_shapes(config, len(found))
+    names = foreign_names(form.table, shapes, config.n_layers)
+    found = _canonical(found, form.table, set(names.values()))
+    if config.tie_embeddings and _HEAD in found:
+        # Some files store a tied matrix twice, and some under the head's name alone.
+        embedding = next(iter(names.values()))
+        if found.setdefault(embedding, found[_HEAD]).read().equal(found[_HEAD].read()):
+            del found[_HEAD]
+        else:
+            log.warning("%s says that its embeddings are tied, but holds a different head. Both are kept.", name)
+            config = config.replace(tie_embeddings=False)
+            shapes = parameter_shapes(config)
+    weights = import_weights(found, form.table, shapes, config.n_layers, name)
+    return Checkpoint(name, config, weights, lambda: tokenizer_in(folder), generation)
+
+
+def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
+    config, form = checkpoint.config, _format_for(checkpoint.config)
+    eos = config.eos_token_ids
+    ids = {
+        "bos_token_id": config.bos_token_id,
+        "eos_token_id": list(eos) if len(eos) > 1 else next(iter(eos), None),
+        "pad_token_id": config.pad_token_id,
+    }
+    if (tokenizer := checkpoint.open_tokenizer()) is not None:
+        for name, content in tokenizer.hf_files().items():
+            (folder / name).write_bytes(content)
+    write_weights(folder / _WEIGHT_FILES[0], export_weights(checkpoint.weights, form.table, config.n_layers))
+    dtype = str(max(checkpoint.weights.values(), key=lambda lazy: lazy.nbytes).dtype).removeprefix("torch.")
+    identity = {"model_type": form.model_type, "architectures": [form.architecture], "dtype": dtype}
+    write_json(folder / "config.json", identity | form.write_config(config) | ids)
+    given_ids = {name: value for name, value in ids.items() if value is not None}
+    write_json(folder / _GENERATION_FILE, {**checkpoint.generation, **given_ids})
+
+
+def _format_for(config: ModelConfig) -> HfFormat:
+    candidates = FAMILIES[config.family].hf_formats
+    fitting = [form for form in candidates if form.objection(config) is None]
+    if not fitting:
+        reasons = "".join(f" It is no {form.model_type}: {form.objection(config)}." for form in candidates)
+        raise CheckpointError(
+            f"transformers has no class for this {config.family} model.{reasons} "
+            "Keep it in the native format, and open it with longctx.load."
+        )
+    return next((form for form in fitting if form.model_type == getattr(config, "hf_model_type", None)), fitting[0])
+
+
+def _special_ids(source: Mapping[str, Any], generation: Mapping[str, Any]) -> dict[str, Any]:
+    def ids(name: str) -> list[Any]:
+        given = [generation.get(name), source.get(name)]
+        flat = [token for value in given for token in (value if isinstance(value, list) else [value])]
+        return list(dict.fromkeys(token for token in flat if isinstance(token, int) and token >= 0))  # -1 means none
+
+    single = {name: next(iter(ids(name)), None) for name in ("bos_token_id", "pad_token_id")}
+    return single | {"eos_token_ids": ids("eos_token_id")}
+
+
+def _weight_files(folder: Path, name: str) -> list[str]:
+    index = folder / f"{name}.index.json"
+    if not index.is_file() or (folder / name).is_file():
+        return [name]
+    listed = read_json_object(index).get("weight_map")
+    if not isinstance(listed, dict) or not listed:
+        raise CheckpointError(f"{index} has no weight_map. Fetch the file again.")
+    files = sorted(set(map(str, listed.values())))
+    if outside := [file for file in files if Path(file).name != file]:
+        raise CheckpointError(f"{index} points outside its folder, to {abridge(outside)}. Keep the shards beside it.")
+    return files
+
+
+def _read_all_weights(folder: Path) -> Weights:
+    name = next(
+        (name for name in _WEIGHT_FILES if (folder / name).exists() or (folder / f"{name}.index.json").exists()), None
+    )
+    if name is None:
+        raise CheckpointError(f"{folder} has no weights: no {' or '.join(_WEIGHT_FILES)}, and no index of shards.")
+    weights: Weights = {}
+    for file in _weight_files(folder, name):
+        shard = read_weights(folder / file)
+        if twice := weights.keys() & shard.keys():
+            raise CheckpointError(
+                f"{folder / file} repeats {abridge(twice)} from another shard. Fetch the model again."
+            )
+        weights |= shard
+    return weights
+
+
+def _canonical(found: Weights, table: KeyTable, expected: set[str]) -> Weights:
+    """Drop the buffers, and restore the prefix that a bare decoder lacks."""
+    prefix = table.optional_prefix
+    return {
+        prefix + name if prefix + name in expected and prefix + name not in found else name: lazy
+        for name, lazy in found.items()
+        if not name.endswith(table.ignored)
+    }

@@ -1,0 +1,35 @@
+"""The native format: config.json, model.safetensors and the tokenizer, in one folder."""
+
+from pathlib import Path
+
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.weights import read_weights, write_weights
+from longctx.data.tokenizers import tokenizer_in
+from longctx.errors import CheckpointError
+from longctx.files import read_versioned, write_json
+from longctx.models.registry import parse_model_config
+
+FORMAT_VERSION = 1
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+
+
+def read_native(folder: Path) -> Checkpoint:
+    header = read_versioned(folder / CONFIG_FILE, FORMAT_VERSION)
+    if not isinstance(header.get("model"), dict):
+        raise CheckpointError(f'{folder / CONFIG_FILE} has no "model" settings. Copy the checkpoint again.')
+    config, weights = parse_model_config(header["model"]), read_weights(folder / WEIGHTS_FILE)
+    return Checkpoint(str(folder), config, weights, lambda: tokenizer_in(folder), header.get("generation", {}))
+
+
+def write_native(checkpoint: Checkpoint, folder: Path) -> None:
+    """Fill an empty folder. Callers get it from `new_folder`, which makes the result appear whole."""
+    if (tokenizer := checkpoint.open_tokenizer()) is not None:
+        tokenizer.save(folder)
+    write_weights(folder / WEIGHTS_FILE, checkpoint.weights)
+    header = {
+        "format_version": FORMAT_VERSION,
+        "model": checkpoint.config.stored(),
+        "generation": checkpoint.generation,
+    }
+    write_json(folder / CONFIG_FILE, header)

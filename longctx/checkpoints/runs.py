@@ -1,0 +1,73 @@
+"""The layout of a run folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from longctx.config.compose import read_yaml
+from longctx.config.schema import Experiment
+from longctx.errors import CheckpointError
+from longctx.files import read_versioned
+
+FORMAT_VERSION = 1
+RUNS = Path("runs")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @property
+    def manifest(self) -> Path:
+        return self.folder / "run.json"
+
+    @property
+    def config(self) -> Path:
+        return self.folder / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.folder / "metrics.jsonl"
+
+    @property
+    def loss_plot(self) -> Path:
+        return self.folder / "loss.png"
+
+    @property
+    def validation_text(self) -> Path:
+        return self.folder / "validation.jsonl"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.folder / "tokenizer"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.folder / "checkpoints" / f"step-{step:07d}"
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, in order."""
+        numbers = (path.name.removeprefix("step-") for path in self.folder.glob("checkpoints/step-*"))
+        return sorted(int(number) for number in numbers if number.isdigit())
+
+    def experiment(self) -> Experiment:
+        read_versioned(self.manifest, FORMAT_VERSION)
+        return Experiment.parse(read_yaml(self.config))
+
+    def newest_checkpoint(self) -> Path:
+        read_versioned(self.manifest, FORMAT_VERSION)
+        if not (steps := self.steps()):
+            raise CheckpointError(
+                f"{self.folder} has no checkpoint yet. Go on with `longctx train --resume {self.folder}`."
+            )
+        return self.checkpoint(steps[-1])
+
+
+def run_of(path: Path) -> Run | None:
+    """The run that `path` is, or is a checkpoint of."""
+    folders = [path, path.resolve().parent.parent] if path.resolve().parent.name == "checkpoints" else [path]
+    return next((Run(folder) for folder in folders if Run(folder).manifest.is_file()), None)
+
+
+def newest_run() -> Run | None:
+    """The run under runs/ that saved a checkpoint last."""
+    saved = [run for run in (Run(manifest.parent) for manifest in RUNS.glob("*/run.json")) if run.steps()]
+    return max(saved, key=lambda run: run.checkpoint(run.steps()[-1]).stat().st_mtime_ns, default=None)

@@ -1,0 +1,88 @@
+"""From presets, a user's YAML file and overrides, in rising priority, to one checked `Experiment`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.global_hydra import GlobalHydra
+from omegaconf import OmegaConf
+
+from longctx.config.overrides import Override, apply_overrides
+from longctx.config.schema import Experiment
+from longctx.errors import ConfigError, suggest
+from longctx.files import read_text
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries conf/ inside the package; an editable install reads the checkout's.
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def presets(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONF_DIR / group).glob("*.yaml"))
+
+
+def compose(overrides: Sequence[Override] = (), file: Path | None = None) -> Experiment:
+    from_file = read_yaml(file) if file else {}
+    settings = [*_as_overrides(from_file), *overrides]
+    choices = {choice.key: choice.value for choice in settings if choice.picks_preset}
+    values = _compose_presets(choices)
+
+    model_in_file = from_file.get("model")
+    if isinstance(model_in_file, dict) and "family" in model_in_file:
+        if "model" in choices:
+            raise ConfigError(f"Both model={choices['model']} and {file} describe a whole model. Drop one of them.")
+        values["model"] = {}
+    elif _starts_from_checkpoint(values, settings):
+        if "model" in choices:
+            raise ConfigError(f"model={choices['model']} and checkpoint= both choose the model. Drop one of them.")
+        values["model"] = {}  # what remains there overrides the checkpoint's own settings
+    return Experiment.parse(apply_overrides(values, [setting for setting in settings if not setting.picks_preset]))
+
+
+def recompose(experiment: Experiment, overrides: Sequence[Override]) -> Experiment:
+    """Apply overrides to a finished experiment. A preset replaces its whole section."""
+    choices = {choice.key: choice.value for choice in overrides if choice.picks_preset}
+    chosen = _compose_presets(choices) if choices else {}
+    values = experiment.to_dict() | {group: chosen[group] for group in choices}
+    return Experiment.parse(apply_overrides(values, [setting for setting in overrides if not setting.picks_preset]))
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}:{mark.line + 1}" if mark else path
+        raise ConfigError(f"{place}: not valid YAML ({getattr(error, 'problem', error)}). Mend that line.") from error
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} should map settings to values, as a run's config.yaml does.")
+    return values
+
+
+def _as_overrides(values: Mapping[str, Any], prefix: str = "") -> Iterator[Override]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _as_overrides(value, f"{prefix}{name}.")
+        else:
+            yield Override(f"{prefix}{name}", value)
+
+
+def _starts_from_checkpoint(values: Mapping[str, Any], settings: Sequence[Override]) -> bool:
+    return dict(settings).get("checkpoint", values.get("checkpoint")) is not None
+
+
+def _compose_presets(choices: Mapping[str, Any]) -> dict[str, Any]:
+    for group, name in choices.items():
+        if name not in presets(group):
+            raise ConfigError(f"Unknown preset {group}={name}. {suggest(str(name), presets(group), f'{group}=')}")
+    # The calling program may be a Hydra application itself. Its instance is put back on leaving the block.
+    outer = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+            composed = hydra.compose("config", [f"{group}={name}" for group, name in choices.items()])
+    finally:
+        GlobalHydra.instance().hydra = outer
+    return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))

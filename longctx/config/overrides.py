@@ -1,0 +1,68 @@
+"""`key=value` arguments. Values stay as typed, and the schema converts them: a path may hold any character."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import yaml
+
+from longctx.errors import ConfigError
+
+GROUPS = ("model", "data", "tokenizer", "task", "optim", "strategy", "trainer", "logger", "experiment")
+
+
+class Override(NamedTuple):
+    key: str
+    value: Any
+
+    @property
+    def section(self) -> str:
+        return self.key.partition(".")[0]
+
+    @property
+    def picks_preset(self) -> bool:
+        return self.key in GROUPS
+
+
+def parse_overrides(arguments: Iterable[str]) -> list[Override]:
+    if isinstance(arguments, str):
+        raise ConfigError(f"Overrides are a list of strings, not one string. Write [{arguments!r}].")
+    return [_parse(argument) for argument in arguments]
+
+
+def _parse(argument: str) -> Override:
+    # Hydra marks a key that its presets lack with + or ++. Here the schema knows every key, so the mark is optional.
+    found = re.fullmatch(r"\+{0,2}([\w-]+(?:\.[\w-]+)*)=(.*)", argument, re.DOTALL)
+    if found is None:
+        raise ConfigError(f"{argument!r} is not an override. Write key=value, such as data.seq_len=512.")
+    key, text = found.groups()
+    if text == "null":
+        return Override(key, None)
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        return Override(key, text[1:-1])
+    if text.startswith("[") and text.endswith("]"):
+        try:
+            return Override(key, yaml.load(text, yaml.BaseLoader))
+        except yaml.YAMLError as error:
+            raise ConfigError(f"{argument} is not a list. Write {key}=[a,b], quoting any item with * or ,.") from error
+    return Override(key, text)
+
+
+def apply_overrides(values: Mapping[str, Any], overrides: Iterable[Override]) -> dict[str, Any]:
+    result = dict(values)
+    for key, value in overrides:
+        name, dot, rest = key.partition(".")
+        if dot:
+            below = result.get(name)
+            value = apply_overrides(below if isinstance(below, dict) else {}, [Override(rest, value)])
+        result[name] = value
+    return result
+
+
+def only_in(sections: Iterable[str], overrides: Iterable[Override], reason: str) -> None:
+    """Refuse overrides that would have no effect. `sections` may name single keys too."""
+    sections = list(sections)
+    for override in overrides:
+        if override.section not in sections and override.key not in sections:
+            allowed = ", ".join(f"{name}.*" if name in GROUPS else name for name in sections)
+            raise ConfigError(f"{override.key} cannot be set here: {reason}. What can be set: {allowed}.")

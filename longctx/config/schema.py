@@ -1,0 +1,104 @@
+"""Every setting of an experiment, except the model's: each family has its own schema. See docs/configuration.md."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from longctx.config.settings import Settings
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Paths = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+
+
+class DataConfig(Settings):
+    path: Paths | None = None  # files, folders or globs; None is the Python standard library
+    val_path: Paths | None = None  # None holds out the end of the training text
+    val_fraction: Fraction = 0.02
+    val_max_tokens: PositiveInt = 65_536
+    text_field: str | None = None
+    seq_len: PositiveInt = 256
+    global_batch_size: PositiveInt = 8
+    micro_batch_size: PositiveInt | None = None  # None is a rank's whole share of the batch
+    packing: bool = True
+    separate_documents: bool = False
+    cache_dir: str | None = None
+
+    def micro_batch(self, replicas: int = 1) -> int:
+        """Sequences in one forward pass, when `replicas` ranks share each batch."""
+        share = -(-self.global_batch_size // replicas)
+        return min(self.micro_batch_size or share, share)
+
+
+class TokenizerConfig(Settings):
+    path: str | None = None  # a file, a folder or a name; None trains a SentencePiece model on the data
+    vocab_size: PositiveInt | None = None  # pieces to train, or a given tokenizer's size, to spare `plan` a download
+    pad_to_multiple: PositiveInt = 8  # tiktoken only
+    parse_special: bool = False
+
+
+class TaskConfig(Settings):
+    name: Literal["pretrain"] = "pretrain"
+
+
+class OptimConfig(Settings):
+    lr: PositiveFloat = 3e-4
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.1
+    clip_norm: NonNegativeFloat | None = 1.0
+    schedule: Literal["cosine", "polynomial", "constant"] = "cosine"
+    warmup_steps: NonNegativeInt = 50
+    decay_steps: PositiveInt | None = None  # None is trainer.max_steps
+    final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
+    power: PositiveFloat = 1.0
+
+
+class StrategyConfig(Settings):
+    name: Literal["single"] = "single"
+
+
+class TrainerConfig(Settings):
+    max_steps: PositiveInt = 400
+    stop_at: PositiveInt | None = None  # pauses at this step, with the schedule of the whole run
+    max_minutes: PositiveFloat | None = None  # pauses likewise
+    save_every: PositiveInt = 200
+    keep_last: PositiveInt = 3
+    val_every: PositiveInt = 200
+    log_every: PositiveInt = 10
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
+    devices: PositiveInt = 1
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    check_memory: bool = True
+
+
+class LoggerConfig(Settings):
+    name: Literal["none", "tensorboard"] = "none"
+
+
+class Experiment(Settings):
+    model: dict[str, Any]
+    checkpoint: str | None = None
+    seed: Seed = 0
+    run_dir: str | None = None
+    task: TaskConfig = TaskConfig()
+    data: DataConfig = DataConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    optim: OptimConfig = OptimConfig()
+    strategy: StrategyConfig = StrategyConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    logger: LoggerConfig = LoggerConfig()
+
+    @model_validator(mode="after")
+    def _devices_suit_the_strategy(self) -> Self:
+        if self.strategy.name == "single" and self.trainer.devices > 1:
+            raise ValueError(f"strategy=single uses one device, not {self.trainer.devices}. Set trainer.devices=1.")
+        return self

@@ -1,0 +1,144 @@
+"""The data of an experiment: its tokenizer, its training mixture and its validation text."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from longctx.config.schema import DataConfig, TokenizerConfig
+from longctx.data.mixture import Mixture
+from longctx.data.readers import read_documents
+from longctx.data.samples import Samples, Span
+from longctx.data.sources import Source, cache_root, find_sources, is_multi_source, python_source
+from longctx.data.token_cache import cached_tokens
+from longctx.data.tokenizers import Tokenizer, open_tokenizer
+from longctx.data.tokenizers.sentencepiece import MODEL_FILE, SentencePieceTokenizer, train_sentencepiece
+from longctx.errors import ConfigError, DataError
+from longctx.files import new_folder
+
+log = logging.getLogger(__name__)
+
+DEFAULT_PIECES = 2048
+_TOKENIZER_SAMPLE_CHARS = 1 << 23
+_SENTENCE_CHARS = 4096
+
+
+@dataclass(frozen=True)
+class Corpus:
+    config: DataConfig
+    tokenizer: Tokenizer
+    sources: list[Source]
+    train: list[Span]  # one for each source
+    validation: list[Span]
+
+    def mixture(self, seed: int) -> Mixture:
+        return Mixture([self.samples(span) for span in self.train], [source.weight for source in self.sources], seed)
+
+    def samples(self, span: Span) -> Samples:
+        return Samples(span, self.config.seq_len, packed=self.config.packing)
+
+    def validation_texts(self) -> Iterator[str]:
+        return filter(None, (self.tokenizer.decode(ids) for span in self.validation for ids in span.documents()))
+
+    def identity(self) -> list[dict[str, Any]]:
+        """What a resumed run must find unchanged."""
+        return [
+            {"content": span.cache.folder.name, "tokens": len(span), "weight": source.weight}
+            for source, span in zip(self.sources, self.train, strict=True)
+        ]
+
+
+def open_corpus(config: DataConfig, tokenizer: Tokenizer, *, parse_special: bool = False) -> Corpus:
+    def tokenized(source: Source) -> Span:
+        root = cache_root(config.cache_dir)
+        return Span.whole(
+            cached_tokens(source, tokenizer, root, text_field=config.text_field, parse_special=parse_special)
+        )
+
+    sources, given = training_sources(config), _validation_sources(config)
+    train = [tokenized(source) for source in sources]
+    if given:
+        whole = [tokenized(source) for source in given]
+        validation = [span.head(budget) for span, budget in zip(whole, _budgets(config, given), strict=True)]
+        if (used := sum(map(len, validation))) < (total := sum(map(len, whole))):
+            log.info("Validating on the first %s of %s tokens (data.val_max_tokens)", f"{used:,}", f"{total:,}")
+    else:
+        sizes = [
+            min(int(len(span) * config.val_fraction), cap)
+            for span, cap in zip(train, _budgets(config, sources), strict=True)
+        ]
+        parts = [
+            span.hold_out(size) if 1 < size < len(span) - 1 else (span, span.head(0))
+            for span, size in zip(train, sizes, strict=True)
+        ]
+        train, validation = [kept for kept, _ in parts], [held for _, held in parts]
+    return Corpus(config, tokenizer, sources, train, [span for span in validation if len(span) > 1])
+
+
+def training_sources(config: DataConfig) -> list[Source]:
+    if config.path is None:
+        return [python_source(cache_root(config.cache_dir))]
+    if sources := find_sources(config.path):
+        return sources
+    raise DataError(f"{config.path[0]} has no json/train.json. Add one that lists the training sources.")
+
+
+def tokenizer_for(config: TokenizerConfig, data: DataConfig) -> Tokenizer:
+    """Open the tokenizer that `config` names, or train one on the data."""
+    if config.path is None:
+        return _trained_tokenizer(config.vocab_size or DEFAULT_PIECES, data)
+    tokenizer = open_tokenizer(config.path, pad_to_multiple=config.pad_to_multiple)
+    if config.vocab_size not in (None, tokenizer.vocab_size):
+        raise ConfigError(
+            f"tokenizer.vocab_size={config.vocab_size}, but {config.path} has {tokenizer.vocab_size} tokens. "
+            "Set tokenizer.vocab_size=null to take its own size."
+        )
+    return tokenizer
+
+
+def _validation_sources(config: DataConfig) -> list[Source]:
+    if config.val_path is not None:
+        if sources := find_sources(config.val_path, "valid"):
+            return sources
+        raise DataError(f"{config.val_path[0]} has no json/valid.json. Add one, or give data.val_path as files.")
+    return find_sources(config.path, "valid") if config.path and is_multi_source(config.path[0]) else []
+
+
+def _budgets(config: DataConfig, sources: Sequence[Source]) -> list[int]:
+    total = sum(source.weight for source in sources)
+    return [int(config.val_max_tokens * source.weight / total) for source in sources]
+
+
+def _trained_tokenizer(pieces: int, data: DataConfig) -> Tokenizer:
+    sample = list(_sample_sentences(training_sources(data), data.text_field))
+    if not sample:
+        raise DataError(f"There is no text in {', '.join(data.path or [])}. Give files that have some.")
+    name = hashlib.sha256(json.dumps([pieces, sample]).encode()).hexdigest()[:32]
+    folder = cache_root(data.cache_dir) / "tokenizers" / name
+    if not (folder / MODEL_FILE).is_file():
+        log.info("Training a SentencePiece tokenizer of %s pieces", f"{pieces:,}")
+        model = train_sentencepiece(sample, pieces)
+        with new_folder(folder, force=True) as partial:
+            (partial / MODEL_FILE).write_bytes(model)
+    return SentencePieceTokenizer({MODEL_FILE: (folder / MODEL_FILE).read_bytes()}, {})
+
+
+def _sample_sentences(sources: Sequence[Source], text_field: str | None) -> Iterator[str]:
+    """A bounded sample: the start of each of up to 1,024 files a source. Short files leave their share to the rest."""
+    total = sum(source.weight for source in sources)
+    for source in sources:
+        budget = int(_TOKENIZER_SAMPLE_CHARS * source.weight / total)
+        files = source.files[:: -(-len(source.files) // 1024)]
+        for index, path in enumerate(files):
+            keep = budget - budget // (len(files) - index)
+            chunks = chain.from_iterable(read_documents(path, text_field))
+            for sentence in (
+                text[i : i + _SENTENCE_CHARS] for text in chunks for i in range(0, len(text), _SENTENCE_CHARS)
+            ):
+                yield sentence
+                budget -= len(sentence)
+                if budget <= keep:
+                    break

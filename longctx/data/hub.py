@@ -1,0 +1,45 @@
+"""Fetching files from the Hugging Face Hub."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from longctx.errors import CheckpointError
+
+
+def looks_like_hub_id(name: str) -> bool:
+    """A name such as `gpt2` or `owner/model`, unless it begins with a folder that exists here, as a mistyped path would."""
+    shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None
+    return shaped and not Path(name.partition("/")[0]).exists()
+
+
+@dataclass(frozen=True)
+class Hub:
+    cache_dir: Path | None = None
+    revision: str | None = None
+    token: str | None = field(default=None, repr=False)
+
+    def fetch(self, repo: str, patterns: Sequence[str]) -> Path:
+        """Download the matching files at the top of a repository, unless they are cached, and return their folder."""
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+        try:
+            folder = snapshot_download(
+                repo,
+                revision=self.revision,
+                cache_dir=self.cache_dir,
+                token=self.token,
+                allow_patterns=list(patterns),
+                ignore_patterns=["*/*"],
+            )
+        except (OSError, HfHubHTTPError, HFValidationError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            if self.token:
+                cause = cause.replace(self.token, "<token>")
+            raise CheckpointError(
+                f"{repo} is not a path here, and the Hugging Face Hub did not give it: {cause}\n"
+                "Check the spelling, the revision and the network. For a gated or private model, set HF_TOKEN."
+            ) from None
+        return Path(folder)

@@ -1,0 +1,130 @@
+"""The documents of one file. A record that cannot be read is an error with its file and line."""
+
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from longctx.errors import DataError
+from longctx.files import open_text
+
+log = logging.getLogger(__name__)
+
+# A document comes in chunks of text, so that none has to fit in memory.
+Document = Iterable[str]
+
+CHUNK_CHARS = 1 << 18
+MAX_RECORD_CHARS = 1 << 28
+TEXT_FIELDS = ("text", "content", "raw_content_lines")
+_RECORD_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonlines")
+_SPACE = re.compile(r"\s*")
+
+
+def holds_records(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(_RECORD_SUFFIXES)
+
+
+def read_documents(path: Path, text_field: str | None = None) -> Iterator[Document]:
+    """A text file is one document. In JSON Lines, or a JSON array, each record is one."""
+    if not holds_records(path):
+        yield _text_chunks(path)
+        return
+    empty = 0
+    for line, record in read_records(path):
+        if text := _text_of(record, (text_field,) if text_field else TEXT_FIELDS, f"{path}:{line}"):
+            yield (text[start : start + CHUNK_CHARS] for start in range(0, len(text), CHUNK_CHARS))
+        else:
+            empty += 1
+    if empty:
+        log.warning("%s: left out %d records whose text is empty", path, empty)
+
+
+def read_records(path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield each JSON value with the line on which it starts."""
+    with open_text(path) as file:
+        first = True
+        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1):
+            line = line.removeprefix("\ufeff")  # files joined with `cat` keep their byte-order marks
+            if line.isspace() or not line:
+                continue
+            whole_file = first and (line.lstrip().startswith("[") or line.strip() == "{")
+            if whole_file:
+                line += file.read(MAX_RECORD_CHARS + 1 - len(line))
+            if len(line) > MAX_RECORD_CHARS:
+                raise DataError(
+                    f"{path}:{number}: over {MAX_RECORD_CHARS:,} characters of JSON. Use shorter JSON Lines."
+                )
+            try:
+                yield from _values_of(line, number) if whole_file else [(number, json.loads(line.rstrip("\n")))]
+            except json.JSONDecodeError as error:
+                place = f"{path}:{number + error.lineno - 1}"
+                raise DataError(f"{place}: not valid JSON ({error.msg}). Mend or remove the record.") from error
+            except RecursionError:
+                raise DataError(f"{path}:{number}: the JSON is nested too deeply. Flatten the record.") from None
+            first = False
+
+
+def _values_of(text: str, line: int) -> Iterator[tuple[int, Any]]:
+    """The items of a JSON array, or one value that spans lines."""
+    whole = json.loads(text)
+    if not isinstance(whole, list):
+        yield line, whole
+        return
+    decoder, counted, end = json.JSONDecoder(), 0, 0
+    for item in whole:  # decoded a second time, to learn where each one starts
+        start = _skip_space(text, _skip_space(text, end) + 1)
+        line, counted = line + text.count("\n", counted, start), start
+        end = decoder.raw_decode(text, start)[1]
+        yield line, item
+
+
+def _skip_space(text: str, position: int) -> int:
+    found = _SPACE.match(text, position)
+    assert found is not None
+    return found.end()
+
+
+def _text_of(record: Any, fields: tuple[str, ...], place: str) -> str:
+    if not isinstance(record, dict):
+        raise DataError(f'{place}: the record is a {type(record).__name__}, not an object. Write {{"text": "..."}}.')
+    name = _find_field(record, fields, place)
+    text = record[name]
+    if isinstance(text, list) and all(isinstance(line, str) for line in text):
+        text = "\n".join(text)
+    if not isinstance(text, str):
+        raise DataError(f"{place}: {name!r} is {json.dumps(text)[:40]}, not text. Mend or remove the record.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise DataError(f"{place}: {name!r} holds half of a surrogate pair. Mend or remove the record.") from None
+    return text
+
+
+def _find_field(record: dict[str, Any], fields: tuple[str, ...], place: str) -> str:
+    for field in fields:
+        if field in record:
+            return field
+        spellings = [name for name in record if name.strip().lower() == field.lower()]
+        if len(spellings) > 1:
+            raise DataError(f"{place}: both {' and '.join(spellings)} could be the text. Name one in data.text_field.")
+        if spellings:
+            return spellings[0]
+    raise DataError(
+        f"{place}: the record has no {' or '.join(fields)} field; it has {list(record)[:8]}. "
+        "Mend it, or name the field with data.text_field=NAME."
+    )
+
+
+def _text_chunks(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        line = 1
+        while chunk := file.read(CHUNK_CHARS):
+            if "\0" in chunk:
+                line += chunk.count("\n", 0, chunk.index("\0"))
+                raise DataError(f"{path}:{line}: a NUL character, so this is not text. Leave it out with a glob.")
+            line += chunk.count("\n")
+            yield chunk
+        if file.tell() == 0:
+            log.warning("%s: left out, as it is empty", path)

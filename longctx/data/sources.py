@@ -1,0 +1,112 @@
+"""From the paths that a user gives to weighted lists of files."""
+
+import glob
+import json
+import logging
+import math
+import os
+import sys
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from longctx.errors import DataError, abridge
+from longctx.files import read_json, write_text
+
+log = logging.getLogger(__name__)
+
+_SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val")}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: tuple[Path, ...]
+    weight: float = 1.0
+
+
+def cache_root(chosen: str | None = None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "longctx"
+    return Path(chosen or os.environ.get("LONGCTX_CACHE") or default).expanduser()
+
+
+def find_sources(paths: Sequence[str], split: str = "train") -> list[Source]:
+    """A multi-source directory gives the sources of its `split`, if it has one. Any other paths are one source."""
+    if not paths or not all(paths):
+        raise DataError("The data path is empty. Give a file, a folder or a glob.")
+    directories = [path for path in paths if is_multi_source(path)]
+    if not directories:
+        return [Source(", ".join(paths), tuple(file for path in paths for file in _files_of(path)))]
+    if len(paths) > 1:
+        raise DataError(f"{directories[0]} weighs its own sources, so it cannot be listed with others. Give it alone.")
+    root = Path(paths[0]).expanduser()
+    index = _split_index(root, split)
+    return [] if index is None else _indexed_sources(root, index)
+
+
+def is_multi_source(path: str) -> bool:
+    return any(_split_index(Path(path).expanduser(), split) for split in _SPLIT_NAMES)
+
+
+def python_source(cache: Path) -> Source:
+    """Real text that every Python has: its help topics, and the top level of its standard library."""
+    from pydoc_data.topics import topics
+
+    help_file = cache / "python-{}.{}.{}-help.jsonl".format(*sys.version_info)
+    if not help_file.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        write_text(help_file, "".join(json.dumps({"text": topics[name]}) + "\n" for name in sorted(topics)))
+    library = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    return Source("Python's library and help", (help_file, *(path for path in library if path.stat().st_size)))
+
+
+def _files_of(pattern: str) -> list[Path]:
+    path = Path(pattern).expanduser()
+    # A path that exists is taken as typed, even if it has the characters of a glob.
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches:
+        raise DataError(f"No file or folder matches {pattern}. Check the path.")
+    files = dict.fromkeys(file for match in matches for file in (_files_below(match) if match.is_dir() else [match]))
+    if not files:
+        raise DataError(f"There are no files in {pattern}. Give a folder of text or JSON Lines files.")
+    return list(files)
+
+
+def _files_below(folder: Path) -> list[Path]:
+    entries = sorted(folder.iterdir())
+    if hidden := [entry.name for entry in entries if entry.name.startswith(".")]:
+        log.warning("%s: left out the hidden %s", folder, abridge(hidden))
+    visible = (entry for entry in entries if not entry.name.startswith("."))
+    return [file for entry in visible for file in (_files_below(entry) if entry.is_dir() else [entry])]
+
+
+def _split_index(root: Path, split: str) -> Path | None:
+    return next((path for name in _SPLIT_NAMES[split] if (path := root / "json" / f"{name}.json").is_file()), None)
+
+
+def _indexed_sources(root: Path, index: Path) -> list[Source]:
+    entries = read_json(index)
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) and "name" in entry for entry in entries):
+        raise DataError(f'{index} should list sources, as in [{{"name": "books", "weight": 2}}].')
+    sources = [_indexed_source(root, index, entry) for entry in entries]
+    if unweighted := [source.name for source in sources if not source.weight]:
+        log.warning("%s: left out %s, of weight 0", index, abridge(unweighted))
+    if len(unweighted) == len(sources):
+        raise DataError(f"{index} has no source with a weight above 0. Give one a weight.")
+    return [source for source in sources if source.weight]
+
+
+def _indexed_source(root: Path, index: Path, entry: dict[str, Any]) -> Source:
+    name, weight = str(entry["name"]), entry.get("weight", entry.get("count"))
+    if type(weight) not in (int, float) or not 0 <= weight < math.inf:
+        raise DataError(f"{index}: source {name} has weight {weight!r}. Give it a weight or a count of 0 or more.")
+    listing = index if entry.get("source") else index.with_name(f"{name}.json")
+    shards = entry.get("source") or read_json(listing)
+    if not isinstance(shards, list) or not shards or not all(isinstance(shard, str) for shard in shards):
+        raise DataError(f'{listing}: the shards of {name} should be a list of paths, as in ["shard/00.jsonl"].')
+    files = tuple(root / shard for shard in shards)  # an absolute path replaces the root
+    if missing := [str(file) for file in files if not file.is_file()]:
+        raise DataError(f"{listing}: source {name} lacks {abridge(missing)}. Paths are absolute or relative to {root}.")
+    return Source(name, files, weight)

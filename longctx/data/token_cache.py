@@ -1,0 +1,146 @@
+"""Text is tokenized once, into memory-mapped files named after their content and their tokenizer."""
+
+import hashlib
+import json
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from longctx.data.readers import CHUNK_CHARS, holds_records, read_documents
+from longctx.data.sources import Source
+from longctx.data.tokenizers import Tokenizer
+from longctx.data.tokenizers.streaming import Piece, cut_into_pieces
+from longctx.display.progress import progress_bar
+from longctx.errors import DataError
+from longctx.files import new_folder, read_versioned, write_json
+
+FORMAT_VERSION = 1
+_THREADS = min(os.cpu_count() or 1, 16)
+
+# A piece of text, or None where a document ends.
+_Item = Piece | None
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class TokenCache:
+    """Documents back to back, each as BOS, its tokens, EOS. Document d is tokens[offsets[d] : offsets[d + 1]]."""
+
+    folder: Path
+
+    @cached_property
+    def tokens(self) -> NDArray[np.unsignedinteger]:
+        dtype = read_versioned(self.folder / "index.json", FORMAT_VERSION)["dtype"]
+        return np.memmap(self.folder / "tokens.bin", dtype, "r")
+
+    @cached_property
+    def offsets(self) -> NDArray[np.int64]:
+        return np.memmap(self.folder / "offsets.bin", "<i8", "r")
+
+    def is_whole(self) -> bool:
+        try:
+            index = read_versioned(self.folder / "index.json", FORMAT_VERSION)
+            return all((self.folder / name).stat().st_size == size for name, size in index["sizes"].items())
+        except (OSError, DataError):
+            return False
+
+
+def cached_tokens(
+    source: Source, tokenizer: Tokenizer, root: Path, *, text_field: str | None = None, parse_special: bool = False
+) -> TokenCache:
+    contents = [(holds_records(path), _digest(path)) for path in source.files]
+    identity = json.dumps([FORMAT_VERSION, contents, tokenizer.fingerprint, text_field, parse_special])
+    cache = TokenCache(root / "tokens" / hashlib.sha256(identity.encode()).hexdigest()[:32])
+    if not cache.is_whole():
+        cache.folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache.folder.with_suffix(".lock")):  # ranks that start together tokenize once
+            if not cache.is_whole():
+                with new_folder(cache.folder, force=True) as folder:
+                    _fill(folder, source, tokenizer, text_field, parse_special)
+    return cache
+
+
+def _digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def _fill(folder: Path, source: Source, tokenizer: Tokenizer, text_field: str | None, parse_special: bool) -> None:
+    eos = tokenizer.eos_id
+    if eos is None:
+        raise DataError("The tokenizer has no end-of-text token to put between documents. Use one that has.")
+    bos = eos if tokenizer.bos_id is None else tokenizer.bos_id
+    dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+
+    def encode(batch: Sequence[_Item]) -> tuple[bytes, NDArray[np.int64], int]:
+        ids: list[int] = []
+        ends = []
+        for piece in batch:
+            if piece is None:
+                ids.append(eos)
+                ends.append(len(ids))
+            else:
+                ids += ([] if piece.context else [bos]) + piece.encode(tokenizer, parse_special)
+        return np.array(ids, dtype).tobytes(), np.array(ends, "<i8"), len(ids)
+
+    total = 0
+    with (
+        (folder / "tokens.bin").open("wb") as tokens,
+        (folder / "offsets.bin").open("wb") as offsets,
+        ThreadPoolExecutor(_THREADS) as pool,
+        progress_bar("Tokenizing", unit="tokens") as advance,
+    ):
+        offsets.write(bytes(8))
+        jobs = (pool.submit(encode, batch) for batch in _batches(source, tokenizer, text_field, parse_special))
+        for content, ends, count in _in_order(jobs, ahead=2 * _THREADS):
+            tokens.write(content)
+            offsets.write((ends + total).tobytes())
+            total += count
+            advance(count)
+    if total == 0:
+        raise DataError(f"There is no text in {source.name}. Give files that have some.")
+    sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
+    write_json(
+        folder / "index.json", {"format_version": FORMAT_VERSION, "source": source.name, "dtype": dtype, "sizes": sizes}
+    )
+
+
+def _batches(
+    source: Source, tokenizer: Tokenizer, text_field: str | None, parse_special: bool
+) -> Iterator[list[_Item]]:
+    batch: list[_Item] = []
+    size = 0
+    for path in source.files:
+        for document in read_documents(path, text_field):
+            piece = None
+            for piece in cut_into_pieces(document, tokenizer, parse_special):
+                batch.append(piece)
+                size += len(piece.text)
+                if size >= CHUNK_CHARS:
+                    yield batch
+                    batch, size = [], 0
+            if piece is not None:
+                batch.append(None)
+    yield batch
+
+
+def _in_order(jobs: Iterator[Future[_Result]], ahead: int) -> Iterator[_Result]:
+    """Unlike `Executor.map`, which would read the whole corpus first, keep only a few jobs in flight."""
+    running: deque[Future[_Result]] = deque()
+    for job in jobs:
+        running.append(job)
+        if len(running) > ahead:
+            yield running.popleft().result()
+    yield from (job.result() for job in running)

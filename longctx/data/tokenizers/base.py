@@ -1,0 +1,100 @@
+"""What every tokenizer offers, and how one is stored."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, SupportsInt
+
+from longctx.data.tokenizers.chat import render_chat
+from longctx.errors import DataError
+from longctx.files import write_json
+
+MANIFEST = "longctx_tokenizer.json"
+FORMAT_VERSION = 1
+
+
+class Tokenizer(ABC):
+    """A tokenizer is the files that it was read from, kept byte for byte, and a few options."""
+
+    kind: ClassVar[str]
+    vocab_size: int
+    bos_id: int | None
+    eos_id: int | None
+    pad_id: int | None
+    starts_with_bos: bool = False  # whether its models expect BOS before a prompt
+
+    def __init__(self, files: Mapping[str, bytes], options: Mapping[str, Any]) -> None:
+        self.files, self.options = dict(files), dict(options)
+        self.hf_settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
+
+    def encode(self, text: str, *, parse_special: bool = False) -> list[int]:
+        """The ids of `text`, with nothing added. A special token's spelling stays text, unless `parse_special`."""
+        return self._encode(text, parse_special)
+
+    def decode(self, ids: Iterable[SupportsInt]) -> str:
+        """The text of `ids`. Control tokens, and ids that have no token, give none."""
+        return self._decode([int(token) for token in ids])
+
+    @abstractmethod
+    def _encode(self, text: str, parse_special: bool) -> list[int]: ...
+
+    @abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def spelling(self, token: int) -> str:
+        """How a special token is written."""
+
+    def encode_prompt(self, text: str, *, parse_special: bool = False) -> list[int]:
+        """`encode`, after BOS where the model expects it or where there is nothing else to start from."""
+        ids = self.encode(text, parse_special=parse_special)
+        start = self.eos_id if self.bos_id is None else self.bos_id
+        if start is not None and (not ids or (self.starts_with_bos and ids[0] != start)):
+            return [start, *ids]
+        return ids
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """The prompt for the reply to `messages`, by the tokenizer's own chat template."""
+        return self.encode(render_chat(self._chat_template(), messages, self.special_spellings()), parse_special=True)
+
+    def special_spellings(self) -> dict[str, str]:
+        ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id}
+        return {name: self.spelling(token) for name, token in ids.items() if token is not None}
+
+    def hf_files(self) -> dict[str, bytes]:
+        """The files with which transformers gives the same ids."""
+        return self.files
+
+    def save(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
+        manifest = {"format_version": FORMAT_VERSION, "kind": self.kind, "files": sorted(self.files)}
+        write_json(folder / MANIFEST, manifest | {"options": self.options})
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digests = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
+        return hashlib.sha256(json.dumps([self.kind, digests, self.options], sort_keys=True).encode()).hexdigest()
+
+    def _chat_template(self) -> str:
+        if "chat_template.jinja" in self.files:
+            return self.files["chat_template.jinja"].decode()
+        template = self.hf_settings.get("chat_template")
+        if isinstance(template, list):
+            template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        if template is None:
+            raise DataError("This tokenizer has no chat template. Use a plain prompt, or an instruction-tuned model.")
+        return template
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            return json.loads(self.files.get(name, b"{}"))
+        except ValueError as error:
+            raise DataError(f"The tokenizer's {name} is not valid JSON ({error}). Mend or replace it.") from error
+
+    def _hf_special(self, name: str) -> str | None:
+        token = self.hf_settings.get(name)
+        return token["content"] if isinstance(token, dict) else token

@@ -1,0 +1,60 @@
+"""Finding out which tokenizer a name, a file or a folder holds."""
+
+from pathlib import Path
+from typing import Any
+
+from longctx.data.hub import Hub, looks_like_hub_id
+from longctx.data.tokenizers.base import FORMAT_VERSION, MANIFEST, Tokenizer
+from longctx.data.tokenizers.huggingface import HuggingFaceTokenizer
+from longctx.data.tokenizers.sentencepiece import MODEL_FILE, SentencePieceTokenizer
+from longctx.data.tokenizers.tiktoken import NAMES, TiktokenTokenizer, is_ranks_file
+from longctx.errors import DataError, abridge, suggest
+from longctx.files import read_versioned
+
+_KINDS = {kind.kind: kind for kind in (HuggingFaceTokenizer, SentencePieceTokenizer, TiktokenTokenizer)}
+_HF_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "merges.txt", MODEL_FILE, *_HF_SETTINGS)
+
+
+def open_tokenizer(name: str, *, pad_to_multiple: int = 8, **options: Any) -> Tokenizer:
+    """Open a file, a folder, a tiktoken encoding or a Hugging Face id, whichever `name` is."""
+    path, tiktoken_options = Path(name).expanduser(), {"pad_to_multiple": pad_to_multiple, **options}
+    if path.is_file():
+        content = path.read_bytes()
+        if is_ranks_file(content):
+            return TiktokenTokenizer.from_ranks(content, tiktoken_options)
+        if content.lstrip().startswith(b"{"):
+            return HuggingFaceTokenizer({"tokenizer.json": content} | _read_present(path.parent, _HF_SETTINGS), options)
+        return SentencePieceTokenizer({MODEL_FILE: content}, options)
+    if not path.is_dir():
+        if name in NAMES:
+            return TiktokenTokenizer.from_name(name, tiktoken_options)
+        if "/" not in name or not looks_like_hub_id(name):
+            raise DataError(
+                f"The tokenizer {name} is not a file, a folder, a hub id or a tiktoken name. {suggest(name, NAMES)}"
+            )
+        path = Hub().fetch(name, TOKENIZER_FILES)
+    tokenizer = tokenizer_in(path, **options)
+    if tokenizer is None:
+        raise DataError(
+            f"{name} holds no tokenizer: no tokenizer.json, tokenizer.model, or vocab.json with merges.txt."
+        )
+    return tokenizer
+
+
+def tokenizer_in(folder: Path, **options: Any) -> Tokenizer | None:
+    """The tokenizer of a checkpoint, ours or Hugging Face's, if it has one."""
+    if (folder / MANIFEST).is_file():
+        manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
+        files = _read_present(folder, tuple(name for name in manifest["files"] if Path(name).name == name))
+        if missing := set(manifest["files"]) - set(files):
+            raise DataError(f"The tokenizer in {folder} lacks {abridge(missing)}. Copy the whole folder again.")
+        return _KINDS[manifest["kind"]](files, manifest["options"] | options)
+    files = _read_present(folder, TOKENIZER_FILES)
+    if "tokenizer.json" in files or {"vocab.json", "merges.txt"} <= set(files):
+        return HuggingFaceTokenizer(files, options)
+    return SentencePieceTokenizer(files, options) if MODEL_FILE in files else None
+
+
+def _read_present(folder: Path, names: tuple[str, ...]) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}

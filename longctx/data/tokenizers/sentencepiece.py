@@ -1,0 +1,86 @@
+"""SentencePiece models, with their own ids."""
+
+import io
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import sentencepiece
+
+from longctx.data.tokenizers.base import Tokenizer
+from longctx.data.tokenizers.export import sentencepiece_as_hf
+from longctx.errors import ConfigError, DataError
+
+MODEL_FILE = "tokenizer.model"
+
+
+class SentencePieceTokenizer(Tokenizer):
+    kind = "sentencepiece"
+
+    def __init__(self, files: Mapping[str, bytes], options: Mapping[str, Any]) -> None:
+        super().__init__(files, options)
+        try:
+            self._model = sentencepiece.SentencePieceProcessor(model_proto=self.files[MODEL_FILE])
+        except RuntimeError as error:
+            raise DataError(
+                "The tokenizer is not a SentencePiece model, tiktoken ranks or a tokenizer.json."
+            ) from error
+        self.vocab_size = self._model.vocab_size()
+        own_ids = self._model.bos_id(), self._model.eos_id(), self._model.pad_id()
+        self.bos_id, self.eos_id, self.pad_id = (token if token >= 0 else None for token in own_ids)
+        from_hf = self.hf_settings.get("add_bos_token", bool(self.hf_settings))  # Llama's class adds it by default
+        self.starts_with_bos = bool(options.get("starts_with_bos") or from_hf)
+
+    def _encode(self, text: str, parse_special: bool) -> list[int]:
+        if not parse_special or not self._controls:
+            return self._model.encode(text)
+        parts = re.split(f"({'|'.join(map(re.escape, self._controls))})", text)
+        encoded = ([self._controls[part]] if part in self._controls else self._model.encode(part) for part in parts)
+        return [token for ids in encoded for token in ids]
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._model.decode([token for token in ids if 0 <= token < self.vocab_size])
+
+    def spelling(self, token: int) -> str:
+        return self._model.id_to_piece(token)
+
+    def hf_files(self) -> dict[str, bytes]:
+        return self.files if self.hf_settings else sentencepiece_as_hf(self, self._model)
+
+    @cached_property
+    def _controls(self) -> dict[str, int]:
+        return {self.spelling(token): token for token in range(self.vocab_size) if self._model.is_control(token)}
+
+
+def train_sentencepiece(texts: Sequence[str], vocab_size: int) -> bytes:
+    """Train a BPE model that keeps white space and spells unknown characters in bytes."""
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(texts),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,  # a very small corpus has fewer pieces to offer
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            add_dummy_prefix=False,
+            remove_extra_whitespaces=False,
+            allow_whitespace_only_pieces=True,
+            split_digits=True,
+            max_sentence_length=4 * max(map(len, texts), default=0) + 16,
+            bos_id=0,
+            pad_id=1,
+            eos_id=2,
+            unk_id=3,
+            minloglevel=2,
+        )
+    except RuntimeError as error:
+        needed = re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error))
+        if needed is None:
+            raise DataError(f"SentencePiece cannot train on this data ({error}). Try tokenizer=bytes.") from error
+        raise ConfigError(
+            f"tokenizer.vocab_size={vocab_size} is below the {needed[1]} bytes and characters of this data. Raise it."
+        ) from error
+    return model.getvalue()

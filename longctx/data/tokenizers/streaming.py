@@ -1,0 +1,73 @@
+"""Encoding and decoding a little at a time, with the result of doing it all at once."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+from longctx.data.tokenizers.base import Tokenizer
+
+_CONTEXT_CHARS = 64
+_CONTEXT_TOKENS = 8
+_WORD_END = re.compile(r"(?<=\S)\s")
+_CUTS_TO_TRY = 32
+
+
+class Piece(NamedTuple):
+    """Part of a document, with the text just before it. Some tokenizers treat the start of their input specially."""
+
+    context: str
+    text: str
+
+    def encode(self, tokenizer: Tokenizer, parse_special: bool = False) -> list[int]:
+        ids = self.encode_after_context(tokenizer, parse_special)
+        return tokenizer.encode(self.text, parse_special=parse_special) if ids is None else ids
+
+    def encode_after_context(self, tokenizer: Tokenizer, parse_special: bool) -> list[int] | None:
+        """None if a token spans the cut."""
+        before = tokenizer.encode(self.context, parse_special=parse_special) if self.context else []
+        ids = tokenizer.encode(self.context + self.text, parse_special=parse_special)
+        return ids[len(before) :] if ids[: len(before)] == before else None
+
+
+def cut_into_pieces(chunks: Iterable[str], tokenizer: Tokenizer, parse_special: bool = False) -> Iterator[Piece]:
+    """Move the edges of a document's chunks to places where a token ends."""
+    context = pending = ""
+    for chunk in chunks:
+        held, pending = len(pending), pending + chunk
+        if cut := _token_edge(pending, held, tokenizer, parse_special):
+            yield Piece(context, pending[:cut])
+            context, pending = (context + pending[:cut])[-_CONTEXT_CHARS:], pending[cut:]
+    if pending:
+        yield Piece(context, pending)
+
+
+def _token_edge(text: str, near: int, tokenizer: Tokenizer, parse_special: bool) -> int | None:
+    """Try the ends of words from `near` on, and then any place, as some scripts have no spaces."""
+    if near < _CONTEXT_CHARS:
+        return None
+    last = len(text) - _CONTEXT_CHARS
+    word_ends = (found.start() for found in islice(_WORD_END.finditer(text, near, last), _CUTS_TO_TRY))
+    for cut in chain(word_ends, range(near, min(near + _CUTS_TO_TRY, last))):
+        around = Piece(text[cut - _CONTEXT_CHARS : cut], text[cut : cut + _CONTEXT_CHARS])
+        if around.encode_after_context(tokenizer, parse_special) is not None:
+            return cut
+    return None
+
+
+def decode_stream(tokenizer: Tokenizer, tokens: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
+    """Yield the text that `tokens` add to `prompt`, as soon as each character is whole."""
+    context, pending = list(prompt[-_CONTEXT_TOKENS:]), []
+
+    def added() -> str:
+        return tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :]
+
+    for token in tokens:
+        pending.append(token)
+        text = added()
+        if text and not text.endswith("\ufffd"):
+            yield text
+            # Keep what was just decoded whole, so that the context never starts inside a character.
+            context, pending = pending, []
+    if text := added():
+        yield text

@@ -1,0 +1,1 @@
+"""What people see: messages and progress on stderr, results on stdout, and plots."""

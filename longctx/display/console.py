@@ -1,0 +1,34 @@
+"""The two consoles. Neither reads markup, so `[red]` in a path or a prompt is shown as typed."""
+
+import logging
+import warnings
+from typing import Any
+
+from rich.console import Console
+
+stdout = Console(markup=False, highlight=False, emoji=False)
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            stderr.print(f"Warning: {record.getMessage()}", style="yellow", soft_wrap=True)
+        else:
+            stderr.print(record.getMessage(), soft_wrap=True)
+
+
+def show_messages() -> None:
+    """Send our log, and Python's warnings, to stderr as plain lines."""
+    log = logging.getLogger("longctx")
+    log.handlers, log.propagate = [_Handler()], False
+    log.setLevel(logging.INFO)
+
+    def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+        log.warning("%s", message)
+
+    warnings.showwarning = show_warning
+
+
+def show_error(message: str) -> None:
+    stderr.print(f"Error: {message}", style="red", soft_wrap=True)

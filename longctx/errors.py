@@ -1,0 +1,43 @@
+"""Mistakes that a user can mend. Each message gives the value, the cause and the way out."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class LongctxError(ValueError):
+    """The command line prints these without a traceback and exits with status 2."""
+
+
+class ConfigError(LongctxError):
+    """A setting or an argument is unknown, out of range or at odds with another."""
+
+
+class DataError(LongctxError):
+    """A data or tokenizer file is missing or malformed."""
+
+
+class CheckpointError(LongctxError):
+    """A model or a run cannot be found, read or written."""
+
+
+class ResourceError(LongctxError):
+    """The machine lacks the memory, device or package that the job needs."""
+
+
+class TrainingError(LongctxError):
+    """A run cannot go on."""
+
+
+def suggest(wrong: str, valid: Iterable[str], prefix: str = "") -> str:
+    """Return a sentence that names the nearest valid choice, or all of them if none is near."""
+    choices = sorted(valid)
+    if nearest := get_close_matches(wrong, choices, n=1):
+        return f"Did you mean {prefix}{nearest[0]}?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+def abridge(names: Iterable[str], limit: int = 5) -> str:
+    """Join the first few names and count the rest."""
+    names = sorted(names)
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

@@ -1,0 +1,1 @@
+"""Measuring models. See docs/evaluation.md."""

@@ -1,0 +1,105 @@
+"""Continuing a text, streamed."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from longctx.data.tokenizers import Tokenizer
+from longctx.data.tokenizers.streaming import decode_stream
+from longctx.display.progress import progress_bar
+from longctx.errors import ConfigError
+from longctx.hardware import pick_device
+from longctx.loading import build, select
+from longctx.models.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: str
+    max_new_tokens: int
+    sampling: Sampling
+    stop: Sequence[str] = ()
+    stop_ids: Sequence[int] = ()
+    stop_at_eos: bool = True
+    chat: bool = False
+    system: str | None = None
+    parse_special: bool = False
+
+
+@dataclass(frozen=True)
+class Generated:
+    text: str
+    token_ids: list[int]
+    prompt_tokens: int
+    finish_reason: Literal["length", "stop"]
+    prefill_seconds: float
+    decode_seconds: float
+
+
+def generate(
+    checkpoint: str | None, overrides: Sequence[str], request: Request, device: str, write: Callable[[str], object]
+) -> Generated:
+    """Call `write` with each new stretch of text, as soon as it is certain."""
+    if not all(request.stop):
+        raise ConfigError("A stop string is empty, and would match at once. Drop it.")
+    chosen = select(checkpoint, overrides)
+    tokenizer = chosen.tokenizer()
+    prompt, model = _encode(tokenizer, request), build(chosen, pick_device(device))
+    stop_ids = {*request.stop_ids, *((*model.config.eos_token_ids, tokenizer.eos_id) if request.stop_at_eos else ())}
+    new_ids: list[int] = []
+    began = first_token = time.perf_counter()
+
+    def tokens() -> Iterator[int]:
+        nonlocal first_token
+        with ExitStack() as reading:
+            advance = reading.enter_context(progress_bar("Reading the prompt", len(prompt), unit="tokens"))
+            ids = torch.tensor([prompt], device=model.device)
+            for token in model.stream(ids, None, request.max_new_tokens, sampling=request.sampling, progress=advance):
+                if not new_ids:
+                    reading.close()
+                    first_token = time.perf_counter()
+                new_ids.append(int(token))
+                if new_ids[-1] in stop_ids:
+                    return
+                yield new_ids[-1]
+
+    text, cutter = "", StopStrings(request.stop)
+    for part in cutter.cut(decode_stream(tokenizer, tokens(), prompt)):
+        write(part)
+        text += part
+    stopped = cutter.matched or not stop_ids.isdisjoint(new_ids[-1:])
+    seconds = first_token - began, time.perf_counter() - first_token
+    return Generated(text, new_ids, len(prompt), "stop" if stopped else "length", *seconds)
+
+
+class StopStrings:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self.matched = False
+
+    def cut(self, parts: Iterable[str]) -> Iterator[str]:
+        """Pass text on up to the first stop string, holding back whatever could be the start of one."""
+        held = ""
+        for part in parts:
+            held += part
+            if found := [held.index(stop) for stop in self._stops if stop in held]:
+                self.matched = True
+                yield held[: min(found)]
+                return
+            safe = next(
+                (i for i in range(len(held)) if any(stop.startswith(held[i:]) for stop in self._stops)), len(held)
+            )
+            yield held[:safe]
+            held = held[safe:]
+        yield held
+
+
+def _encode(tokenizer: Tokenizer, request: Request) -> list[int]:
+    if not request.chat and request.system is None:
+        return tokenizer.encode_prompt(request.prompt, parse_special=request.parse_special)
+    system = [] if request.system is None else [{"role": "system", "content": request.system}]
+    return tokenizer.encode_chat([*system, {"role": "user", "content": request.prompt}])

@@ -1,0 +1,27 @@
+"""One entry point per operation. Each module holds the plain reference beside the tuned path.
+
+Kernels take plain local tensors, with heads laid out as [batch, time, heads, head width].
+"""
+
+from longctx.kernels.activations import swiglu
+from longctx.kernels.attention import Row, attention
+from longctx.kernels.backend import Backend
+from longctx.kernels.cross_entropy import IGNORE, cross_entropy_sum, token_cross_entropy
+from longctx.kernels.linear import linear
+from longctx.kernels.norms import rms_norm
+from longctx.kernels.retention import gated_retention
+from longctx.kernels.rotary import rotate
+
+__all__ = [
+    "IGNORE",
+    "Backend",
+    "Row",
+    "attention",
+    "cross_entropy_sum",
+    "gated_retention",
+    "linear",
+    "rms_norm",
+    "rotate",
+    "swiglu",
+    "token_cross_entropy",
+]

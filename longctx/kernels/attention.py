@@ -1,0 +1,105 @@
+"""Causal softmax attention over grouped heads, with a window, a cache, padding or packed documents.
+
+None of these needs a mask of queries by keys: each document of each row is a causal problem of its own, whose last
+query sits on its last key.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from longctx.kernels.backend import Backend, accumulator_dtype, matmul_dtype, use_reference
+
+_SMALLEST_WINDOW_BLOCK = 256
+
+
+class Row(NamedTuple):
+    """Where one row's queries and keys are. Queries past the last document are padding, and give zeros."""
+
+    documents: tuple[int, ...]  # how many queries each document has
+    key_start: int  # the first key that the first document sees
+    key_stop: int  # one past the key of the last real query
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rows: Sequence[Row] | None = None,
+    *,
+    window: int | None = None,
+    dropout: float = 0.0,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Return [B, Tq, H, D].
+
+    Args:
+        q: [B, Tq, H, D]. Head h reads key/value head h // (H / Hkv).
+        k, v: [B, Tk, Hkv, D].
+        rows: None if each row is one document that ends on the last key.
+        window: how many keys a query sees, its own included.
+    """
+    attend = partial(_reference if use_reference(backend, q) else _tuned, window=window, dropout=dropout)
+    if rows is None:
+        return attend(q, k, v)
+    if len(set(rows)) == 1:
+        return _by_document(attend, q, k, v, rows[0])
+    parts = zip(q.split(1), k.split(1), v.split(1), rows, strict=True)
+    return torch.cat([_by_document(attend, *part) for part in parts])
+
+
+def _by_document(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, row: Row) -> Tensor:
+    if not row.documents:
+        return torch.zeros_like(q)
+    k, v = k[:, row.key_start : row.key_stop], v[:, row.key_start : row.key_stop]
+    if row.documents == (q.shape[1],):
+        return attend(q, k, v)
+    # One split, because the backward pass of every slice would fill a whole tensor with zeros.
+    *queries, padding = q.split([*row.documents, q.shape[1] - sum(row.documents)], 1)
+    key_counts = [k.shape[1] - sum(row.documents[1:]), *row.documents[1:]]
+    outputs = [attend(*part) for part in zip(queries, k.split(key_counts, 1), v.split(key_counts, 1), strict=True)]
+    return torch.cat([*outputs, outputs[0].new_zeros(padding.shape)], 1)
+
+
+def _reference(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
+    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for x in (k, v))
+    positions = torch.arange(k.shape[1], device=q.device)
+    distance = positions[-q.shape[1] :, None] - positions
+    hidden = (distance < 0) | (distance >= (window or k.shape[1]))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k).to(accumulator_dtype(q)) * q.shape[-1] ** -0.5
+    weights = F.dropout(scores.masked_fill(hidden, -torch.inf).softmax(-1), dropout)
+    return torch.einsum("bhqk,bkhd->bqhd", weights.to(v.dtype), v)
+
+
+def _tuned(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
+    if window is None or k.shape[1] <= window:
+        return _sdpa(q, k, v, None, dropout)
+    # A block of queries needs its own keys and the edge of the block before, so the cost is linear in the length.
+    block, past = max(window, _SMALLEST_WINDOW_BLOCK), k.shape[1] - q.shape[1]
+    queries = q.split(block, 1)
+    keys, values = (x.split([past, *(part.shape[1] for part in queries)], 1) for x in (k, v))
+
+    def reach(parts: Sequence[Tensor], index: int) -> Tensor:
+        edge = parts[index][:, max(parts[index].shape[1] - window + 1, 0) :]
+        return torch.cat([edge, parts[index + 1]], 1)
+
+    return torch.cat(
+        [_sdpa(part, reach(keys, i), reach(values, i), window, dropout) for i, part in enumerate(queries)], 1
+    )
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
+    queries, keys = q.shape[1], k.shape[1]
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    sdpa = partial(F.scaled_dot_product_attention, dropout_p=dropout, enable_gqa=q.shape[1] != k.shape[1])
+    if (window is None or keys <= window) and queries in (1, keys):
+        return sdpa(q, k, v, is_causal=queries > 1).transpose(1, 2)
+    # `is_causal` aligns the first query with the first key, and we need the last with the last. With the queries
+    # reversed, the mask is constant along each antidiagonal, so one vector viewed with strides (1, 1) is all of it.
+    diagonals = q.new_full((queries + keys - 1,), -torch.inf, dtype=matmul_dtype(q))
+    diagonals[max(keys - (window or keys), 0) : keys] = 0
+    return sdpa(q.flip(2), k, v, attn_mask=diagonals.as_strided((queries, keys), (1, 1))).flip(2).transpose(1, 2)

@@ -1,0 +1,51 @@
+"""Rotary position embedding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longctx.kernels.backend import Backend, accumulator_dtype, use_reference
+
+
+def rotate(x: Tensor, turns: Tensor, *, interleaved: bool, backend: Backend = "auto") -> Tensor:
+    """Turn pairs of features, each by its own angle.
+
+    Args:
+        x: [B, T, H, D].
+        turns: cos + i sin of the angles, [B or 1, T, 1, D / 2].
+        interleaved: pair j is features (2j, 2j + 1), as in YOCO; otherwise (j, j + D / 2), as in Llama.
+    """
+    wide = x.to(accumulator_dtype(x))
+    if use_reference(backend, x):
+        turned = _reference(wide, turns, interleaved)
+    elif interleaved:
+        pairs = torch.view_as_complex(wide.contiguous().unflatten(-1, (-1, 2)))
+        turned = torch.view_as_real(pairs * turns).flatten(-2)
+    else:
+        turned = _RotateHalves.apply(wide, turns.real.contiguous(), turns.imag.contiguous())
+    return turned.to(x.dtype)
+
+
+def _reference(x: Tensor, turns: Tensor, interleaved: bool) -> Tensor:
+    a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    turned = (a * turns.real - b * turns.imag, a * turns.imag + b * turns.real)
+    return torch.stack(turned, -1 if interleaved else -2).flatten(-2)
+
+
+class _RotateHalves(torch.autograd.Function):
+    """Writes both halves into one result. The gradient of a rotation is the rotation back."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        turned = torch.empty_like(x)
+        (a, b), (turned_a, turned_b) = x.chunk(2, -1), turned.chunk(2, -1)
+        torch.mul(a, cos, out=turned_a).addcmul_(b, sin, value=-1)
+        torch.mul(b, cos, out=turned_b).addcmul_(a, sin)
+        return turned
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _RotateHalves.apply(grad, cos, -sin), None, None

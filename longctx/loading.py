@@ -1,0 +1,89 @@
+"""From any MODEL to a module and its tokenizer."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.huggingface import download
+from longctx.checkpoints.opening import ModelSource, is_remote, open_checkpoint
+from longctx.checkpoints.runs import RUNS, newest_run
+from longctx.checkpoints.weights import LazyTensor
+from longctx.config.compose import compose
+from longctx.config.overrides import parse_overrides
+from longctx.config.schema import Experiment
+from longctx.data.corpus import tokenizer_for
+from longctx.data.hub import Hub
+from longctx.data.tokenizers import Tokenizer, open_tokenizer
+from longctx.display.units import format_bytes
+from longctx.errors import CheckpointError, ResourceError
+from longctx.hardware import DTYPES, available_memory, pick_device
+from longctx.models.base import LanguageModel
+from longctx.models.registry import initial_weight, materialize, parse_model_config, skeleton
+from longctx.models.vocabulary import fit_to_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def load(source: ModelSource, overrides: Sequence[str] = (), *, device: str | torch.device = "cpu") -> LanguageModel:
+    """Load a native checkpoint, a run folder, a Hugging Face id or folder, or an original YOCO checkpoint.
+
+    `overrides` are settings of `model.*`, as on the command line. The model is returned in eval mode.
+    """
+    return build(open_checkpoint(source).with_overrides(overrides), pick_device(device))
+
+
+def load_tokenizer(source: ModelSource) -> Tokenizer:
+    """Load the tokenizer of anything that `load` takes."""
+    if is_remote(source):
+        return open_tokenizer(str(download(str(source), Hub(), weights=False)))
+    return open_checkpoint(source).tokenizer()
+
+
+def build(checkpoint: Checkpoint, device: torch.device) -> LanguageModel:
+    sizes = [lazy.nbytes for lazy in checkpoint.weights.values()]
+    needed, available = sum(sizes) + max(sizes), available_memory(device)  # each tensor is copied once as it is read
+    if needed > available:
+        wide = any(lazy.dtype.itemsize > 2 for lazy in checkpoint.weights.values())
+        raise ResourceError(
+            f"Loading {checkpoint.name} needs {format_bytes(needed)} of memory, and {format_bytes(available)} is "
+            f"available on {device}. Use a smaller model{', or halve this one with model.dtype=bf16' if wide else ''}."
+        )
+    weights = ((name, lazy.read()) for name, lazy in checkpoint.weights.items())
+    return materialize(skeleton(checkpoint.config), weights, device).eval()
+
+
+def starting_point(experiment: Experiment, tokenizer: Tokenizer | None = None) -> Checkpoint:
+    """The model that an experiment starts from: its `checkpoint`, or its preset with seeded random weights."""
+    if experiment.checkpoint is not None:
+        overrides = [] if experiment.tokenizer.path is None else [f"tokenizer.path={experiment.tokenizer.path}"]
+        return open_checkpoint(experiment.checkpoint).with_overrides(overrides).with_settings(experiment.model)
+    config = parse_model_config(experiment.model).with_defaults(max_position_embeddings=experiment.data.seq_len)
+    chosen = tokenizer or tokenizer_for(experiment.tokenizer, experiment.data)
+    model = skeleton(fit_to_tokenizer(config, chosen))
+    dtype = DTYPES.get(config.dtype, torch.float32)
+    weights = {
+        name: LazyTensor(tuple(parameter.shape), dtype, partial(initial_weight, model, name, experiment.seed))
+        for name, parameter in model.named_parameters()
+    }
+    return Checkpoint("the untrained model", model.config, weights, lambda: chosen)
+
+
+def select(checkpoint: str | None, overrides: Sequence[str]) -> Checkpoint:
+    """The model that a command works on: --checkpoint, or an untrained preset, or else the newest run."""
+    parsed = parse_overrides(overrides)
+    if checkpoint is None and any(override.key in ("model", "experiment", "checkpoint") for override in parsed):
+        chosen = starting_point(compose(parsed))
+        log.info("Using %s", chosen.name)
+        return chosen
+    if checkpoint is None:
+        if (run := newest_run()) is None:
+            raise CheckpointError(
+                f"No model was named, and {RUNS}/ has no run with a checkpoint. Pass --checkpoint with a folder or a "
+                "Hugging Face id, or train a model with `longctx train`."
+            )
+        checkpoint = str(run.folder)
+        log.info("Using the newest run, %s", checkpoint)
+    return open_checkpoint(checkpoint).with_overrides(overrides)

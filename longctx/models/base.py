@@ -1,0 +1,293 @@
+"""The one interface through which training, evaluation, decoding and benchmarks use every family."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from longctx import kernels
+from longctx.errors import ConfigError
+from longctx.hardware import DTYPES
+from longctx.models.cache import Cache, LayerCache
+from longctx.models.config import ModelConfig
+from longctx.models.costs import Costs
+from longctx.models.layout import Layout
+from longctx.models.sampling import Sampler, Sampling
+
+
+class LengthWarning(UserWarning):
+    """A sequence is longer than any that the model was trained on."""
+
+
+class LanguageModel(nn.Module, ABC):
+    """A causal language model.
+
+    `input_ids`, `attention_mask`, `document_ids` and `targets` are all [B, T]. The mask is 0 on padding, which may
+    stand anywhere. A document ends where `document_ids` changes, and the next one sees nothing of it.
+    """
+
+    # Tokens that `prefill` reads at a time. This bounds its activations.
+    prefill_piece: ClassVar[int] = 4096
+    config: ModelConfig
+
+    # What a family provides.
+
+    @property
+    @abstractmethod
+    def embedding(self) -> nn.Embedding: ...
+
+    @property
+    @abstractmethod
+    def head(self) -> nn.Linear: ...
+
+    @abstractmethod
+    def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
+        """The input of the head, [B, T, D]."""
+
+    @abstractmethod
+    def layer_caches(self) -> list[LayerCache]: ...
+
+    @abstractmethod
+    def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor: ...
+
+    @abstractmethod
+    def costs(self, context: int) -> Costs: ...
+
+    def absorb(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
+        """Fill the caches, for tokens whose logits nobody wants."""
+        self.hidden_states(ids, layout, caches)
+
+    def prefill_cuts(self, length: int) -> list[int]:
+        """Where `prefill` cuts a prompt. It absorbs every piece but the last."""
+        return [] if self.config.depends_on_call_length else list(range(self.prefill_piece, length, self.prefill_piece))
+
+    # What every family gets.
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.weight.device
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        if self.config.compute_dtype != "auto":
+            return DTYPES[self.config.compute_dtype]
+        weight = self.embedding.weight
+        return torch.promote_types(weight.dtype, torch.float32) if weight.is_cpu else weight.dtype
+
+    def tie_weights(self) -> None:
+        if self.config.tie_embeddings:
+            self.head.weight = self.embedding.weight
+
+    def run_layers(self, layers: nn.ModuleList, x: Tensor, *shared: Any, caches: Sequence[Any] | None = None) -> Tensor:
+        recompute = self.config.activation_checkpointing and torch.is_grad_enabled()
+        for index, layer in enumerate(layers):
+            arguments = shared if caches is None else (*shared, caches[index])
+            x = checkpoint(layer, x, *arguments, use_reentrant=False) if recompute else layer(x, *arguments)
+        return x
+
+    def new_cache(self, capacity: int | None = None) -> Cache:
+        """An empty cache. With a `capacity` in tokens it allocates once; without, it grows."""
+        return Cache(self.layer_caches(), capacity)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        document_ids: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        """Logits [B, T, V]. A call with a cache advances it, and records no gradient."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None):
+            return self.head(self._hidden(input_ids, attention_mask, document_ids, cache))
+
+    def loss(
+        self,
+        input_ids: Tensor,
+        targets: Tensor,
+        attention_mask: Tensor | None = None,
+        document_ids: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The summed cross-entropy, and the number of its terms. Position t predicts targets[t]; -100 skips it."""
+        targets = self._scored(input_ids, targets, attention_mask)
+        hidden = self._hidden(input_ids, attention_mask, document_ids).flatten(0, 1)
+        total = kernels.cross_entropy_sum(hidden, self.head.weight, targets, self.config.backend)
+        return total, (targets != kernels.IGNORE).sum()
+
+    def token_losses(
+        self,
+        input_ids: Tensor,
+        targets: Tensor,
+        attention_mask: Tensor | None = None,
+        document_ids: Tensor | None = None,
+    ) -> Tensor:
+        """The terms of `loss`, [B, T], with 0 for those skipped."""
+        targets = self._scored(input_ids, targets, attention_mask)
+        hidden = self._hidden(input_ids, attention_mask, document_ids).flatten(0, 1)
+        return kernels.token_cross_entropy(hidden, self.head.weight, targets, self.config.backend).view(input_ids.shape)
+
+    @torch.no_grad()
+    def prefill(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        document_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        *,
+        progress: Callable[[int], object] | None = None,
+    ) -> Tensor:
+        """Read a prompt the cheapest way, and return the logits [B, V] of each row's last real token.
+
+        `progress` is called with the size of each piece once that is read.
+        """
+        self._check_inputs(input_ids, attention_mask, document_ids)
+        cache = self.new_cache() if cache is None else cache
+        counts = _count_real(input_ids, attention_mask)
+        if min(counts) == 0:
+            raise ConfigError(f"Row {counts.index(0)} of the prompt is all padding. Give each row at least one token.")
+        longest = max(cache.lengths_after(counts))
+        if document_ids is None:  # refuse now, not halfway through
+            reach = max(past + count for past, count in zip(cache.positions or [0] * len(counts), counts, strict=True))
+            self._check_positions(reach, f"{reach:,} tokens")
+        cache.reserve(longest)
+
+        inputs = [input_ids, attention_mask, document_ids]
+        if attention_mask is not None:  # with the padding in front, every row ends in the last column
+            order = attention_mask.bool().argsort(dim=1, stable=True)[:, -max(counts) :]
+            inputs = [None if x is None else x.gather(1, order) for x in inputs]
+        for start, stop in pairwise([0, *self.prefill_cuts(max(counts)), max(counts)]):
+            ids, mask, documents = (None if x is None else x[:, start:stop] for x in inputs)
+            assert ids is not None
+            if stop < max(counts):
+                layout = self._layout(ids, mask, documents, cache)
+                self.absorb(_real_ids(ids, layout), layout, cache.layers)
+                layout.advance(cache, documents)
+            else:
+                last = self._hidden(ids, mask, documents, cache)[:, -1]
+            if progress is not None:
+                progress(stop - start)
+        return self.head(last)
+
+    @torch.no_grad()
+    def stream(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        max_new_tokens: int = 16,
+        *,
+        sampling: Sampling | None = None,
+        progress: Callable[[int], object] | None = None,
+    ) -> Iterator[Tensor]:
+        """Yield the next token of every row, [B], `max_new_tokens` times."""
+        if max_new_tokens < 0:
+            raise ConfigError(f"max_new_tokens={max_new_tokens} is negative. Ask for 0 or more.")
+        if max_new_tokens == 0:
+            return
+        self._check_inputs(input_ids, attention_mask, None)
+        prompt = max(_count_real(input_ids, attention_mask))
+        self.check_length(prompt, max_new_tokens)
+        cache = self.new_cache(max(prompt + max_new_tokens - 1, 1))
+        choose = Sampler(sampling or Sampling(), input_ids.device)
+        token = choose(self.prefill(input_ids, attention_mask, cache=cache, progress=progress))
+        yield token
+        for _ in range(max_new_tokens - 1):
+            token = choose(self(token[:, None], cache=cache)[:, 0])
+            yield token
+
+    def generate(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        max_new_tokens: int = 16,
+        stop_at_eos: bool = False,
+        *,
+        stop_ids: Sequence[int] = (),
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> Tensor:
+        """The new ids [B, N]. A row that has stopped repeats its stop token until all rows have."""
+        sampling = Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed})
+        stops = input_ids.new_tensor([*stop_ids, *(self.config.eos_token_ids if stop_at_eos else ())])
+        tokens: list[Tensor] = []
+        for token in self.stream(input_ids, attention_mask, max_new_tokens, sampling=sampling):
+            tokens.append(tokens[-1].where(torch.isin(tokens[-1], stops), token) if tokens else token)
+            if torch.isin(tokens[-1], stops).all():
+                break
+        return torch.stack(tokens, 1) if tokens else input_ids[:, :0]
+
+    def check_length(self, length: int, new_tokens: int = 0) -> None:
+        """Refuse a sequence that the model has no positions for, and warn of one that it was not trained for."""
+        needed, trained = length + max(new_tokens - 1, 0), self.config.trained_length  # the last new token is not read
+        what = f"{length:,} tokens" + (f" of prompt and {new_tokens:,} new ones" if new_tokens else "")
+        self._check_positions(needed, what)
+        if trained is not None and needed > trained:
+            message = f"{what} exceed the {trained:,} that this model was trained on. {self.config.ways_to_extend}"
+            warnings.warn(message, LengthWarning, stacklevel=2)
+
+    def _check_positions(self, needed: int, what: str) -> None:
+        limit = self.config.position_limit
+        if limit is not None and needed > limit:
+            raise ConfigError(f"{what} exceed this model's table of {limit:,} positions. {self.config.ways_to_extend}")
+
+    def _hidden(
+        self, ids: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None, cache: Cache | None = None
+    ) -> Tensor:
+        self._check_inputs(ids, attention_mask, document_ids)
+        layout = self._layout(ids, attention_mask, document_ids, cache)
+        hidden = self.hidden_states(_real_ids(ids, layout), layout, None if cache is None else cache.layers)
+        if cache is not None:
+            layout.advance(cache, document_ids)
+        return layout.restore(hidden)
+
+    def _layout(self, ids: Tensor, mask: Tensor | None, document_ids: Tensor | None, cache: Cache | None) -> Layout:
+        layout = Layout.of(ids, mask, document_ids, cache)
+        self._check_positions(layout.longest, f"{layout.longest:,} tokens")
+        return layout
+
+    def _check_inputs(self, ids: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None) -> None:
+        if ids.ndim != 2 or ids.numel() == 0 or ids.is_floating_point():
+            raise ConfigError(
+                f"input_ids must be integers [batch, time], not empty. Got {ids.dtype} {list(ids.shape)}."
+            )
+        _check_shapes(ids, attention_mask=attention_mask, document_ids=document_ids)
+        self._check_vocabulary("input_ids", ids if attention_mask is None else ids * attention_mask.bool())
+
+    def _scored(self, ids: Tensor, targets: Tensor, attention_mask: Tensor | None) -> Tensor:
+        _check_shapes(ids, targets=targets, attention_mask=attention_mask)
+        if attention_mask is not None:
+            targets = targets.masked_fill(attention_mask == 0, kernels.IGNORE)
+        self._check_vocabulary("targets", targets * (targets != kernels.IGNORE))
+        return targets.flatten().long()
+
+    def _check_vocabulary(self, name: str, ids: Tensor) -> None:
+        if not ids.is_cpu or ids.numel() == 0:  # on a GPU this would stall every step, and its kernels check too
+            return
+        for value in map(int, ids.aminmax()):
+            if not 0 <= value < self.config.vocab:
+                raise ConfigError(
+                    f"{name} holds {value}, outside the vocabulary of {self.config.vocab:,}. Use the model's tokenizer."
+                )
+
+
+def _check_shapes(ids: Tensor, **others: Tensor | None) -> None:
+    for name, other in others.items():
+        if other is not None and other.shape != ids.shape:
+            raise ConfigError(
+                f"{name} is {list(other.shape)} but input_ids is {list(ids.shape)}. "
+                "They must match: with a cache, both cover the new tokens only."
+            )
+
+
+def _count_real(ids: Tensor, attention_mask: Tensor | None) -> list[int]:
+    return [ids.shape[1]] * len(ids) if attention_mask is None else attention_mask.bool().sum(1).tolist()
+
+
+def _real_ids(ids: Tensor, layout: Layout) -> Tensor:
+    """Padding may hold any number, so it is read as id 0."""
+    return ids if layout.real is None else layout.arrange(ids) * layout.real

@@ -1,0 +1,67 @@
+"""The settings that every family has."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from longctx.config.settings import Settings
+from longctx.kernels import Backend
+
+Dtype = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+class ModelConfig(Settings):
+    # These say how to run a model, not what it is, so checkpoints leave them out.
+    RUNTIME_KEYS: ClassVar = frozenset({"backend", "dtype", "compute_dtype", "activation_checkpointing"})
+
+    family: str
+    dim: PositiveInt
+    n_layers: PositiveInt
+    vocab_size: PositiveInt | None = None  # None takes the tokenizer's
+    max_position_embeddings: PositiveInt | None = None  # the trained length; None takes data.seq_len
+    tie_embeddings: bool = False
+    bos_token_id: NonNegativeInt | None = None
+    eos_token_ids: tuple[NonNegativeInt, ...] = ()
+    pad_token_id: NonNegativeInt | None = None
+
+    backend: Backend = "auto"
+    dtype: Dtype = "auto"  # of the weights; auto keeps a checkpoint's, and is fp32 for a new model
+    compute_dtype: Dtype = "auto"  # of the arithmetic; auto is fp32 on a CPU, and the weights' on a GPU
+    activation_checkpointing: bool = False
+
+    @property
+    def vocab(self) -> int:
+        assert self.vocab_size is not None, "call with_defaults first"
+        return self.vocab_size
+
+    @property
+    def position_limit(self) -> int | None:
+        """The length beyond which the model cannot run at all."""
+        return None
+
+    @property
+    def trained_length(self) -> int | None:
+        """The length beyond which the model runs, but has not been taught to."""
+        return self.max_position_embeddings
+
+    @property
+    def depends_on_call_length(self) -> bool:
+        """Whether a token's logits depend on how far its call reaches, so on the pieces and on the other rows."""
+        return False
+
+    @property
+    def ways_to_extend(self) -> str:
+        return "Train on longer samples (data.seq_len), with a larger model.rope_theta."
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """Fill in the settings that were left open."""
+        return self.replace(**{name: value for name, value in defaults.items() if getattr(self, name) in (None, ())})
+
+    def stored(self) -> dict[str, Any]:
+        return {name: value for name, value in self.to_dict().items() if name not in self.RUNTIME_KEYS}
+
+    def _require_multiple(self, name: str, of: str) -> None:
+        value, divisor = getattr(self, name), getattr(self, of)
+        if divisor is not None and value % divisor:
+            fitting = [n for n in range(1, min(value, 128) + 1) if value % n == 0]
+            raise ValueError(f"model.{name}={value} is not a multiple of model.{of}={divisor}. Try {of} in {fitting}.")

@@ -1,0 +1,22 @@
+"""What a model costs, as its family works it out from the config."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Counts for one sequence of a given length. Sizes are in elements, whatever the dtype."""
+
+    mixing_flops: float  # forward, per token, in attention and retention; products with weights come on top
+    cache_per_token: int  # what each further token adds to the cache
+    cache_in_windows: int  # keys and values that stop growing
+    cache_in_states: int  # recurrent states, which are always fp32
+    activations: tuple[int, ...]  # per token, what each layer keeps for the backward pass
+    prefill_skips: tuple[str, ...] = ()  # prefixes of the parameters that only a prompt's last token needs
+    prefill_skipped_flops: float = 0  # likewise, of `mixing_flops`
+
+
+def attention_flops(width: int, context: int, window: int | None = None) -> float:
+    """Forward FLOPs per token of one causal attention layer: two products with the keys that it sees on average."""
+    seen = min(window or context, context)
+    return 4 * width * (seen - seen * (seen - 1) / (2 * context))

@@ -1,0 +1,122 @@
+"""One decoder for GPT-2 and OPT, with OPT's names inside the layers."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from longctx.models.base import LanguageModel
+from longctx.models.cache import KeyValueCache, LayerCache
+from longctx.models.costs import Costs, attention_flops
+from longctx.models.gpt.config import GptConfig
+from longctx.models.layers import Embedding, LayerNorm, Linear, SelfAttention
+from longctx.models.layout import Layout
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+    "relu": F.relu,
+}
+_INIT_STD = 0.02
+
+
+class Attention(SelfAttention):
+    def __init__(self, config: GptConfig) -> None:
+        dim, heads = config.dim, config.n_heads
+        super().__init__(dim, heads, heads, dim // heads, config.backend, bias=True, dropout=config.attention_dropout)
+        self.out_proj = Linear(dim, dim, config.backend, bias=True)
+
+    def forward(self, x: Tensor, layout: Layout, cache: KeyValueCache | None) -> Tensor:
+        return self.out_proj(self.attend(x, layout, None, cache))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: GptConfig) -> None:
+        super().__init__()
+        self.norm_first, self.dropout = config.norm_first, config.dropout
+        self.activation = _ACTIVATIONS[config.nonlinearity]
+        self.self_attn_layer_norm = LayerNorm(config.dim, config.eps)
+        self.self_attn = Attention(config)
+        self.final_layer_norm = LayerNorm(config.dim, config.eps)
+        self.fc1 = Linear(config.dim, config.mlp_dim, config.backend, bias=True)
+        self.fc2 = Linear(config.mlp_dim, config.dim, config.backend, bias=True)
+
+    def forward(self, x: Tensor, layout: Layout, dtype: torch.dtype, cache: KeyValueCache | None = None) -> Tensor:
+        """The branches compute in `dtype`. The residual stream `x` may be wider."""
+        x = self._residual(x, self.self_attn_layer_norm, lambda u: self.self_attn(u.to(dtype), layout, cache))
+        return self._residual(x, self.final_layer_norm, lambda u: self.fc2(self.activation(self.fc1(u.to(dtype)))))
+
+    def _residual(self, x: Tensor, norm: LayerNorm, branch: Callable[[Tensor], Tensor]) -> Tensor:
+        x = x + F.dropout(branch(norm(x) if self.norm_first else x), self.dropout, self.training)
+        return x if self.norm_first else norm(x)
+
+
+class Gpt(LanguageModel):
+    config: GptConfig
+
+    def __init__(self, config: GptConfig) -> None:
+        super().__init__()
+        self.config = config
+        dim, word_dim, backend = config.dim, config.word_dim, config.backend
+        self.embed_tokens = Embedding(config.vocab, word_dim)
+        self.embed_positions = Embedding(config.first_position + config.position_limit, dim)
+        self.project_in = nn.Identity() if word_dim == dim else Linear(word_dim, dim, backend)
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.n_layers))
+        self.final_layer_norm = LayerNorm(dim, config.eps) if config.norm_first else nn.Identity()
+        self.project_out = nn.Identity() if word_dim == dim else Linear(dim, word_dim, backend)
+        self.lm_head = Linear(word_dim, config.vocab, backend)
+        self.tie_weights()
+
+    @property
+    def embedding(self) -> nn.Embedding:
+        return self.embed_tokens
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.lm_head
+
+    def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
+        config, dtype = self.config, self.compute_dtype
+        stream = torch.promote_types(dtype, torch.float32) if config.residual_in_fp32 else dtype
+        x = self.project_in(self.embed_tokens(ids).to(dtype)).to(stream)
+        x = x + self.embed_positions(layout.positions + config.first_position).to(stream)
+        if config.variant != "opt":
+            x = F.dropout(x, config.dropout, self.training)
+        x = self.run_layers(self.layers, x, layout, dtype, caches=caches)
+        return self.project_out(self.final_layer_norm(x).to(dtype))
+
+    def layer_caches(self) -> list[LayerCache]:
+        return [KeyValueCache() for _ in self.layers]
+
+    def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        config = self.config
+        if len(shape) == 1:
+            return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+        # GPT-2 shrinks what writes to the residual stream, so that the stream does not grow with depth.
+        shrunk = config.variant != "opt" and name.endswith(("out_proj.weight", "fc2.weight"))
+        std = _INIT_STD / (2 * config.n_layers) ** 0.5 if shrunk else _INIT_STD
+        weight = torch.empty(shape).normal_(std=std, generator=generator)
+        if config.variant == "fairseq" and name == "embed_positions.weight":
+            weight[0] = 0
+        if config.variant == "fairseq" and name == "embed_tokens.weight" and config.pad_token_id is not None:
+            weight[config.pad_token_id] = 0
+        return weight
+
+    def costs(self, context: int) -> Costs:
+        config = self.config
+        # Two norms' inputs and outputs, q, k, v, the attention's output, and the MLP before and after its activation.
+        activations = 8 * config.dim + (1 if config.nonlinearity == "relu" else 2) * config.mlp_dim
+        if config.dropout:
+            activations += 2 * config.dim
+        if config.attention_dropout:  # the weights, their mask and their product
+            activations += 3 * config.n_heads * context
+        return Costs(
+            mixing_flops=config.n_layers * attention_flops(config.dim, context),
+            cache_per_token=config.n_layers * 2 * config.dim,
+            cache_in_windows=0,
+            cache_in_states=0,
+            activations=(activations,) * config.n_layers,
+        )

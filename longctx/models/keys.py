@@ -1,0 +1,45 @@
+"""How a family's parameters are named in someone else's checkpoints, as plain data for `checkpoints/` to interpret."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from longctx.models.config import ModelConfig
+
+
+class Key(NamedTuple):
+    """A foreign module, and the native ones that it holds stacked along their rows. `{i}` stands for a layer."""
+
+    foreign: str
+    native: tuple[str, ...]
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class KeyTable:
+    """Serves import and export. A module that no key mentions has the same name on both sides."""
+
+    keys: tuple[Key, ...] = ()
+    optional_prefix: str = ""  # some checkpoints hold the bare decoder, without this
+    ignored: tuple[str, ...] = ()  # endings of the names of buffers, which we compute instead
+
+
+@dataclass(frozen=True)
+class HfFormat:
+    """One `model_type` of transformers."""
+
+    model_type: str
+    architecture: str
+    table: KeyTable
+    read_config: Callable[[Mapping[str, Any]], dict[str, Any]]
+    write_config: Callable[[Any], dict[str, Any]]
+    objection: Callable[[Any], str | None]  # why this type cannot hold a model, if it cannot
+
+
+def read_fields(source: Mapping[str, Any], fields: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
+    """Read settings by a table of native name -> (foreign name, foreign default)."""
+    return {native: source.get(foreign, default) for native, (foreign, default) in fields.items()}
+
+
+def write_fields(config: ModelConfig, fields: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
+    return {foreign: getattr(config, native) for native, (foreign, _) in fields.items()}

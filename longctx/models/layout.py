@@ -1,0 +1,93 @@
+"""Where the tokens of one call stand: their positions, their documents, and which of them are padding.
+
+A model sees every row with its real tokens first, wherever the caller put the padding. Causal layers then need no
+padding mask, and a cache has no holes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from longctx.kernels import Row
+from longctx.models.cache import Cache
+
+
+@dataclass(frozen=True)
+class Layout:
+    positions: Tensor  # [B or 1, T], counted from the start of each document; 0 for padding
+    documents: list[tuple[int, ...]]  # per row, the tokens of each document in this call
+    pasts: list[int]  # per row, the cached tokens of the first of those documents
+    counts: list[int]  # per row, the real tokens
+    real: Tensor | None = None  # [B, T]; None without padding
+    order: Tensor | None = None  # [B, T], the caller's column of each token; None if none had to move
+    has_documents: bool = False
+
+    @classmethod
+    def of(
+        cls, ids: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None, cache: Cache | None
+    ) -> "Layout":
+        batch, length = ids.shape
+        real, order, counts = None, None, [length] * batch
+        if attention_mask is not None and not attention_mask.all():
+            real, order = attention_mask.bool().sort(dim=1, descending=True, stable=True)
+            counts = real.sum(1).tolist()
+        pasts = [0] * batch
+        if cache is not None:
+            cache.lengths_after(counts)
+            pasts = list(cache.positions) or pasts
+
+        documents: list[tuple[int, ...]] = [(count,) if count else () for count in counts]
+        if document_ids is not None:
+            rows = document_ids if order is None else document_ids.gather(1, order)
+            for row, count in enumerate(counts):
+                names, sizes = rows[row, :count].unique_consecutive(return_counts=True)
+                documents[row] = tuple(sizes.tolist())
+                if count and cache is not None and cache.documents and cache.documents[row] != names[0]:
+                    pasts[row] = 0
+        positions = _positions(documents, pasts, length).to(ids.device)
+        return cls(positions, documents, pasts, counts, real, order, document_ids is not None)
+
+    @property
+    def longest(self) -> int:
+        """The length that the longest document has reached."""
+        rows = zip(self.documents, self.pasts, strict=True)
+        return max((max((past + sizes[0], *sizes[1:])) for sizes, past in rows if sizes), default=0)
+
+    def arrange(self, x: Tensor) -> Tensor:
+        """From the caller's order [B, T] to the model's."""
+        return x if self.order is None else x.gather(1, self.order)
+
+    def restore(self, x: Tensor) -> Tensor:
+        """From the model's order [B, T, D] back to the caller's."""
+        return x if self.order is None else x.take_along_dim(self.order.argsort(1)[..., None], 1)
+
+    def rows(self, starts: Sequence[int] | None = None) -> list[Row] | None:
+        """Describe the rows to the attention kernel. starts[b] is the cache slot of row b's first token."""
+        if starts is None:
+            if all(len(sizes) <= 1 for sizes in self.documents):
+                return None  # padding comes last, where causality hides it
+            starts = [0] * len(self.counts)
+        rows = zip(self.documents, starts, self.pasts, self.counts, strict=True)
+        return [Row(sizes, max(start - past, 0), start + count) for sizes, start, past, count in rows]
+
+    def advance(self, cache: Cache, document_ids: Tensor | None) -> None:
+        cache.lengths = cache.lengths_after(self.counts)
+        rows = zip(self.documents, self.pasts, strict=True)
+        cache.positions = [sizes[-1] if len(sizes) > 1 else past + sum(sizes) for sizes, past in rows]
+        if document_ids is not None:
+            names, before = self.arrange(document_ids), cache.documents or [0] * len(self.counts)
+            cache.documents = [int(names[b, n - 1]) if n else before[b] for b, n in enumerate(self.counts)]
+
+
+def _positions(documents: list[tuple[int, ...]], pasts: list[int], length: int) -> Tensor:
+    if all(sizes == (length,) for sizes in documents):
+        return torch.tensor(pasts[:1] if len(set(pasts)) == 1 else pasts)[:, None] + torch.arange(length)
+    positions = torch.zeros(len(documents), length, dtype=torch.long)
+    for row, (sizes, past) in enumerate(zip(documents, pasts, strict=True)):
+        if sizes:
+            positions[row, : sum(sizes)] = torch.cat(
+                [torch.arange(past, past + sizes[0]), *map(torch.arange, sizes[1:])]
+            )
+    return positions

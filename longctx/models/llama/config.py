@@ -1,0 +1,87 @@
+"""The settings of Llama, Mistral and Qwen2."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from longctx.models.config import ModelConfig
+
+
+class LlamaConfig(ModelConfig):
+    family: Literal["llama"] = "llama"
+    hidden_dim: PositiveInt
+    n_heads: PositiveInt
+    n_kv_heads: PositiveInt | None = None  # None is one for each query head
+    head_dim: PositiveInt | None = None  # None is dim / n_heads
+    norm_eps: PositiveFloat = 1e-5
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    sliding_window: PositiveInt | None = None
+    first_window_layer: NonNegativeInt = 0  # the layers below it see everything, as Qwen2's do
+    hf_model_type: Literal["llama", "mistral", "qwen2"] | None = None  # preferred on export
+
+    rope_theta: Annotated[float, Field(gt=1)] = 10_000.0
+    rope_method: Literal["none", "linear", "dynamic", "yarn", "llama3"] | None = None
+    rope_factor: Annotated[float, Field(ge=1)] = 1.0
+    rope_original_length: PositiveInt | None = None  # yarn and llama3; None is max_position_embeddings
+    rope_beta_fast: PositiveFloat = 32.0  # yarn
+    rope_beta_slow: PositiveFloat = 1.0  # yarn
+    rope_truncate: bool = True  # yarn
+    rope_attention_factor: PositiveFloat | None = None  # yarn; None is 1 + 0.1 ln(rope_factor)
+    rope_low_freq_factor: PositiveFloat = 1.0  # llama3
+    rope_high_freq_factor: PositiveFloat = 4.0  # llama3
+
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_heads or self.n_heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.dim // self.n_heads
+
+    @property
+    def windows(self) -> list[int | None]:
+        return [self.sliding_window if layer >= self.first_window_layer else None for layer in range(self.n_layers)]
+
+    @property
+    def unscaled_length(self) -> int:
+        """The trained length from which scaling starts."""
+        assert self.max_position_embeddings is not None, "call with_defaults first"
+        own = self.rope_original_length if self.rope_method in ("yarn", "llama3") else None
+        return own or self.max_position_embeddings
+
+    @property
+    def trained_length(self) -> int | None:
+        if self.max_position_embeddings is None or self.rope_method in (None, "none"):
+            return self.max_position_embeddings
+        return max(self.max_position_embeddings, int(self.unscaled_length * self.rope_factor))
+
+    @property
+    def depends_on_call_length(self) -> bool:
+        return self.rope_method == "dynamic"
+
+    @property
+    def ways_to_extend(self) -> str:
+        return (
+            "To extend it, set model.rope_method (linear, dynamic, yarn, llama3) and model.rope_factor, "
+            "or raise model.rope_theta, and best train on at that length."
+        )
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        self._require_multiple("n_heads", of="n_kv_heads")
+        if self.head_dim is None:
+            self._require_multiple("dim", of="n_heads")
+        if self.head_width % 2 or self.head_width < 4:
+            raise ValueError(
+                f"Heads of width {self.head_width} cannot rotate. Set an even model.head_dim of 4 or more."
+            )
+        if self.rope_factor != 1 and self.rope_method is None:
+            raise ValueError(
+                f"model.rope_factor={self.rope_factor:g} does nothing without a method. Set model.rope_method to "
+                "linear, dynamic, yarn or llama3, or to none to turn scaling off."
+            )
+        if self.rope_high_freq_factor <= self.rope_low_freq_factor:
+            raise ValueError("model.rope_high_freq_factor must be above model.rope_low_freq_factor.")
+        return self

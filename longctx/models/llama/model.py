@@ -1,0 +1,111 @@
+"""One decoder for Llama, Mistral and Qwen2. Parameters have the names that transformers gives them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from longctx import kernels
+from longctx.models.base import LanguageModel
+from longctx.models.cache import KeyValueCache, LayerCache
+from longctx.models.costs import Costs, attention_flops
+from longctx.models.layers import Embedding, Linear, RMSNorm, Rotation, SelfAttention
+from longctx.models.layout import Layout
+from longctx.models.llama.config import LlamaConfig
+from longctx.models.llama.frequencies import rotary_frequencies
+from longctx.models.rope import rotation_at
+
+_INIT_STD = 0.02
+
+
+class Attention(SelfAttention):
+    def __init__(self, config: LlamaConfig, window: int | None) -> None:
+        dim, heads, width = config.dim, config.n_heads, config.head_width
+        super().__init__(dim, heads, config.kv_heads, width, config.backend, bias=config.qkv_bias, window=window)
+        self.o_proj = Linear(heads * width, dim, config.backend, config.out_bias)
+
+    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None) -> Tensor:
+        return self.o_proj(self.attend(x, layout, rotation, cache))
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.backend = config.backend
+        self.gate_proj = Linear(config.dim, config.hidden_dim, config.backend, config.mlp_bias)
+        self.up_proj = Linear(config.dim, config.hidden_dim, config.backend, config.mlp_bias)
+        self.down_proj = Linear(config.hidden_dim, config.dim, config.backend, config.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(kernels.swiglu(self.gate_proj(x), self.up_proj(x), self.backend))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: LlamaConfig, window: int | None) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.dim, config.norm_eps, config.backend)
+        self.self_attn = Attention(config, window)
+        self.post_attention_layernorm = RMSNorm(config.dim, config.norm_eps, config.backend)
+        self.mlp = Mlp(config)
+
+    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None = None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), layout, rotation, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.embed_tokens = Embedding(config.vocab, config.dim)
+        self.layers = nn.ModuleList(Layer(config, window) for window in config.windows)
+        self.norm = RMSNorm(config.dim, config.norm_eps, config.backend)
+
+
+class Llama(LanguageModel):
+    config: LlamaConfig
+
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.model = Decoder(config)
+        self.lm_head = Linear(config.dim, config.vocab, config.backend)
+        self.tie_weights()
+
+    @property
+    def embedding(self) -> nn.Embedding:
+        return self.model.embed_tokens
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.lm_head
+
+    def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
+        x = self.model.embed_tokens(ids).to(self.compute_dtype)
+        return self.model.norm(self.run_layers(self.model.layers, x, layout, self.rotation(layout, x), caches=caches))
+
+    def rotation(self, layout: Layout, like: Tensor) -> Rotation:
+        frequencies, magnitude = rotary_frequencies(self.config, layout.longest)
+        backend = self.config.backend
+        return rotation_at(layout.positions, frequencies, like, interleaved=False, backend=backend, magnitude=magnitude)
+
+    def layer_caches(self) -> list[LayerCache]:
+        return [KeyValueCache(window) for window in self.config.windows]
+
+    def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        if len(shape) == 1:
+            return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+        return torch.empty(shape).normal_(std=_INIT_STD, generator=generator)
+
+    def costs(self, context: int) -> Costs:
+        config, windows = self.config, self.config.windows
+        q_dim, kv_dim = config.n_heads * config.head_width, config.kv_heads * config.head_width
+        # Two norms' inputs and outputs, q, k, v, the attention's output, and the MLP's two projections and product.
+        activations = 4 * config.dim + 2 * q_dim + 2 * kv_dim + 3 * config.hidden_dim
+        return Costs(
+            mixing_flops=sum(attention_flops(q_dim, context, window) for window in windows),
+            cache_per_token=2 * kv_dim * windows.count(None),
+            cache_in_windows=2 * kv_dim * sum(min(2 * window, context) for window in windows if window),
+            cache_in_states=0,
+            activations=(activations,) * config.n_layers,
+        )

@@ -1,0 +1,68 @@
+"""The families, and building a model of any of them."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from longctx.errors import ConfigError, suggest
+from longctx.hardware import DTYPES
+from longctx.models import gpt, llama, yoco
+from longctx.models.base import LanguageModel
+from longctx.models.config import ModelConfig
+from longctx.models.keys import HfFormat
+
+
+class Family(NamedTuple):
+    config: type[ModelConfig]
+    model: type[LanguageModel]
+    hf_formats: tuple[HfFormat, ...] = ()
+
+
+FAMILIES = {
+    "yoco": Family(yoco.YocoConfig, yoco.Yoco),
+    "gpt": Family(gpt.GptConfig, gpt.Gpt, gpt.HF_FORMATS),
+    "llama": Family(llama.LlamaConfig, llama.Llama, llama.HF_FORMATS),
+}
+
+
+def parse_model_config(values: Mapping[str, Any]) -> ModelConfig:
+    family = str(values.get("family"))
+    if family not in FAMILIES:
+        raise ConfigError(f"Unknown model.family={family}. {suggest(family, FAMILIES)}")
+    return FAMILIES[family].config.parse(values, "model.")
+
+
+def skeleton(config: ModelConfig) -> LanguageModel:
+    """The model on the meta device: it has names and shapes, and no memory."""
+    with torch.device("meta"):
+        return FAMILIES[config.family].model(config)
+
+
+def initial_weight(model: LanguageModel, name: str, seed: int) -> Tensor:
+    """A tensor depends only on the seed and its own name, so it can be made alone, anywhere."""
+    generator = torch.Generator().manual_seed(derived_seed(seed, name))
+    weight = model.initial_weight(name, model.get_parameter(name).shape, generator)
+    return weight.to(DTYPES.get(model.config.dtype, torch.float32))
+
+
+def materialize(model: LanguageModel, weights: Iterable[tuple[str, Tensor]], device: torch.device) -> LanguageModel:
+    """Give a skeleton its weights, one at a time and in their own dtype."""
+    for name, tensor in weights:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, nn.Parameter(tensor.to(device).contiguous()))
+    model.tie_weights()
+    return model
+
+
+def new_model(config: ModelConfig, seed: int = 0, device: torch.device | None = None) -> LanguageModel:
+    model = skeleton(config)
+    weights = [(name, initial_weight(model, name, seed)) for name, _ in model.named_parameters()]
+    return materialize(model, weights, device or torch.device("cpu"))
+
+
+def derived_seed(*parts: object) -> int:
+    """Unrelated seeds for different `parts`, the same in every process."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])

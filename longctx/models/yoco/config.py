@@ -1,0 +1,47 @@
+"""YOCO's settings, under the names of the authors' params.json."""
+
+from typing import Literal, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from longctx.models.config import ModelConfig
+
+
+class YocoConfig(ModelConfig):
+    family: Literal["yoco"] = "yoco"
+    hidden_dim: PositiveInt
+    n_self_heads: PositiveInt
+    n_attn_heads: PositiveInt
+    n_attn_kv_heads: PositiveInt | None = None  # None is one for each query head
+    sliding_window: PositiveInt | None = None  # None selects gated retention
+    rope_theta: PositiveFloat = 10_000.0
+    norm_eps: PositiveFloat = 1e-5
+
+    @property
+    def self_head_dim(self) -> int:
+        return self.dim // self.n_self_heads
+
+    @property
+    def cross_head_dim(self) -> int:
+        return self.dim // self.n_attn_heads
+
+    @property
+    def kv_dim(self) -> int:
+        return (self.n_attn_kv_heads or self.n_attn_heads) * self.cross_head_dim
+
+    @model_validator(mode="after")
+    def _sizes_divide(self) -> Self:
+        if self.n_layers % 2:
+            raise ValueError(
+                f"model.n_layers={self.n_layers} is odd, and YOCO has two halves. Try {self.n_layers + 1}."
+            )
+        self._require_multiple("n_attn_heads", of="n_attn_kv_heads")
+        for heads in ("n_self_heads", "n_attn_heads"):
+            self._require_multiple("dim", of=heads)
+            width = self.dim // getattr(self, heads)
+            if width % 2 or width < 4:
+                raise ValueError(
+                    f"model.dim / model.{heads} gives heads of width {width}; rotary positions need an even width of "
+                    "at least 4. Change one of the two."
+                )
+        return self

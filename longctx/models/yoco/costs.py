@@ -1,0 +1,26 @@
+from longctx.kernels.retention import CHUNK
+from longctx.models.costs import Costs, attention_flops
+from longctx.models.yoco.config import YocoConfig
+
+
+def yoco_costs(config: YocoConfig, context: int) -> Costs:
+    dim, half, window = config.dim, config.n_layers // 2, config.sliding_window
+    # Every layer keeps the input and output of two norms, and its MLP's two projections and their product.
+    common = 4 * dim + 3 * config.hidden_dim
+    if window is None:
+        self_flops: float = 4 * dim * (config.self_head_dim + CHUNK)
+        # q, k, v, the gate, the output three times (raw, normed, gated), and a state for each chunk.
+        self_activations = common + 7 * dim + dim * config.self_head_dim // CHUNK
+    else:
+        self_flops = attention_flops(dim, context, window)
+        self_activations = common + 7 * dim  # q, the output twice, and k and v with the edge of the block before
+    cross_flops = half * attention_flops(dim, context)
+    return Costs(
+        mixing_flops=half * self_flops + cross_flops,
+        cache_per_token=2 * config.kv_dim,
+        cache_in_windows=0 if window is None else half * 2 * dim * min(2 * window, context),
+        cache_in_states=half * dim * config.self_head_dim if window is None else 0,
+        activations=(self_activations,) * half + (common + 2 * dim,) * half,
+        prefill_skips=("cross_decoder.layers.",),
+        prefill_skipped_flops=cross_flops,
+    )

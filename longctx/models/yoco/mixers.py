@@ -1,0 +1,76 @@
+"""The three ways in which a YOCO layer mixes tokens."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from longctx import kernels
+from longctx.models.cache import KeyValueCache, RecurrentState
+from longctx.models.layers import Linear, Rotation, SelfAttention, split_heads
+from longctx.models.layout import Layout
+from longctx.models.yoco.config import YocoConfig
+
+# Dividing the log-gate by this starts the decay near 1, so that the state remembers.
+GATE_TEMPERATURE = 16
+
+
+class GatedRetention(nn.Module):
+    def __init__(self, config: YocoConfig) -> None:
+        super().__init__()
+        dim, backend = config.dim, config.backend
+        self.head_dim, self.eps, self.backend = config.self_head_dim, config.norm_eps, backend
+        self.q_proj = Linear(dim, dim, backend)
+        self.k_proj = Linear(dim, dim, backend)
+        self.v_proj = Linear(dim, dim, backend)
+        self.g_proj = Linear(dim, dim, backend)
+        self.gt_proj = Linear(dim, config.n_self_heads, backend)
+        self.out_proj = Linear(dim, dim, backend)
+
+    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: RecurrentState | None = None) -> Tensor:
+        q, k, v = (split_heads(project(x), self.head_dim) for project in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = rotation(q), rotation(k) * self.head_dim**-0.5
+        gate = self.gt_proj(x)
+        log_gate = F.logsigmoid(gate.to(torch.promote_types(gate.dtype, torch.float32))) / GATE_TEMPERATURE
+        if layout.has_documents:
+            log_gate = log_gate.masked_fill(layout.positions[..., None] == 0, -torch.inf)
+        if layout.real is not None:
+            log_gate = log_gate.masked_fill(~layout.real[..., None], 0)
+            k = k * layout.real[..., None, None]
+
+        out, state = kernels.gated_retention(q, k, v, log_gate, None if cache is None else cache.state, self.backend)
+        if cache is not None:
+            cache.state = state
+        out = kernels.rms_norm(out, None, self.eps, self.backend).flatten(2)
+        return self.out_proj(kernels.swiglu(self.g_proj(x), out, self.backend))
+
+
+class WindowAttention(SelfAttention):
+    def __init__(self, config: YocoConfig) -> None:
+        heads = config.n_self_heads
+        super().__init__(config.dim, heads, heads, config.self_head_dim, config.backend, window=config.sliding_window)
+        self.out_proj = Linear(config.dim, config.dim, config.backend)
+
+    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None = None) -> Tensor:
+        return self.out_proj(self.attend(x, layout, rotation, cache))
+
+
+class SharedMemory(NamedTuple):
+    """The one set of keys and values that every cross-decoder layer reads."""
+
+    keys: Tensor
+    values: Tensor
+    rows: list[kernels.Row] | None
+
+
+class CrossAttention(nn.Module):
+    def __init__(self, config: YocoConfig) -> None:
+        super().__init__()
+        self.head_dim, self.backend = config.cross_head_dim, config.backend
+        self.q_proj = Linear(config.dim, config.dim, config.backend)
+        self.out_proj = Linear(config.dim, config.dim, config.backend)
+
+    def forward(self, x: Tensor, memory: SharedMemory, rotation: Rotation) -> Tensor:
+        q = rotation(split_heads(self.q_proj(x), self.head_dim))
+        return self.out_proj(kernels.attention(q, *memory, backend=self.backend).flatten(2))

@@ -1,0 +1,144 @@
+"""A self-decoder of fixed-size state, under a cross-decoder whose layers share one key/value cache.
+
+Parameters have the names of the authors' checkpoints.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from longctx import kernels
+from longctx.models.base import LanguageModel
+from longctx.models.cache import KeyValueCache, LayerCache, RecurrentState
+from longctx.models.costs import Costs
+from longctx.models.layers import Embedding, Linear, RMSNorm, Rotation, split_heads
+from longctx.models.layout import Layout
+from longctx.models.rope import rotation_at
+from longctx.models.yoco.config import YocoConfig
+from longctx.models.yoco.costs import yoco_costs
+from longctx.models.yoco.mixers import CrossAttention, GatedRetention, SharedMemory, WindowAttention
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: YocoConfig) -> None:
+        super().__init__()
+        self.backend = config.backend
+        self.fc1 = Linear(config.dim, config.hidden_dim, config.backend)
+        self.gate = Linear(config.dim, config.hidden_dim, config.backend)
+        self.fc2 = Linear(config.hidden_dim, config.dim, config.backend)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Despite the names, SiLU acts on fc1.
+        return self.fc2(kernels.swiglu(self.fc1(x), self.gate(x), self.backend))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: YocoConfig, mixer: nn.Module) -> None:
+        super().__init__()
+        self.mixer_layer_norm = RMSNorm(config.dim, config.norm_eps, config.backend)
+        self.mixer = mixer
+        self.final_layer_norm = RMSNorm(config.dim, config.norm_eps, config.backend)
+        self.ffn = FeedForward(config)
+
+    def forward(self, x: Tensor, *context: Any) -> Tensor:
+        x = x + self.mixer(self.mixer_layer_norm(x), *context)
+        return x + self.ffn(self.final_layer_norm(x))
+
+
+class SelfDecoder(nn.Module):
+    def __init__(self, config: YocoConfig) -> None:
+        super().__init__()
+        mixer = GatedRetention if config.sliding_window is None else WindowAttention
+        self.layers = nn.ModuleList(Layer(config, mixer(config)) for _ in range(config.n_layers // 2))
+
+
+class CrossDecoder(nn.Module):
+    def __init__(self, config: YocoConfig) -> None:
+        super().__init__()
+        self.head_dim = config.cross_head_dim
+        self.kv_layer_norm = RMSNorm(config.dim, config.norm_eps, config.backend)
+        self.k_proj = Linear(config.dim, config.kv_dim, config.backend)
+        self.v_proj = Linear(config.dim, config.kv_dim, config.backend)
+        self.layers = nn.ModuleList(Layer(config, CrossAttention(config)) for _ in range(config.n_layers // 2))
+
+    def remember(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None) -> SharedMemory:
+        x = self.kv_layer_norm(x)
+        keys, values = rotation(split_heads(self.k_proj(x), self.head_dim)), split_heads(self.v_proj(x), self.head_dim)
+        starts = None
+        if cache is not None:
+            keys, values, starts = cache.append(keys, values, layout.counts)
+        return SharedMemory(keys, values, layout.rows(starts))
+
+
+class Yoco(LanguageModel):
+    # Activations of this many tokens stay in a CPU's cache, and retention loses nothing by small pieces.
+    prefill_piece = 1024
+    config: YocoConfig
+
+    def __init__(self, config: YocoConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embed_tokens = Embedding(config.vocab, config.dim)
+        self.self_decoder = SelfDecoder(config)
+        self.cross_decoder = CrossDecoder(config)
+        self.layer_norm = RMSNorm(config.dim, config.norm_eps, config.backend)
+        self.output_projection = Linear(config.dim, config.vocab, config.backend)
+        self.tie_weights()
+
+    @property
+    def embedding(self) -> nn.Embedding:
+        return self.embed_tokens
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.output_projection
+
+    def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
+        x, memory, rotation = self._lower_half(ids, layout, caches)
+        return self.layer_norm(self.run_layers(self.cross_decoder.layers, x, memory, rotation))
+
+    def absorb(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
+        """The cross-decoder writes to no cache, so a prompt skips it. That makes prefill linear in the length."""
+        self._lower_half(ids, layout, caches)
+
+    def prefill_cuts(self, length: int) -> list[int]:
+        return [*super().prefill_cuts(length - 1), length - 1] if length > 1 else []
+
+    def layer_caches(self) -> list[LayerCache]:
+        window = self.config.sliding_window
+        own: list[LayerCache] = [
+            KeyValueCache(window) if window else RecurrentState() for _ in self.self_decoder.layers
+        ]
+        return [*own, KeyValueCache()]
+
+    def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        if len(shape) == 1:
+            return torch.ones(shape)
+        fan_out, fan_in = shape
+        if name == "embed_tokens.weight":
+            return torch.empty(shape).normal_(std=fan_in**-0.5, generator=generator)
+        bound = fan_in**-0.5
+        if self.config.sliding_window is None and name.startswith("self_decoder") and ".mixer." in name:
+            gain = 0.5 if "out_proj" in name else 2**-2.5
+            bound = gain * (6 / (fan_in + fan_out)) ** 0.5
+        return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+    def costs(self, context: int) -> Costs:
+        return yoco_costs(self.config, context)
+
+    def _lower_half(
+        self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None
+    ) -> tuple[Tensor, SharedMemory, Rotation]:
+        config = self.config
+        x = self.embed_tokens(ids).to(self.compute_dtype) * config.dim**0.5
+        rotations = {width: self._rotation(layout, width, x) for width in {config.self_head_dim, config.cross_head_dim}}
+        x = self.run_layers(self.self_decoder.layers, x, layout, rotations[config.self_head_dim], caches=caches)
+        rotation = rotations[config.cross_head_dim]
+        return x, self.cross_decoder.remember(x, layout, rotation, caches[-1] if caches else None), rotation
+
+    def _rotation(self, layout: Layout, head_dim: int, like: Tensor) -> Rotation:
+        # Unlike the usual RoPE, the exponents reach 1: the slowest frequency is exactly 1 / theta.
+        frequencies = self.config.rope_theta ** -torch.linspace(0, 1, head_dim // 2, dtype=torch.float64)
+        return rotation_at(layout.positions, frequencies, like, interleaved=True, backend=self.config.backend)

@@ -1,0 +1,1 @@
+"""From an experiment to a finished run folder. See docs/training.md."""

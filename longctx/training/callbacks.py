@@ -1,0 +1,121 @@
+"""When a run validates, reports and stops."""
+
+import json
+import logging
+import signal
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any, cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from longctx.checkpoints.runs import Run
+from longctx.display.console import stderr
+from longctx.display.progress import new_progress
+from longctx.lit_modules import LanguageModelModule
+
+log = logging.getLogger(__name__)
+
+
+class RunCallback(Callback):
+    """Lightning's hooks, narrowed to our module. A batch is a whole optimizer step."""
+
+    def begin(self, trainer: Trainer, module: LanguageModelModule) -> None: ...
+
+    def after_step(self, trainer: Trainer, module: LanguageModelModule, metrics: Mapping[str, Any]) -> None: ...
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.begin(trainer, cast(LanguageModelModule, pl_module))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        self.after_step(trainer, cast(LanguageModelModule, pl_module), outputs)
+
+
+class Schedule(RunCallback):
+    """Decides after each step whether to validate and whether to stop. The other callbacks read `should_stop`.
+
+    SIGTERM and Ctrl-C only ask for a stop, so that the step ends and is saved. A second Ctrl-C stops at once.
+    """
+
+    def __init__(self, last_step: int) -> None:
+        self._last_step = last_step
+        self._deadline = float("inf")
+        self._handlers: dict[signal.Signals, Any] = {}
+        self.received: int | None = None
+
+    def begin(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        if minutes := module.experiment.trainer.max_minutes:
+            self._deadline = time.monotonic() + 60 * minutes
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._ask) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def after_step(self, trainer: Trainer, module: LanguageModelModule, metrics: Mapping[str, Any]) -> None:
+        trainer.should_stop = module.step >= self._last_step or time.monotonic() > self._deadline or bool(self.received)
+        # Lightning counts from this process's first step, and the run from its own. It also validates on stopping.
+        trainer.val_check_batch = sys.maxsize if module.step % module.experiment.trainer.val_every else 1
+        if self.received:
+            trainer.limit_val_batches = 0
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)
+
+    def _ask(self, number: int, frame: object) -> None:
+        if self.received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.received = number
+
+
+class Report(RunCallback):
+    """Writes metrics.jsonl, feeds Lightning's loggers and shows progress: a bar on a terminal, lines elsewhere."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._progress = new_progress("{task.completed:,.0f}/{task.total:,.0f}  {task.fields[status]}")
+        self._tokens, self._seconds, self._step_began = 0, 0.0, 0.0
+
+    def begin(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        total = module.experiment.trainer.max_steps
+        self._task = self._progress.add_task("Training", total=total, completed=module.step, status="")
+        self._progress.start()
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._step_began = time.perf_counter()
+
+    def after_step(self, trainer: Trainer, module: LanguageModelModule, metrics: Mapping[str, Any]) -> None:
+        settings, seconds = module.experiment.trainer, time.perf_counter() - self._step_began
+        self._tokens, self._seconds = self._tokens + metrics["tokens"], self._seconds + seconds
+        speed = self._tokens / self._seconds
+        status = f"loss {metrics['train_loss']:.3f}  {speed:,.0f} tokens/s"
+        self._progress.update(self._task, completed=module.step, status=status)
+        if module.step % settings.log_every == 0 or module.step == 1 or trainer.should_stop:
+            self._record(trainer, module.step, {**metrics, "tokens_per_second": round(speed, 1)})
+            if not stderr.is_terminal:
+                left = (settings.max_steps - module.step) * metrics["tokens"] / max(speed, 1e-9)
+                log.info("step %d/%d  %s  %d:%02d left", module.step, settings.max_steps, status, *divmod(left, 60))
+            self._tokens, self._seconds = 0, 0.0
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = cast(LanguageModelModule, pl_module)
+        self._record(trainer, module.step, {"val_loss": module.val_loss})
+        log.info("step %d  validation loss %.3f", module.step, module.val_loss)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if stderr.is_terminal:
+            self._progress.stop()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)
+
+    def _record(self, trainer: Trainer, step: int, values: dict[str, Any]) -> None:
+        with self._run.metrics.open("a") as file:
+            file.write(json.dumps({"step": step, **values}) + "\n")
+        for logger in trainer.loggers:
+            logger.log_metrics(values, step)

@@ -1,0 +1,78 @@
+"""A run's checkpoints: a native checkpoint, with the optimizer's state in a folder inside it."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.native import write_native
+from longctx.checkpoints.runs import Run
+from longctx.data.tokenizers import Tokenizer
+from longctx.errors import CheckpointError
+from longctx.files import new_folder, remove
+from longctx.lit_modules import LanguageModelModule
+from longctx.training.callbacks import RunCallback
+
+RESUME_FOLDER = "resume"
+
+
+class Checkpoints(RunCallback):
+    """Restores the optimizer, saves every `trainer.save_every` steps and at the last, and keeps the last few."""
+
+    def __init__(self, run: Run, tokenizer: Tokenizer, generation: Mapping[str, Any]) -> None:
+        self._run, self._tokenizer, self._generation = run, tokenizer, generation
+
+    def begin(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        if module.step:
+            with naming_damage(self._run, module.step):
+                _load_optimizer(module.model, trainer.optimizers[0], self._run.checkpoint(module.step) / RESUME_FOLDER)
+
+    def after_step(self, trainer: Trainer, module: LanguageModelModule, metrics: Mapping[str, Any]) -> None:
+        settings = module.experiment.trainer
+        if module.step % settings.save_every and not trainer.should_stop:
+            return
+        with new_folder(self._run.checkpoint(module.step)) as folder, _single_process_is_intended():
+            write_native(Checkpoint.of(module.model, self._tokenizer, self._generation), folder)
+            dcp.save(_state_by_name(module.model, trainer.optimizers[0]), checkpoint_id=folder / RESUME_FOLDER)
+        for step in self._run.steps()[: -settings.keep_last]:
+            remove(self._run.checkpoint(step))
+
+
+@contextmanager
+def naming_damage(run: Run, step: int) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, dcp.CheckpointException, OSError) as error:
+        earlier = [other for other in run.steps() if other < step]
+        fallback = f"step {earlier[-1]}" if earlier else "the start"
+        cause = error if isinstance(error, CheckpointError) else f"Its {RESUME_FOLDER} folder cannot be read."
+        raise CheckpointError(
+            f"Cannot resume from {run.checkpoint(step)}. {cause}\nMove that folder away to go on from {fallback}."
+        ) from error
+
+
+def _state_by_name(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, dict[str, Tensor]]:
+    """Keyed by parameter name, the state does not depend on how parameters are grouped or sharded."""
+    return {name: optimizer.state[parameter] for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def _load_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
+    for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+        moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+    with _single_process_is_intended():
+        dcp.load(_state_by_name(model, optimizer), checkpoint_id=folder)
+
+
+@contextmanager
+def _single_process_is_intended() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        yield
