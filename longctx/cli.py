@@ -12,6 +12,7 @@ import typer
 from typer import Argument, Option
 
 from longctx import __version__
+from longctx.allocator import reuse_freed_memory
 from longctx.display.console import show_error, show_messages
 from longctx.display.results import show_result
 from longctx.errors import ConfigError, LongctxError
@@ -72,6 +73,7 @@ def _start(
     version: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     show_messages()
+    reuse_freed_memory()
 
 
 @app.command()

@@ -21,6 +21,7 @@ from longctx.display.units import format_bytes
 from longctx.errors import CheckpointError, ResourceError
 from longctx.hardware import DTYPES, available_memory, pick_device
 from longctx.models.base import LanguageModel
+from longctx.models.config import ModelConfig
 from longctx.models.registry import initial_weight, materialize, parse_model_config, skeleton
 from longctx.models.vocabulary import fit_to_tokenizer
 
@@ -61,14 +62,18 @@ def starting_point(experiment: Experiment, tokenizer: Tokenizer | None = None) -
         overrides = [] if experiment.tokenizer.path is None else [f"tokenizer.path={experiment.tokenizer.path}"]
         return open_checkpoint(experiment.checkpoint).with_overrides(overrides).with_settings(experiment.model)
     config = parse_model_config(experiment.model).with_defaults(max_position_embeddings=experiment.data.seq_len)
-    chosen = tokenizer or tokenizer_for(experiment.tokenizer, experiment.data)
-    model = skeleton(fit_to_tokenizer(config, chosen))
-    dtype = DTYPES.get(config.dtype, torch.float32)
+    tokenizer = tokenizer or tokenizer_for(experiment.tokenizer, experiment.data)
+    return untrained(fit_to_tokenizer(config, tokenizer), experiment.seed, tokenizer)
+
+
+def untrained(config: ModelConfig, seed: int, tokenizer: Tokenizer | None = None) -> Checkpoint:
+    """Its weights are drawn as they are read, so it can be saved without ever being held whole."""
+    model, dtype = skeleton(config), DTYPES.get(config.dtype, torch.float32)
     weights = {
-        name: LazyTensor(tuple(parameter.shape), dtype, partial(initial_weight, model, name, experiment.seed))
+        name: LazyTensor(tuple(parameter.shape), dtype, partial(initial_weight, model, name, seed))
         for name, parameter in model.named_parameters()
     }
-    return Checkpoint("the untrained model", model.config, weights, lambda: chosen)
+    return Checkpoint(f"an untrained {config.family} model", config, weights, lambda: tokenizer)
 
 
 def select(checkpoint: str | None, overrides: Sequence[str]) -> Checkpoint:

@@ -115,6 +115,13 @@ def prefill_flops(model: LanguageModel, context: int) -> float:
     return (_weight_flops(model) + costs.mixing_flops - once) * context + once
 
 
+def decode_bytes(model: LanguageModel, context: int, batch: int, weights: torch.dtype, cache: torch.dtype) -> int:
+    """The least that one decoding step reads: every matrix, and every row's cache, once."""
+    costs = model.costs(context)
+    held = (costs.cache_per_token * context + costs.cache_in_windows) * cache.itemsize + costs.cache_in_states * 4
+    return _weight_flops(model) // 2 * weights.itemsize + batch * held
+
+
 def training_memory(
     model: LanguageModel, seq_len: int, micro_batch: int, dtype: torch.dtype, device: torch.device
 ) -> dict[str, int]:

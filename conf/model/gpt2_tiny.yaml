@@ -5,6 +5,6 @@ defaults:
 
 model:
   family: gpt
-  dim: 160
+  dim: 144
   n_heads: 4
   n_layers: 4

@@ -49,9 +49,20 @@ def recompose(experiment: Experiment, overrides: Sequence[Override]) -> Experime
     return Experiment.parse(apply_overrides(values, [setting for setting in overrides if not setting.picks_preset]))
 
 
+class _StrictLoader(yaml.SafeLoader):
+    """PyYAML keeps only the last of two equal keys, which would drop a whole section in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.safe_load(read_text(path))
+        values = yaml.load(read_text(path), _StrictLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}:{mark.line + 1}" if mark else path

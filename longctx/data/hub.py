@@ -9,7 +9,7 @@ from longctx.errors import CheckpointError
 
 
 def looks_like_hub_id(name: str) -> bool:
-    """A name such as `gpt2` or `owner/model`, unless it begins with a folder that exists here, as a mistyped path would."""
+    """A name such as `gpt2` or `owner/model`, unless it starts in a folder here, as a mistyped path would."""
     shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None
     return shaped and not Path(name.partition("/")[0]).exists()
 

@@ -27,7 +27,7 @@ class Mixture:
         return self._sources[source][position]
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The source of sample `index`, and its place there. A source repeats nothing before it has given everything."""
+        """The source of sample `index`, and its place there. A source gives every sample before it repeats one."""
         source, drawn = 0, index
         if len(self._sources) > 1:
             block, slot = divmod(index, int(self._quotas.sum()))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -52,8 +53,7 @@ class Span:
         return np.concatenate([[self.start], inner, [self.stop]])
 
     def documents(self) -> Iterator[list[int]]:
-        edges = self.edges()
-        return (self.cache.tokens[start:stop].tolist() for start, stop in zip(edges[:-1], edges[1:], strict=True))
+        return (self.cache.tokens[start:stop].tolist() for start, stop in pairwise(self.edges()))
 
 
 class Samples:

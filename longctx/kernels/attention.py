@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, accumulator_dtype, matmul_dtype, use_reference
+from longctx.kernels.backend import Backend, accumulator_dtype, decoding_kernels, matmul_dtype, use_reference
 
 _SMALLEST_WINDOW_BLOCK = 256
 
@@ -43,13 +43,25 @@ def attention(
         rows: None if each row is one document that ends on the last key.
         window: how many keys a query sees, its own included.
     """
-    attend = partial(_reference if use_reference(backend, q) else _tuned, window=window, dropout=dropout)
+    reference = use_reference(backend, q)
+    if not reference and q.shape[1] == 1 and not dropout and (cpu := decoding_kernels(q)):
+        spans = [_visible(row, window) for row in rows or [Row((1,), 0, k.shape[1])] * q.shape[0]]
+        if (out := cpu.attention_step(q, k, v, spans)) is not None:
+            return out
+    attend = partial(_reference if reference else _tuned, window=window, dropout=dropout)
     if rows is None:
         return attend(q, k, v)
     if len(set(rows)) == 1:
         return _by_document(attend, q, k, v, rows[0])
     parts = zip(q.split(1), k.split(1), v.split(1), rows, strict=True)
     return torch.cat([_by_document(attend, *part) for part in parts])
+
+
+def _visible(row: Row, window: int | None) -> tuple[int, int]:
+    """The keys that a row's last query sees."""
+    if not row.documents:
+        return 0, 0
+    return row.key_start if window is None else max(row.key_start, row.key_stop - window), row.key_stop
 
 
 def _by_document(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, row: Row) -> Tensor:

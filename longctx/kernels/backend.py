@@ -1,5 +1,7 @@
 """Which implementation of an operation runs."""
 
+from functools import cache
+from types import ModuleType
 from typing import Literal
 
 import torch
@@ -9,6 +11,9 @@ from longctx.errors import ConfigError
 
 Backend = Literal["auto", "reference", "cpu"]
 
+# Above this many tokens a product is bound by arithmetic, not by memory, and PyTorch's is the faster one.
+FEW_TOKENS = 16
+
 
 def use_reference(backend: Backend, x: Tensor) -> bool:
     """Choose between the plain formula and the tuned path, whose PyTorch code runs on any device."""
@@ -17,11 +22,19 @@ def use_reference(backend: Backend, x: Tensor) -> bool:
     return backend == "reference"
 
 
-def use_numba(x: Tensor) -> bool:
-    """Whether the tuned path may hand `x` to a Numba loop, which has no gradient and computes in fp32 on a CPU."""
-    return (
-        x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
-    )
+def decoding_kernels(x: Tensor) -> ModuleType | None:
+    """The Numba kernels, if `x` [B, T, ...] is a few fp32 tokens on a CPU that need no gradient."""
+    if torch.is_grad_enabled() or type(x) is not Tensor or not x.is_cpu or x.dtype != torch.float32:
+        return None
+    tokens = x.shape[0] * x.shape[1] if x.ndim > 2 else x.shape[0]
+    return _launchers() if 0 < tokens <= FEW_TOKENS and not torch.is_autocast_enabled("cpu") else None
+
+
+@cache
+def _launchers() -> ModuleType:
+    from longctx.kernels.cpu import launch  # training never pays for importing Numba
+
+    return launch
 
 
 def accumulator_dtype(x: Tensor) -> torch.dtype:

@@ -6,15 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, accumulator_dtype, use_reference
+from longctx.kernels.backend import Backend, accumulator_dtype, decoding_kernels, use_reference
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, backend: Backend = "auto") -> Tensor:
     """x / sqrt(mean(x^2) + eps) over the last axis, computed in at least fp32, times `weight`."""
-    if weight is not None:
-        weight = weight.to(x.dtype)
     if use_reference(backend, x):
         return _reference(x, weight, eps)
+    if (cpu := decoding_kernels(x)) and (out := cpu.rms_norm(x, weight, eps)) is not None:
+        return out
+    if weight is not None:
+        weight = weight.to(x.dtype)
     if x.is_cpu and x.dtype == accumulator_dtype(x):
         return _RmsNorm.apply(x, weight, eps)
     return F.rms_norm(x, x.shape[-1:], weight, eps)
@@ -23,7 +25,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, backend: Backend = "a
 def _reference(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     wide = x.to(accumulator_dtype(x))
     normed = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
-    return normed if weight is None else normed * weight
+    return normed if weight is None else normed * weight.to(x.dtype)
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, accumulator_dtype, use_reference
+from longctx.kernels.backend import Backend, accumulator_dtype, decoding_kernels, use_reference
 
 CHUNK = 64
 
@@ -32,7 +32,11 @@ def gated_retention(
     wide = accumulator_dtype(q)
     if state is None:
         state = q.new_zeros(q.shape[0], q.shape[2], q.shape[3], v.shape[3], dtype=wide)
-    run = recurrent_retention if use_reference(backend, q) or q.shape[1] == 1 else _ChunkedRetention.apply
+    reference, one_token = use_reference(backend, q), q.shape[1] == 1
+    cpu = decoding_kernels(q) if one_token and not reference else None
+    if cpu and (stepped := cpu.retention_step(q, k, v, log_gate, state)) is not None:
+        return stepped
+    run = recurrent_retention if reference or one_token else _ChunkedRetention.apply
     with torch.autocast(q.device.type, enabled=False):
         out, state = run(q.to(wide), k.to(wide), v.to(wide), log_gate.to(wide), state)
     return out.to(v.dtype), state

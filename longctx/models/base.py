@@ -4,7 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,7 @@ class LanguageModel(nn.Module, ABC):
     """
 
     # Tokens that `prefill` reads at a time. This bounds its activations.
-    prefill_piece: ClassVar[int] = 4096
+    prefill_piece = 4096
     config: ModelConfig
 
     # What a family provides.

@@ -53,6 +53,10 @@ class ModelConfig(Settings):
     def ways_to_extend(self) -> str:
         return "Train on longer samples (data.seq_len), with a larger model.rope_theta."
 
+    def dense_counterpart(self) -> dict[str, Any] | None:
+        """The settings of the ordinary decoder to measure this model against. None if it is one."""
+        return None
+
     def with_defaults(self, **defaults: Any) -> Self:
         """Fill in the settings that were left open."""
         return self.replace(**{name: value for name, value in defaults.items() if getattr(self, name) in (None, ())})

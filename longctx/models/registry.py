@@ -57,12 +57,6 @@ def materialize(model: LanguageModel, weights: Iterable[tuple[str, Tensor]], dev
     return model
 
 
-def new_model(config: ModelConfig, seed: int = 0, device: torch.device | None = None) -> LanguageModel:
-    model = skeleton(config)
-    weights = [(name, initial_weight(model, name, seed)) for name, _ in model.named_parameters()]
-    return materialize(model, weights, device or torch.device("cpu"))
-
-
 def derived_seed(*parts: object) -> int:
     """Unrelated seeds for different `parts`, the same in every process."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])

@@ -11,7 +11,7 @@ from longctx.data.tokenizers.base import Tokenizer
 from longctx.errors import DataError
 
 _SPACE = "\u2581"
-_PROBE = "It was 1897;  the caf\u00e9's \ufb01rst guests\n\n\tdidn't  leave... \u4e16\u754c \U0001f987 def f(x): return x**2\n"
+_PROBE = "It was 1897;  the caf\u00e9's \ufb01rst guests\n\n\tdidn't  leave... \u4e16\u754c \U0001f987 f(x)**2\n"
 
 
 def sentencepiece_as_hf(tokenizer: Tokenizer, model: Any) -> dict[str, bytes]:

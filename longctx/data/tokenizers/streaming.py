@@ -44,11 +44,12 @@ def cut_into_pieces(chunks: Iterable[str], tokenizer: Tokenizer, parse_special: 
 
 def _token_edge(text: str, near: int, tokenizer: Tokenizer, parse_special: bool) -> int | None:
     """Try the ends of words from `near` on, and then any place, as some scripts have no spaces."""
+    last = len(text) - _CONTEXT_CHARS
+    near = min(near, last - _CUTS_TO_TRY)
     if near < _CONTEXT_CHARS:
         return None
-    last = len(text) - _CONTEXT_CHARS
     word_ends = (found.start() for found in islice(_WORD_END.finditer(text, near, last), _CUTS_TO_TRY))
-    for cut in chain(word_ends, range(near, min(near + _CUTS_TO_TRY, last))):
+    for cut in chain(word_ends, range(near, near + _CUTS_TO_TRY)):
         around = Piece(text[cut - _CONTEXT_CHARS : cut], text[cut : cut + _CONTEXT_CHARS])
         if around.encode_after_context(tokenizer, parse_special) is not None:
             return cut

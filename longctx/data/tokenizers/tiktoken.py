@@ -16,7 +16,10 @@ NAMES = ("bytes", "gpt2", "r50k_base", "p50k_base", "cl100k_base", "o200k_base")
 
 _CONTROLS = ("<s>", "<pad>", "</s>", "<unk>")
 _GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
-_CL100K_PATTERN = r"""'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s+\z|\s*[\r\n]|\s+(?!\S)|\s"""
+_CL100K_PATTERN = (
+    r"""'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"""
+    r""" ?[^\s\p{L}\p{N}]+[\r\n]*|\s+\z|\s*[\r\n]|\s+(?!\S)|\s"""
+)
 _CL100K_RANKS = 100_256
 # A ranks file has neither the splitting pattern nor the special tokens. Its size tells which encoding it is.
 _BY_SIZE: dict[int, tuple[str, dict[str, int]]] = {
@@ -66,8 +69,8 @@ class TiktokenTokenizer(Tokenizer):
         ranks = _parse_ranks(content)
         if len(ranks) not in _BY_SIZE and splitting is None:
             raise DataError(
-                f"A ranks file of {len(ranks):,} tokens is not gpt2, p50k_base or cl100k_base, so its splitting pattern "
-                "is unknown. Give the encoding's name, or a Hugging Face tokenizer.json."
+                f"A ranks file of {len(ranks):,} tokens is not gpt2, p50k_base or cl100k_base, so its "
+                "splitting pattern is unknown. Give the encoding's name, or a Hugging Face tokenizer.json."
             )
         pattern, specials = _BY_SIZE.get(len(ranks)) or splitting or ("", {})
         markers = {f"<{name}>": 100_264 + i for i, name in enumerate(_MARKERS)} if len(ranks) == _CL100K_RANKS else {}

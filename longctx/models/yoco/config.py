@@ -1,6 +1,6 @@
 """YOCO's settings, under the names of the authors' params.json."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
@@ -28,6 +28,11 @@ class YocoConfig(ModelConfig):
     @property
     def kv_dim(self) -> int:
         return (self.n_attn_kv_heads or self.n_attn_heads) * self.cross_head_dim
+
+    def dense_counterpart(self) -> dict[str, Any]:
+        shared = ("dim", "hidden_dim", "n_layers", "vocab_size", "max_position_embeddings", "tie_embeddings")
+        heads = {"n_heads": self.n_attn_heads, "n_kv_heads": self.n_attn_kv_heads}
+        return {"family": "llama", **heads, **{name: getattr(self, name) for name in shared}}
 
     @model_validator(mode="after")
     def _sizes_divide(self) -> Self:

@@ -1,0 +1,70 @@
+"""Who is compared with whom. Each side gets a checkpoint on disk, so like sides have the same weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.convert import save
+from longctx.checkpoints.huggingface import write_hf
+from longctx.config.compose import compose
+from longctx.config.overrides import only_in, parse_overrides
+from longctx.errors import ResourceError
+from longctx.hardware import DTYPE_NAMES
+from longctx.loading import select, untrained
+from longctx.models.config import ModelConfig
+from longctx.models.registry import parse_model_config
+from longctx.planning import planned_config
+
+
+@dataclass(frozen=True)
+class Side:
+    engine: str
+    folder: Path
+    config: ModelConfig
+    weights: str  # the dtype that they are read in
+
+    @property
+    def overrides(self) -> tuple[str, ...]:
+        settings = {name: getattr(self.config, name) for name in self.config.RUNTIME_KEYS} | {"dtype": self.weights}
+        return tuple(f"model.{name}={value}" for name, value in settings.items())
+
+
+def benchmarked_model(checkpoint: str | None, overrides: Sequence[str], length: int) -> Checkpoint:
+    if checkpoint is not None:
+        chosen = select(checkpoint, overrides)
+        return replace(chosen, open_tokenizer=lambda: None)
+    parsed = parse_overrides(["model=yoco_bench", *overrides])
+    only_in(["model", "tokenizer", "seed"], parsed, "a benchmark takes its sizes from --length and --batch-size")
+    experiment = compose([*parsed, *parse_overrides([f"data.seq_len={length}"])])
+    return untrained(planned_config(experiment), experiment.seed)
+
+
+def write_sides(
+    chosen: Checkpoint, work: str, device: torch.device, dtype: str, folder: Path, *, peer: bool
+) -> list[Side]:
+    """Ours, then our dense decoder if ours has no counterpart in transformers, then the peer."""
+    if peer and find_spec("transformers") is None:
+        raise ResourceError(
+            "The peer, transformers, is not installed. Run `pip install transformers`, or pass --no-peer."
+        )
+    stored = DTYPE_NAMES[max(chosen.weights.values(), key=lambda lazy: lazy.nbytes).dtype]
+    weights = "fp32" if work == "train" else dtype
+    ours = Side("longctx", save(chosen, folder / "ours", force=False).path, chosen.config, weights)
+    sides = [ours]
+    if work != "train" and device.type == "cpu" and stored != weights:
+        sides.insert(0, replace(ours, weights=stored))
+    if not peer:
+        return sides
+    if (shape := chosen.config.dense_counterpart()) is not None:
+        runtime = {name: getattr(chosen.config, name) for name in chosen.config.RUNTIME_KEYS}
+        chosen = untrained(parse_model_config(shape | runtime), seed=0)
+        if work == "train":  # tells the gain from our code apart from the gain from the architecture
+            sides.append(Side("longctx", save(chosen, folder / "dense", force=False).path, chosen.config, weights))
+    return [
+        *sides,
+        Side("transformers", save(chosen, folder / "peer", force=False, write=write_hf).path, chosen.config, weights),
+    ]

@@ -1,0 +1,130 @@
+"""The same work, as longctx does it and as transformers does. Each runs in a process of its own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from longctx.bench.limits import timed
+from longctx.config.schema import OptimConfig
+from longctx.hardware import DTYPES
+from longctx.lit_modules.optimization import new_optimizer
+from longctx.loading import load
+
+DECODED_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Job:
+    work: str
+    engine: str
+    folder: Path  # a checkpoint in the engine's format
+    overrides: tuple[str, ...]
+    length: int
+    batch_size: int
+    vocab_size: int
+    device: str
+    dtype: str  # of the arithmetic
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    tokens: list[list[int]] | None = None  # the greedy choices, where the work makes any
+
+
+class _Longctx:
+    def __init__(self, job: Job) -> None:
+        self.model = load(job.folder, job.overrides, device=job.device)
+
+    def loss(self, ids: Tensor) -> Tensor:
+        total, count = self.model.loss(ids[:, :-1], ids[:, 1:])
+        return total / count
+
+    def prefill(self, ids: Tensor, room: int) -> Tensor:
+        self._cache = self.model.new_cache(ids.shape[1] + room)
+        return self.model.prefill(ids, cache=self._cache)
+
+    def step(self, token: Tensor) -> Tensor:
+        return self.model(token[:, None], cache=self._cache)[:, -1]
+
+
+class _Transformers:
+    """At its best: SDPA, logits for a prompt's last position only, and none of `generate`'s overhead."""
+
+    def __init__(self, job: Job) -> None:
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        dtype = torch.float32 if job.work == "train" else DTYPES[job.dtype]
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            job.folder, dtype=dtype, attn_implementation="sdpa"
+        )
+        self.model.to(job.device)
+        if "model.activation_checkpointing=True" in job.overrides:
+            self.model.gradient_checkpointing_enable()
+
+    def loss(self, ids: Tensor) -> Tensor:
+        return self.model(ids[:, :-1], labels=ids[:, :-1], use_cache=False).loss
+
+    def prefill(self, ids: Tensor, room: int) -> Tensor:
+        self._cache = None
+        return self._read(ids)
+
+    def step(self, token: Tensor) -> Tensor:
+        return self._read(token[:, None])
+
+    def _read(self, ids: Tensor) -> Tensor:
+        output = self.model(ids, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
+        self._cache = output.past_key_values
+        return output.logits[:, -1]
+
+
+def import_engine(job: Job) -> None:
+    """Import all that the work will, so that none of it counts as the work's memory."""
+    torch.optim.AdamW([torch.nn.Parameter(torch.zeros(1))])
+    if job.engine == "transformers":
+        import transformers
+
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(transformers.AutoConfig.from_pretrained(job.folder))]
+    elif job.work != "train":
+        import longctx.kernels.cpu.launch  # noqa: F401
+
+
+def workload(job: Job) -> Callable[[], Measurement]:
+    """Build the model, and return the function that does the work once."""
+    engine: Any = _Transformers(job) if job.engine == "transformers" else _Longctx(job)
+    device, generator = torch.device(job.device), torch.Generator().manual_seed(0)
+    ids = torch.randint(job.vocab_size, (job.batch_size, job.length + 1), generator=generator).to(device)
+    optimizer = new_optimizer(engine.model.train(), OptimConfig()) if job.work == "train" else None
+
+    def train() -> Measurement:
+        def step() -> None:
+            assert optimizer is not None
+            with torch.autocast(device.type, torch.bfloat16, enabled=job.dtype == "bf16"):
+                loss = engine.loss(ids)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return Measurement(timed(step, device))
+
+    @torch.inference_mode()
+    def prefill() -> Measurement:
+        return Measurement(timed(lambda: engine.prefill(ids[:, :-1], 0), device))
+
+    @torch.inference_mode()
+    def decode() -> Measurement:
+        tokens = [engine.prefill(ids[:, :-1], DECODED_TOKENS).argmax(-1)]
+        tokens[0].tolist()  # waits for a GPU
+
+        def steps() -> None:
+            for _ in range(DECODED_TOKENS):
+                tokens.append(engine.step(tokens[-1]).argmax(-1))
+
+        seconds = timed(steps, device)
+        return Measurement(seconds, torch.stack(tokens, 1).tolist())
+
+    return {"train": train, "prefill": prefill, "decode": decode}[job.work]

@@ -1,0 +1,265 @@
+"""The compiled loops. They take addresses and sizes, which `launch` has checked.
+
+Addresses, because a token takes some 400 calls, and wrapping each tensor as an array would cost more than most loops.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import njit, prange
+
+from longctx.kernels.cpu.simd import (
+    BF16,
+    FP16,
+    FP32,
+    LANES,
+    fma,
+    load,
+    load_one,
+    pointer,
+    prefetch,
+    splat,
+    store,
+    total,
+    zeros,
+)
+
+# How a weight is stored.
+IN_FP32, IN_BF16, IN_FP16 = range(3)
+# Sums may be reordered. Infinities and NaN keep their meaning.
+_OPTIONS: dict[str, Any] = {"cache": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+_KEY_BLOCK = 128
+
+
+@njit(**_OPTIONS)
+def _products(
+    x: Any, rows: int, width: int, weight: Any, stride: int, start: int, stop: int, out: Any, out_stride: int
+) -> None:
+    """out[r, n - start] = x[r] . weight[n], for n in [start, stop).
+
+    A tile is four rows of weights by two of x, which fits the 16 registers of AVX2. Past an edge it repeats a row.
+    """
+    body = width - width % LANES
+    for n in range(start, stop, 4):
+        n1, n2, n3 = min(n + 1, stop - 1), min(n + 2, stop - 1), min(n + 3, stop - 1)
+        w0, w1, w2, w3 = n * stride, n1 * stride, n2 * stride, n3 * stride
+        ahead = w0 + max(8 * stride, 2048)
+        for r in range(0, rows, 2):
+            r1 = min(r + 1, rows - 1)
+            a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = zeros()
+            for k in range(0, body, LANES):
+                # The hardware's prefetcher stops at each page, and alone it leaves memory idle while we compute.
+                for line in range(0, 4 * LANES, 16):
+                    prefetch(weight, ahead + 4 * k + line)
+                xa, xb = load(x, r * width + k), load(x, r1 * width + k)
+                v0, v1, v2, v3 = load(weight, w0 + k), load(weight, w1 + k), load(weight, w2 + k), load(weight, w3 + k)
+                a0, a1, a2, a3 = fma(v0, xa, a0), fma(v1, xa, a1), fma(v2, xa, a2), fma(v3, xa, a3)
+                b0, b1, b2, b3 = fma(v0, xb, b0), fma(v1, xb, b1), fma(v2, xb, b2), fma(v3, xb, b3)
+            o = r * out_stride - start
+            out[o + n], out[o + n1], out[o + n2], out[o + n3] = total(a0), total(a1), total(a2), total(a3)
+            if r1 > r:
+                o += out_stride
+                out[o + n], out[o + n1], out[o + n2], out[o + n3] = total(b0), total(b1), total(b2), total(b3)
+    for k in range(body, width):
+        for n in range(start, stop):
+            for r in range(rows):
+                out[r * out_stride + n - start] += x[r * width + k] * load_one(weight, n * stride + k)
+
+
+@njit(inline="always", **_OPTIONS)
+def _element(address: int, storage: int, index: int) -> float:
+    if storage == IN_FP32:
+        return load_one(pointer(address, FP32), index)
+    return load_one(pointer(address, BF16), index) if storage == IN_BF16 else load_one(pointer(address, FP16), index)
+
+
+@njit(**_OPTIONS)
+def _linear_part(
+    x: int, rows: int, width: int, weight: int, bias: int, storage: int, size: int, out: int, part: int, parts: int
+) -> None:
+    start, stop = size * part // parts, size * (part + 1) // parts
+    inputs, outputs = pointer(x, FP32), pointer(out + 4 * start, FP32)
+    if storage == IN_FP32:
+        _products(inputs, rows, width, pointer(weight, FP32), width, start, stop, outputs, size)
+    elif storage == IN_BF16:
+        _products(inputs, rows, width, pointer(weight, BF16), width, start, stop, outputs, size)
+    else:
+        _products(inputs, rows, width, pointer(weight, FP16), width, start, stop, outputs, size)
+    if bias:
+        for r in range(rows):
+            for n in range(start, stop):
+                outputs[r * size + n - start] += _element(bias, storage, n)
+
+
+@njit(parallel=True, **_OPTIONS)
+def linear(
+    x: int, rows: int, width: int, weight: int, bias: int, storage: int, size: int, out: int, threads: int
+) -> None:
+    for part in prange(threads):
+        _linear_part(x, rows, width, weight, bias, storage, size, out, np.intp(part), threads)
+
+
+@njit(**_OPTIONS)
+def rms_norm(x: int, rows: int, width: int, weight: int, storage: int, eps: float, out: int) -> None:
+    for r in range(rows):
+        inputs, outputs = pointer(x + 4 * r * width, FP32), pointer(out + 4 * r * width, FP32)
+        squares = np.float32(0)
+        for k in range(width):
+            squares += inputs[k] * inputs[k]
+        scale = np.float32(1 / math.sqrt(squares / width + eps))
+        for k in range(width):
+            outputs[k] = inputs[k] * scale
+        if weight:
+            for k in range(width):
+                outputs[k] *= _element(weight, storage, k)
+
+
+@njit(**_OPTIONS)
+def rotate(
+    x: int, tokens: int, heads: int, width: int, turns: int, turn_rows: int, interleaved: bool, out: int
+) -> None:
+    inputs, outputs, cos_sin = pointer(x, FP32), pointer(out, FP32), pointer(turns, FP32)
+    step, gap = (2, 1) if interleaved else (1, width // 2)
+    for head in range(tokens * heads):
+        angles = head // heads % turn_rows * width
+        for pair in range(width // 2):
+            cos, sin, first = cos_sin[angles + 2 * pair], cos_sin[angles + 2 * pair + 1], head * width + pair * step
+            a, b = inputs[first], inputs[first + gap]
+            outputs[first], outputs[first + gap] = a * cos - b * sin, a * sin + b * cos
+
+
+@njit(**_OPTIONS)
+def _attend_span(
+    q: int, keys: int, values: int, stride: int, start: int, stop: int, sums: Any, peaks: Any, masses: Any
+) -> None:
+    """Attend with one group of query heads to keys [start, stop), keeping the softmax unnormalised."""
+    group, width = sums.shape
+    scale, v = np.float32(width**-0.5), pointer(values, FP32)
+    scores = np.empty((group, _KEY_BLOCK), np.float32)
+    for first in range(start, stop, _KEY_BLOCK):
+        count = min(_KEY_BLOCK, stop - first)
+        _products(
+            pointer(q, FP32),
+            group,
+            width,
+            pointer(keys, FP32),
+            stride,
+            first,
+            first + count,
+            pointer(scores.ctypes.data, FP32),
+            _KEY_BLOCK,
+        )
+        for g in range(group):
+            peak = max(peaks[g], scores[g, :count].max() * scale)
+            shrink, peaks[g] = math.exp(peaks[g] - peak), peak
+            masses[g] *= shrink
+            for d in range(width):
+                sums[g, d] *= shrink
+            for t in range(count):
+                if g == 0:  # the exponentials hide the wait for the values
+                    for line in range(0, width, 16):
+                        prefetch(v, (first + t) * stride + line)
+                scores[g, t] = math.exp(scores[g, t] * scale - peak)
+                masses[g] += scores[g, t]
+        _add_weighted(sums, scores, count, pointer(values + 4 * first * stride, FP32), stride)
+
+
+@njit(**_OPTIONS)
+def _add_weighted(sums: Any, weights: Any, count: int, v: Any, stride: int) -> None:
+    """sums[g] += weights[g, :count] @ v[:count]."""
+    group, width = sums.shape
+    body, out = width - width % (2 * LANES), pointer(sums.ctypes.data, FP32)
+    for g in range(group):
+        for d in range(0, body, 2 * LANES):
+            low, high = load(out, g * width + d), load(out, g * width + d + LANES)
+            for t in range(count):
+                weight = splat(weights[g, t])
+                low, high = (
+                    fma(weight, load(v, t * stride + d), low),
+                    fma(weight, load(v, t * stride + d + LANES), high),
+                )
+            store(out, g * width + d, low)
+            store(out, g * width + d + LANES, high)
+        for t in range(count if body < width else 0):
+            for d in range(body, width):
+                sums[g, d] += weights[g, t] * v[t * stride + d]
+
+
+@njit(**_OPTIONS)
+def _merge(sums: Any, peaks: Any, masses: Any, out: int) -> None:
+    parts, groups, group, width = sums.shape
+    outputs = pointer(out, FP32)
+    for j in range(groups):
+        for g in range(group):
+            first, peak, mass = (j * group + g) * width, peaks[:, j, g].max(), np.float32(0)
+            for part in range(parts):
+                peaks[part, j, g] = math.exp(peaks[part, j, g] - peak) if masses[part, j, g] else 0
+                mass += peaks[part, j, g] * masses[part, j, g]
+            for d in range(width):
+                outputs[first + d] = 0
+            for part in range(parts if mass else 0):
+                for d in range(width):
+                    outputs[first + d] += sums[part, j, g, d] * (peaks[part, j, g] / mass)
+
+
+@njit(parallel={"prange": True, "numpy": False, "setitem": False, "reduction": False}, **_OPTIONS)
+def attention_step(
+    q: int,
+    keys: int,
+    values: int,
+    row_stride: int,
+    key_stride: int,
+    head_stride: int,
+    spans: Any,
+    kv_heads: int,
+    group: int,
+    width: int,
+    out: int,
+    threads: int,
+) -> None:
+    """One query a row. Each thread takes its share of every row's keys, so few heads or unequal rows still balance."""
+    groups = len(spans) * kv_heads
+    sums = np.zeros((threads, groups, group, width), np.float32)
+    peaks, masses = np.full(sums.shape[:3], -np.inf, np.float32), np.zeros(sums.shape[:3], np.float32)
+    for thread in prange(threads):
+        part = np.intp(thread)
+        for j in range(groups):
+            row, head = j // kv_heads, j % kv_heads
+            start, length = spans[row, 0], spans[row, 1] - spans[row, 0]
+            first, last = start + length * part // threads, start + length * (part + 1) // threads
+            offset, queries = 4 * (row * row_stride + head * head_stride), q + 4 * j * group * width
+            _attend_span(
+                queries,
+                keys + offset,
+                values + offset,
+                key_stride,
+                first,
+                last,
+                sums[part, j],
+                peaks[part, j],
+                masses[part, j],
+            )
+    _merge(sums, peaks, masses, out)
+
+
+@njit(**_OPTIONS)
+def retention_step(
+    q: int, k: int, v: int, log_gate: int, state: int, heads: int, key_width: int, width: int, new_state: int, out: int
+) -> None:
+    """Decay, update and read each state in one pass over it."""
+    queries, keys, gates = pointer(q, FP32), pointer(k, FP32), pointer(log_gate, FP32)
+    for head in range(heads):
+        gate, values, outputs = (
+            math.exp(gates[head]),
+            pointer(v + 4 * head * width, FP32),
+            pointer(out + 4 * head * width, FP32),
+        )
+        for d in range(width):
+            outputs[d] = 0
+        for i in range(head * key_width, (head + 1) * key_width):
+            before, after = pointer(state + 4 * i * width, FP32), pointer(new_state + 4 * i * width, FP32)
+            key, query = keys[i], queries[i]
+            for d in range(width):
+                after[d] = gate * before[d] + key * values[d]
+                outputs[d] += query * after[d]

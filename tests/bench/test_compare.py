@@ -1,0 +1,45 @@
+"""That the benchmarks run and compare like with like. No time is asserted."""
+
+import pytest
+
+SMALL = [
+    "model.dim=32",
+    "model.n_layers=2",
+    "model.vocab_size=99",
+    "--length",
+    24,
+    "--batch-size",
+    2,
+    "--repeats",
+    1,
+    "--json",
+]
+
+
+def sides(results):
+    return [(row["engine"], row["family"], row["weights"]) for row in results]
+
+
+def test_training_puts_our_llama_between_yoco_and_the_peer(cli):
+    results = cli("bench", "train", *SMALL).json["results"]
+    assert sides(results) == [
+        ("longctx", "yoco", "fp32"),
+        ("longctx", "llama", "fp32"),
+        ("transformers", "llama", "fp32"),
+    ]
+    assert results[0]["speedup"] == pytest.approx(results[0]["tokens_per_second"] / results[2]["tokens_per_second"])
+
+
+def test_decoding_reports_each_storage_and_checks_the_tokens(cli):
+    results = cli("bench", "decode", "model=llama_bench", "model.dtype=bf16", *SMALL).json["results"]
+    assert sides(results) == [
+        ("longctx", "llama", "bf16"),
+        ("longctx", "llama", "fp32"),
+        ("transformers", "llama", "fp32"),
+    ]
+    assert all(row["same_tokens"] for row in results)
+
+
+def test_prefill_runs_without_the_peer(cli):
+    (result,) = cli("bench", "prefill", "--no-peer", *SMALL).json["results"]
+    assert (result["length"], result["speedup"]) == (24, None)

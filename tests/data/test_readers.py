@@ -1,0 +1,78 @@
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+from longctx.data.readers import read_documents
+from longctx.errors import DataError
+
+TEXTS = ["café\n\n\n\nau lait", "世界\u2028"]
+RECORDS = [{"text": text} for text in TEXTS]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def read(name, content, field=None):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return ["".join(document) for document in read_documents(Path(name), field)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("plain.jsonl", LINES),
+        ("bom.jsonl", LINES.encode("utf-8-sig")),
+        ("utf16.JSONL", LINES.encode("utf-16")),
+        ("crlf.jsonl", LINES.replace("\n", "\r\n")),
+        ("blank lines.jsonl", "\n" + LINES.replace("\n", "\n \n").rstrip()),
+        ("zipped.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
+        ("array.json", json.dumps(RECORDS, indent=2)),
+        ("case.jsonl", LINES.replace('"text"', '"Text"')),
+        ("content.jsonl", LINES.replace('"text"', '"content"')),
+        ("lists.jsonl", "\n".join(json.dumps({"raw_content_lines": text.split("\n")}) for text in TEXTS)),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_records_as_people_save_them(name, content):
+    assert read(name, content) == TEXTS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_text_file_is_one_document(encoding):
+    assert read("book.txt", TEXTS[0].replace("\n", "\r\n").encode(encoding)) == TEXTS[:1]
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (b'{"text": "cut', "not valid JSON"),
+        (b'{"title": "x"}', r"no text or content .*\['title'\]"),
+        (b'{"text": null}', "is null, not text"),
+        (b'"a string"', "not an object"),
+        (b'{"TEXT": "a", "Text": "b"}', "both TEXT and Text"),
+        (b'{"text": "\\ud800"}', "surrogate"),
+        (b'{"text": "caf\xe9"}', "not valid UTF-8"),
+        (b'{"a":' * 100_000, "nested too deeply"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_record_gets_its_file_and_line(bad, cause):
+    with pytest.raises(DataError, match=rf"data\.jsonl:4: .*{cause}"):
+        read("data.jsonl", LINES.encode() + b"\n" + bad + b"\n" + LINES.encode())
+
+
+def test_a_bad_item_of_an_array_gets_its_line():
+    with pytest.raises(DataError, match=r"data\.json:8: "):
+        read("data.json", json.dumps([*RECORDS, {"title": "x"}], indent=1))
+
+
+def test_damaged_and_binary_files_are_named():
+    with pytest.raises(DataError, match=r"cut\.jsonl\.gz is a damaged gzip"):
+        read("cut.jsonl.gz", gzip.compress(LINES.encode())[:-9])
+    with pytest.raises(DataError, match=r"image\.txt:2: a NUL"):
+        read("image.txt", b"GIF89a\n\0\0")
+
+
+def test_empty_texts_are_counted_aloud(logged):
+    assert read("data.jsonl", '{"body": ""}\n{"body": "a"}\n', field="body") == ["a"]
+    assert "left out 1 records" in logged.text

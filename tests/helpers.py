@@ -1,0 +1,69 @@
+import random
+from pathlib import Path
+
+import torch
+
+from longctx.loading import build, untrained
+from longctx.models.registry import parse_model_config
+
+REFERENCE = Path(__file__).parent / "reference"
+VOCAB = 96
+
+_YOCO = {"family": "yoco", "hidden_dim": 48, "n_layers": 4, "n_self_heads": 2, "n_attn_heads": 4, "n_attn_kv_heads": 2}
+_GPT = {"family": "gpt", "n_heads": 4, "n_layers": 2}
+_LLAMA = {"family": "llama", "hidden_dim": 48, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2}
+VARIANTS = {
+    "yoco": _YOCO,
+    "yoco_window": _YOCO | {"sliding_window": 5, "tie_embeddings": True},
+    "gpt2": _GPT,
+    "fairseq": _GPT | {"variant": "fairseq", "pad_token_id": 1},
+    "opt_350m": _GPT | {"variant": "opt", "embed_dim": 16, "norm_first": False},
+    "llama": _LLAMA,
+    "mistral": _LLAMA | {"sliding_window": 7},
+    "qwen2": _LLAMA | {"qkv_bias": True, "sliding_window": 6, "first_window_layer": 1},
+}
+
+_WORDS = "the a whale ship sea captain said saw long dark night, morning. café naïve 世界 over under and but 1851"
+
+
+def prose(words, seed=0):
+    rng = random.Random(seed)
+    return "".join(rng.choice(_WORDS.split()) + rng.choice("     \n") for _ in range(words)) + "end."
+
+
+def tiny_config(variant, **settings):
+    return parse_model_config(
+        {"dim": 32, "vocab_size": VOCAB, "max_position_embeddings": 512} | VARIANTS[variant] | settings
+    )
+
+
+def tiny_model(variant, **settings):
+    """Weights are shaken up, because a fresh model's attention is so flat that it would hide a wrong mask."""
+    return shaken(build(untrained(tiny_config(variant, **settings), seed=0), torch.device("cpu")))
+
+
+def shaken(model):
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.15 * torch.randn(parameter.shape, generator=generator)
+    return model
+
+
+def random_ids(batch, length):
+    return torch.randint(VOCAB, (batch, length))
+
+
+def assert_close(actual, expected):
+    """To fp32 rounding, through a few layers that add in another order."""
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def with_gradients(function, *inputs):
+    """The outputs, and the inputs' gradients under fixed random weights on the outputs."""
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    outputs = function(*inputs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.randn(out.shape, generator=generator).to(out.dtype) for out in outputs]
+    return *outputs, *torch.autograd.grad(outputs, inputs, weights)

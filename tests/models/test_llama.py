@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from longctx.errors import ConfigError
+from longctx.models.base import LengthWarning
+from longctx.models.layout import Layout
+from tests.helpers import random_ids, tiny_config, tiny_model
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 4e-3), (torch.float32, 1e-6)])  # half a last bit
+def test_angles_stay_accurate_far_out(dtype, tolerance):
+    model, positions = tiny_model("llama").to(dtype), torch.tensor([[2_000, 131_071, 1_000_000]])
+    unit = torch.tensor([1, 1, 1, 1, 0, 0, 0, 0], dtype=dtype).expand(1, 3, 1, 8)
+    turned = model.rotation(Layout(positions, [(3,)], [0], [3]), unit)(unit)
+    angles = positions[..., None, None] * 10_000 ** -(torch.arange(4).double() / 4)
+    assert (turned - torch.cat([angles.cos(), angles.sin()], -1)).abs().max() < tolerance
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_prompt_beyond_the_trained_length_gets_a_warning_until_it_is_scaled():
+    with pytest.warns(LengthWarning, match=r"20 tokens .* the 16 .*rope_method"):
+        tiny_model("llama", max_position_embeddings=16).generate(random_ids(1, 20), max_new_tokens=2)
+    scaled = tiny_model("llama", max_position_embeddings=16, rope_method="yarn", rope_factor=2)
+    assert scaled.generate(random_ids(1, 20), max_new_tokens=2).shape == (1, 2)
+
+
+def test_dynamic_scaling_carries_nothing_to_the_next_sequence():
+    model, ids = (
+        tiny_model("llama", max_position_embeddings=16, rope_method="dynamic", rope_factor=4),
+        random_ids(1, 24),
+    )
+    before = model(ids)
+    model(random_ids(1, 60))
+    assert model(ids).equal(before)
+
+
+def test_a_factor_without_a_method_is_refused():
+    with pytest.raises(ConfigError, match="does nothing without a method"):
+        tiny_config("llama", rope_factor=8)

@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import longctx
+from longctx.generation import StopStrings
+
+PROMPT = "[red]${x} café"
+
+
+@pytest.fixture
+def generate(cli):
+    assert cli("init", "--out", "model", "tokenizer=bytes", "model.dim=32").status == 0
+    return lambda *options: cli(
+        "generate", "--checkpoint", "model", "--max-new-tokens", 30, "--no-stop-at-eos", *options
+    )
+
+
+def test_stdout_is_the_continuation_alone(generate):
+    Path("prompt.txt").write_text(PROMPT, encoding="utf-16")
+    outcome, tokenizer = generate("--prompt-file", "prompt.txt"), longctx.load_tokenizer("model")
+    expected = longctx.load("model").generate(torch.tensor([tokenizer.encode(PROMPT)]), max_new_tokens=30)[0]
+    assert outcome.out == tokenizer.decode(expected)
+    assert generate("--prompt", PROMPT, "--json").json["token_ids"] == expected.tolist()
+
+
+def test_sampling_and_stopping(generate):
+    sampled = ["--prompt", "", "--temperature", 1.5, "--top-k", 200, "--top-p", 0.99, "--json", "--seed"]
+    free = generate(*sampled, 1).json
+    assert generate(*sampled, 1).json["token_ids"] == free["token_ids"] != generate(*sampled, 2).json["token_ids"]
+    stop = next(character for character in free["text"][3:] if character.isascii() and character.isalnum())
+    for option in (["--stop", stop], ["--stop-id", ord(stop) + 4]):
+        stopped = generate(*sampled, 1, *option).json
+        assert (stopped["text"], stopped["finish_reason"]) == (free["text"].partition(stop)[0], "stop")
+
+
+def test_mistakes(generate):
+    assert "--prompt TEXT" in generate().error
+    assert "no chat template" in generate("--prompt", "a", "--chat").error
+    assert "both choose the model" in generate("--prompt", "a", "model=gpt2").error
+
+
+@given(st.lists(st.text("abc", max_size=3), max_size=8), st.text("abc", min_size=1, max_size=4))
+def test_nothing_of_a_stop_string_gets_out(parts, stop):
+    assert "".join(StopStrings([stop]).cut(parts)) == "".join(parts).partition(stop)[0]

@@ -1,0 +1,46 @@
+import re
+from pathlib import Path
+
+import pytest
+from torch.utils.flop_counter import FlopCounterMode
+
+from longctx.planning import plan, prefill_flops, training_flops_per_token
+from tests.helpers import random_ids, tiny_model
+
+
+def test_yoco_3b(cli, monkeypatch):
+    monkeypatch.delattr("longctx.planning.tokenizer_for")
+    result = cli("plan", "model=yoco_3b", "--context", 1_000_000, "--json").json
+    assert (result["parameters"], result["non_embedding_parameters"]) == (3_445_303_296, 2_829_133_824)
+    assert (result["cache_bytes_per_token"], result["dtype"]) == (4096, "bf16")
+    assert result["cache_bytes_at_context"] == 4096 * 1_000_000 + 13 * 24 * 128 * 128 * 4
+
+
+@pytest.mark.parametrize(
+    ("preset", "parameters"),
+    [("gpt2", 124_439_808), ("gpt2_medium", 354_823_168), ("gpt2_large", 774_030_080), ("gpt2_xl", 1_557_611_200)],
+)
+def test_gpt2_has_its_published_sizes(preset, parameters):
+    assert plan([f"model={preset}"]).parameters == parameters
+
+
+@pytest.mark.parametrize("gibibytes", [4, 23, 55])
+def test_a_run_too_large_stops_with_settings_that_fit(cli, monkeypatch, gibibytes):
+    monkeypatch.setattr("longctx.planning.available_memory", lambda _: gibibytes * 2**30)
+    error = cli("train", "model=yoco_3b").error
+    assert re.search(rf"needs about 6\d\.\d GiB of memory, and {gibibytes}\.0 GiB is available", error)
+    advised = re.findall(r"[\w.]+=\w+", error.splitlines()[1])
+    assert plan(["model=yoco_3b", *advised]).train_memory_bytes <= gibibytes * 2**30
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("variant", ["yoco", "gpt2", "llama"])
+def test_flops_agree_with_pytorchs_count(variant):
+    # Wide and short, so that attention, which PyTorch counts without its causal half, is a few percent.
+    model, ids = tiny_model(variant, dim=512, hidden_dim=1024, backend="reference"), random_ids(1, 20)
+    with FlopCounterMode(display=False) as training:
+        model.loss(ids, ids)[0].backward()
+    with FlopCounterMode(display=False) as prefill:
+        model.prefill(ids)
+    assert training.get_total_flops() == pytest.approx(20 * training_flops_per_token(model, 20), rel=0.08)
+    assert prefill.get_total_flops() == pytest.approx(prefill_flops(model, 20), rel=0.08)
