@@ -50,6 +50,6 @@ def available_memory(device: torch.device) -> int:
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, str] = getattr(torch.cpu, "get_capabilities", dict)()
     name = capabilities.get("cpu_name") or f"{os.cpu_count()}-core CPU"
     return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"

@@ -77,8 +77,8 @@ def compare(
             sizes = length, batch, chosen.config.vocab
             jobs = [Job(work, side.engine, side.folder, side.overrides, *sizes, str(where), dtype) for side in sides]
             results += _results(sides, jobs, _take_turns(jobs, repeats), limit)
-    limits = (None, limit) if work == "decode" else (limit, None)
-    return Comparison(work, chosen.name, describe(where), dtype, *limits, results)
+    flops, reading = (None, limit) if work == "decode" else (limit, None)
+    return Comparison(work, chosen.name, describe(where), dtype, flops, reading, results)
 
 
 def _take_turns(jobs: Sequence[Job], repeats: int) -> list[tuple[Measurement, int]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import signature
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,6 +64,7 @@ class _Transformers:
             job.folder, dtype=dtype, attn_implementation="sdpa"
         )
         self.model.to(job.device)
+        self._cache_name = "cache" if "cache" in signature(self.model.forward).parameters else "past_key_values"
         if "model.activation_checkpointing=True" in job.overrides:
             self.model.gradient_checkpointing_enable()
 
@@ -77,8 +79,8 @@ class _Transformers:
         return self._read(token[:, None])
 
     def _read(self, ids: Tensor) -> Tensor:
-        output = self.model(ids, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
-        self._cache = output.past_key_values
+        output = self.model(ids, use_cache=True, logits_to_keep=1, **{self._cache_name: self._cache})
+        self._cache = output[self._cache_name]
         return output.logits[:, -1]
 
 

@@ -87,6 +87,12 @@ def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
     if (tokenizer := checkpoint.open_tokenizer()) is not None:
         for name, content in tokenizer.hf_files().items():
             (folder / name).write_bytes(content)
+        if form.imposes_tokenizer and form.model_type not in str(tokenizer.hf_settings.get("tokenizer_class")).lower():
+            log.warning(
+                "AutoTokenizer splits text by %s's own rules, which are not this tokenizer's. "
+                "Load it with transformers.PreTrainedTokenizerFast.from_pretrained.",
+                form.model_type,
+            )
     write_weights(folder / _WEIGHT_FILES[0], export_weights(checkpoint.weights, form.table, config.n_layers))
     dtype = str(max(checkpoint.weights.values(), key=lambda lazy: lazy.nbytes).dtype).removeprefix("torch.")
     identity = {"model_type": form.model_type, "architectures": [form.architecture], "dtype": dtype}

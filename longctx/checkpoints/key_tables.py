@@ -49,7 +49,7 @@ def foreign_names(table: KeyTable, shapes: Shapes, layers: int) -> dict[str, str
 
 def _keys_of_tensors(table: KeyTable, shapes: Shapes, layers: int) -> list[Key]:
     """Spell the table out: one key for each foreign tensor."""
-    spelled = {}
+    spelled: dict[str, Key] = {}
     for key in table.keys:
         for layer in range(layers if "{i}" in key.foreign else 1):
             for kind in ("weight", "bias"):

@@ -100,7 +100,7 @@ def _indexed_sources(root: Path, index: Path) -> list[Source]:
 
 def _indexed_source(root: Path, index: Path, entry: dict[str, Any]) -> Source:
     name, weight = str(entry["name"]), entry.get("weight", entry.get("count"))
-    if type(weight) not in (int, float) or not 0 <= weight < math.inf:
+    if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
         raise DataError(f"{index}: source {name} has weight {weight!r}. Give it a weight or a count of 0 or more.")
     listing = index if entry.get("source") else index.with_name(f"{name}.json")
     shards = entry.get("source") or read_json(listing)

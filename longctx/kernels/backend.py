@@ -1,8 +1,9 @@
 """Which implementation of an operation runs."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from longctx.errors import ConfigError
 
 Backend = Literal["auto", "reference", "cpu"]
+_Gradients = TypeVar("_Gradients")
 
 # Above this many tokens a product is bound by arithmetic, not by memory, and PyTorch's is the faster one.
 FEW_TOKENS = 16
@@ -35,6 +37,17 @@ def _launchers() -> ModuleType:
     from longctx.kernels.cpu import launch  # training never pays for importing Numba
 
     return launch
+
+
+def without_autocast(backward: Callable[..., _Gradients]) -> Callable[..., _Gradients]:
+    """For a backward pass that must keep its dtypes, even when it is started inside an autocast region."""
+
+    @wraps(backward)
+    def guarded(ctx: Any, *grads: Tensor) -> _Gradients:
+        with torch.autocast(grads[0].device.type, enabled=False):
+            return backward(ctx, *grads)
+
+    return guarded
 
 
 def accumulator_dtype(x: Tensor) -> torch.dtype:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, accumulator_dtype, decoding_kernels, use_reference
+from longctx.kernels.backend import Backend, accumulator_dtype, decoding_kernels, use_reference, without_autocast
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, backend: Backend = "auto") -> Tensor:
@@ -39,6 +39,7 @@ class _RmsNorm(torch.autograd.Function):
         return normed if weight is None else normed.mul_(weight)
 
     @staticmethod
+    @without_autocast
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, scale = ctx.saved_tensors
         product = grad * x

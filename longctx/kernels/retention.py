@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, accumulator_dtype, decoding_kernels, use_reference
+from longctx.kernels.backend import Backend, accumulator_dtype, decoding_kernels, use_reference, without_autocast
 
 CHUNK = 64
 
@@ -88,6 +88,7 @@ class _ChunkedRetention(torch.autograd.Function):
         return _from_chunks(out, length), states[-1].clone()
 
     @staticmethod
+    @without_autocast
     def backward(ctx: Any, grad_out: Tensor, grad_state: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         q, k, v, log_gate, states = ctx.saved_tensors
         length, grad_out = grad_out.shape[1], _to_chunks(grad_out)

@@ -62,6 +62,13 @@ class KeyValueCache:
             self._keep_last(self.window, k)
         return keys[:, :used], values[:, :used], starts
 
+    def buffer_with_spare_slot(self) -> Tensor | None:
+        """For a kernel that writes one token a row itself. None if that token needs `append` to make room."""
+        needed = max(self.lengths, default=0) + 1
+        if self._buffer is None or needed > self._buffer.shape[2] or (self.window and needed >= 2 * self.window):
+            return None
+        return self._buffer
+
     def state_dict(self) -> dict[str, Tensor]:
         if self._buffer is None:
             return {}

@@ -34,6 +34,7 @@ class HfFormat:
     read_config: Callable[[Mapping[str, Any]], dict[str, Any]]
     write_config: Callable[[Any], dict[str, Any]]
     objection: Callable[[Any], str | None]  # why this type cannot hold a model, if it cannot
+    imposes_tokenizer: bool = False  # AutoTokenizer puts this type's own splitting rules on any vocabulary
 
 
 def read_fields(source: Mapping[str, Any], fields: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """The layers that the families share. Each computes in the dtype of its input, whatever its weights are stored in."""
 
-from collections.abc import Callable
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -9,8 +7,7 @@ from longctx import kernels
 from longctx.kernels import Backend
 from longctx.models.cache import KeyValueCache
 from longctx.models.layout import Layout
-
-Rotation = Callable[[Tensor], Tensor]
+from longctx.models.rope import Rotation
 
 
 class Linear(nn.Linear):

@@ -38,13 +38,13 @@ def test_rotate(length, pairs, interleaved, shared):
 
 
 @given(
-    st.lists(st.tuples(st.integers(0, 9), st.integers(0, 290)), min_size=1, max_size=3),
+    st.lists(st.tuples(st.integers(0, 9), st.integers(0, 690)), min_size=1, max_size=3),
     st.integers(1, 3),
     st.sampled_from([6, 32, 64, 80]),
 )
 def test_attention_step(extents, group, width):
     q = 3 * torch.randn(len(extents), 1, 2 * group, width)
-    k, v = torch.randn(2, len(extents), 2, 300, width).transpose(2, 3)
+    k, v = torch.randn(2, len(extents), 2, 700, width).transpose(2, 3)
     rows = [kernels.Row((1,) if count else (), start, start + count) for start, count in extents]
     actual = launch.attention_step(q, k, v, [row[1:] for row in rows])
     assert_close(actual, kernels.attention(q, k, v, rows, backend="reference"))
@@ -85,3 +85,30 @@ def test_decoding_takes_no_product_from_pytorch(variant, monkeypatch):
     for name in ("linear", "scaled_dot_product_attention"):
         monkeypatch.delattr(torch.nn.functional, name)
     assert model(random_ids(2, 1), cache=cache).dtype == torch.float32
+
+
+def decoded(model, ids):
+    cache = model.new_cache(ids.shape[1])
+    return torch.cat([model(token, cache=cache) for token in ids.split(1, 1)], 1)
+
+
+def test_a_llama_layer_decodes_in_two_kernels(monkeypatch):
+    model, ids = tiny_model("llama", qkv_bias=True, mlp_bias=True), random_ids(3, 9)
+    expected, cache = model(ids)[:, -1:], model.new_cache(9)
+    model.prefill(ids[:, :-1], cache=cache)
+    for name in ("attention", "rotate", "swiglu"):
+        monkeypatch.delattr(kernels, name)
+    assert_close(model(ids[:, -1:], cache=cache), expected)
+
+
+@pytest.mark.parametrize("name", ["self_attn.v_proj", "mlp.up_proj", "mlp", "input_layernorm"])
+@pytest.mark.parametrize("change", ["hook", "wrap"])
+def test_the_fused_blocks_step_aside_for_a_changed_module(name, change):
+    model, ids = tiny_model("llama"), random_ids(1, 6)
+    layer, before = model.model.layers[0], model(ids)
+    if change == "hook" or name == "mlp":
+        layer.get_submodule(name).register_forward_hook(lambda *call: call[-1].tanh())
+    else:
+        layer.set_submodule(name, torch.nn.Sequential(layer.get_submodule(name), torch.nn.Tanh()))
+    assert not model(ids).allclose(before, atol=1e-3)
+    assert_close(decoded(model, ids), model(ids))

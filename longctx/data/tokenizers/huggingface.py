@@ -60,7 +60,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def _from_vocab_and_merges(self) -> Any:
         """GPT-2's byte-level BPE in its older files, which are all that OPT has."""
         lines = self.files["merges.txt"].decode().splitlines()
-        merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+        merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(self._json("vocab.json"), merges))
         prefix_space = self.hf_settings.get("add_prefix_space", False)
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)

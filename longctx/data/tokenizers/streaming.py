@@ -58,7 +58,8 @@ def _token_edge(text: str, near: int, tokenizer: Tokenizer, parse_special: bool)
 
 def decode_stream(tokenizer: Tokenizer, tokens: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
     """Yield the text that `tokens` add to `prompt`, as soon as each character is whole."""
-    context, pending = list(prompt[-_CONTEXT_TOKENS:]), []
+    context = list(prompt[-_CONTEXT_TOKENS:])
+    pending: list[int] = []
 
     def added() -> str:
         return tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :]

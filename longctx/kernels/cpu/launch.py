@@ -13,6 +13,8 @@ from torch import Tensor
 
 from longctx.kernels.cpu import loops
 
+Weights = Sequence[tuple[Tensor, Tensor | None]]  # a weight and a bias for each projection
+
 _STORAGE = {torch.float32: loops.IN_FP32, torch.bfloat16: loops.IN_BF16, torch.float16: loops.IN_FP16}
 
 # With OpenMP, Numba shares PyTorch's threads. A second pool would fight them for the cores, and halve the speed.
@@ -40,34 +42,48 @@ def _is_dense(weight: Tensor, shape: tuple[int, ...]) -> bool:
     )
 
 
+def _projection(weight: Tensor, bias: Tensor | None, width: int, size: int) -> loops.Projection | None:
+    if not _is_dense(weight, (size, width)):
+        return None
+    if bias is None:
+        return weight.data_ptr(), 0, _STORAGE[weight.dtype], size
+    usable = _is_dense(bias, (size,)) and bias.dtype == weight.dtype
+    return (weight.data_ptr(), bias.data_ptr(), _STORAGE[weight.dtype], size) if usable else None
+
+
+def _norm(weight: Tensor, width: int) -> loops.Norm | None:
+    return (weight.data_ptr(), _STORAGE[weight.dtype]) if _is_dense(weight, (width,)) else None
+
+
+def _turns_fit(turns: Tensor, batch: int, length: int, width: int) -> bool:
+    fitting = turns.shape in ((1, length, 1, width / 2), (batch, length, 1, width / 2))
+    return fitting and turns.dtype == torch.complex64 and turns.is_contiguous()
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     *leading, width = x.shape
-    size = weight.shape[0]
-    if not _is_dense(weight, (size, width)) or not (
-        bias is None or (_is_dense(bias, (size,)) and bias.dtype == weight.dtype)
-    ):
+    if (projection := _projection(weight, bias, width, weight.shape[0])) is None:
         return None
-    x, out = x.contiguous(), x.new_empty(*leading, size)
-    weights = weight.data_ptr(), 0 if bias is None else bias.data_ptr(), _STORAGE[weight.dtype]
-    loops.linear(x.data_ptr(), x.numel() // width, width, *weights, size, out.data_ptr(), _threads())
+    x, out = x.contiguous(), x.new_empty(*leading, weight.shape[0])
+    loops.linear(x.data_ptr(), x.numel() // width, width, *projection, out.data_ptr(), _threads())
     return out
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor | None:
     width = x.shape[-1]
-    if weight is not None and not _is_dense(weight, (width,)):
+    if (norm := (0, 0) if weight is None else _norm(weight, width)) is None:
         return None
     x = x.contiguous()
-    out, weights = torch.empty_like(x), (0, 0) if weight is None else (weight.data_ptr(), _STORAGE[weight.dtype])
-    loops.rms_norm(x.data_ptr(), x.numel() // width, width, *weights, eps, out.data_ptr())
+    out = torch.empty_like(x)
+    loops.rms_norm(x.data_ptr(), x.numel() // width, width, *norm, eps, out.data_ptr())
     return out
 
 
 def rotate(x: Tensor, turns: Tensor, interleaved: bool) -> Tensor | None:
     batch, length, heads, width = x.shape
-    if turns.dtype != torch.complex64 or turns.shape not in ((1, length, 1, width / 2), (batch, length, 1, width / 2)):
+    if not _turns_fit(turns, batch, length, width):
         return None
-    x, turns = x.contiguous(), turns.contiguous()
+    x = x.contiguous()
     out, turn_rows = torch.empty_like(x), turns.shape[0] * length
     loops.rotate(x.data_ptr(), batch * length, heads, width, turns.data_ptr(), turn_rows, interleaved, out.data_ptr())
     return out
@@ -103,3 +119,63 @@ def retention_step(q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, state: Ten
         *(x.data_ptr() for x in inputs), batch * heads, key_width, width, new_state.data_ptr(), out.data_ptr()
     )
     return out, new_state
+
+
+def gated_mlp_block(x: Tensor, norm_weight: Tensor, eps: float, weights: Weights) -> Tensor | None:
+    """x + down(silu(gate(u)) * up(u)), for u = rms_norm(x) and the `weights` of gate, up and down."""
+    width, hidden = x.shape[-1], weights[0][0].shape[0]
+    norm, down = _norm(norm_weight, width), _projection(*weights[2], hidden, width)
+    gate, up = _projection(*weights[0], width, hidden), _projection(*weights[1], width, hidden)
+    if not (norm and gate and up and down and x.is_contiguous()):
+        return None
+    out = torch.empty_like(x)
+    loops.gated_mlp_block(
+        x.data_ptr(), x.numel() // width, width, norm, eps, gate, up, down, out.data_ptr(), _threads()
+    )
+    return out
+
+
+def attention_block(
+    x: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    weights: Weights,
+    turns: Tensor,
+    interleaved: bool,
+    cache: Tensor,
+    spans: Sequence[tuple[int, int]],
+) -> Tensor | None:
+    """x + out(attention(rms_norm(x))) for one token a row and the `weights` of q, k, v and out.
+
+    `cache` is the keys and values, [2, B, slots, Hkv, D] and stored head by head. The token goes to its span's end.
+    """
+    (batch, length, width), (_, rows, slots, kv_heads, head_width) = x.shape, cache.shape
+    q_size, kv_size = weights[0][0].shape[0], kv_heads * head_width
+    sizes = (width, q_size), (width, kv_size), (width, kv_size), (q_size, width)
+    projections = tuple(_projection(*each, *size) for each, size in zip(weights, sizes, strict=True))
+    norm, row_stride = _norm(norm_weight, width), slots * kv_size
+    in_place = cache.dtype == x.dtype and cache.stride() == (
+        rows * row_stride,
+        row_stride,
+        head_width,
+        slots * head_width,
+        1,
+    )
+    fitting = (
+        length == 1
+        and batch == rows == len(spans)
+        and q_size % kv_size == 0
+        and _turns_fit(turns, batch, 1, head_width)
+    )
+    inside = all(0 <= start < stop <= slots for start, stop in spans)
+    if not (norm and all(projections) and in_place and fitting and inside and x.is_contiguous()):
+        return None
+    out, keys = torch.empty_like(x), cache.data_ptr()
+    rotation, held = (
+        (turns.data_ptr(), turns.shape[0], interleaved),
+        (keys, keys + cache.nbytes // 2, slots, head_width),
+    )
+    loops.attention_block(
+        x.data_ptr(), width, norm, eps, projections, *rotation, *held, np.array(spans), out.data_ptr(), _threads()
+    )
+    return out

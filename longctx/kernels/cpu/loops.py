@@ -1,6 +1,7 @@
 """The compiled loops. They take addresses and sizes, which `launch` has checked.
 
 Addresses, because a token takes some 400 calls, and wrapping each tensor as an array would cost more than most loops.
+One file, because Numba renews a cached function only when its own file changes. Touch it after editing `simd`.
 """
 
 import math
@@ -29,7 +30,8 @@ from longctx.kernels.cpu.simd import (
 IN_FP32, IN_BF16, IN_FP16 = range(3)
 # Sums may be reordered. Infinities and NaN keep their meaning.
 _OPTIONS: dict[str, Any] = {"cache": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
-_KEY_BLOCK = 128
+_KEY_BLOCK = 256
+_PREFETCH_DISTANCE = 384
 
 
 @njit(**_OPTIONS)
@@ -39,19 +41,18 @@ def _products(
     """out[r, n - start] = x[r] . weight[n], for n in [start, stop).
 
     A tile is four rows of weights by two of x, which fits the 16 registers of AVX2. Past an edge it repeats a row.
+    The four rows come from the four quarters of the range: a core reads distant streams a fifth faster than one.
     """
-    body = width - width % LANES
-    for n in range(start, stop, 4):
-        n1, n2, n3 = min(n + 1, stop - 1), min(n + 2, stop - 1), min(n + 3, stop - 1)
+    body, quarter, last = width - width % LANES, (stop - start + 3) // 4, stop - 1
+    for n in range(start, start + quarter):
+        n1, n2, n3 = min(n + quarter, last), min(n + 2 * quarter, last), min(n + 3 * quarter, last)
         w0, w1, w2, w3 = n * stride, n1 * stride, n2 * stride, n3 * stride
-        ahead = w0 + max(8 * stride, 2048)
         for r in range(0, rows, 2):
             r1 = min(r + 1, rows - 1)
             a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = zeros()
             for k in range(0, body, LANES):
-                # The hardware's prefetcher stops at each page, and alone it leaves memory idle while we compute.
-                for line in range(0, 4 * LANES, 16):
-                    prefetch(weight, ahead + 4 * k + line)
+                for row in (w0, w1, w2, w3):  # the hardware's own prefetcher stops at the end of each page
+                    prefetch(weight, row + k + _PREFETCH_DISTANCE)
                 xa, xb = load(x, r * width + k), load(x, r1 * width + k)
                 v0, v1, v2, v3 = load(weight, w0 + k), load(weight, w1 + k), load(weight, w2 + k), load(weight, w3 + k)
                 a0, a1, a2, a3 = fma(v0, xa, a0), fma(v1, xa, a1), fma(v2, xa, a2), fma(v3, xa, a3)
@@ -263,3 +264,102 @@ def retention_step(
             for d in range(width):
                 after[d] = gate * before[d] + key * values[d]
                 outputs[d] += query * after[d]
+
+
+# Whole blocks. Between two calls from Python, the weights just read have pushed the interpreter out of the CPU's
+# cache, and memory stands idle: made of single operations, a small model's step takes half as long again.
+
+Projection = tuple[int, int, int, int]  # the weight, the bias, their storage and the output's size
+Norm = tuple[int, int]  # the weight and its storage
+
+
+@njit(**_OPTIONS)
+def _normed(x: int, rows: int, width: int, norm: Norm, eps: float) -> Any:
+    out = np.empty((rows, width), np.float32)
+    rms_norm(x, rows, width, norm[0], norm[1], eps, np.intp(out.ctypes.data))
+    return out
+
+
+@njit(**_OPTIONS)
+def _projected(x: Any, projection: Projection, threads: int) -> Any:
+    (rows, width), (weight, bias, storage, size) = x.shape, projection
+    out = np.empty((rows, size), np.float32)
+    linear(np.intp(x.ctypes.data), rows, width, weight, bias, storage, size, np.intp(out.ctypes.data), threads)
+    return out
+
+
+@njit(**_OPTIONS)
+def _add(x: int, branch: Any, out: int) -> None:
+    inputs, outputs = pointer(x, FP32), pointer(out, FP32)
+    for index, value in enumerate(branch.flat):
+        outputs[index] = inputs[index] + value
+
+
+@njit(**_OPTIONS)
+def gated_mlp_block(
+    x: int,
+    rows: int,
+    width: int,
+    norm: Norm,
+    eps: float,
+    gate: Projection,
+    up: Projection,
+    down: Projection,
+    out: int,
+    threads: int,
+) -> None:
+    normed = _normed(x, rows, width, norm, eps)
+    gates, hidden = _projected(normed, gate, threads), _projected(normed, up, threads)
+    for r in range(rows):
+        for n in range(gates.shape[1]):
+            hidden[r, n] *= gates[r, n] / (np.float32(1) + math.exp(-gates[r, n]))
+    _add(x, _projected(hidden, down, threads), out)
+
+
+@njit(**_OPTIONS)
+def attention_block(
+    x: int,
+    width: int,
+    norm: Norm,
+    eps: float,
+    projections: tuple[Projection, ...],
+    turns: int,
+    turn_rows: int,
+    interleaved: bool,
+    keys: int,
+    values: int,
+    slots: int,
+    head_width: int,
+    spans: Any,
+    out: int,
+    threads: int,
+) -> None:
+    """The cache is [rows, heads, slots, head_width]. Each row's new key and value go to the last slot of its span."""
+    rows, normed = len(spans), _normed(x, len(spans), width, norm, eps)
+    q, k = _projected(normed, projections[0], threads), _projected(normed, projections[1], threads)
+    v = _projected(normed, projections[2], threads)
+    heads, kv_heads, head_stride = q.shape[1] // head_width, k.shape[1] // head_width, slots * head_width
+    for turned in (q, k):
+        address = np.intp(turned.ctypes.data)
+        rotate(address, rows, turned.shape[1] // head_width, head_width, turns, turn_rows, interleaved, address)
+    cached_keys, cached_values = pointer(keys, FP32), pointer(values, FP32)
+    for r in range(rows):
+        for n in range(k.shape[1]):
+            index = (r * kv_heads + n // head_width) * head_stride + (spans[r, 1] - 1) * head_width + n % head_width
+            cached_keys[index], cached_values[index] = k[r, n], v[r, n]
+    address = np.intp(q.ctypes.data)  # the result replaces the queries, once all of them have been used
+    attention_step(
+        address,
+        keys,
+        values,
+        kv_heads * head_stride,
+        head_width,
+        head_stride,
+        spans,
+        kv_heads,
+        heads // kv_heads,
+        head_width,
+        address,
+        threads,
+    )
+    _add(x, _projected(q, projections[3], threads), out)

@@ -144,5 +144,5 @@ def _not_qwen2(config: LlamaConfig) -> str | None:
 HF_FORMATS = (
     HfFormat("llama", "LlamaForCausalLM", _TABLE, _read, _write_llama, _not_llama),
     HfFormat("mistral", "MistralForCausalLM", _TABLE, _read, _write_mistral, _not_mistral),
-    HfFormat("qwen2", "Qwen2ForCausalLM", _TABLE, _read, _write_qwen2, _not_qwen2),
+    HfFormat("qwen2", "Qwen2ForCausalLM", _TABLE, _read, _write_qwen2, _not_qwen2, imposes_tokenizer=True),
 )

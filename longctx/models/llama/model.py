@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from longctx import kernels
 from longctx.models.base import LanguageModel
+from longctx.models.blocks import attention_block, gated_mlp_block
 from longctx.models.cache import KeyValueCache, LayerCache
 from longctx.models.costs import Costs, attention_flops
-from longctx.models.layers import Embedding, Linear, RMSNorm, Rotation, SelfAttention
+from longctx.models.layers import Embedding, Linear, RMSNorm, SelfAttention
 from longctx.models.layout import Layout
 from longctx.models.llama.config import LlamaConfig
 from longctx.models.llama.frequencies import rotary_frequencies
-from longctx.models.rope import rotation_at
+from longctx.models.rope import Rotation, rotation_at
 
 _INIT_STD = 0.02
 
@@ -50,8 +51,9 @@ class Layer(nn.Module):
         self.mlp = Mlp(config)
 
     def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None = None) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), layout, rotation, cache)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        attention, mlp = self.self_attn, self.mlp
+        x = attention_block(x, self.input_layernorm, attention, attention.o_proj, layout, rotation, cache)
+        return gated_mlp_block(x, self.post_attention_layernorm, mlp, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
 
 
 class Decoder(nn.Module):

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from longctx import kernels
 from longctx.models.cache import KeyValueCache, RecurrentState
-from longctx.models.layers import Linear, Rotation, SelfAttention, split_heads
+from longctx.models.layers import Linear, SelfAttention, split_heads
 from longctx.models.layout import Layout
+from longctx.models.rope import Rotation
 from longctx.models.yoco.config import YocoConfig
 
 # Dividing the log-gate by this starts the decay near 1, so that the state remembers.

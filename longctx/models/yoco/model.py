@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from longctx import kernels
 from longctx.models.base import LanguageModel
+from longctx.models.blocks import gated_mlp_block
 from longctx.models.cache import KeyValueCache, LayerCache, RecurrentState
 from longctx.models.costs import Costs
-from longctx.models.layers import Embedding, Linear, RMSNorm, Rotation, split_heads
+from longctx.models.layers import Embedding, Linear, RMSNorm, split_heads
 from longctx.models.layout import Layout
-from longctx.models.rope import rotation_at
+from longctx.models.rope import Rotation, rotation_at
 from longctx.models.yoco.config import YocoConfig
 from longctx.models.yoco.costs import yoco_costs
 from longctx.models.yoco.mixers import CrossAttention, GatedRetention, SharedMemory, WindowAttention
@@ -44,7 +45,8 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
         x = x + self.mixer(self.mixer_layer_norm(x), *context)
-        return x + self.ffn(self.final_layer_norm(x))
+        ffn = self.ffn
+        return gated_mlp_block(x, self.final_layer_norm, ffn, (ffn.fc1, ffn.gate, ffn.fc2))
 
 
 class SelfDecoder(nn.Module):
