@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from longctx import __version__
 from longctx.allocator import reuse_freed_memory
-from longctx.display.console import show_error, show_messages
+from longctx.display.console import is_first_rank, show_error, show_messages
 from longctx.display.results import show_result
 from longctx.errors import ConfigError, LongctxError
 
@@ -56,6 +56,7 @@ Json = Annotated[bool, Option("--json", help="Print the result as one JSON objec
 ParseSpecial = Annotated[
     bool, Option("--parse-special", help="Read spellings such as <|endoftext|> as special tokens.")
 ]
+WorldSize = Annotated[int, Option(min=1, help="Split the model over this many ranks.")]
 Lengths = Annotated[list[int] | None, Option("--length", min=1, help="Tokens in a sequence. Repeat it for several.")]
 Batches = Annotated[list[int] | None, Option("--batch-size", min=1, help="Sequences at once. Repeat it for several.")]
 Repeats = Annotated[int, Option(min=1, help="Timed runs of each side. The median counts.")]
@@ -97,7 +98,7 @@ def train(
         training.train(experiment, force=force) if experiment else training.resume(Path(str(resume)), overrides or [])
     )
     show_result(result, as_json=json)
-    if result.stopped_by_signal:
+    if result.stopped_by_signal and is_first_rank():  # the launcher would take the others' status for a crash
         raise typer.Exit(128 + result.stopped_by_signal)
 
 
@@ -118,6 +119,9 @@ def plan(
     overrides: Overrides = None,
     checkpoint: Model = None,
     context: Annotated[int | None, Option(min=1, help="Tokens in the cache. Default: data.seq_len.")] = None,
+    device_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Find the smallest layout for devices of this size, such as 80GB.")
+    ] = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
@@ -125,9 +129,9 @@ def plan(
 
     Example: longctx plan model=yoco_3b --context 1000000
     """
-    from longctx.planning import plan
+    from longctx.planning.report import plan
 
-    show_result(plan(overrides or [], checkpoint, context, config), as_json=json)
+    show_result(plan(overrides or [], checkpoint, context, config, device_memory), as_json=json)
 
 
 @app.command()
@@ -166,6 +170,7 @@ def generate(
     system: Annotated[str | None, Option(help="A system message. Implies --chat.")] = None,
     parse_special: ParseSpecial = False,
     device: Device = "auto",
+    world_size: WorldSize = 1,
     json: Json = False,
 ) -> None:
     """Continue a text. Only the continuation goes to stdout, as it is made.
@@ -181,14 +186,14 @@ def generate(
     sampling = Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed})
     text = read_text(prompt_file) if prompt_file else prompt or ""
     request = Request(
-        text, max_new_tokens, sampling, stop or (), stop_id or (), stop_at_eos, chat, system, parse_special
+        text, max_new_tokens, sampling, stop or (), stop_id or (), stop_at_eos, chat, system, parse_special, world_size
     )
     result = generate(
         checkpoint, overrides or [], request, device, lambda part: json or print(part, end="", flush=True)
     )
     if json:
         show_result(result, as_json=True)
-    elif sys.stdout.isatty():
+    elif sys.stdout.isatty() and is_first_rank():
         print()
 
 
@@ -210,6 +215,8 @@ def perplexity(
     batch_size: Annotated[int | None, Option(help="Windows at once. Default: about 2,048 tokens' worth.")] = None,
     parse_special: ParseSpecial = False,
     device: Device = "auto",
+    world_size: WorldSize = 1,
+    devices: Annotated[int, Option(min=1, help="Split the text over this many ranks, each with the whole model.")] = 1,
     json: Json = False,
 ) -> None:
     """Score a text: perplexity and bits per byte.
@@ -221,7 +228,10 @@ def perplexity(
     windows = {"window": window, "stride": stride, "max_tokens": max_tokens, "batch_size": batch_size}
     reading = {"average": average, "add_bos": add_bos, "parse_special": parse_special, "text_field": text_field}
     show_result(
-        evaluate(checkpoint, overrides or [], data or [], Protocol.parse(windows | reading), device), as_json=json
+        evaluate(
+            checkpoint, overrides or [], data or [], Protocol.parse(windows | reading), device, world_size, devices
+        ),
+        as_json=json,
     )
 
 
@@ -240,7 +250,7 @@ def hf_to_native(
 
     Example: longctx convert hf-to-native HuggingFaceTB/SmolLM2-135M smollm2
     """
-    from longctx.checkpoints.convert import hf_to_native
+    from longctx.conversion import hf_to_native
     from longctx.data.hub import Hub
 
     show_result(
@@ -261,7 +271,7 @@ def native_to_hf(
 
     Example: longctx convert native-to-hf smollm2 exported
     """
-    from longctx.checkpoints.convert import native_to_hf
+    from longctx.conversion import native_to_hf
 
     show_result(
         native_to_hf(source, *_destination(dest, overrides), with_tokenizer=tokenizer, force=force), as_json=json
@@ -284,9 +294,44 @@ def yoco_to_native(
 
     Example: longctx convert yoco-to-native YOCO-3B yoco-3b --tokenizer cl100k_base
     """
-    from longctx.checkpoints.convert import yoco_to_native
+    from longctx.conversion import yoco_to_native
 
     show_result(yoco_to_native(source, *_destination(dest, overrides), weights, tokenizer, force=force), as_json=json)
+
+
+@app.command()
+def shard(
+    world_size: WorldSize,
+    overrides: Overrides = None,
+    checkpoint: Model = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The folder to write. Default: shards-N.")] = None,
+    layout: Annotated[str, Option(help="tensor (by heads and neurons), flat (any size) or flash-attn.")] = "tensor",
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Write one file of weights for each rank.
+
+    Example: longctx shard --world-size 4 --checkpoint openai-community/gpt2 --out gpt2-4
+    """
+    from longctx.conversion import shard
+
+    show_result(shard(checkpoint, out, overrides or [], world_size, layout, force=force), as_json=json)
+
+
+@app.command()
+def merge(
+    shards: Annotated[Path, Argument(help="A folder that `shard` wrote.")],
+    dest: Annotated[Path, Argument(help="The folder to write.")],
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Join shards into a native checkpoint.
+
+    Example: longctx merge gpt2-4 gpt2
+    """
+    from longctx.conversion import merge
+
+    show_result(merge(shards, dest, force=force), as_json=json)
 
 
 def _add_benchmark(work: str, description: str, example: str) -> None:

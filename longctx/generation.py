@@ -1,5 +1,6 @@
 """Continuing a text, streamed."""
 
+import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -12,9 +13,9 @@ from longctx.data.tokenizers import Tokenizer
 from longctx.data.tokenizers.streaming import decode_stream
 from longctx.display.progress import progress_bar
 from longctx.errors import ConfigError
-from longctx.hardware import pick_device
-from longctx.loading import build, select
+from longctx.loading import build_on_ranks, select
 from longctx.models.sampling import Sampling
+from longctx.sharding import ranks
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Request:
     chat: bool = False
     system: str | None = None
     parse_special: bool = False
+    world_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,10 @@ def generate(
         raise ConfigError("A stop string is empty, and would match at once. Drop it.")
     chosen = select(checkpoint, overrides)
     tokenizer = chosen.tokenizer()
-    prompt, model = _encode(tokenizer, request), build(chosen, pick_device(device))
+    prompt, model = _encode(tokenizer, request), build_on_ranks(chosen, device, parts=request.world_size)
+    sampling = request.sampling
+    if sampling.seed is None:  # every rank has to draw the same tokens
+        sampling = sampling.replace(seed=ranks.on_first_rank(lambda: secrets.randbits(63)))
     stop_ids = {*request.stop_ids, *((*model.config.eos_token_ids, tokenizer.eos_id) if request.stop_at_eos else ())}
     new_ids: list[int] = []
     began = first_token = time.perf_counter()
@@ -58,7 +63,7 @@ def generate(
         with ExitStack() as reading:
             advance = reading.enter_context(progress_bar("Reading the prompt", len(prompt), unit="tokens"))
             ids = torch.tensor([prompt], device=model.device)
-            for token in model.stream(ids, None, request.max_new_tokens, sampling=request.sampling, progress=advance):
+            for token in model.stream(ids, None, request.max_new_tokens, sampling=sampling, progress=advance):
                 if not new_ids:
                     reading.close()
                     first_token = time.perf_counter()
@@ -69,7 +74,8 @@ def generate(
 
     text, cutter = "", StopStrings(request.stop)
     for part in cutter.cut(decode_stream(tokenizer, tokens(), prompt)):
-        write(part)
+        if ranks.rank() == 0:
+            write(part)
         text += part
     stopped = cutter.matched or not stop_ids.isdisjoint(new_ids[-1:])
     seconds = first_token - began, time.perf_counter() - first_token

@@ -8,7 +8,6 @@ import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import download
-from longctx.checkpoints.opening import ModelSource, is_remote, open_checkpoint
 from longctx.checkpoints.runs import RUNS, newest_run
 from longctx.checkpoints.weights import LazyTensor
 from longctx.config.compose import compose
@@ -17,13 +16,17 @@ from longctx.config.schema import Experiment
 from longctx.data.corpus import tokenizer_for
 from longctx.data.hub import Hub
 from longctx.data.tokenizers import Tokenizer, open_tokenizer
+from longctx.display.console import is_first_rank
 from longctx.display.units import format_bytes
-from longctx.errors import CheckpointError, ResourceError
+from longctx.errors import CheckpointError, ConfigError, ResourceError
 from longctx.hardware import DTYPES, available_memory, pick_device
 from longctx.models.base import LanguageModel
 from longctx.models.config import ModelConfig
 from longctx.models.registry import initial_weight, materialize, parse_model_config, skeleton
 from longctx.models.vocabulary import fit_to_tokenizer
+from longctx.opening import ModelSource, is_remote, open_checkpoint
+from longctx.sharding import ranks
+from longctx.sharding.cuts import check_divides
 
 log = logging.getLogger(__name__)
 
@@ -44,16 +47,36 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
 
 
 def build(checkpoint: Checkpoint, device: torch.device) -> LanguageModel:
+    _check_fits(checkpoint, device)
+    weights = ((name, lazy.read()) for name, lazy in checkpoint.weights.items())
+    return materialize(skeleton(checkpoint.config), weights, device).eval()
+
+
+def build_on_ranks(checkpoint: Checkpoint, device: str, *, parts: int = 1, copies: int = 1) -> LanguageModel:
+    """Start as many ranks as it takes to hold the model in `parts`, or to hold `copies` of it."""
+    if parts > 1 and copies > 1:
+        raise ConfigError("--world-size splits the model and --devices splits the text. Use one of them.")
+    check_divides(skeleton(checkpoint.config), parts, "Use one of them as --world-size.")
+    first = pick_device(device)
+    if parts * copies > 1 and is_first_rank():  # CPU ranks share one memory
+        _check_fits(checkpoint, first, copies if first.type == "cpu" else 1 / parts)
+    own = ranks.launch(device, parts * copies)
+    if parts == 1:
+        return build(checkpoint, own)
+    from longctx.sharding.parallelize import for_inference  # DTensor and FSDP are slow to import
+
+    return for_inference(checkpoint, own)
+
+
+def _check_fits(checkpoint: Checkpoint, device: torch.device, share: float = 1) -> None:
     sizes = [lazy.nbytes for lazy in checkpoint.weights.values()]
-    needed, available = sum(sizes) + max(sizes), available_memory(device)  # each tensor is copied once as it is read
+    needed, available = share * sum(sizes) + max(sizes), available_memory(device)  # each tensor is copied as it is read
     if needed > available:
         wide = any(lazy.dtype.itemsize > 2 for lazy in checkpoint.weights.values())
         raise ResourceError(
             f"Loading {checkpoint.name} needs {format_bytes(needed)} of memory, and {format_bytes(available)} is "
             f"available on {device}. Use a smaller model{', or halve this one with model.dtype=bf16' if wide else ''}."
         )
-    weights = ((name, lazy.read()) for name, lazy in checkpoint.weights.items())
-    return materialize(skeleton(checkpoint.config), weights, device).eval()
 
 
 def starting_point(experiment: Experiment, tokenizer: Tokenizer | None = None) -> Checkpoint:

@@ -4,12 +4,14 @@ from pathlib import Path
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
-from longctx.planning import plan, prefill_flops, training_flops_per_token
+from longctx.display.units import parse_bytes
+from longctx.planning.report import plan
+from longctx.planning.work import prefill_flops, training_flops_per_token
 from tests.helpers import random_ids, tiny_model
 
 
 def test_yoco_3b(cli, monkeypatch):
-    monkeypatch.delattr("longctx.planning.tokenizer_for")
+    monkeypatch.delattr("longctx.planning.sizes.tokenizer_for")
     result = cli("plan", "model=yoco_3b", "--context", 1_000_000, "--json").json
     assert (result["parameters"], result["non_embedding_parameters"]) == (3_445_303_296, 2_829_133_824)
     assert (result["cache_bytes_per_token"], result["dtype"]) == (4096, "bf16")
@@ -26,7 +28,7 @@ def test_gpt2_has_its_published_sizes(preset, parameters):
 
 @pytest.mark.parametrize("gibibytes", [4, 23, 55])
 def test_a_run_too_large_stops_with_settings_that_fit(cli, monkeypatch, gibibytes):
-    monkeypatch.setattr("longctx.planning.available_memory", lambda _: gibibytes * 2**30)
+    monkeypatch.setattr("longctx.planning.memory.available_memory", lambda _: gibibytes * 2**30)
     error = cli("train", "model=yoco_3b").error
     assert re.search(rf"needs about 6\d\.\d GiB of memory, and {gibibytes}\.0 GiB is available", error)
     advised = re.findall(r"[\w.]+=\w+", error.splitlines()[1])
@@ -44,3 +46,23 @@ def test_flops_agree_with_pytorchs_count(variant):
         model.prefill(ids)
     assert training.get_total_flops() == pytest.approx(20 * training_flops_per_token(model, 20), rel=0.08)
     assert prefill.get_total_flops() == pytest.approx(prefill_flops(model, 20), rel=0.08)
+
+
+def test_the_plan_follows_the_strategy():
+    single, ddp, fsdp = (
+        plan(["model=yoco_3b", *more])
+        for more in ([], *([f"strategy={name}", "trainer.devices=8"] for name in ("ddp", "fsdp")))
+    )
+    assert single.bytes_sent_per_step == 0
+    assert ddp.bytes_sent_per_step == 2 * 4 * single.parameters * 7 // 8
+    assert fsdp.train_memory_bytes_for["optimizer"] == single.train_memory_bytes_for["optimizer"] // 8
+
+
+@pytest.mark.parametrize(
+    ("length", "size", "strategy"), [(2048, "80GB", "single"), (2048, "24GiB", "fsdp"), (2**20, "80GB", "cp")]
+)
+def test_the_smallest_layout_fits(length, size, strategy):
+    overrides = ["model=yoco_3b", f"data.seq_len={length}"]
+    layout = plan(overrides, device_memory=size).smallest_layout.split()
+    assert layout[0].startswith(f"strategy={strategy}")
+    assert plan([*overrides, *layout]).train_memory_bytes <= parse_bytes(size)

@@ -15,7 +15,7 @@ from longctx.bench.worker import Worker
 from longctx.bench.workloads import DECODED_TOKENS, Job, Measurement
 from longctx.hardware import DTYPE_NAMES, DTYPES, describe, pick_device, training_dtype
 from longctx.models.registry import skeleton
-from longctx.planning import decode_bytes, prefill_flops, training_flops_per_token
+from longctx.planning.work import decode_bytes, prefill_flops, training_flops_per_token
 
 log = logging.getLogger(__name__)
 

@@ -8,16 +8,16 @@ from pathlib import Path
 import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
-from longctx.checkpoints.convert import save
 from longctx.checkpoints.huggingface import write_hf
 from longctx.config.compose import compose
 from longctx.config.overrides import only_in, parse_overrides
+from longctx.conversion import save
 from longctx.errors import ResourceError
 from longctx.hardware import DTYPE_NAMES
 from longctx.loading import select, untrained
 from longctx.models.config import ModelConfig
 from longctx.models.registry import parse_model_config
-from longctx.planning import planned_config
+from longctx.planning.sizes import planned_config
 
 
 @dataclass(frozen=True)

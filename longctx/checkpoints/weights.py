@@ -20,6 +20,8 @@ _DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
 
 
 class LazyTensor(NamedTuple):
+    """`read` may return a view of a mapped file: only the part that is used gets read, and to keep it, copy it."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]
@@ -55,11 +57,11 @@ def read_weights(path: Path) -> Weights:
         raise CheckpointError(f"Cannot read the weights in {path}: {cause}. Fetch or copy the file again.") from error
 
 
-def write_weights(path: Path, weights: Mapping[str, LazyTensor]) -> None:
+def write_weights(path: Path, weights: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None) -> None:
     """Write safetensors tensor by tensor. The library's own writer needs them all in memory at once."""
     # Widest first keeps every tensor aligned.
     ordered = sorted(weights.items(), key=lambda item: -item[1].dtype.itemsize)
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     offset = 0
     for name, lazy in ordered:
         header[name] = {
@@ -73,7 +75,16 @@ def write_weights(path: Path, weights: Mapping[str, LazyTensor]) -> None:
     with path.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for _, lazy in ordered:
-            file.write(lazy.read().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            file.write(tensor_bytes(lazy.read()))
+
+
+def tensor_bytes(tensor: Tensor) -> memoryview:
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}
 
 
 def check_weights(found: Mapping[str, LazyTensor], shapes: Mapping[str, Iterable[int]], source: object) -> None:
@@ -99,9 +110,9 @@ def check_weights(found: Mapping[str, LazyTensor], shapes: Mapping[str, Iterable
 
 def _read_safetensors(path: Path) -> Weights:
     def read(name: str) -> Tensor:
-        # A copy from a fresh mapping: pages of the file leave memory again, and the tensor outlives the file.
+        # A fresh mapping each time, so that the pages read leave memory again with the tensor.
         with safe_open(path, "pt") as file:
-            return file.get_tensor(name).clone()
+            return file.get_tensor(name)
 
     with safe_open(path, "pt") as file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
@@ -121,7 +132,7 @@ def _read_pickled(path: Path) -> Weights:
         return {name: LazyTensor.of(tensor) for name, tensor in tensors.items()}
 
     def read(name: str) -> Tensor:
-        return load()[name].detach().clone()
+        return load()[name].detach()
 
     return {
         name: LazyTensor(tuple(tensor.shape), tensor.dtype, partial(read, name)) for name, tensor in tensors.items()

@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from longctx.config.mesh import Mesh
 from longctx.config.settings import Settings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -34,7 +35,7 @@ class DataConfig(Settings):
 
     def micro_batch(self, replicas: int = 1) -> int:
         """Sequences in one forward pass, when `replicas` ranks share each batch."""
-        share = -(-self.global_batch_size // replicas)
+        share = self.global_batch_size // replicas
         return min(self.micro_batch_size or share, share)
 
 
@@ -63,7 +64,9 @@ class OptimConfig(Settings):
 
 
 class StrategyConfig(Settings):
-    name: Literal["single"] = "single"
+    name: Literal["single", "ddp", "fsdp", "tp", "fsdp_tp", "cp"] = "single"
+    tensor_parallel: PositiveInt | None = None  # None is all ranks under tp, 2 under fsdp_tp, and otherwise 1
+    context_parallel: PositiveInt | None = None  # None is all remaining ranks under cp, and otherwise 1
 
 
 class TrainerConfig(Settings):
@@ -75,7 +78,8 @@ class TrainerConfig(Settings):
     val_every: PositiveInt = 200
     log_every: PositiveInt = 10
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
-    devices: PositiveInt = 1
+    devices: PositiveInt | None = None  # ranks on a node; None is the fewest that the strategy makes sense on
+    num_nodes: PositiveInt = 1
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     check_memory: bool = True
 
@@ -97,8 +101,35 @@ class Experiment(Settings):
     trainer: TrainerConfig = TrainerConfig()
     logger: LoggerConfig = LoggerConfig()
 
+    @property
+    def devices(self) -> int:
+        name, split = self.strategy.name, (self.strategy.tensor_parallel or 1) * (self.strategy.context_parallel or 1)
+        fewest = 1 if name == "single" else 2 * max(split, 2) if name == "fsdp_tp" else max(split, 2)
+        return self.trainer.devices or -(-fewest // self.trainer.num_nodes)
+
+    @property
+    def mesh(self) -> Mesh:
+        strategy, ranks = self.strategy, self.devices * self.trainer.num_nodes
+        rest = max(ranks // (strategy.context_parallel or 1), 1)
+        tensor = strategy.tensor_parallel or {"tp": rest, "fsdp_tp": min(rest, 2)}.get(strategy.name, 1)
+        context = strategy.context_parallel or (max(ranks // tensor, 1) if strategy.name == "cp" else 1)
+        return Mesh(ranks // (context * tensor), context, tensor, replicated=strategy.name == "ddp")
+
     @model_validator(mode="after")
-    def _devices_suit_the_strategy(self) -> Self:
-        if self.strategy.name == "single" and self.trainer.devices > 1:
-            raise ValueError(f"strategy=single uses one device, not {self.trainer.devices}. Set trainer.devices=1.")
+    def _ranks_suit_the_strategy(self) -> Self:
+        name, mesh, ranks = self.strategy.name, self.mesh, self.devices * self.trainer.num_nodes
+        if name == "single" and ranks > 1:
+            raise ValueError(f"strategy=single uses one device, not {ranks}. Choose ddp, fsdp, tp, fsdp_tp or cp.")
+        if name in ("single", "ddp") and mesh.tensor * mesh.context > 1:
+            raise ValueError(f"strategy={name} splits neither layers nor sequences. Choose tp, fsdp_tp or cp.")
+        if mesh.ranks != ranks:
+            raise ValueError(
+                f"{ranks} ranks do not divide into groups of {mesh.tensor} (strategy.tensor_parallel) x {mesh.context} "
+                f"(strategy.context_parallel). Make trainer.devices a multiple of {mesh.tensor * mesh.context}."
+            )
+        if (batch := self.data.global_batch_size) % mesh.data:
+            raise ValueError(
+                f"data.global_batch_size={batch} does not split over {mesh.data} data-parallel ranks. "
+                f"Try {batch + -batch % mesh.data}."
+            )
         return self

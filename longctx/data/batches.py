@@ -32,38 +32,40 @@ def collate(samples: Sequence[Sample], *, separate_documents: bool) -> Batch:
 
 
 class TrainingSteps(Dataset[list[Batch]]):
-    """Step s trains on samples [s * G, (s + 1) * G) of the mixture, for a global batch size G."""
+    """Step s trains on samples [s * G, (s + 1) * G) of the mixture. Of those G, this is one replica's share."""
 
-    def __init__(self, corpus: Corpus, seed: int, steps: range) -> None:
+    def __init__(self, corpus: Corpus, seed: int, steps: range, replica: int = 0, replicas: int = 1) -> None:
         self._config, self._mixture, self._steps = corpus.config, corpus.mixture(seed), steps
+        self._replica, self._replicas = replica, replicas
 
     def __len__(self) -> int:
         return len(self._steps)
 
     def __getitem__(self, index: int) -> list[Batch]:
         config, first = self._config, self._steps[index] * self._config.global_batch_size
-        samples = [self._mixture[i] for i in range(first, first + config.global_batch_size)]
-        return [
-            collate(group, separate_documents=config.separate_documents)
-            for group in _groups(samples, config.micro_batch())
-        ]
+        own = range(first + self._replica, first + config.global_batch_size, self._replicas)
+        groups = _groups([self._mixture[i] for i in own], config.micro_batch(self._replicas))
+        return [collate(group, separate_documents=config.separate_documents) for group in groups]
 
 
 class ValidationBatches(Dataset[Batch]):
-    """One pass over the validation text, in order."""
+    """One replica's share of one pass over the validation text."""
 
-    def __init__(self, corpus: Corpus) -> None:
-        self._config = corpus.config
+    def __init__(self, corpus: Corpus, replica: int = 0, replicas: int = 1) -> None:
+        self._config, self._replica, self._replicas = corpus.config, replica, replicas
         places = [(samples, i) for samples in map(corpus.samples, corpus.validation) for i in range(len(samples))]
-        self._groups = _groups(places, corpus.config.micro_batch())
+        self._groups = _groups(places, corpus.config.micro_batch(replicas))
 
     def __len__(self) -> int:
-        return len(self._groups)
+        return -(-len(self._groups) // self._replicas)
 
     def __getitem__(self, index: int) -> Batch:
-        return collate(
-            [samples[i] for samples, i in self._groups[index]], separate_documents=self._config.separate_documents
-        )
+        own = index * self._replicas + self._replica
+        group = self._groups[min(own, len(self._groups) - 1)]
+        batch = collate([samples[i] for samples, i in group], separate_documents=self._config.separate_documents)
+        if own >= len(self._groups):  # FSDP needs every rank to take as many batches, so this one scores nothing
+            batch["targets"].fill_(IGNORE)
+        return batch
 
 
 def _groups(items: Sequence[_Item], size: int) -> list[Sequence[_Item]]:

@@ -1,10 +1,18 @@
 """The two consoles. Neither reads markup, so `[red]` in a path or a prompt is shown as typed."""
 
 import logging
+import os
 import warnings
 from typing import Any
 
 from rich.console import Console
+
+
+def is_first_rank() -> bool:
+    """Whether this process speaks for its job. Launchers say so before any library is loaded."""
+    ranks = [os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")]
+    return ranks[0] == "0" if "RANK" in os.environ else set(ranks) == {"0"}
+
 
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
@@ -22,7 +30,7 @@ def show_messages() -> None:
     """Send our log, and Python's warnings, to stderr as plain lines."""
     log = logging.getLogger("longctx")
     log.handlers, log.propagate = [_Handler()], False
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
 
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         log.warning("%s", message)

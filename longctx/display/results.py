@@ -9,12 +9,14 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from longctx.display.console import stdout
+from longctx.display.console import is_first_rank, stdout
 from longctx.display.units import format_bytes, format_flops
 
 
 def show_result(result: Any, *, as_json: bool) -> None:
     """Show a dataclass. In a table, the words of a field's name choose its unit."""
+    if not is_first_rank():
+        return
     values = asdict(result)
     if as_json:
         print(json.dumps(_finite(values), default=str))

@@ -1,5 +1,18 @@
 """Numbers as people read them."""
 
+import re
+
+from longctx.errors import ConfigError
+
+
+def parse_bytes(text: str) -> int:
+    """A size such as 80GB or 24GiB. A bare number is GiB."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([MGT])(i?)B?)?", text.strip(), re.IGNORECASE)
+    if found is None:
+        raise ConfigError(f"{text!r} is not a size. Write it as 80GB or 24GiB.")
+    number, prefix, binary = found.groups()
+    return int(float(number) * (1000 if prefix and not binary else 1024) ** (2 + "MGT".index((prefix or "G").upper())))
+
 
 def format_bytes(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):

@@ -3,9 +3,10 @@
 import logging
 import math
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
 
@@ -22,10 +23,11 @@ from longctx.data.tokenizers.streaming import cut_into_pieces
 from longctx.display.progress import progress_bar
 from longctx.errors import ConfigError, DataError
 from longctx.evaluation.windows import Window, slide
-from longctx.hardware import DTYPE_NAMES, pick_device
+from longctx.hardware import DTYPE_NAMES
 from longctx.kernels import IGNORE
-from longctx.loading import build, select
+from longctx.loading import build_on_ranks, select
 from longctx.models.base import LanguageModel
+from longctx.sharding import ranks
 
 log = logging.getLogger(__name__)
 
@@ -63,23 +65,32 @@ class Perplexity:
 
 
 def evaluate(
-    checkpoint: str | None, overrides: Sequence[str], data: Sequence[str], protocol: Protocol, device: str = "auto"
+    checkpoint: str | None,
+    overrides: Sequence[str],
+    data: Sequence[str],
+    protocol: Protocol,
+    device: str = "auto",
+    world_size: int = 1,
+    devices: int = 1,
 ) -> Perplexity:
     chosen = select(checkpoint, overrides)
     data = list(data) or [str(_validation_text(chosen.name))]
     files = [file for source in find_sources(data, "valid") for file in source.files]
-    tokenizer, model = chosen.tokenizer(), build(chosen, pick_device(device))
+    tokenizer, model = chosen.tokenizer(), build_on_ranks(chosen, device, parts=world_size, copies=devices)
     protocol = _settled(protocol, model)
     text = _Text(tokenizer, protocol)
     documents = (document for file in files for document in read_documents(file, protocol.text_field))
 
-    began, total, count, sum_of_means, scored_documents = time.perf_counter(), 0.0, 0, 0.0, 0
-    for _, parts in groupby(_score(model, text.windows(documents), protocol), key=lambda part: part[0].document):
-        own_total, own_count = 0.0, 0
-        for window, loss in parts:
-            own_total, own_count = own_total + loss, own_count + window.scored
-        total, count = total + own_total, count + own_count
-        sum_of_means, scored_documents = sum_of_means + own_total / own_count, scored_documents + 1
+    # Ranks take windows in turn rather than documents, so that they can share a single book.
+    began, windows = time.perf_counter(), islice(text.windows(documents), ranks.rank() % devices, None, devices)
+    totals: defaultdict[int, float] = defaultdict(float)
+    counts: Counter[int] = Counter()
+    own = [(window.document, loss, window.scored) for window, loss in _score(model, windows, protocol)]
+    for document, loss, scored in chain.from_iterable(ranks.from_all(own)[:devices]):
+        totals[document] += loss
+        counts[document] += scored
+    total, count, scored_documents = sum(totals.values()), counts.total(), len(counts)
+    sum_of_means = sum(totals[document] / counts[document] for document in counts)
     if count == 0:
         raise DataError(f"There is nothing to score in {', '.join(data)}: a document needs at least two tokens.")
     if text.documents > scored_documents:

@@ -12,38 +12,59 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
+from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.schema import Experiment
 from longctx.data.batches import Batch
 from longctx.errors import TrainingError
+from longctx.hardware import training_dtype
 from longctx.kernels import IGNORE
 from longctx.lit_modules.optimization import learning_rate, new_optimizer
+from longctx.loading import build
 from longctx.models.base import LanguageModel
 from longctx.models.registry import derived_seed
+from longctx.sharding import ranks
+from longctx.sharding.context_parallel import own_slice
+from longctx.sharding.parallelize import clip_gradients, for_training
+from longctx.sharding.strategy import MeshStrategy
 
 
 class LanguageModelModule(LightningModule):
-    def __init__(self, model: LanguageModel, experiment: Experiment, step: int = 0) -> None:
+    model: LanguageModel
+
+    def __init__(self, start: Checkpoint, experiment: Experiment, step: int = 0) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.model, self.experiment = model.train(), experiment
+        self.start, self.experiment, self.mesh = start, experiment, experiment.mesh
         self.step = step  # finished optimizer steps, those before a resume included
         self.val_loss: float | None = None
         self._validation: list[Tensor] = []
+
+    def configure_model(self) -> None:
+        strategy, device = self.trainer.strategy, self.trainer.strategy.root_device
+        if isinstance(strategy, MeshStrategy):
+            dtype = training_dtype(self.experiment.trainer.precision, device)
+            self.model = for_training(self.start, strategy.meshes, device, dtype).train()
+        else:
+            self.model = build(self.start, device).train()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return new_optimizer(self.model, self.experiment.optim)
 
     def training_step(self, batch: list[Batch], batch_idx: int) -> dict[str, Any]:
-        # Dropout then depends on the step alone, so a resumed run repeats it.
-        torch.manual_seed(derived_seed(self.experiment.seed, self.step, self.global_rank))
-        tokens = sum(int((micro_batch["targets"] != IGNORE).sum()) for micro_batch in batch)
+        mesh, optimizer = self.mesh, cast(LightningOptimizer, self.optimizers())
+        # Dropout then depends on the step alone, so a resumed run repeats it. Ranks that split a layer drop alike.
+        torch.manual_seed(derived_seed(self.experiment.seed, self.step, self.global_rank // mesh.tensor))
+        own_tokens = torch.stack([(micro_batch["targets"] != IGNORE).sum() for micro_batch in batch]).sum()
+        tokens = int(ranks.total(own_tokens)) // (mesh.context * mesh.tensor)
         loss = torch.zeros((), device=self.device)
         for micro_batch in batch:
-            share = self.model.loss(**micro_batch)[0] / max(tokens, 1)
-            self.manual_backward(share)
+            with optimizer.toggle_model(sync_grad=micro_batch is batch[-1]):
+                share = self._loss(micro_batch)[0] / max(tokens, 1)
+                self.manual_backward(share * (mesh.data * mesh.context))  # DDP and FSDP average, and we need the sum
             loss += share.detach()
 
-        metrics = {"train_loss": loss.item(), "grad_norm": self._clip_gradients()}
+        norm = clip_gradients(self.model.parameters(), self.experiment.optim.clip_norm)
+        metrics = {"train_loss": ranks.total(loss).item() / mesh.tensor, "grad_norm": norm}
         for name, value in metrics.items():
             if not math.isfinite(value):
                 raise TrainingError(
@@ -51,7 +72,6 @@ class LanguageModelModule(LightningModule):
                     "touched. Start again with a lower optim.lr or more optim.warmup_steps."
                 )
         rate = learning_rate(self.experiment.optim, self.step, self.experiment.trainer.max_steps)
-        optimizer = cast(LightningOptimizer, self.optimizers())
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.step()
@@ -60,16 +80,14 @@ class LanguageModelModule(LightningModule):
         return metrics | {"lr": rate, "tokens": tokens}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._validation.append(torch.stack([part.double() for part in self.model.loss(**batch)]))
+        self._validation.append(torch.stack([part.double() for part in self._loss(batch)]))
 
     def on_validation_epoch_end(self) -> None:
-        total, count = torch.stack(self._validation).sum(0).tolist()
+        total, count = ranks.total(torch.stack(self._validation).sum(0)).tolist()
         self.val_loss = total / max(count, 1)
         self._validation.clear()
 
-    def _clip_gradients(self) -> float:
-        """Return the global norm before clipping."""
-        norm = torch.nn.utils.get_total_norm([p.grad for p in self.model.parameters() if p.grad is not None])
-        if (limit := self.experiment.optim.clip_norm) and norm > limit:
-            torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), limit, norm)
-        return norm.item()
+    def _loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if self.mesh.context == 1:
+            return self.model.loss(**cast(dict[str, Any], batch))
+        return self.model.loss(**own_slice(self.model, batch, cast(MeshStrategy, self.trainer.strategy).context_mesh))

@@ -1,6 +1,7 @@
 """AdamW and its learning rate."""
 
 import math
+from collections import defaultdict
 
 import torch
 from torch import nn
@@ -10,10 +11,13 @@ from longctx.config.schema import OptimConfig
 
 def new_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.AdamW:
     """Matrices decay. Biases and the gains of norms do not."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    # A fused step cannot mix plain tensors and DTensors, or two meshes, so those get groups of their own.
+    kinds: defaultdict[tuple[bool, object], list[nn.Parameter]] = defaultdict(list)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            kinds[parameter.ndim > 1, getattr(parameter, "device_mesh", None)].append(parameter)
     groups = [
-        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": config.weight_decay},
-        {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
+        {"params": members, "weight_decay": config.weight_decay * decays} for (decays, _), members in kinds.items()
     ]
     return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
 

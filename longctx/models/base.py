@@ -16,8 +16,10 @@ from longctx.hardware import DTYPES
 from longctx.models.cache import Cache, LayerCache
 from longctx.models.config import ModelConfig
 from longctx.models.costs import Costs
+from longctx.models.layers import Head
 from longctx.models.layout import Layout
 from longctx.models.sampling import Sampler, Sampling
+from longctx.models.splits import FlashAttnFormat, Splits
 
 
 class LengthWarning(UserWarning):
@@ -43,7 +45,7 @@ class LanguageModel(nn.Module, ABC):
 
     @property
     @abstractmethod
-    def head(self) -> nn.Linear: ...
+    def head(self) -> Head: ...
 
     @abstractmethod
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
@@ -57,6 +59,12 @@ class LanguageModel(nn.Module, ABC):
 
     @abstractmethod
     def costs(self, context: int) -> Costs: ...
+
+    @abstractmethod
+    def splits(self) -> Splits: ...
+
+    def flash_attn_format(self) -> FlashAttnFormat | None:
+        return None
 
     def absorb(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
         """Fill the caches, for tokens whose logits nobody wants."""
@@ -82,6 +90,9 @@ class LanguageModel(nn.Module, ABC):
     def tie_weights(self) -> None:
         if self.config.tie_embeddings:
             self.head.weight = self.embedding.weight
+
+    def layers_in_order(self) -> list[nn.Module]:
+        return [layer for module in self.modules() if isinstance(module, nn.ModuleList) for layer in module]
 
     def run_layers(self, layers: nn.ModuleList, x: Tensor, *shared: Any, caches: Sequence[Any] | None = None) -> Tensor:
         recompute = self.config.activation_checkpointing and torch.is_grad_enabled()
@@ -111,12 +122,16 @@ class LanguageModel(nn.Module, ABC):
         targets: Tensor,
         attention_mask: Tensor | None = None,
         document_ids: Tensor | None = None,
+        *,
+        cache: Cache | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The summed cross-entropy, and the number of its terms. Position t predicts targets[t]; -100 skips it."""
+        """The summed cross-entropy, and the number of its terms. Position t predicts targets[t]; -100 skips it.
+
+        `cache` is for context parallelism, whose caches pass gradients on.
+        """
         targets = self._scored(input_ids, targets, attention_mask)
-        hidden = self._hidden(input_ids, attention_mask, document_ids).flatten(0, 1)
-        total = kernels.cross_entropy_sum(hidden, self.head.weight, targets, self.config.backend)
-        return total, (targets != kernels.IGNORE).sum()
+        hidden = self._hidden(input_ids, attention_mask, document_ids, cache).flatten(0, 1)
+        return self.head.loss_sum(hidden, targets), (targets != kernels.IGNORE).sum()
 
     def token_losses(
         self,
@@ -128,7 +143,7 @@ class LanguageModel(nn.Module, ABC):
         """The terms of `loss`, [B, T], with 0 for those skipped."""
         targets = self._scored(input_ids, targets, attention_mask)
         hidden = self._hidden(input_ids, attention_mask, document_ids).flatten(0, 1)
-        return kernels.token_cross_entropy(hidden, self.head.weight, targets, self.config.backend).view(input_ids.shape)
+        return self.head.token_losses(hidden, targets).view(input_ids.shape)
 
     @torch.no_grad()
     def prefill(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from longctx.errors import ConfigError
+from longctx.kernels import Backend, gated_retention
 
 
 class LayerCache(Protocol):
@@ -22,6 +23,11 @@ class LayerCache(Protocol):
 class RecurrentState:
     def __init__(self) -> None:
         self.state: Tensor | None = None
+
+    def retain(self, q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, backend: Backend) -> Tensor:
+        """Gated retention that goes on from the state, and advances it."""
+        out, self.state = gated_retention(q, k, v, log_gate, self.state, backend)
+        return out
 
     def reserve(self, length: int) -> None:
         """The state has one size at every length."""

@@ -19,6 +19,16 @@ class Linear(nn.Linear):
         return kernels.linear(x, self.weight, self.bias, self.backend)
 
 
+class Head(Linear):
+    """The output projection. Its losses take hidden states [N, D] and targets [N], and never hold all logits."""
+
+    def loss_sum(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return kernels.cross_entropy_sum(hidden, self.weight, targets, self.backend)
+
+    def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return kernels.token_cross_entropy(hidden, self.weight, targets, self.backend)
+
+
 class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
         """`initial_weight` does this. Drawing normals on the meta device would import PyTorch's whole compiler."""

@@ -49,10 +49,14 @@ def initial_weight(model: LanguageModel, name: str, seed: int) -> Tensor:
 
 
 def materialize(model: LanguageModel, weights: Iterable[tuple[str, Tensor]], device: torch.device) -> LanguageModel:
-    """Give a skeleton its weights, one at a time and in their own dtype."""
+    """Give a skeleton its weights, one at a time and in their own dtype. They are copied, to outlive their file."""
     for name, tensor in weights:
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, nn.Parameter(tensor.to(device).contiguous()))
+        setattr(
+            model.get_submodule(owner),
+            attribute,
+            nn.Parameter(tensor.to(device, copy=True, memory_format=torch.contiguous_format)),
+        )
     model.tie_weights()
     return model
 

@@ -15,6 +15,7 @@ from longctx.checkpoints.runs import Run
 from longctx.display.console import stderr
 from longctx.display.progress import new_progress
 from longctx.lit_modules import LanguageModelModule
+from longctx.sharding import ranks
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Schedule(RunCallback):
         self._last_step = last_step
         self._deadline = float("inf")
         self._handlers: dict[signal.Signals, Any] = {}
+        self._asked = 0
         self.received: int | None = None
 
     def begin(self, trainer: Trainer, module: LanguageModelModule) -> None:
@@ -54,7 +56,10 @@ class Schedule(RunCallback):
             self._handlers = {number: signal.signal(number, self._ask) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def after_step(self, trainer: Trainer, module: LanguageModelModule, metrics: Mapping[str, Any]) -> None:
-        trainer.should_stop = module.step >= self._last_step or time.monotonic() > self._deadline or bool(self.received)
+        # All ranks must decide alike, whichever of them got the signal or has the fastest clock.
+        views = ranks.from_all((self._asked, time.monotonic() > self._deadline))
+        self.received, late = max(asked for asked, _ in views) or None, any(late for _, late in views)
+        trainer.should_stop = module.step >= self._last_step or late or bool(self.received)
         # Lightning counts from this process's first step, and the run from its own. It also validates on stopping.
         trainer.val_check_batch = sys.maxsize if module.step % module.experiment.trainer.val_every else 1
         if self.received:
@@ -68,9 +73,9 @@ class Schedule(RunCallback):
         self.on_train_end(trainer, pl_module)
 
     def _ask(self, number: int, frame: object) -> None:
-        if self.received and number == signal.SIGINT:
+        if self._asked and number == signal.SIGINT:
             raise KeyboardInterrupt
-        self.received = number
+        self._asked = number
 
 
 class Report(RunCallback):

@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,15 @@ import torch.distributed.checkpoint as dcp
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.native import write_native
 from longctx.checkpoints.runs import Run
+from longctx.checkpoints.weights import LazyTensor
 from longctx.data.tokenizers import Tokenizer
 from longctx.errors import CheckpointError
 from longctx.files import new_folder, remove
 from longctx.lit_modules import LanguageModelModule
+from longctx.sharding import ranks
+from longctx.sharding.collectives import whole
 from longctx.training.callbacks import RunCallback
 
 RESUME_FOLDER = "resume"
@@ -26,8 +30,8 @@ RESUME_FOLDER = "resume"
 class Checkpoints(RunCallback):
     """Restores the optimizer, saves every `trainer.save_every` steps and at the last, and keeps the last few."""
 
-    def __init__(self, run: Run, tokenizer: Tokenizer, generation: Mapping[str, Any]) -> None:
-        self._run, self._tokenizer, self._generation = run, tokenizer, generation
+    def __init__(self, run: Run, tokenizer: Tokenizer) -> None:
+        self._run, self._tokenizer = run, tokenizer
 
     def begin(self, trainer: Trainer, module: LanguageModelModule) -> None:
         if module.step:
@@ -38,11 +42,21 @@ class Checkpoints(RunCallback):
         settings = module.experiment.trainer
         if module.step % settings.save_every and not trainer.should_stop:
             return
-        with new_folder(self._run.checkpoint(module.step)) as folder, _single_process_is_intended():
-            write_native(Checkpoint.of(module.model, self._tokenizer, self._generation), folder)
+        weights = {
+            name: LazyTensor(tuple(parameter.shape), parameter.dtype, partial(whole, parameter.detach()))
+            for name, parameter in module.model.named_parameters()
+        }
+        with ExitStack() as stack, _single_process_is_intended():
+            folder = ranks.on_first_rank(lambda: stack.enter_context(new_folder(self._run.checkpoint(module.step))))
+            if trainer.is_global_zero:
+                write_native(replace(module.start, weights=weights, open_tokenizer=lambda: self._tokenizer), folder)
+            else:  # each tensor is gathered as the first rank comes to write it
+                for lazy in weights.values():
+                    lazy.read()
             dcp.save(_state_by_name(module.model, trainer.optimizers[0]), checkpoint_id=folder / RESUME_FOLDER)
-        for step in self._run.steps()[: -settings.keep_last]:
-            remove(self._run.checkpoint(step))
+        if trainer.is_global_zero:
+            for step in self._run.steps()[: -settings.keep_last]:
+                remove(self._run.checkpoint(step))
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from longctx.checkpoints.convert import Written, save
 from longctx.config.schema import Experiment
+from longctx.conversion import Written, save
 from longctx.data.corpus import open_corpus, tokenizer_for
 from longctx.data.sources import cache_root
 from longctx.files import check_writable

@@ -26,6 +26,8 @@ def choose_folder(experiment: Experiment, *, force: bool) -> Run:
         folders = (RUNS / (f"{stamp}-{n}" if n > 1 else stamp) for n in count(1))
         return Run(next(folder for folder in folders if not folder.exists()))
     run = Run(Path(experiment.run_dir).expanduser())
+    if experiment.checkpoint and Path(experiment.checkpoint).resolve().is_relative_to(run.folder.resolve()):
+        raise CheckpointError(f"{run.folder} holds the checkpoint that this run starts from. Name another run_dir.")
     if run.manifest.is_file():
         if not force:
             raise CheckpointError(
@@ -81,8 +83,9 @@ def check_same_data(run: Run, corpus: Corpus) -> None:
         )
 
 
-def rewind(run: Run, step: int) -> None:
-    """Drop what an interrupted run wrote after its checkpoint at `step`."""
+def rewind(run: Run, experiment: Experiment, step: int) -> None:
+    """Drop what an interrupted run wrote after its checkpoint at `step`, and note the settings from here on."""
+    save_config(run, experiment)
     for partial in run.folder.glob("checkpoints/.*.partial"):
         shutil.rmtree(partial)
     write_text(

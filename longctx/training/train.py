@@ -2,25 +2,33 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.native import read_native
-from longctx.checkpoints.opening import is_remote
 from longctx.checkpoints.runs import Run, run_of
 from longctx.config.compose import recompose
 from longctx.config.overrides import only_in, parse_overrides
 from longctx.config.schema import Experiment
 from longctx.data.corpus import Corpus, open_corpus
 from longctx.data.tokenizers import open_tokenizer
+from longctx.display.console import is_first_rank
 from longctx.display.plots import plot_losses
 from longctx.errors import CheckpointError, ConfigError
-from longctx.hardware import pick_device
-from longctx.loading import build, starting_point
+from longctx.loading import starting_point
 from longctx.models.config import ModelConfig
-from longctx.planning import check_training_fits, planned_config
+from longctx.models.registry import parse_model_config, skeleton
+from longctx.opening import is_remote
+from longctx.planning.memory import check_training_fits
+from longctx.planning.sizes import planned_config
+from longctx.sharding import ranks
+from longctx.sharding.cuts import check_divides
+from longctx.sharding.ranks import on_first_rank
 from longctx.training import run_folder
 
 log = logging.getLogger(__name__)
@@ -50,17 +58,14 @@ class Trained:
 def train(experiment: Experiment, *, force: bool = False) -> Trained:
     began = time.monotonic()
     _check_trainable(planned_config(experiment), experiment)
-    run = run_folder.choose_folder(experiment, force=force)
-    if experiment.checkpoint and Path(experiment.checkpoint).resolve().is_relative_to(run.folder.resolve()):
-        raise CheckpointError(f"{run.folder} holds the checkpoint that this run starts from. Name another run_dir.")
-    check_training_fits(experiment)
-    start = starting_point(experiment)
-    start = start.with_settings({"max_position_embeddings": _length_after(start.config, experiment)})
-    corpus = open_corpus(experiment.data, start.tokenizer(), parse_special=experiment.tokenizer.parse_special)
-    experiment = _resolved(experiment, start.config, run)
-    run_folder.create(run, experiment, corpus, force=force)
-    with run_folder.claim(run):
-        return _go_on(run, experiment, start, corpus, 0, began)
+    device = _launch(experiment)
+    with ExitStack() as stack:
+        run = on_first_rank(lambda: run_folder.choose_folder(experiment, force=force))
+        start, corpus = _first_rank_first(lambda: _open_inputs(experiment))
+        resolved = _resolved(experiment, start.config, run)
+        on_first_rank(lambda: run_folder.create(run, resolved, corpus, force=force))
+        on_first_rank(lambda: stack.enter_context(run_folder.claim(run)))
+        return _go_on(run, resolved, start, corpus, 0, device, began)
 
 
 def resume(folder: Path, overrides: Sequence[str] = ()) -> Trained:
@@ -75,8 +80,11 @@ def resume(folder: Path, overrides: Sequence[str] = ()) -> Trained:
         )
     parsed, stored = parse_overrides(overrides), run.experiment()
     only_in(_RESUMABLE, parsed, "a resumed run keeps its model, data and optimizer")
-    # A pause applies to the command that asked for it.
-    experiment = recompose(stored, [*parse_overrides(["trainer.stop_at=null", "trainer.max_minutes=null"]), *parsed])
+    # A pause applies to the command that asked for it, and the number of ranks to the strategy.
+    resets = ["trainer.stop_at=null", "trainer.max_minutes=null"]
+    if any(override.key == "strategy" for override in parsed):
+        resets += ["trainer.devices=null", "trainer.num_nodes=1"]
+    experiment = recompose(stored, [*parse_overrides(resets), *parsed])
     if experiment.trainer.max_steps != stored.trainer.max_steps and stored.optim.decay_steps is None:
         log.warning(
             "The learning rate now decays until step %d, not %d.",
@@ -84,34 +92,64 @@ def resume(folder: Path, overrides: Sequence[str] = ()) -> Trained:
             stored.trainer.max_steps,
         )
 
-    from longctx.training.checkpointing import naming_damage
-
-    with run_folder.claim(run):
-        step, tokenizer = max(run.steps(), default=0), open_tokenizer(str(run.tokenizer))
-        check_training_fits(experiment.replace(checkpoint=None))
-        corpus = open_corpus(experiment.data, tokenizer, parse_special=experiment.tokenizer.parse_special)
-        run_folder.check_same_data(run, corpus)
-        with naming_damage(run, step):
-            start = read_native(run.checkpoint(step)) if step else starting_point(experiment, tokenizer)
+    _check_trainable(parse_model_config(experiment.model), experiment)
+    device = _launch(experiment.replace(checkpoint=None))
+    with ExitStack() as stack:
+        on_first_rank(lambda: stack.enter_context(run_folder.claim(run)))
+        step = max(run.steps(), default=0)
+        start, corpus = _first_rank_first(lambda: _reopen_inputs(run, experiment, step))
         if step >= _last_step(experiment):
             log.info("%s has reached step %d. Raise trainer.max_steps to train on.", run.folder, step)
             return _summary(run, began)
-        run_folder.save_config(run, experiment)
-        run_folder.rewind(run, step)
-        return _go_on(run, experiment, start.with_settings(experiment.model), corpus, step, began)
+        on_first_rank(lambda: run_folder.rewind(run, experiment, step))
+        return _go_on(run, experiment, start, corpus, step, device, began)
 
 
-def _go_on(run: Run, experiment: Experiment, start: Checkpoint, corpus: Corpus, step: int, began: float) -> Trained:
+def _launch(experiment: Experiment) -> torch.device:
+    if is_first_rank():
+        check_training_fits(experiment)
+    return ranks.launch(experiment.trainer.accelerator, experiment.devices, experiment.trainer.num_nodes)
+
+
+def _first_rank_first(open_inputs: Callable[[], tuple[Checkpoint, Corpus]]) -> tuple[Checkpoint, Corpus]:
+    """The first rank fills the caches and meets any mistake. The others then only have to open them."""
+    opened: list[tuple[Checkpoint, Corpus]] = []
+    on_first_rank(lambda: opened.append(open_inputs()))
+    return opened[0] if opened else open_inputs()
+
+
+def _open_inputs(experiment: Experiment) -> tuple[Checkpoint, Corpus]:
+    start = starting_point(experiment)
+    start = start.with_settings({"max_position_embeddings": _length_after(start.config, experiment)})
+    return start, open_corpus(experiment.data, start.tokenizer(), parse_special=experiment.tokenizer.parse_special)
+
+
+def _reopen_inputs(run: Run, experiment: Experiment, step: int) -> tuple[Checkpoint, Corpus]:
+    from longctx.training.checkpointing import naming_damage
+
+    tokenizer = open_tokenizer(str(run.tokenizer))
+    corpus = open_corpus(experiment.data, tokenizer, parse_special=experiment.tokenizer.parse_special)
+    run_folder.check_same_data(run, corpus)
+    with naming_damage(run, step):
+        start = read_native(run.checkpoint(step)) if step else starting_point(experiment, tokenizer)
+    return start.with_settings(experiment.model), corpus
+
+
+def _go_on(
+    run: Run, experiment: Experiment, start: Checkpoint, corpus: Corpus, step: int, device: torch.device, began: float
+) -> Trained:
     from longctx.training.fit import fit  # Lightning takes seconds to import, and a mistake should not wait for it
 
-    model = build(start.with_settings({"dtype": "fp32"}), pick_device(experiment.trainer.accelerator))
+    steps = range(step, _last_step(experiment))
     try:
-        received = fit(run, experiment, model, corpus, range(step, _last_step(experiment)), start.generation)
+        received = fit(run, experiment, start.with_settings({"dtype": "fp32"}), corpus, steps, device)
     finally:
-        plot_losses(run_folder.read_metrics(run), run.loss_plot)
-    if run.steps()[-1] < experiment.trainer.max_steps:
+        if ranks.rank() == 0:
+            plot_losses(run_folder.read_metrics(run), run.loss_plot)
+    result = on_first_rank(lambda: _summary(run, began, received))
+    if result.step < experiment.trainer.max_steps:
         log.info("Paused. Go on with: longctx train --resume %s", run.folder)
-    return _summary(run, began, received)
+    return result
 
 
 def _summary(run: Run, began: float, received: int | None = None) -> Trained:
@@ -130,6 +168,9 @@ def _check_trainable(config: ModelConfig, experiment: Experiment) -> None:
         raise ConfigError(
             f"data.seq_len={seq_len} exceeds the model's table of {limit} positions. Use at most {limit}."
         )
+    check_divides(skeleton(config), experiment.mesh.tensor, "Use one as strategy.tensor_parallel, or strategy=fsdp.")
+    if experiment.mesh.context > 1 and config.depends_on_call_length:
+        raise ConfigError("Dynamic RoPE would differ between the slices of a sequence. Use another model.rope_method.")
     for name in ("dtype", "compute_dtype"):
         if getattr(config, name) not in ("auto", "fp32"):
             raise ConfigError(

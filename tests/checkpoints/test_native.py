@@ -7,7 +7,7 @@ import torch
 
 import longctx
 from longctx.checkpoints.checkpoint import Checkpoint
-from longctx.checkpoints.convert import save
+from longctx.conversion import save
 from longctx.errors import CheckpointError, ConfigError, ResourceError
 from tests.helpers import REFERENCE, VARIANTS, random_ids, tiny_model
 

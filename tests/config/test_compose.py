@@ -6,7 +6,7 @@ import yaml
 from longctx.config.compose import compose, presets
 from longctx.config.overrides import GROUPS, parse_overrides
 from longctx.errors import ConfigError
-from longctx.planning import planned_config
+from longctx.planning.sizes import planned_config
 
 
 def composed(*arguments, file=None):

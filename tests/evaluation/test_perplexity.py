@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longctx.checkpoints.checkpoint import Checkpoint
-from longctx.checkpoints.convert import save
+from longctx.conversion import save
 from longctx.data.tokenizers import open_tokenizer
 from longctx.evaluation.windows import slide
 from tests.helpers import prose, tiny_model

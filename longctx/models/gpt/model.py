@@ -12,8 +12,10 @@ from longctx.models.base import LanguageModel
 from longctx.models.cache import KeyValueCache, LayerCache
 from longctx.models.costs import Costs, attention_flops
 from longctx.models.gpt.config import GptConfig
-from longctx.models.layers import Embedding, LayerNorm, Linear, SelfAttention
+from longctx.models.gpt.flash_attn import flash_attn_format
+from longctx.models.layers import Embedding, Head, LayerNorm, Linear, SelfAttention
 from longctx.models.layout import Layout
+from longctx.models.splits import FlashAttnFormat, Splits, attention_splits, mlp_splits, vocabulary_splits
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -67,7 +69,7 @@ class Gpt(LanguageModel):
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.n_layers))
         self.final_layer_norm = LayerNorm(dim, config.eps) if config.norm_first else nn.Identity()
         self.project_out = nn.Identity() if word_dim == dim else Linear(dim, word_dim, backend)
-        self.lm_head = Linear(word_dim, config.vocab, backend)
+        self.lm_head = Head(word_dim, config.vocab, backend)
         self.tie_weights()
 
     @property
@@ -75,7 +77,7 @@ class Gpt(LanguageModel):
         return self.embed_tokens
 
     @property
-    def head(self) -> nn.Linear:
+    def head(self) -> Head:
         return self.lm_head
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
@@ -104,6 +106,17 @@ class Gpt(LanguageModel):
         if config.variant == "fairseq" and name == "embed_tokens.weight" and config.pad_token_id is not None:
             weight[config.pad_token_id] = 0
         return weight
+
+    def splits(self) -> Splits:
+        config = self.config
+        return (
+            attention_splits("*.self_attn", config.n_heads, config.n_heads, out="out_proj")
+            | mlp_splits(config.mlp_dim, into=("*.fc1",), out="*.fc2")
+            | vocabulary_splits(config.vocab, "embed_tokens", "lm_head")
+        )
+
+    def flash_attn_format(self) -> FlashAttnFormat:
+        return flash_attn_format(self.config)
 
     def costs(self, context: int) -> Costs:
         config = self.config

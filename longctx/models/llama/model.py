@@ -11,11 +11,12 @@ from longctx.models.base import LanguageModel
 from longctx.models.blocks import attention_block, gated_mlp_block
 from longctx.models.cache import KeyValueCache, LayerCache
 from longctx.models.costs import Costs, attention_flops
-from longctx.models.layers import Embedding, Linear, RMSNorm, SelfAttention
+from longctx.models.layers import Embedding, Head, Linear, RMSNorm, SelfAttention
 from longctx.models.layout import Layout
 from longctx.models.llama.config import LlamaConfig
 from longctx.models.llama.frequencies import rotary_frequencies
 from longctx.models.rope import Rotation, rotation_at
+from longctx.models.splits import Splits, attention_splits, mlp_splits, vocabulary_splits
 
 _INIT_STD = 0.02
 
@@ -71,7 +72,7 @@ class Llama(LanguageModel):
         super().__init__()
         self.config = config
         self.model = Decoder(config)
-        self.lm_head = Linear(config.dim, config.vocab, config.backend)
+        self.lm_head = Head(config.dim, config.vocab, config.backend)
         self.tie_weights()
 
     @property
@@ -79,7 +80,7 @@ class Llama(LanguageModel):
         return self.model.embed_tokens
 
     @property
-    def head(self) -> nn.Linear:
+    def head(self) -> Head:
         return self.lm_head
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
@@ -98,6 +99,14 @@ class Llama(LanguageModel):
         if len(shape) == 1:
             return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
         return torch.empty(shape).normal_(std=_INIT_STD, generator=generator)
+
+    def splits(self) -> Splits:
+        config = self.config
+        return (
+            attention_splits("*.self_attn", config.n_heads, config.kv_heads, out="o_proj")
+            | mlp_splits(config.hidden_dim, into=("*.gate_proj", "*.up_proj"), out="*.down_proj")
+            | vocabulary_splits(config.vocab, "model.embed_tokens", "lm_head")
+        )
 
     def costs(self, context: int) -> Costs:
         config, windows = self.config, self.config.windows

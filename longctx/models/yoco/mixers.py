@@ -40,9 +40,7 @@ class GatedRetention(nn.Module):
             log_gate = log_gate.masked_fill(~layout.real[..., None], 0)
             k = k * layout.real[..., None, None]
 
-        out, state = kernels.gated_retention(q, k, v, log_gate, None if cache is None else cache.state, self.backend)
-        if cache is not None:
-            cache.state = state
+        out = (cache or RecurrentState()).retain(q, k, v, log_gate, self.backend)
         out = kernels.rms_norm(out, None, self.eps, self.backend).flatten(2)
         return self.out_proj(kernels.swiglu(self.g_proj(x), out, self.backend))
 

@@ -14,9 +14,10 @@ from longctx.models.base import LanguageModel
 from longctx.models.blocks import gated_mlp_block
 from longctx.models.cache import KeyValueCache, LayerCache, RecurrentState
 from longctx.models.costs import Costs
-from longctx.models.layers import Embedding, Linear, RMSNorm, split_heads
+from longctx.models.layers import Embedding, Head, Linear, RMSNorm, split_heads
 from longctx.models.layout import Layout
 from longctx.models.rope import Rotation, rotation_at
+from longctx.models.splits import Along, Split, Splits, attention_splits, mlp_splits, vocabulary_splits
 from longctx.models.yoco.config import YocoConfig
 from longctx.models.yoco.costs import yoco_costs
 from longctx.models.yoco.mixers import CrossAttention, GatedRetention, SharedMemory, WindowAttention
@@ -86,7 +87,7 @@ class Yoco(LanguageModel):
         self.self_decoder = SelfDecoder(config)
         self.cross_decoder = CrossDecoder(config)
         self.layer_norm = RMSNorm(config.dim, config.norm_eps, config.backend)
-        self.output_projection = Linear(config.dim, config.vocab, config.backend)
+        self.output_projection = Head(config.dim, config.vocab, config.backend)
         self.tie_weights()
 
     @property
@@ -94,7 +95,7 @@ class Yoco(LanguageModel):
         return self.embed_tokens
 
     @property
-    def head(self) -> nn.Linear:
+    def head(self) -> Head:
         return self.output_projection
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
@@ -126,6 +127,19 @@ class Yoco(LanguageModel):
             gain = 0.5 if "out_proj" in name else 2**-2.5
             bound = gain * (6 / (fan_in + fan_out)) ** 0.5
         return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+    def splits(self) -> Splits:
+        config, own = self.config, "self_decoder.layers.*.mixer"
+        heads, kv_heads = config.n_attn_heads, config.n_attn_kv_heads or config.n_attn_heads
+        return (
+            dict.fromkeys(
+                (f"{own}.{x}_proj" for x in ("q", "k", "v", "g", "gt")), Split(Along.ROWS, config.n_self_heads, "heads")
+            )
+            | {f"{own}.out_proj": Split(Along.COLUMNS, config.n_self_heads, "heads")}
+            | attention_splits("cross_decoder*", heads, kv_heads, out="out_proj")
+            | mlp_splits(config.hidden_dim, into=("*.ffn.fc1", "*.ffn.gate"), out="*.ffn.fc2")
+            | vocabulary_splits(config.vocab, "embed_tokens", "output_projection")
+        )
 
     def costs(self, context: int) -> Costs:
         return yoco_costs(self.config, context)

@@ -1,17 +1,22 @@
-"""The `convert` commands. Each streams tensor by tensor, and its result appears whole or not at all."""
+"""`convert`, `shard` and `merge`. Each streams tensor by tensor, and its result appears whole or not at all."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import write_hf
 from longctx.checkpoints.native import write_native
-from longctx.checkpoints.opening import open_checkpoint
 from longctx.checkpoints.yoco_original import read_yoco
 from longctx.data.hub import Hub
 from longctx.errors import CheckpointError
 from longctx.files import check_writable, new_folder
+from longctx.loading import select
+from longctx.models.registry import skeleton
+from longctx.opening import open_checkpoint
+from longctx.sharding.layouts import shard_layout
+from longctx.sharding.shard_folder import MANIFEST, read_shards, write_shards
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,21 @@ def yoco_to_native(
     folder = source.parent if source.is_file() else source
     destination = _checked(str(folder), destination, "native", force)
     return save(read_yoco(folder, weights, tokenizer).with_overrides(overrides), destination, force=force)
+
+
+def shard(
+    source: str | None, destination: Path | None, overrides: Sequence[str], ranks: int, layout: str, *, force: bool
+) -> Written:
+    checkpoint = select(source, overrides)
+    cuts = shard_layout(layout, skeleton(checkpoint.config), ranks)
+    destination = _checked(checkpoint.name, destination or Path(f"shards-{ranks}"), "", force)
+    return save(checkpoint, destination, force=force, write=partial(write_shards, name=layout, layout=cuts))
+
+
+def merge(shards: Path, destination: Path, *, force: bool) -> Written:
+    if not (shards / MANIFEST).is_file():
+        raise CheckpointError(f"{shards} has no {MANIFEST}. Give a folder that `longctx shard` wrote.")
+    return save(read_shards(shards), _checked(str(shards), destination, "", force), force=force)
 
 
 def save(

@@ -1,0 +1,60 @@
+"""How a family's modules divide among ranks, as plain data for `sharding/` to interpret.
+
+A module that no rule names is replicated.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from longctx.models.keys import KeyTable
+
+
+class Along(Enum):
+    ROWS = auto()  # each rank makes some of the outputs
+    COLUMNS = auto()  # each rank takes some of the inputs, and the results are summed
+    VOCABULARY = auto()  # rows, padded so that they divide
+
+
+@dataclass(frozen=True)
+class Split:
+    along: Along
+    units: int  # how many heads, neurons or tokens there are; none is ever cut in two
+    of: str  # what they are, for messages
+    shareable: bool = False  # with fewer units than ranks, several ranks hold the same one
+
+    def divides(self, ranks: int) -> bool:
+        if self.along is Along.VOCABULARY:
+            return (ranks - 1) * -(-self.units // ranks) < self.units  # the last rank gets a token
+        return self.units % ranks == 0 or (self.shareable and ranks % self.units == 0)
+
+
+# By a pattern of module names, in which * stands for anything.
+Splits = dict[str, Split]
+
+
+def attention_splits(prefix: str, heads: int, kv_heads: int, out: str) -> Splits:
+    shared = Split(Along.ROWS, kv_heads, "key/value heads", shareable=True)
+    own = {
+        f"{prefix}.q_proj": Split(Along.ROWS, heads, "heads"),
+        f"{prefix}.{out}": Split(Along.COLUMNS, heads, "heads"),
+    }
+    return own | {f"{prefix}.k_proj": shared, f"{prefix}.v_proj": shared}
+
+
+def mlp_splits(neurons: int, *, into: tuple[str, ...], out: str) -> Splits:
+    return dict.fromkeys(into, Split(Along.ROWS, neurons, "neurons")) | {out: Split(Along.COLUMNS, neurons, "neurons")}
+
+
+def vocabulary_splits(size: int, *names: str) -> Splits:
+    return dict.fromkeys(names, Split(Along.VOCABULARY, size, "tokens"))
+
+
+@dataclass(frozen=True)
+class FlashAttnFormat:
+    """What flash-attn's GPT classes need, beyond the family's own splits."""
+
+    table: KeyTable
+    positions: str  # the position table, which is split by columns
+    unused_positions: int  # its first rows, which flash-attn's table lacks
+    tied_head: dict[str, str]  # the head, stored though it is tied, and the embedding that it repeats
+    splittable: bool

@@ -1,0 +1,1 @@
+"""Parameters, FLOPs, memory, traffic and cache size from a config alone. Nothing is allocated."""

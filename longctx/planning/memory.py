@@ -1,0 +1,152 @@
+"""The memory that training takes, and settings under which it fits."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import torch
+
+from longctx.config.compose import compose
+from longctx.config.mesh import Mesh
+from longctx.config.overrides import Override, apply_overrides
+from longctx.config.schema import Experiment
+from longctx.display.units import format_bytes
+from longctx.errors import ResourceError
+from longctx.hardware import available_memory, pick_device, training_dtype
+from longctx.kernels.cross_entropy import logit_rows
+from longctx.models.base import LanguageModel
+from longctx.models.registry import skeleton
+from longctx.planning.sizes import planned_config
+from longctx.planning.work import (
+    local_parameters,
+)
+from longctx.sharding.cuts import tensor_sizes
+
+# Python, PyTorch and Lightning in a training process; on a GPU, CUDA's context and workspaces.
+_RUNTIME_BYTES = 560 * 2**20
+# Freed activations that the allocator cannot hand out again at once, as a share of those that are live.
+_FRAGMENTATION = 0.25
+_RANKS_ON_A_NODE = 8
+_MOST_RANKS = 1024
+
+
+def training_memory(
+    model: LanguageModel, seq_len: int, micro_batch: int, mesh: Mesh, dtype: torch.dtype, device: torch.device
+) -> dict[str, int]:
+    """Peak bytes of one rank, by use. Weights, gradients and AdamW's two moments are fp32."""
+    config, costs, tokens = model.config, model.costs(seq_len), micro_batch * -(-seq_len // mesh.context)
+    sizes, vocabulary = local_parameters(model, mesh.tensor), -(-config.vocab // mesh.tensor)
+    parameters, head = sum(sizes.values()), model.head.weight.numel() // mesh.tensor
+    # Tensor parallelism splits all that a layer keeps but the inputs and outputs of its two norms.
+    layers = [4 * config.dim + (size - 4 * config.dim) // mesh.tensor for size in costs.activations]
+    # The backward pass of one layer needs about as much again as that layer stored.
+    stored = len(layers) * config.dim + max(layers) if config.activation_checkpointing else sum(layers)
+    activations = tokens * (stored + max(layers) + 6 * config.dim) * dtype.itemsize
+    if mesh.context > 1:  # the gathered keys and values, the part in use, and the gradients of both
+        activations += 4 * micro_batch * seq_len * costs.cache_per_token * dtype.itemsize // mesh.tensor
+    if dtype != torch.float32:  # the residual stream stays fp32
+        activations += tokens * 2 * config.dim * len(layers)
+
+    copies = 0 if dtype == torch.float32 else parameters * dtype.itemsize
+    if mesh.weight_shards > 1:  # FSDP gathers the embedding, the head and two layers, and scatters their gradients
+        in_layers = sum(size for name, size in sizes.items() if "layers." in name)
+        copies = (parameters - in_layers + 2 * in_layers // len(layers)) * 2 * (dtype.itemsize + 4)
+    elif mesh.replicated and mesh.ranks > 1:
+        copies += 4 * parameters  # DDP's buckets
+    own = -(-parameters // mesh.weight_shards)
+    return {
+        "weights": 4 * own,
+        "gradients": 4 * own,
+        "optimizer": 8 * own,
+        "working_copies": copies,
+        "activations": int(activations * (1 + _FRAGMENTATION)),
+        "loss": 4 * (min(tokens, logit_rows(vocabulary, device)) * vocabulary + head),
+        "runtime": _RUNTIME_BYTES,
+    }
+
+
+def memory_of(experiment: Experiment, device: torch.device) -> dict[str, int]:
+    data, mesh, dtype = experiment.data, experiment.mesh, training_dtype(experiment.trainer.precision, device)
+    return training_memory(
+        skeleton(planned_config(experiment)), data.seq_len, data.micro_batch(mesh.data), mesh, dtype, device
+    )
+
+
+def smallest_layout(experiment: Experiment, size: int, device: torch.device) -> str:
+    """Overrides for the fewest devices of `size` bytes, one sequence at a time. FSDP comes first."""
+    model, data = skeleton(planned_config(experiment)), experiment.data
+    dtype, tensors = training_dtype(experiment.trainer.precision, device), tensor_sizes(model)
+    powers = [2**n for n in range(_MOST_RANKS.bit_length())]
+    for ranks, context, tensor in product(powers, powers, powers[: _RANKS_ON_A_NODE.bit_length()]):
+        mesh = Mesh(ranks // (context * tensor), context, tensor)
+        if mesh.data == 0 or tensor not in tensors or data.global_batch_size % mesh.data or context > data.seq_len:
+            continue
+        if sum(training_memory(model, data.seq_len, 1, mesh, dtype, device).values()) <= size:
+            settings = {
+                "strategy": "single" if ranks == 1 else "cp" if context > 1 else "fsdp_tp" if tensor > 1 else "fsdp",
+                "strategy.context_parallel": context,
+                "strategy.tensor_parallel": tensor,
+                "trainer.devices": min(ranks, _RANKS_ON_A_NODE),
+                "trainer.num_nodes": -(-ranks // _RANKS_ON_A_NODE),
+            }
+            return (
+                " ".join(f"{key}={value}" for key, value in settings.items() if value != 1) + " data.micro_batch_size=1"
+            )
+    return f"none of up to {_MOST_RANKS:,} devices; try model.activation_checkpointing=true or a shorter data.seq_len"
+
+
+def check_training_fits(experiment: Experiment) -> None:
+    """Stop a run that would exhaust memory, and name settings that would not."""
+    if not experiment.trainer.check_memory:
+        return
+    device = pick_device(experiment.trainer.accelerator)
+    needed, available = _memory_of(experiment, device), available_memory(device)
+    if needed <= available:
+        return
+    fitting = (
+        (change, size) for change, smaller in _smaller(experiment) if (size := _memory_of(smaller, device)) <= available
+    )
+    change, size = next(fitting, (None, 0))
+    advice = (
+        f"This would fit, in {format_bytes(size)}: {change}" if change else "No smaller form of this model would fit."
+    )
+    raise ResourceError(
+        f"Training needs about {format_bytes(needed)} of memory, and {format_bytes(available)} is available on the "
+        f"{'GPU' if device.type == 'cuda' else 'CPU'}.\n{advice}\n"
+        "`longctx plan` with the same overrides shows where the memory goes, and with --device-memory, how many "
+        "devices it would take. trainer.check_memory=false starts anyway."
+    )
+
+
+def _memory_of(experiment: Experiment, device: torch.device) -> int:
+    """On one GPU, or for all of a node's CPU ranks."""
+    return sum(memory_of(experiment, device).values()) * (experiment.devices if device.type == "cpu" else 1)
+
+
+def _smaller(experiment: Experiment) -> Iterator[tuple[str, Experiment]]:
+    """Overrides that save memory, from those that leave the result alone to those that change the model."""
+
+    def attempt(changes: dict[str, Any]) -> tuple[str, Experiment]:
+        smaller = Experiment.parse(apply_overrides(experiment.to_dict(), map(Override._make, changes.items())))
+        return " ".join(f"{key}={value}" for key, value in changes.items()), smaller
+
+    micro_batch, seq_len, config = (
+        experiment.data.micro_batch(experiment.mesh.data),
+        experiment.data.seq_len,
+        planned_config(experiment),
+    )
+    changes: dict[str, Any] = {}
+    while micro_batch > 1:
+        changes["data.micro_batch_size"] = micro_batch = micro_batch // 2
+        yield attempt(changes)
+    if not config.activation_checkpointing:
+        changes["model.activation_checkpointing"] = "true"
+        yield attempt(changes)
+    while seq_len > 256:
+        seq_len //= 2
+        yield attempt(changes | {"data.seq_len": seq_len})
+    if experiment.checkpoint is None:
+        for layers in range((config.n_layers - 1) // 2 * 2, 0, -2):
+            yield attempt(changes | {"model.n_layers": layers})
+        for preset in ("yoco_base", "yoco_tiny"):
+            yield f"model={preset}, with its own settings", compose([Override("model", preset)])

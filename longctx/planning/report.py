@@ -1,0 +1,95 @@
+"""`longctx plan`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from longctx.checkpoints.runs import newest_run
+from longctx.config.compose import compose, recompose
+from longctx.config.overrides import Override, parse_overrides
+from longctx.display.units import parse_bytes
+from longctx.hardware import DTYPE_NAMES, pick_device, training_dtype
+from longctx.models.registry import skeleton
+from longctx.planning.memory import memory_of, smallest_layout
+from longctx.planning.sizes import planned_config
+from longctx.planning.work import (
+    bytes_sent,
+    count_parameters,
+    prefill_flops,
+    training_flops_per_token,
+)
+from longctx.sharding.cuts import check_divides
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    parameters: int
+    non_embedding_parameters: int
+    dtype: str
+    context: int
+    cache_bytes_per_token: int
+    cache_bytes_fixed: int
+    cache_bytes_at_context: int
+    prefill_flops: float
+    train_flops_per_token: float
+    train_seq_len: int
+    train_micro_batch: int
+    train_memory_bytes: int
+    train_memory_bytes_for: dict[str, int]
+    ranks: str
+    bytes_sent_per_step: int
+    smallest_layout: str | None
+
+
+def plan(
+    overrides: Sequence[str],
+    checkpoint: str | None = None,
+    context: int | None = None,
+    file: Path | None = None,
+    device_memory: str | None = None,
+) -> Plan:
+    parsed = parse_overrides(overrides)
+    if checkpoint is not None:
+        parsed.append(Override("checkpoint", checkpoint))
+    chosen = {key: value for key, value in parsed if key in ("model", "experiment", "checkpoint")}
+    if not chosen and file is None and (run := newest_run()) is not None:
+        name, experiment = str(run.folder), recompose(run.experiment(), parsed)
+    else:
+        name, experiment = ", ".join(map(str, chosen.values())) or str(file or "yoco_tiny"), compose(parsed, file)
+
+    config, data = planned_config(experiment), experiment.data
+    model, context = skeleton(config), context or data.seq_len
+    device = (
+        torch.device("cuda")
+        if experiment.trainer.accelerator == "cuda"
+        else pick_device(experiment.trainer.accelerator)
+    )
+    dtype, costs = training_dtype(experiment.trainer.precision, device), model.costs(context)
+    per_token = costs.cache_per_token * dtype.itemsize
+    fixed = costs.cache_in_windows * dtype.itemsize + costs.cache_in_states * 4
+    mesh = experiment.mesh
+    check_divides(model, mesh.tensor, "Use one as strategy.tensor_parallel, or strategy=fsdp.")
+    memory = memory_of(experiment, device)
+    parameters = count_parameters(model)
+    return Plan(
+        model=name,
+        parameters=parameters,
+        non_embedding_parameters=parameters - sum(p.numel() for p in {model.embedding.weight, model.head.weight}),
+        dtype=DTYPE_NAMES[dtype],
+        context=context,
+        cache_bytes_per_token=per_token,
+        cache_bytes_fixed=fixed,
+        cache_bytes_at_context=fixed + per_token * context,
+        prefill_flops=prefill_flops(model, context),
+        train_flops_per_token=training_flops_per_token(model, data.seq_len),
+        train_seq_len=data.seq_len,
+        train_micro_batch=data.micro_batch(mesh.data),
+        train_memory_bytes=sum(memory.values()),
+        train_memory_bytes_for=memory,
+        ranks=str(mesh),
+        bytes_sent_per_step=sum(bytes_sent(model, data, mesh, dtype).values()),
+        smallest_layout=smallest_layout(experiment, parse_bytes(device_memory), device) if device_memory else None,
+    )

@@ -1,0 +1,66 @@
+"""The arithmetic, the reading and the sending that a model takes."""
+
+import math
+
+import torch
+
+from longctx.config.mesh import Mesh
+from longctx.config.schema import DataConfig
+from longctx.models.base import LanguageModel
+from longctx.models.splits import Along
+from longctx.sharding.cuts import module_splits, tensor_cuts
+
+
+def count_parameters(model: LanguageModel) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def training_flops_per_token(model: LanguageModel, seq_len: int) -> float:
+    """Forward and backward, not counting what is recomputed."""
+    return 3 * (_weight_flops(model) + model.costs(seq_len).mixing_flops)
+
+
+def prefill_flops(model: LanguageModel, context: int) -> float:
+    costs, head = model.costs(context), 2 * model.head.weight.numel()
+    once = head + _weight_flops(model, only=costs.prefill_skips) + costs.prefill_skipped_flops
+    return (_weight_flops(model) + costs.mixing_flops - once) * context + once
+
+
+def decode_bytes(model: LanguageModel, context: int, batch: int, weights: torch.dtype, cache: torch.dtype) -> int:
+    """The least that one decoding step reads: every matrix, and every row's cache, once."""
+    costs = model.costs(context)
+    held = (costs.cache_per_token * context + costs.cache_in_windows) * cache.itemsize + costs.cache_in_states * 4
+    return _weight_flops(model) // 2 * weights.itemsize + batch * held
+
+
+def local_parameters(model: LanguageModel, tensor_ranks: int) -> dict[str, int]:
+    """Entries of each parameter on one rank of tensor parallelism."""
+    cuts = tensor_cuts(model, tensor_ranks)
+    return {name: math.prod(cuts[name].shape(parameter.shape)) for name, parameter in model.named_parameters()}
+
+
+def bytes_sent(model: LanguageModel, data: DataConfig, mesh: Mesh, dtype: torch.dtype) -> dict[str, int]:
+    """What one rank sends in an optimizer step, if gathering n bytes sends n (ranks - 1) / ranks."""
+    config, sequences = model.config, data.global_batch_size // mesh.data
+    parameters, sharing = sum(local_parameters(model, mesh.tensor).values()), mesh.data * mesh.context
+    if mesh.replicated:  # one all-reduce of fp32 gradients, which is a scatter and a gather
+        weights = 2 * 4 * parameters
+    else:  # for each micro-batch, the weights are gathered twice and fp32 gradients scattered
+        weights = -(-sequences // data.micro_batch(mesh.data)) * parameters * (2 * dtype.itemsize + 4)
+
+    # A module split by columns sums its output. One split by rows sums its input's gradient.
+    forwards = 2 if config.activation_checkpointing else 1
+    sums = sum(forwards if split.along is Along.COLUMNS else 1 for split in module_splits(model).values())
+    activations = 2 * sums * sequences * data.seq_len // mesh.context * config.dim * dtype.itemsize
+
+    # What a cache would hold is gathered, and its gradient scattered.
+    costs = model.costs(data.seq_len)
+    edges = mesh.context * (costs.cache_in_windows // 2 * dtype.itemsize + costs.cache_in_states * 4)
+    past = 2 * sequences * (costs.cache_per_token * data.seq_len * dtype.itemsize + edges) // mesh.tensor
+    sizes = {"weights": (weights, sharing), "tensor": (activations, mesh.tensor), "context": (past, mesh.context)}
+    return {name: size * (ranks - 1) // ranks for name, (size, ranks) in sizes.items()}
+
+
+def _weight_flops(model: LanguageModel, only: tuple[str, ...] = ("",)) -> int:
+    modules = (module for name, module in model.named_modules() if name.startswith(only))
+    return sum(2 * module.weight.numel() for module in modules if isinstance(module, torch.nn.Linear))

@@ -1,0 +1,100 @@
+"""The three layouts of a shard folder: what each rank's file holds, and under which names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from longctx.checkpoints.key_tables import export_weights, import_weights
+from longctx.checkpoints.weights import LazyTensor, Weights
+from longctx.errors import ConfigError, suggest
+from longctx.models.base import LanguageModel
+from longctx.models.keys import KeyTable
+from longctx.models.splits import Along
+from longctx.sharding.cuts import Cut, check_divides, flat_cuts, module_splits, tensor_cuts
+
+LAYOUTS = ("tensor", "flat", "flash-attn")
+_FLASH_VOCABULARY_MULTIPLE = 8
+
+
+@dataclass(frozen=True)
+class ShardLayout:
+    model: LanguageModel  # a skeleton
+    ranks: int
+    cuts: dict[str, Cut]
+    table: KeyTable = field(default_factory=KeyTable)
+    repeats: dict[str, str] = field(default_factory=dict)  # tensors stored a second time, under another name
+    left_over: dict[str, int] = field(default_factory=dict)  # first rows that no rank holds, kept for `merge`
+
+    def split(self, weights: Weights, rank: int) -> Weights:
+        def read(name: str) -> Tensor:
+            return self.cuts[name].padded_part(weights[name].read()[self.left_over.get(name, 0) :], rank)
+
+        shapes = self._shapes(rank)
+        sources = {name: self.repeats.get(name, name) for name in shapes}
+        parts = {
+            name: LazyTensor(shapes[name], weights[source].dtype, partial(read, source))
+            for name, source in sources.items()
+        }
+        return export_weights(parts, self.table, self.model.config.n_layers)
+
+    def rest(self, weights: Weights) -> Weights:
+        return {name: LazyTensor.of(weights[name].read()[:rows]) for name, rows in self.left_over.items()}
+
+    def native_parts(self, file: Weights, rank: int, source: object) -> Weights:
+        return import_weights(file, self.table, self._shapes(rank), self.model.config.n_layers, source)
+
+    def merge(self, parts: list[Weights], rest: Weights) -> Weights:
+        def read(name: str) -> Tensor:
+            read_part: Callable[[int], Tensor] = lambda rank: parts[rank][name].read()  # noqa: E731
+            whole = self.cuts[name].join(read_part, self._cut_shape(name), parts[0][name].dtype)
+            return torch.cat([rest[name].read(), whole]) if name in self.left_over else whole
+
+        named = self.model.named_parameters()
+        return {
+            name: LazyTensor(tuple(parameter.shape), parts[0][name].dtype, partial(read, name))
+            for name, parameter in named
+        }
+
+    def _cut_shape(self, name: str) -> tuple[int, ...]:
+        rows, *others = self.model.get_parameter(name).shape
+        return rows - self.left_over.get(name, 0), *others
+
+    def _shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
+        shapes = {
+            name: cut.shape(self._cut_shape(name)) for name, cut in self.cuts.items() if cut.starts[rank] is not None
+        }
+        return shapes | {name: shapes[source] for name, source in self.repeats.items()}
+
+
+def shard_layout(name: str, model: LanguageModel, ranks: int) -> ShardLayout:
+    if name not in LAYOUTS:
+        raise ConfigError(f"Unknown layout {name}. {suggest(name, LAYOUTS)}")
+    if name == "flat":
+        return ShardLayout(model, ranks, flat_cuts(model, ranks))
+    check_divides(model, ranks, "--layout flat takes any size.")
+    return ShardLayout(model, ranks, tensor_cuts(model, ranks)) if name == "tensor" else _flash_attn(model, ranks)
+
+
+def _flash_attn(model: LanguageModel, ranks: int) -> ShardLayout:
+    form, config = model.flash_attn_format(), model.config
+    if form is None:
+        raise ConfigError(f"--layout flash-attn holds GPT-2 and OPT, not {config.family}. Use --layout tensor or flat.")
+    if ranks > 1 and not form.splittable:
+        raise ConfigError("flash-attn cannot split a model with an embed_dim. Use --world-size 1, or --layout tensor.")
+    vocabulary = config.vocab + -config.vocab % _FLASH_VOCABULARY_MULTIPLE
+    if vocabulary % ranks:
+        raise ConfigError(
+            f"flash-attn's vocabulary of {vocabulary:,} cannot be split among {ranks} ranks. "
+            "Use a size that divides it, or --layout tensor."
+        )
+    cuts = tensor_cuts(model, ranks) | {form.positions: Cut.blocks(1, config.dim, ranks)}
+    for module, split in module_splits(model).items():
+        if split.along is Along.VOCABULARY and f"{module}.weight" in cuts:
+            cuts[f"{module}.weight"] = Cut.blocks(0, vocabulary, ranks)
+        if split.along is Along.COLUMNS:  # flash-attn adds this bias before the sum, so only one rank may have it
+            cuts[f"{module}.bias"] = cuts[f"{module}.bias"]._replace(starts=(0, *[None] * (ranks - 1)))
+    left_over = {form.positions: form.unused_positions} if form.unused_positions else {}
+    return ShardLayout(model, ranks, cuts, form.table, form.tied_head, left_over)

@@ -1,0 +1,88 @@
+"""From a checkpoint to a model spread over ranks. It is built on the meta device and filled one tensor at a time."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.models.base import LanguageModel
+from longctx.models.registry import materialize, skeleton
+from longctx.sharding import ranks
+from longctx.sharding.collectives import local
+from longctx.sharding.cuts import tensor_cuts
+from longctx.sharding.shard_folder import own_file
+from longctx.sharding.tensor_parallel import distribute_parameters, split_modules
+
+
+class Meshes(NamedTuple):
+    """The ranks that share weights through FSDP, and those that split each layer."""
+
+    weights: DeviceMesh
+    tensor: DeviceMesh
+
+
+def for_training(checkpoint: Checkpoint, meshes: Meshes, device: torch.device, dtype: torch.dtype) -> LanguageModel:
+    model = skeleton(checkpoint.config)
+    if meshes.tensor.size() > 1:
+        split_modules(model, meshes.tensor)
+        distribute_parameters(model, meshes.tensor)
+    if meshes.weights.size() > 1:
+        precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # The embedding and the head stay in the root unit: they may be tied, and the loss reads the head's weight.
+        for unit in (*model.layers_in_order(), model):
+            fully_shard(unit, mesh=meshes.weights, mp_policy=precision)
+        for method in ("loss", "token_losses", "prefill"):
+            register_fsdp_forward_method(model, method)
+    model.to_empty(device=device)
+    model.tie_weights()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            value = checkpoint.weights[name].read().to(device)
+            if isinstance(parameter, DTensor):
+                value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+            local(parameter).copy_(local(value))
+    return model
+
+
+def for_inference(checkpoint: Checkpoint, device: torch.device) -> LanguageModel:
+    """Split over all ranks. Weights are mapped from their files, so a rank reads only its own part."""
+    mesh, rank = init_device_mesh(device.type, (ranks.world_size(),)), ranks.rank()
+    model = skeleton(checkpoint.config)
+    cuts, file = tensor_cuts(model, mesh.size()), own_file(Path(checkpoint.name), rank, mesh.size())
+
+    def part(name: str) -> Tensor:
+        whole = checkpoint.weights[name]
+        if file is None:
+            return cuts[name].part(whole.read(), rank)
+        unpadded = len(cuts[name].part(model.get_parameter(name), rank))
+        return file[name].read()[:unpadded].to(whole.dtype)
+
+    split_modules(model, mesh)
+    return materialize(model, ((name, part(name)) for name in cuts), device).eval()
+
+
+def clip_gradients(parameters: Iterable[nn.Parameter], limit: float | None) -> float:
+    """Clip to a global norm, however the gradients are spread, and return that norm as it was."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    parts = [local(gradient) for gradient in gradients]
+    squares = torch.stack([torch.linalg.vector_norm(part) for part in parts]).double().square()
+    # Summed over all ranks, each entry would count once for every rank that holds a copy of it.
+    shares = squares.new_tensor([_pieces(gradient) / ranks.world_size() for gradient in gradients])
+    norm = ranks.total(squares @ shares).sqrt().item()
+    if limit and norm > limit:
+        torch._foreach_mul_(parts, limit / norm)
+    return norm
+
+
+def _pieces(tensor: Tensor) -> int:
+    if not isinstance(tensor, DTensor):
+        return 1
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())

@@ -1,0 +1,111 @@
+"""A shard folder: rank0.safetensors and so on, a manifest and the tokenizer."""
+
+import zlib
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveInt
+from torch import Tensor
+
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.weights import LazyTensor, Weights, read_metadata, read_weights, tensor_bytes, write_weights
+from longctx.config.settings import Settings
+from longctx.data.tokenizers import tokenizer_in
+from longctx.errors import CheckpointError, ConfigError, abridge
+from longctx.files import read_versioned, write_json
+from longctx.models.registry import parse_model_config, skeleton
+from longctx.sharding.layouts import ShardLayout, shard_layout
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_REST_FILE = "rest.safetensors"
+
+
+class _Manifest(Settings):
+    layout: str
+    world_size: PositiveInt
+    model: dict[str, Any]
+    generation: dict[str, Any]
+    # A CRC-32 for each tensor of each file, so that a rank can check just what it reads.
+    checksums: dict[str, dict[str, int]]
+
+
+def write_shards(checkpoint: Checkpoint, folder: Path, name: str, layout: ShardLayout) -> None:
+    checksums = {}
+    for rank in range(layout.ranks):
+        checksums[_file_of(rank)] = _write(folder / _file_of(rank), layout.split(checkpoint.weights, rank))
+    if rest := layout.rest(checkpoint.weights):
+        checksums[_REST_FILE] = _write(folder / _REST_FILE, rest)
+    if (tokenizer := checkpoint.open_tokenizer()) is not None:
+        tokenizer.save(folder)
+    settings = {"model": checkpoint.config.stored(), "generation": dict(checkpoint.generation)}
+    manifest = _Manifest(layout=name, world_size=layout.ranks, checksums=checksums, **settings)
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest.to_dict()})
+
+
+def read_shards(folder: Path) -> Checkpoint:
+    """The whole model. Each tensor is joined from its parts as it is read."""
+    manifest = _read_manifest(folder)
+    config = parse_model_config(manifest.model)
+    if missing := [name for name in manifest.checksums if not (folder / name).is_file()]:
+        raise CheckpointError(f"{folder} lacks {abridge(missing)}. Copy the whole folder, or shard the model again.")
+    files = [_read(folder, _file_of(rank), manifest) for rank in range(manifest.world_size)]
+    layout = shard_layout(manifest.layout, skeleton(config), manifest.world_size)
+    parts = [layout.native_parts(file, rank, folder / _file_of(rank)) for rank, file in enumerate(files)]
+    weights = layout.merge(parts, _read(folder, _REST_FILE, manifest) if layout.left_over else {})
+    return Checkpoint(str(folder), config, weights, lambda: tokenizer_in(folder), manifest.generation)
+
+
+def own_file(folder: Path, rank: int, ranks: int) -> Weights | None:
+    """The file that holds just this rank's part under tensor parallelism, if `folder` has one."""
+    if not (folder / MANIFEST).is_file():
+        return None
+    manifest = _read_manifest(folder)
+    return (
+        _read(folder, _file_of(rank), manifest) if (manifest.layout, manifest.world_size) == ("tensor", ranks) else None
+    )
+
+
+def _file_of(rank: int) -> str:
+    return f"rank{rank}.safetensors"
+
+
+def _read_manifest(folder: Path) -> _Manifest:
+    try:
+        return _Manifest.parse(read_versioned(folder / MANIFEST, FORMAT_VERSION))
+    except ConfigError as error:
+        raise CheckpointError(f"{folder / MANIFEST} is damaged: {error}") from None
+
+
+def _write(path: Path, weights: Weights) -> dict[str, int]:
+    checksums = {}
+
+    def noting(name: str) -> Tensor:
+        tensor = weights[name].read().contiguous()
+        checksums[name] = zlib.crc32(tensor_bytes(tensor))
+        return tensor
+
+    write_weights(
+        path, {name: lazy._replace(read=partial(noting, name)) for name, lazy in weights.items()}, {"name": path.name}
+    )
+    return checksums
+
+
+def _read(folder: Path, file: str, manifest: _Manifest) -> Weights:
+    path = folder / file
+    weights = read_weights(path)
+    if (written_as := read_metadata(path).get("name", file)) != file:
+        raise CheckpointError(f"{path} was written as {written_as}. Give each shard its own name back.")
+    checksums: Mapping[str, int] = manifest.checksums.get(file, {})
+
+    def checked(name: str, lazy: LazyTensor) -> Tensor:
+        tensor = lazy.read()
+        if zlib.crc32(tensor_bytes(tensor)) != checksums.get(name):
+            raise CheckpointError(
+                f"{path} is damaged, or from another model: {name} fails its checksum. Copy it again."
+            )
+        return tensor
+
+    return {name: lazy._replace(read=partial(checked, name, lazy)) for name, lazy in weights.items()}

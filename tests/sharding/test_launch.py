@@ -1,0 +1,105 @@
+"""Whole jobs, started as users start them."""
+
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from longctx.checkpoints.runs import Run
+from longctx.training.run_folder import read_metrics
+
+LONGCTX = [sys.executable, "-m", "longctx"]
+
+
+def losses(run):
+    return [record["train_loss"] for record in read_metrics(Run(Path(run))) if "train_loss" in record]
+
+
+def started(quick, *more):
+    command = [*LONGCTX, "train", *quick, "strategy=fsdp", "trainer.max_steps=100000", *more]
+    job = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    while not any(map(losses, Path("runs").glob("2*"))):
+        assert job.poll() is None
+        time.sleep(0.05)
+    (other,) = psutil.Process(job.pid).children()
+    return job, other
+
+
+def test_sigterm_to_the_second_rank_saves_and_ends_both(cli, quick, corpus_file):
+    shutil.copy(corpus_file, "relative.jsonl")
+    job, other = started(quick, "data.path=relative.jsonl", "seed=7", "--json")
+    other.send_signal(signal.SIGTERM)
+    result = json.loads(job.communicate(timeout=60)[0])
+    assert (job.returncode, psutil.wait_procs([other], timeout=30)[1]) == (143, [])
+    (run,) = Path("runs").iterdir()
+    assert (Run(run).steps(), Run(run).experiment().seed) == ([result["step"]], 7)
+    assert (
+        cli(
+            "train", *quick, "seed=7", "trainer.max_steps=100000", f"trainer.stop_at={result['step']}", "run_dir=alone"
+        ).status
+        == 0
+    )
+    assert losses(run) == pytest.approx(losses("alone"), abs=1e-4)
+
+
+def test_a_killed_rank_ends_the_job_with_an_error(quick):
+    job, other = started(quick)
+    other.kill()
+    job.communicate(timeout=60)
+    assert job.returncode != 0
+
+
+def test_two_nodes_train_one_run(cli, quick):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    command = ["-m", "longctx", "train", *quick, "strategy=fsdp", "trainer.num_nodes=2", "trainer.devices=1"]
+    nodes = [subprocess.Popen([*torchrun, f"--node-rank={node}", *command]) for node in range(2)]
+    assert [node.wait(timeout=120) for node in nodes] == [0, 0]
+    (run,) = Path("runs").iterdir()
+    assert cli("train", *quick, "run_dir=alone").status == 0
+    assert losses(run) == pytest.approx(losses("alone"), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (
+            "strategy=tp trainer.devices=3",
+            "4 heads and 4 key/value heads cannot be split among 3 ranks. Sizes that work: 1, 2, 4",
+        ),
+        ("strategy=ddp trainer.devices=3", "does not split over 3 data-parallel ranks. Try 9"),
+        ("strategy=fsdp_tp trainer.devices=3", "a multiple of 2"),
+        ("strategy=ddp strategy.context_parallel=2", "Choose tp, fsdp_tp or cp"),
+    ],
+)
+def test_an_impossible_mesh_is_refused_before_any_rank_starts(cli, overrides, message):
+    assert message in cli("train", *overrides.split()).error
+
+
+@pytest.mark.slow
+def test_real_gpt2_decodes_the_same_on_two_ranks(cli):
+    command = [
+        "generate",
+        "--checkpoint",
+        "openai-community/gpt2",
+        "--prompt",
+        "Call me Ishmael.",
+        "--max-new-tokens",
+        "40",
+    ]
+    assert subprocess.check_output([*LONGCTX, *command, "--world-size", "2"], text=True) == cli(*command).out
