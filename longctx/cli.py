@@ -3,7 +3,9 @@
 Commands import what they need when they run, so that `--help` does not wait for torch.
 """
 
+import io
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -368,12 +370,14 @@ def _compose(overrides: list[str] | None, file: Path | None) -> "Experiment":
 
 def _destination(dest: str | None, overrides: list[str] | None) -> tuple[Path | None, list[str]]:
     """DEST may be left out, and the first override then stands in its place."""
-    if dest is not None and dest.startswith(("model.", "tokenizer.")) and "=" in dest:
+    if dest is not None and re.match(r"\+*[\w.]+=", dest):
         return None, [dest, *(overrides or [])]
     return None if dest is None else Path(dest), overrides or []
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="longctx")
     except LongctxError as error:

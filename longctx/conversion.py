@@ -8,7 +8,7 @@ from pathlib import Path
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import write_hf
 from longctx.checkpoints.native import write_native
-from longctx.checkpoints.yoco_original import read_yoco
+from longctx.checkpoints.yoco_original import PARAMS_FILE, read_yoco
 from longctx.data.hub import Hub
 from longctx.errors import CheckpointError
 from longctx.files import check_writable, new_folder
@@ -52,7 +52,9 @@ def yoco_to_native(
     force: bool,
 ) -> Written:
     folder = source.parent if source.is_file() else source
-    destination = _checked(str(folder), destination, "native", force)
+    if source.is_file() and source.name != PARAMS_FILE:
+        weights = weights or source
+    destination = _checked(str(folder), destination, "native", force, weights, tokenizer)
     return save(read_yoco(folder, weights, tokenizer).with_overrides(overrides), destination, force=force)
 
 
@@ -80,11 +82,7 @@ def save(
     return Written(destination, checkpoint.config.family, len(weights), sum(lazy.nbytes for lazy in weights))
 
 
-def _checked(source: str, destination: Path | None, suffix: str, force: bool) -> Path:
+def _checked(source: str, destination: Path | None, suffix: str, force: bool, *inputs: str | Path | None) -> Path:
     destination = destination or Path(f"{Path(source).resolve().name.removesuffix('-native')}-{suffix}")
-    if Path(source).exists() and Path(source).resolve().is_relative_to(destination.resolve()):
-        raise CheckpointError(
-            f"{destination} holds the source, which writing there would destroy. Name another folder."
-        )
-    check_writable(destination, force=force)
+    check_writable(destination, force=force, inputs=[source, *inputs])
     return destination

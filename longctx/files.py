@@ -8,7 +8,7 @@ import os
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -22,6 +22,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_MARKS_OF_A_RESULT = ("config.json", "run.json", "manifest.json")
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -108,12 +109,22 @@ def write_json(path: Path, value: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def check_writable(destination: Path, *, force: bool) -> None:
-    """Refuse to replace anything without `force`, and to replace the working directory at all."""
-    if Path.cwd().is_relative_to(destination.resolve()):
+def check_writable(destination: Path, *, force: bool, inputs: Iterable[str | Path | None] = ()) -> None:
+    """Refuse to replace anything without `force`. Even with it, spare the command's inputs and folders of folders."""
+    target = destination.expanduser().resolve()
+    if Path.cwd().is_relative_to(target):
         raise CheckpointError(f"{destination} holds the working directory. Name a folder of its own for the result.")
-    occupied = destination.exists() and (not destination.is_dir() or any(destination.iterdir()))
-    if occupied and not force:
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    for source in filter(None, inputs):
+        if Path(source).expanduser().resolve().is_relative_to(target):
+            raise CheckpointError(f"{destination} holds the source {source}, which would be lost. Name another folder.")
+    is_result = any((target / name).is_file() for name in _MARKS_OF_A_RESULT)
+    if target.is_dir() and not is_result and any(entry.is_dir() for entry in target.iterdir()):
+        raise CheckpointError(
+            f"{destination} holds other folders, and is not one model or run. Name a folder inside it."
+        )
+    if not force:
         raise CheckpointError(f"{destination} already exists. Name another folder, or pass --force to replace it.")
 
 
@@ -121,7 +132,7 @@ def check_writable(destination: Path, *, force: bool) -> None:
 def new_folder(destination: Path, *, force: bool = False) -> Iterator[Path]:
     """Yield a hidden sibling of `destination`, which takes its place if the block ends without an error."""
     check_writable(destination, force=force)
-    destination = destination.resolve()
+    destination = destination.expanduser().resolve()
     partial = _partial_name(destination)
     partial.mkdir(parents=True)
     try:

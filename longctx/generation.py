@@ -105,6 +105,12 @@ class StopStrings:
 
 
 def _encode(tokenizer: Tokenizer, request: Request) -> list[int]:
+    try:
+        (request.prompt + (request.system or "")).encode()
+    except UnicodeEncodeError:
+        raise ConfigError(
+            "The prompt is not valid UTF-8. Check the terminal's encoding, or use --prompt-file."
+        ) from None
     if not request.chat and request.system is None:
         return tokenizer.encode_prompt(request.prompt, parse_special=request.parse_special)
     system = [] if request.system is None else [{"role": "system", "content": request.system}]

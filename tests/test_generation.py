@@ -37,7 +37,16 @@ def test_sampling_and_stopping(generate):
         assert (stopped["text"], stopped["finish_reason"]) == (free["text"].partition(stop)[0], "stop")
 
 
+def test_a_huge_limit_allocates_nothing_ahead(generate):
+    first = generate("--prompt", "a", "--json").json["token_ids"][0]
+    assert generate("--prompt", "a", "--max-new-tokens", 10**11, "--stop-id", first, "--json").json["token_ids"] == [
+        first
+    ]
+
+
 def test_mistakes(generate):
+    assert "not valid UTF-8" in generate("--prompt", "caf\udce9").error
+    assert "for Llama-style models" in generate("--prompt", "a", "model.rope_method=yarn").error
     assert "--prompt TEXT" in generate().error
     assert "no chat template" in generate("--prompt", "a", "--chat").error
     assert "both choose the model" in generate("--prompt", "a", "model=gpt2").error

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import longctx
-from longctx.data.readers import read_documents
+from longctx.data.readers import read_plain_text
 from longctx.data.tokenizers.streaming import cut_into_pieces
 from tests.helpers import REFERENCE
 
@@ -39,8 +39,8 @@ def test_logits_tokens_and_the_way_back_match_transformers(name, cli):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_streamed_tokens_of_wikitext(name, real_data):
-    tokenizer, documents = longctx.load_tokenizer(name), read_documents(real_data / "wikitext2" / "wiki.test.raw")
-    ids = [token for piece in cut_into_pieces(next(documents), tokenizer) for token in piece.encode(tokenizer)]
+    tokenizer, text = longctx.load_tokenizer(name), read_plain_text(real_data / "wikitext2" / "wiki.test.raw")
+    ids = [token for piece in cut_into_pieces(text, tokenizer) for token in piece.encode(tokenizer)]
     assert len(ids) == EXPECTED[name]["file_tokens"]
     assert hashlib.sha256(",".join(map(str, ids[:8192])).encode()).hexdigest() == EXPECTED[name]["ids_sha256"]
 

@@ -1,5 +1,6 @@
 """A model as every reader gives it and every writer takes it."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -14,6 +15,8 @@ from longctx.models.config import ModelConfig
 from longctx.models.registry import parse_model_config, skeleton
 from longctx.models.vocabulary import fit_to_tokenizer
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -24,6 +27,7 @@ class Checkpoint:
     weights: Weights
     open_tokenizer: Callable[[], Tokenizer | None]
     generation: Mapping[str, Any] = field(default_factory=dict)  # the publisher's generation_config.json
+    starts_with_bos: bool = False  # true if prompts must, whichever tokenizer is named later
 
     def __post_init__(self) -> None:
         check_weights(self.weights, parameter_shapes(self.config, len(self.weights)), self.name)
@@ -52,8 +56,17 @@ class Checkpoint:
         changed = self.with_settings(changes["model"])
         if (path := changes["tokenizer"].get("path")) is None:
             return changed
-        tokenizer = open_tokenizer(path)
-        return replace(changed, config=fit_to_tokenizer(changed.config, tokenizer), open_tokenizer=lambda: tokenizer)
+        tokenizer, own, config = (
+            open_tokenizer(path, starts_with_bos=self.starts_with_bos),
+            self.open_tokenizer(),
+            changed.config,
+        )
+        if own is not None and own.files == tokenizer.files:
+            return changed
+        if own is not None:
+            log.warning("%s replaces the tokenizer of %s, whose weights know only that one's ids.", path, self.name)
+            config = config.replace(bos_token_id=None, eos_token_ids=(), pad_token_id=None)
+        return replace(changed, config=fit_to_tokenizer(config, tokenizer), open_tokenizer=lambda: tokenizer)
 
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
         """Replace some of the model's settings. `dtype` converts the weights as they are read."""

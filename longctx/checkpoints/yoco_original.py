@@ -27,4 +27,6 @@ def read_yoco(folder: Path, weights: Path | None = None, tokenizer: str | None =
     opened = None if tokenizer is None else open_tokenizer(tokenizer, starts_with_bos=True)
     if opened is not None:
         config = fit_to_tokenizer(config, opened)
-    return Checkpoint(str(folder), config, read_weights(weights or folder / "checkpoint.pth"), lambda: opened)
+    return Checkpoint(
+        str(folder), config, read_weights(weights or folder / "checkpoint.pth"), lambda: opened, starts_with_bos=True
+    )

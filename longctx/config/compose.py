@@ -25,19 +25,18 @@ def presets(group: str) -> list[str]:
 
 def compose(overrides: Sequence[Override] = (), file: Path | None = None) -> Experiment:
     from_file = read_yaml(file) if file else {}
-    settings = [*_as_overrides(from_file), *overrides]
-    choices = {choice.key: choice.value for choice in settings if choice.picks_preset}
+    # A preset on the command line replaces the file's whole section.
+    chosen_here = {choice.key for choice in overrides if choice.picks_preset}
+    settings = [*(setting for setting in _as_overrides(from_file) if setting.section not in chosen_here), *overrides]
+    choices, given = {choice.key: choice.value for choice in settings if choice.picks_preset}, dict(settings)
     values = _compose_presets(choices)
 
-    model_in_file = from_file.get("model")
-    if isinstance(model_in_file, dict) and "family" in model_in_file:
-        if "model" in choices:
-            raise ConfigError(f"Both model={choices['model']} and {file} describe a whole model. Drop one of them.")
-        values["model"] = {}
-    elif _starts_from_checkpoint(values, settings):
-        if "model" in choices:
-            raise ConfigError(f"model={choices['model']} and checkpoint= both choose the model. Drop one of them.")
-        values["model"] = {}  # what remains there overrides the checkpoint's own settings
+    from_checkpoint = given.get("checkpoint", values["checkpoint"]) is not None
+    if from_checkpoint and "model" in choices:
+        raise ConfigError(f"model={choices['model']} and checkpoint= both choose the model. Drop one of them.")
+    if from_checkpoint or ("model.family" in given and "model" not in choices):
+        # The default model does not apply, and neither does the high learning rate that it brings.
+        values = _compose_presets({"optim": "adamw"} | choices) | {"model": {}}
     return Experiment.parse(apply_overrides(values, [setting for setting in settings if not setting.picks_preset]))
 
 
@@ -78,10 +77,6 @@ def _as_overrides(values: Mapping[str, Any], prefix: str = "") -> Iterator[Overr
             yield from _as_overrides(value, f"{prefix}{name}.")
         else:
             yield Override(f"{prefix}{name}", value)
-
-
-def _starts_from_checkpoint(values: Mapping[str, Any], settings: Sequence[Override]) -> bool:
-    return dict(settings).get("checkpoint", values.get("checkpoint")) is not None
 
 
 def _compose_presets(choices: Mapping[str, Any]) -> dict[str, Any]:

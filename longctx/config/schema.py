@@ -102,6 +102,11 @@ class Experiment(Settings):
     logger: LoggerConfig = LoggerConfig()
 
     @property
+    def inputs(self) -> list[str | None]:
+        """The paths that the experiment reads."""
+        return [self.checkpoint, self.tokenizer.path, *(self.data.path or ()), *(self.data.val_path or ())]
+
+    @property
     def devices(self) -> int:
         name, split = self.strategy.name, (self.strategy.tensor_parallel or 1) * (self.strategy.context_parallel or 1)
         fewest = 1 if name == "single" else 2 * max(split, 2) if name == "fsdp_tp" else max(split, 2)

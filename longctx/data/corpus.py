@@ -4,19 +4,19 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from longctx.config.schema import DataConfig, TokenizerConfig
 from longctx.data.mixture import Mixture
-from longctx.data.readers import read_documents
 from longctx.data.samples import Samples, Span
-from longctx.data.sources import Source, cache_root, find_sources, is_multi_source, python_source
+from longctx.data.sources import Source, cache_root, find_sources, python_source, split_index
 from longctx.data.token_cache import cached_tokens
 from longctx.data.tokenizers import Tokenizer, open_tokenizer
 from longctx.data.tokenizers.sentencepiece import MODEL_FILE, SentencePieceTokenizer, train_sentencepiece
-from longctx.errors import ConfigError, DataError
+from longctx.errors import ConfigError, DataError, abridge
 from longctx.files import new_folder
 
 log = logging.getLogger(__name__)
@@ -79,11 +79,24 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, *, parse_special: bool
 
 
 def training_sources(config: DataConfig) -> list[Source]:
+    """Without the files that validation takes."""
     if config.path is None:
         return [python_source(cache_root(config.cache_dir))]
-    if sources := find_sources(config.path):
-        return sources
-    raise DataError(f"{config.path[0]} has no json/train.json. Add one that lists the training sources.")
+    held_out, sources = {file.resolve() for source in _validation_sources(config) for file in source.files}, []
+    for source in find_sources(config.path):
+        if piped := [str(file) for file in source.files if not file.is_file()]:
+            raise DataError(
+                f"{abridge(piped)} is not a regular file, and training reads its data twice. Save it as one."
+            )
+        kept = tuple(file for file in source.files if file.resolve() not in held_out)
+        if not kept:
+            log.warning("%s is the validation text too, so validation will flatter the model.", source.name)
+        elif len(kept) < len(source.files):
+            log.info(
+                "%s: %d files are validation text, and are not trained on", source.name, len(source.files) - len(kept)
+            )
+        sources.append(replace(source, files=kept or source.files))
+    return sources
 
 
 def tokenizer_for(config: TokenizerConfig, data: DataConfig) -> Tokenizer:
@@ -101,10 +114,12 @@ def tokenizer_for(config: TokenizerConfig, data: DataConfig) -> Tokenizer:
 
 def _validation_sources(config: DataConfig) -> list[Source]:
     if config.val_path is not None:
-        if sources := find_sources(config.val_path, "valid"):
-            return sources
-        raise DataError(f"{config.val_path[0]} has no json/valid.json. Add one, or give data.val_path as files.")
-    return find_sources(config.path, "valid") if config.path and is_multi_source(config.path[0]) else []
+        return find_sources(config.val_path, "valid")
+    return (
+        find_sources(config.path, "valid")
+        if config.path and split_index(Path(config.path[0]).expanduser(), "valid")
+        else []
+    )
 
 
 def _budgets(config: DataConfig, sources: Sequence[Source]) -> list[int]:
@@ -134,7 +149,7 @@ def _sample_sentences(sources: Sequence[Source], text_field: str | None) -> Iter
         files = source.files[:: -(-len(source.files) // 1024)]
         for index, path in enumerate(files):
             keep = budget - budget // (len(files) - index)
-            chunks = chain.from_iterable(read_documents(path, text_field))
+            chunks = chain.from_iterable(source.documents(text_field, [path]))
             for sentence in (
                 text[i : i + _SENTENCE_CHARS] for text in chunks for i in range(0, len(text), _SENTENCE_CHARS)
             ):

@@ -18,19 +18,11 @@ Document = Iterable[str]
 CHUNK_CHARS = 1 << 18
 MAX_RECORD_CHARS = 1 << 28
 TEXT_FIELDS = ("text", "content", "raw_content_lines")
-_RECORD_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonlines")
 _SPACE = re.compile(r"\s*")
 
 
-def holds_records(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(_RECORD_SUFFIXES)
-
-
-def read_documents(path: Path, text_field: str | None = None) -> Iterator[Document]:
-    """A text file is one document. In JSON Lines, or a JSON array, each record is one."""
-    if not holds_records(path):
-        yield _text_chunks(path)
-        return
+def read_records_text(path: Path, text_field: str | None = None) -> Iterator[Document]:
+    """In JSON Lines, or a JSON array, each record is one document."""
     empty = 0
     for line, record in read_records(path):
         if text := _text_of(record, (text_field,) if text_field else TEXT_FIELDS, f"{path}:{line}"):
@@ -117,14 +109,15 @@ def _find_field(record: dict[str, Any], fields: tuple[str, ...], place: str) -> 
     )
 
 
-def _text_chunks(path: Path) -> Iterator[str]:
+def read_plain_text(path: Path) -> Iterator[str]:
+    """A text file is one document."""
     with open_text(path) as file:
-        line = 1
+        line, empty = 1, True
         while chunk := file.read(CHUNK_CHARS):
             if "\0" in chunk:
                 line += chunk.count("\n", 0, chunk.index("\0"))
                 raise DataError(f"{path}:{line}: a NUL character, so this is not text. Leave it out with a glob.")
-            line += chunk.count("\n")
+            line, empty = line + chunk.count("\n"), False
             yield chunk
-        if file.tell() == 0:
+        if empty:
             log.warning("%s: left out, as it is empty", path)

@@ -7,16 +7,18 @@ import math
 import os
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from longctx.data.readers import Document, read_plain_text, read_records_text
 from longctx.errors import DataError, abridge
 from longctx.files import read_json, write_text
 
 log = logging.getLogger(__name__)
 
+_RECORD_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonlines")
 _SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val")}
 
 
@@ -25,6 +27,15 @@ class Source:
     name: str
     files: tuple[Path, ...]
     weight: float = 1.0
+    sharded: bool = False  # shards are JSON Lines under any name, unless it says that they are text
+
+    def holds_records(self, path: Path) -> bool:
+        name = path.name.lower().removesuffix(".gz")
+        return name.endswith(_RECORD_SUFFIXES) or (self.sharded and not name.endswith((".txt", ".md")))
+
+    def documents(self, text_field: str | None = None, files: Sequence[Path] | None = None) -> Iterator[Document]:
+        for path in files or self.files:
+            yield from read_records_text(path, text_field) if self.holds_records(path) else [read_plain_text(path)]
 
 
 def cache_root(chosen: str | None = None) -> Path:
@@ -33,21 +44,23 @@ def cache_root(chosen: str | None = None) -> Path:
 
 
 def find_sources(paths: Sequence[str], split: str = "train") -> list[Source]:
-    """A multi-source directory gives the sources of its `split`, if it has one. Any other paths are one source."""
+    """A multi-source directory gives the sources of its `split`. Any other paths are one source."""
     if not paths or not all(paths):
         raise DataError("The data path is empty. Give a file, a folder or a glob.")
-    directories = [path for path in paths if is_multi_source(path)]
+    directories = [path for path in paths if _is_multi_source(path)]
     if not directories:
-        return [Source(", ".join(paths), tuple(file for path in paths for file in _files_of(path)))]
+        once = {file.resolve(): file for path in paths for file in _files_of(path)}
+        return [Source(", ".join(paths), tuple(once.values()))]
     if len(paths) > 1:
         raise DataError(f"{directories[0]} weighs its own sources, so it cannot be listed with others. Give it alone.")
     root = Path(paths[0]).expanduser()
-    index = _split_index(root, split)
-    return [] if index is None else _indexed_sources(root, index)
+    if (index := split_index(root, split)) is None:
+        raise DataError(f"{root} has no json/{split}.json. Add one that lists the sources, or name the files instead.")
+    return _indexed_sources(root, index)
 
 
-def is_multi_source(path: str) -> bool:
-    return any(_split_index(Path(path).expanduser(), split) for split in _SPLIT_NAMES)
+def _is_multi_source(path: str) -> bool:
+    return any(split_index(Path(path).expanduser(), split) for split in _SPLIT_NAMES)
 
 
 def python_source(cache: Path) -> Source:
@@ -82,7 +95,7 @@ def _files_below(folder: Path) -> list[Path]:
     return [file for entry in visible for file in (_files_below(entry) if entry.is_dir() else [entry])]
 
 
-def _split_index(root: Path, split: str) -> Path | None:
+def split_index(root: Path, split: str) -> Path | None:
     return next((path for name in _SPLIT_NAMES[split] if (path := root / "json" / f"{name}.json").is_file()), None)
 
 
@@ -109,4 +122,4 @@ def _indexed_source(root: Path, index: Path, entry: dict[str, Any]) -> Source:
     files = tuple(root / shard for shard in shards)  # an absolute path replaces the root
     if missing := [str(file) for file in files if not file.is_file()]:
         raise DataError(f"{listing}: source {name} lacks {abridge(missing)}. Paths are absolute or relative to {root}.")
-    return Source(name, files, weight)
+    return Source(name, files, weight, sharded=True)

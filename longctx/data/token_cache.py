@@ -15,7 +15,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from longctx.data.readers import CHUNK_CHARS, holds_records, read_documents
+from longctx.data.readers import CHUNK_CHARS
 from longctx.data.sources import Source
 from longctx.data.tokenizers import Tokenizer
 from longctx.data.tokenizers.streaming import Piece, cut_into_pieces
@@ -57,7 +57,7 @@ class TokenCache:
 def cached_tokens(
     source: Source, tokenizer: Tokenizer, root: Path, *, text_field: str | None = None, parse_special: bool = False
 ) -> TokenCache:
-    contents = [(holds_records(path), _digest(path)) for path in source.files]
+    contents = [(source.holds_records(path), _digest(path)) for path in source.files]
     identity = json.dumps([FORMAT_VERSION, contents, tokenizer.fingerprint, text_field, parse_special])
     cache = TokenCache(root / "tokens" / hashlib.sha256(identity.encode()).hexdigest()[:32])
     if not cache.is_whole():
@@ -122,17 +122,16 @@ def _batches(
 ) -> Iterator[list[_Item]]:
     batch: list[_Item] = []
     size = 0
-    for path in source.files:
-        for document in read_documents(path, text_field):
-            piece = None
-            for piece in cut_into_pieces(document, tokenizer, parse_special):
-                batch.append(piece)
-                size += len(piece.text)
-                if size >= CHUNK_CHARS:
-                    yield batch
-                    batch, size = [], 0
-            if piece is not None:
-                batch.append(None)
+    for document in source.documents(text_field):
+        piece = None
+        for piece in cut_into_pieces(document, tokenizer, parse_special):
+            batch.append(piece)
+            size += len(piece.text)
+            if size >= CHUNK_CHARS:
+                yield batch
+                batch, size = [], 0
+        if piece is not None:
+            batch.append(None)
     yield batch
 
 

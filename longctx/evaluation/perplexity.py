@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from longctx.checkpoints.runs import run_of
 from longctx.config.settings import Settings
-from longctx.data.readers import Document, read_documents
+from longctx.data.readers import Document
 from longctx.data.sources import find_sources
 from longctx.data.tokenizers import Tokenizer
 from longctx.data.tokenizers.streaming import cut_into_pieces
@@ -75,11 +75,11 @@ def evaluate(
 ) -> Perplexity:
     chosen = select(checkpoint, overrides)
     data = list(data) or [str(_validation_text(chosen.name))]
-    files = [file for source in find_sources(data, "valid") for file in source.files]
+    sources = find_sources(data, "valid")
     tokenizer, model = chosen.tokenizer(), build_on_ranks(chosen, device, parts=world_size, copies=devices)
     protocol = _settled(protocol, model)
     text = _Text(tokenizer, protocol)
-    documents = (document for file in files for document in read_documents(file, protocol.text_field))
+    documents = (document for source in sources for document in source.documents(protocol.text_field))
 
     # Ranks take windows in turn rather than documents, so that they can share a single book.
     began, windows = time.perf_counter(), islice(text.windows(documents), ranks.rank() % devices, None, devices)

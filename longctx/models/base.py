@@ -21,6 +21,9 @@ from longctx.models.layout import Layout
 from longctx.models.sampling import Sampler, Sampling
 from longctx.models.splits import FlashAttnFormat, Splits
 
+# A huge max_new_tokens means "until it stops", so past this the cache grows as needed.
+_MOST_TOKENS_RESERVED = 8192
+
 
 class LengthWarning(UserWarning):
     """A sequence is longer than any that the model was trained on."""
@@ -162,8 +165,7 @@ class LanguageModel(nn.Module, ABC):
         self._check_inputs(input_ids, attention_mask, document_ids)
         cache = self.new_cache() if cache is None else cache
         counts = _count_real(input_ids, attention_mask)
-        if min(counts) == 0:
-            raise ConfigError(f"Row {counts.index(0)} of the prompt is all padding. Give each row at least one token.")
+        width = max(*counts, 1)
         longest = max(cache.lengths_after(counts))
         if document_ids is None:  # refuse now, not halfway through
             reach = max(past + count for past, count in zip(cache.positions or [0] * len(counts), counts, strict=True))
@@ -172,12 +174,12 @@ class LanguageModel(nn.Module, ABC):
 
         inputs = [input_ids, attention_mask, document_ids]
         if attention_mask is not None:  # with the padding in front, every row ends in the last column
-            order = attention_mask.bool().argsort(dim=1, stable=True)[:, -max(counts) :]
+            order = attention_mask.bool().argsort(dim=1, stable=True)[:, -width:]
             inputs = [None if x is None else x.gather(1, order) for x in inputs]
-        for start, stop in pairwise([0, *self.prefill_cuts(max(counts)), max(counts)]):
+        for start, stop in pairwise([0, *self.prefill_cuts(width), width]):
             ids, mask, documents = (None if x is None else x[:, start:stop] for x in inputs)
             assert ids is not None
-            if stop < max(counts):
+            if stop < width:
                 layout = self._layout(ids, mask, documents, cache)
                 self.absorb(_real_ids(ids, layout), layout, cache.layers)
                 layout.advance(cache, documents)
@@ -203,9 +205,13 @@ class LanguageModel(nn.Module, ABC):
         if max_new_tokens == 0:
             return
         self._check_inputs(input_ids, attention_mask, None)
-        prompt = max(_count_real(input_ids, attention_mask))
+        counts = _count_real(input_ids, attention_mask)
+        if min(counts) == 0:
+            raise ConfigError(f"Row {counts.index(0)} of the prompt is all padding. Give each row at least one token.")
+        prompt = max(counts)
         self.check_length(prompt, max_new_tokens)
-        cache = self.new_cache(max(prompt + max_new_tokens - 1, 1))
+        cache = self.new_cache()
+        cache.reserve(prompt + min(max_new_tokens - 1, _MOST_TOKENS_RESERVED))
         choose = Sampler(sampling or Sampling(), input_ids.device)
         token = choose(self.prefill(input_ids, attention_mask, cache=cache, progress=progress))
         yield token

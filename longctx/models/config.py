@@ -53,6 +53,10 @@ class ModelConfig(Settings):
     def ways_to_extend(self) -> str:
         return "Train on longer samples (data.seq_len), with a larger model.rope_theta."
 
+    def after_training_at(self, length: int) -> dict[str, Any]:
+        """The changes that make the model count as trained for `length`, and leave its arithmetic alone."""
+        return {"max_position_embeddings": length} if length > (self.trained_length or length) else {}
+
     def dense_counterpart(self) -> dict[str, Any] | None:
         """The settings of the ordinary decoder to measure this model against. None if it is one."""
         return None

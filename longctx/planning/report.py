@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from longctx.checkpoints.runs import newest_run
+from longctx.checkpoints.runs import newest_run, run_of
 from longctx.config.compose import compose, recompose
 from longctx.config.overrides import Override, parse_overrides
 from longctx.display.units import parse_bytes
-from longctx.hardware import DTYPE_NAMES, pick_device, training_dtype
+from longctx.hardware import DTYPE_NAMES, DTYPES, pick_device, training_dtype
 from longctx.models.registry import skeleton
 from longctx.planning.memory import memory_of, smallest_layout
 from longctx.planning.sizes import planned_config
@@ -52,13 +52,14 @@ def plan(
     device_memory: str | None = None,
 ) -> Plan:
     parsed = parse_overrides(overrides)
-    if checkpoint is not None:
-        parsed.append(Override("checkpoint", checkpoint))
     chosen = {key: value for key, value in parsed if key in ("model", "experiment", "checkpoint")}
-    if not chosen and file is None and (run := newest_run()) is not None:
-        name, experiment = str(run.folder), recompose(run.experiment(), parsed)
+    run = run_of(Path(checkpoint)) if checkpoint else newest_run()
+    # A run's vocabulary is settled, so another tokenizer describes a new model.
+    if run and not chosen and file is None and all(override.section != "tokenizer" for override in parsed):
+        name, experiment = str(run.folder), recompose(run.experiment().replace(checkpoint=None), parsed)
     else:
-        name, experiment = ", ".join(map(str, chosen.values())) or str(file or "yoco_tiny"), compose(parsed, file)
+        name = checkpoint or ", ".join(map(str, chosen.values())) or str(file or "yoco_tiny")
+        experiment = compose([*parsed, *([Override("checkpoint", checkpoint)] if checkpoint else [])], file)
 
     config, data = planned_config(experiment), experiment.data
     model, context = skeleton(config), context or data.seq_len
@@ -67,7 +68,8 @@ def plan(
         if experiment.trainer.accelerator == "cuda"
         else pick_device(experiment.trainer.accelerator)
     )
-    dtype, costs = training_dtype(experiment.trainer.precision, device), model.costs(context)
+    dtype = DTYPES.get(config.compute_dtype) or training_dtype(experiment.trainer.precision, device)
+    costs = model.costs(context)
     per_token = costs.cache_per_token * dtype.itemsize
     fixed = costs.cache_in_windows * dtype.itemsize + costs.cache_in_states * 4
     mesh = experiment.mesh

@@ -40,5 +40,5 @@ def prepare(experiment: Experiment) -> Prepared:
 
 
 def initialize(experiment: Experiment, destination: Path, *, force: bool) -> Written:
-    check_writable(destination, force=force)
+    check_writable(destination, force=force, inputs=experiment.inputs)
     return save(starting_point(experiment), destination, force=force)

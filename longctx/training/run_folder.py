@@ -26,8 +26,6 @@ def choose_folder(experiment: Experiment, *, force: bool) -> Run:
         folders = (RUNS / (f"{stamp}-{n}" if n > 1 else stamp) for n in count(1))
         return Run(next(folder for folder in folders if not folder.exists()))
     run = Run(Path(experiment.run_dir).expanduser())
-    if experiment.checkpoint and Path(experiment.checkpoint).resolve().is_relative_to(run.folder.resolve()):
-        raise CheckpointError(f"{run.folder} holds the checkpoint that this run starts from. Name another run_dir.")
     if run.manifest.is_file():
         if not force:
             raise CheckpointError(
@@ -36,7 +34,7 @@ def choose_folder(experiment: Experiment, *, force: bool) -> Run:
             )
         with claim(run):
             pass
-    check_writable(run.folder, force=force)
+    check_writable(run.folder, force=force, inputs=experiment.inputs)
     return run
 
 

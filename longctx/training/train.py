@@ -120,7 +120,7 @@ def _first_rank_first(open_inputs: Callable[[], tuple[Checkpoint, Corpus]]) -> t
 
 def _open_inputs(experiment: Experiment) -> tuple[Checkpoint, Corpus]:
     start = starting_point(experiment)
-    start = start.with_settings({"max_position_embeddings": _length_after(start.config, experiment)})
+    start = start.with_settings(start.config.after_training_at(experiment.data.seq_len))
     return start, open_corpus(experiment.data, start.tokenizer(), parse_special=experiment.tokenizer.parse_special)
 
 
@@ -177,12 +177,6 @@ def _check_trainable(config: ModelConfig, experiment: Experiment) -> None:
                 f"model.{name}={getattr(config, name)} cannot train: small updates would round away. "
                 "Use trainer.precision=bf16, which keeps fp32 weights."
             )
-
-
-def _length_after(config: ModelConfig, experiment: Experiment) -> int | None:
-    """Training on longer samples raises the length that a model counts as trained for."""
-    seq_len = experiment.data.seq_len
-    return seq_len if seq_len > (config.trained_length or seq_len) else config.max_position_embeddings
 
 
 def _resolved(experiment: Experiment, config: ModelConfig, run: Run) -> Experiment:

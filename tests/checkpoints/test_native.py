@@ -80,6 +80,16 @@ def test_an_imported_yoco_starts_its_prompts_with_bos(cli):
     Path("source/params.json").write_text(json.dumps(VARIANTS["yoco"] | {"dim": 32, "vocab_size": 264}))
     assert cli("convert", "yoco-to-native", "source", "native", "--tokenizer", "bytes").status == 0
     assert longctx.load_tokenizer("native").encode_prompt("a") == [0, ord("a") + 4]
+    assert (
+        cli("generate", "--checkpoint", "source", "tokenizer.path=bytes", "--prompt", "a", "--json").json[
+            "prompt_tokens"
+        ]
+        == 2
+    )
+
+    Path("source/checkpoint.pth").rename("source/best.pth")
+    assert cli("convert", "yoco-to-native", "source/best.pth", "+model.rope_theta=5e5").status == 0
+    assert longctx.load("source-native").config.rope_theta == 5e5
 
 
 class Touch:

@@ -72,3 +72,13 @@ def test_a_bad_file_gets_its_line(text, message):
     Path("mine.yaml").write_text(text)
     with pytest.raises(ConfigError, match=message):
         composed(file=Path("mine.yaml"))
+
+
+def test_a_preset_on_the_command_line_wins_over_the_file():
+    Path("mine.yaml").write_text(yaml.safe_dump(composed("model=gpt2_tiny", "seed=3").to_dict()))
+    experiment = composed("optim=yoco", "model=llama_tiny", file=Path("mine.yaml"))
+    assert (experiment.optim.lr, experiment.model["family"], experiment.seed) == (1.5e-4, "llama", 3)
+
+
+def test_a_checkpoint_does_not_get_the_tiny_models_learning_rate():
+    assert (composed().optim.lr, composed("checkpoint=any").optim.lr) == (3e-3, 3e-4)

@@ -102,3 +102,22 @@ def test_a_step_has_the_same_samples_from_any_start_and_in_any_micro_batches():
         ]
 
     assert rows(0, 5) == rows(6, 2)
+
+
+def test_no_file_is_read_twice_or_trained_on_while_it_validates():
+    Path("books/test").mkdir(parents=True)
+    Path("books/a.txt").write_text("train")
+    Path("books/test/b.txt").write_text("test")
+    corpus = open_corpus(DataConfig(path=["books", "./books/a.txt"], val_path="books/test"), BYTES)
+    assert ([BYTES.decode(ids) for ids in corpus.train[0].documents()], list(corpus.validation_texts())) == (
+        ["train"],
+        ["test"],
+    )
+
+
+def test_a_shard_is_json_lines_under_any_name():
+    Path("mix/json").mkdir(parents=True)
+    Path("mix/json/train.json").write_text('[{"name": "web", "weight": 1, "source": ["part-00000"]}]')
+    Path("mix/part-00000").write_text('{"text": "a"}\n{"text"\n')
+    with pytest.raises(DataError, match="part-00000:2"):
+        open_corpus(DataConfig(path="mix"), BYTES)

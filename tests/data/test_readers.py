@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from longctx.data.readers import read_documents
+from longctx.data.sources import Source
 from longctx.errors import DataError
 
 TEXTS = ["café\n\n\n\nau lait", "世界\u2028"]
@@ -14,7 +14,7 @@ LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 
 def read(name, content, field=None):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return ["".join(document) for document in read_documents(Path(name), field)]
+    return ["".join(document) for document in Source(name, (Path(name),)).documents(field)]
 
 
 @pytest.mark.parametrize(

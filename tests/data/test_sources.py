@@ -32,7 +32,8 @@ def test_a_multi_source_directory():
     write("mix/json/web.json", ["shard/0.jsonl"])
     found = [(source.name, source.files, source.weight) for source in find_sources(["mix"])]
     assert found == [("web", (inside,), 3), ("code", (outside,), 0.5)]
-    assert find_sources(["mix"], "valid") == []
+    with pytest.raises(DataError, match=r"no json/valid\.json"):
+        find_sources(["mix"], "valid")
 
     inside.unlink()
     with pytest.raises(DataError, match=r"web\.json: source web lacks mix/shard/0\.jsonl"):

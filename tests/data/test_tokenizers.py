@@ -89,3 +89,23 @@ def test_mistakes_are_named(tmp_path):
         open_tokenizer("notes.txt")
     with pytest.raises(ConfigError, match=r"vocab_size=100 is below the \d+"):
         train_sentencepiece([prose(200)], 100)
+
+
+def test_streaming_after_a_prompt_that_ends_in_bytes(tokenizer, tmp_path):
+    for name, content in tokenizer.hf_files().items():
+        (tmp_path / name).write_bytes(content)
+    exported = open_tokenizer(str(tmp_path))
+    prompt, ids = exported.encode("good 🦇🦇\n"), exported.encode("good 🦇🦇\n🦇 ok")
+    assert "".join(decode_stream(exported, ids[len(prompt) :], prompt)) == "🦇 ok"
+
+
+def test_tokens_added_beside_a_sentencepiece_model(tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(train_sentencepiece([prose(900)], 320))
+    (tmp_path / "added_tokens.json").write_text('{"<|im_end|>": 320}')
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
+    tokenizer = open_tokenizer(str(tmp_path))
+    assert (tokenizer.eos_id, tokenizer.vocab_size, tokenizer.encode("<|im_end|>", parse_special=True)) == (
+        320,
+        321,
+        [320],
+    )

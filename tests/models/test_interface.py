@@ -155,3 +155,11 @@ def test_nothing_grows_with_length_squared_or_length_times_vocabulary(variant):
         model.token_losses(ids, ids).sum().backward()
         model.prefill(ids, mask)
     assert largest.nbytes < length * length // 2  # not even a mask of one byte an entry
+
+
+def test_a_piece_of_a_padded_prompt_may_be_all_padding_in_a_row(variant):
+    model, ids, mask = tiny_model(variant), random_ids(2, 40), torch.arange(40) >= torch.tensor([[37], [5]])
+    cache = model.new_cache()
+    for piece in (slice(0, 4), slice(4, 20), slice(20, 40)):
+        last = model.prefill(ids[:, piece], mask[:, piece], cache=cache)
+    assert_close(last, model(ids, mask)[:, -1])

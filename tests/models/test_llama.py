@@ -4,6 +4,7 @@ import torch
 from longctx.errors import ConfigError
 from longctx.models.base import LengthWarning
 from longctx.models.layout import Layout
+from longctx.models.llama.frequencies import rotary_frequencies
 from tests.helpers import random_ids, tiny_config, tiny_model
 
 
@@ -37,3 +38,16 @@ def test_dynamic_scaling_carries_nothing_to_the_next_sequence():
 def test_a_factor_without_a_method_is_refused():
     with pytest.raises(ConfigError, match="does nothing without a method"):
         tiny_config("llama", rope_factor=8)
+
+
+@pytest.mark.parametrize("method", ["linear", "dynamic", "yarn", "llama3"])
+def test_training_at_a_longer_length_leaves_the_frequencies_alone(method):
+    config = tiny_config("llama", max_position_embeddings=32, rope_method=method, rope_factor=2)
+    after = config.replace(**config.after_training_at(128))
+    torch.testing.assert_close(rotary_frequencies(after, 128), rotary_frequencies(config, 128))
+    assert after.trained_length == (64 if method == "dynamic" else 128)
+
+
+def test_llama_3_states_its_final_length():
+    rope = {"rope_method": "llama3", "rope_factor": 32, "rope_original_length": 8192}
+    assert tiny_config("llama", max_position_embeddings=131_072, **rope).trained_length == 131_072

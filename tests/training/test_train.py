@@ -181,3 +181,14 @@ def test_prepare_fills_the_cache_that_train_reads(cli, quick, monkeypatch):
 def test_learning_rates(settings, rates):
     config = OptimConfig(lr=1, warmup_steps=2, **settings)
     assert [learning_rate(config, step, max_steps=6) for step in range(8)] == pytest.approx(rates, abs=1e-4)
+
+
+def test_force_replaces_a_run_but_not_its_inputs_or_a_folder_of_runs(cli, quick, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for _ in range(2):
+        assert cli("train", *quick, "run_dir=runs/a", "--force").status == 0
+    Path("runs/a/text.txt").write_text("precious")
+    assert "would be lost" in cli("train", *quick, "data.path=runs/a/*.txt", "run_dir=runs/a", "--force").error
+    assert "would be lost" in cli("train", "checkpoint=~/runs/a", "data.seq_len=8", "run_dir=~/runs/a", "--force").error
+    assert "holds other folders" in cli("train", *quick, "run_dir=runs", "--force").error
+    assert Path("runs/a/text.txt").exists()

@@ -95,6 +95,13 @@ class Tokenizer(ABC):
         except ValueError as error:
             raise DataError(f"The tokenizer's {name} is not valid JSON ({error}). Mend or replace it.") from error
 
+    def _hf_added(self) -> dict[str, int]:
+        """Tokens added beside a vocabulary that, unlike a tokenizer.json, has no place for them."""
+        listed = {
+            entry["content"]: int(token) for token, entry in self.hf_settings.get("added_tokens_decoder", {}).items()
+        }
+        return dict(sorted((self._json("added_tokens.json") | listed).items(), key=lambda item: item[1]))
+
     def _hf_special(self, name: str) -> str | None:
         token = self.hf_settings.get(name)
         return token["content"] if isinstance(token, dict) else token

@@ -59,6 +59,8 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _from_vocab_and_merges(self) -> Any:
         """GPT-2's byte-level BPE in its older files, which are all that OPT has."""
+        if "Qwen" in str(self.hf_settings.get("tokenizer_class")):
+            raise ValueError("Qwen's splitting rules are only in its tokenizer.json, which is missing")
         lines = self.files["merges.txt"].decode().splitlines()
         merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(self._json("vocab.json"), merges))
@@ -67,4 +69,7 @@ class HuggingFaceTokenizer(Tokenizer):
         backend.decoder = tokenizers.decoders.ByteLevel()
         named = [self._hf_special(f"{name}_token") or _END_OF_TEXT for name in ("bos", "eos", "pad", "unk")]
         backend.add_special_tokens([token for token in named if backend.token_to_id(token) is not None])
+        backend.add_special_tokens(list(added := self._hf_added()))
+        if any(backend.token_to_id(name) != token for name, token in added.items()):
+            raise ValueError("the ids of the added tokens do not follow on from the vocabulary")
         return backend

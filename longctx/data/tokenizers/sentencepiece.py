@@ -26,9 +26,13 @@ class SentencePieceTokenizer(Tokenizer):
             raise DataError(
                 "The tokenizer is not a SentencePiece model, tiktoken ranks or a tokenizer.json."
             ) from error
-        self.vocab_size = self._model.vocab_size()
+        self._pieces = self._model.vocab_size()
+        self._added = {token: name for name, token in self._hf_added().items() if token >= self._pieces}
+        self.vocab_size = max(self._added, default=self._pieces - 1) + 1
         own_ids = self._model.bos_id(), self._model.eos_id(), self._model.pad_id()
-        self.bos_id, self.eos_id, self.pad_id = (token if token >= 0 else None for token in own_ids)
+        self.bos_id, self.eos_id, self.pad_id = (
+            self._special_id(name, own) for name, own in zip(("bos", "eos", "pad"), own_ids, strict=True)
+        )
         from_hf = self.hf_settings.get("add_bos_token", bool(self.hf_settings))  # Llama's class adds it by default
         self.starts_with_bos = bool(options.get("starts_with_bos") or from_hf)
 
@@ -40,17 +44,21 @@ class SentencePieceTokenizer(Tokenizer):
         return [token for ids in encoded for token in ids]
 
     def _decode(self, ids: list[int]) -> str:
-        return self._model.decode([token for token in ids if 0 <= token < self.vocab_size])
+        return self._model.decode([token for token in ids if 0 <= token < self._pieces])
 
     def spelling(self, token: int) -> str:
-        return self._model.id_to_piece(token)
+        return self._added.get(token) or self._model.id_to_piece(token)
 
     def hf_files(self) -> dict[str, bytes]:
         return self.files if self.hf_settings else sentencepiece_as_hf(self, self._model)
 
     @cached_property
     def _controls(self) -> dict[str, int]:
-        return {self.spelling(token): token for token in range(self.vocab_size) if self._model.is_control(token)}
+        tokens = [*(token for token in range(self._pieces) if self._model.is_control(token)), *self._added]
+        return {self.spelling(token): token for token in tokens}
+
+    def _special_id(self, name: str, own: int) -> int | None:
+        return self._controls.get(self._hf_special(f"{name}_token") or "", own if own >= 0 else None)
 
 
 def train_sentencepiece(texts: Sequence[str], vocab_size: int) -> bytes:

@@ -58,7 +58,9 @@ def _token_edge(text: str, near: int, tokenizer: Tokenizer, parse_special: bool)
 
 def decode_stream(tokenizer: Tokenizer, tokens: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
     """Yield the text that `tokens` add to `prompt`, as soon as each character is whole."""
-    context = list(prompt[-_CONTEXT_TOKENS:])
+    # One of four neighbouring tokens starts a character, and the context must not start inside one.
+    tails = [list(prompt[-count:]) for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4)]
+    context = next((tail for tail in tails if not tokenizer.decode(tail).startswith("\ufffd")), tails[0])
     pending: list[int] = []
 
     def added() -> str:

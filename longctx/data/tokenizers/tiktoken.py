@@ -96,7 +96,12 @@ class TiktokenTokenizer(Tokenizer):
 
     def _encode(self, text: str, parse_special: bool) -> list[int]:
         allowed = {*self._markers, *(self._specials if parse_special else ())}
-        return self._encoding.encode(text, allowed_special=allowed, disallowed_special=())
+        try:
+            return self._encoding.encode(text, allowed_special=allowed, disallowed_special=())
+        except ValueError as error:  # its regex gives up on a run of about a million like characters
+            raise DataError(
+                f"tiktoken cannot split the text that starts {text[:60]!r}: {error}. Shorten its longest run."
+            ) from error
 
     def _decode(self, ids: list[int]) -> str:
         return self._encoding.decode([token for token in ids if token in self._text_ids])

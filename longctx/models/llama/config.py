@@ -1,6 +1,7 @@
 """The settings of Llama, Mistral and Qwen2."""
 
-from typing import Annotated, Literal, Self
+import math
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -55,7 +56,19 @@ class LlamaConfig(ModelConfig):
     def trained_length(self) -> int | None:
         if self.max_position_embeddings is None or self.rope_method in (None, "none"):
             return self.max_position_embeddings
+        if self.rope_method == "llama3" and self.unscaled_length < self.max_position_embeddings:
+            return self.max_position_embeddings  # Llama 3 states its final length, which is not this product
         return max(self.max_position_embeddings, int(self.unscaled_length * self.rope_factor))
+
+    def after_training_at(self, length: int) -> dict[str, Any]:
+        changes = super().after_training_at(length)
+        if not changes or self.rope_method == "dynamic":  # its frequencies start from max_position_embeddings
+            return {}
+        if self.rope_method == "linear":
+            return {"max_position_embeddings": math.ceil(length / self.rope_factor)}
+        return changes | (
+            {"rope_original_length": self.unscaled_length} if self.rope_method in ("yarn", "llama3") else {}
+        )
 
     @property
     def depends_on_call_length(self) -> bool:

@@ -34,6 +34,15 @@ class YocoConfig(ModelConfig):
         heads = {"n_heads": self.n_attn_heads, "n_kv_heads": self.n_attn_kv_heads}
         return {"family": "llama", **heads, **{name: getattr(self, name) for name in shared}}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _no_rope_scaling(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if {"rope_method", "rope_factor"} & set(values):
+            raise ValueError(
+                "RoPE scaling is for Llama-style models. Extend a YOCO by training with a larger model.rope_theta."
+            )
+        return values
+
     @model_validator(mode="after")
     def _sizes_divide(self) -> Self:
         if self.n_layers % 2:
