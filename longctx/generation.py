@@ -51,7 +51,7 @@ def generate(
     chosen = select(checkpoint, overrides)
     tokenizer = chosen.tokenizer()
     prompt, model = _encode(tokenizer, request), build_on_ranks(chosen, device, parts=request.world_size)
-    sampling = request.sampling
+    prompt, sampling = ranks.from_all(prompt)[0], request.sampling  # a pipe reaches the first rank only
     if sampling.seed is None:  # every rank has to draw the same tokens
         sampling = sampling.replace(seed=ranks.on_first_rank(lambda: secrets.randbits(63)))
     stop_ids = {*request.stop_ids, *((*model.config.eos_token_ids, tokenizer.eos_id) if request.stop_at_eos else ())}

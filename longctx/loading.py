@@ -61,11 +61,12 @@ def build_on_ranks(checkpoint: Checkpoint, device: str, *, parts: int = 1, copie
     if parts * copies > 1 and is_first_rank():  # CPU ranks share one memory
         _check_fits(checkpoint, first, copies if first.type == "cpu" else 1 / parts)
     own = ranks.launch(device, parts * copies)
+    ranks.check_same_model(checkpoint.name)
     if parts == 1:
-        return build(checkpoint, own)
+        return ranks.on_every_rank(lambda: build(checkpoint, own))
     from longctx.sharding.parallelize import for_inference  # DTensor and FSDP are slow to import
 
-    return for_inference(checkpoint, own)
+    return ranks.on_every_rank(lambda: for_inference(checkpoint, own))
 
 
 def _check_fits(checkpoint: Checkpoint, device: torch.device, share: float = 1) -> None:

@@ -35,6 +35,15 @@ def cross_entropy_sum(hidden: Tensor, weight: Tensor, targets: Tensor, backend: 
     return _LossSum.apply(hidden, weight, targets[scored])
 
 
+def log_sum_exp(hidden: Tensor, weight: Tensor, backend: Backend = "auto") -> Tensor:
+    """The log of the softmax's denominator, [N]. A vocabulary split over ranks combines these."""
+    if use_reference(backend, hidden):
+        logits = F.linear(hidden, weight.to(hidden.dtype))
+        return logits.to(accumulator_dtype(logits)).logsumexp(-1)
+    dtype = matmul_dtype(hidden)
+    return _TokenLosses.apply(hidden.to(dtype), weight.to(dtype), None)
+
+
 def _scored_rows(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     scored, dtype = targets != IGNORE, matmul_dtype(hidden)
     return (hidden if scored.all() else hidden[scored]).to(dtype), weight.to(dtype), scored
@@ -42,7 +51,7 @@ def _scored_rows(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tenso
 
 class _TokenLosses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor | None) -> Tensor:
         ctx.save_for_backward(hidden, weight, targets)
         return _sweep(hidden, weight, targets, (False, False))[0]
 
@@ -68,19 +77,24 @@ class _LossSum(torch.autograd.Function):
 
 
 def _sweep(
-    hidden: Tensor, weight: Tensor, targets: Tensor, wanted: tuple[bool, bool], row_weights: Tensor | None = None
+    hidden: Tensor, weight: Tensor, targets: Tensor | None, wanted: tuple[bool, bool], row_weights: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Return the losses, and whichever are `wanted` of their weighted sum's gradients for `hidden` and `weight`."""
+    """Return the losses, and whichever are `wanted` of their weighted sum's gradients for `hidden` and `weight`.
+
+    A loss is the log-sum-exp of a row's logits, less its target's logit if there are targets.
+    """
     wide = accumulator_dtype(hidden)
     losses = hidden.new_empty(len(hidden), dtype=wide)
     grad_hidden = torch.empty_like(hidden) if wanted[0] else None
     grad_weight = torch.zeros_like(weight, dtype=wide) if wanted[1] else None
-    for rows, log_probs in _log_probabilities(hidden, weight):
-        picked = targets[rows, None]
-        losses[rows] = -log_probs.gather(1, picked).squeeze(1)
+    for rows, log_probs, log_sums in _log_probabilities(hidden, weight):
+        picked = None if targets is None else targets[rows, None]
+        losses[rows] = log_sums if picked is None else -log_probs.gather(1, picked).squeeze(1)
         if not any(wanted):
             continue
-        grad_logits = log_probs.exp_().scatter_add_(1, picked, log_probs.new_full(picked.shape, -1))
+        grad_logits = log_probs.exp_()
+        if picked is not None:
+            grad_logits.scatter_add_(1, picked, log_probs.new_full(picked.shape, -1))
         if row_weights is not None:
             grad_logits *= row_weights[rows, None]
         grad_logits = grad_logits.to(hidden.dtype)
@@ -93,11 +107,13 @@ def _sweep(
     return losses, grad_hidden, grad_weight
 
 
-def _log_probabilities(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Yield block after block, in one reused buffer."""
+def _log_probabilities(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield block after block, in one reused buffer, each with its rows' log-sum-exp."""
     block = logit_rows(len(weight), hidden.device)
     buffer = hidden.new_empty(min(block, len(hidden)), len(weight))
     for start in range(0, len(hidden), block):
         rows = slice(start, start + block)
         logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden) - start]).to(accumulator_dtype(hidden))
-        yield rows, torch.log_softmax(logits, -1, out=logits)
+        first = logits[:, 0].clone()
+        torch.log_softmax(logits, -1, out=logits)
+        yield rows, logits, first - logits[:, 0]

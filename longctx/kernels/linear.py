@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, decoding_kernels, use_reference
+from longctx.kernels.backend import Backend, decoding_kernels, matmul_dtype, use_reference
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: Backend = "auto") -> Tensor:
@@ -11,4 +11,5 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: Backe
     cpu = None if use_reference(backend, x) else decoding_kernels(x)
     if cpu and (out := cpu.linear(x, weight, bias)) is not None:
         return out
-    return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    dtype = matmul_dtype(x)  # under autocast, a weight that is narrow already is not copied
+    return F.linear(x, weight.to(dtype), None if bias is None else bias.to(dtype))

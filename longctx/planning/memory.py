@@ -23,9 +23,9 @@ from longctx.planning.work import (
 from longctx.sharding.cuts import tensor_sizes
 
 # Python, PyTorch and Lightning in a training process; on a GPU, CUDA's context and workspaces.
-_RUNTIME_BYTES = 560 * 2**20
+_RUNTIME_BYTES = 480 * 2**20
 # Freed activations that the allocator cannot hand out again at once, as a share of those that are live.
-_FRAGMENTATION = 0.25
+_FRAGMENTATION = 0.4
 _RANKS_ON_A_NODE = 8
 _MOST_RANKS = 1024
 
@@ -73,7 +73,7 @@ def memory_of(experiment: Experiment, device: torch.device) -> dict[str, int]:
 
 
 def smallest_layout(experiment: Experiment, size: int, device: torch.device) -> str:
-    """Overrides for the fewest devices of `size` bytes, one sequence at a time. FSDP comes first."""
+    """Overrides for the least power of two of devices of `size` bytes, one sequence at a time. FSDP comes first."""
     model, data = skeleton(planned_config(experiment)), experiment.data
     dtype, tensors = training_dtype(experiment.trainer.precision, device), tensor_sizes(model)
     powers = [2**n for n in range(_MOST_RANKS.bit_length())]

@@ -1,6 +1,5 @@
 """The three layouts of a shard folder: what each rank's file holds, and under which names."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,7 +12,7 @@ from longctx.errors import ConfigError, suggest
 from longctx.models.base import LanguageModel
 from longctx.models.keys import KeyTable
 from longctx.models.splits import Along
-from longctx.sharding.cuts import Cut, check_divides, flat_cuts, module_splits, tensor_cuts
+from longctx.sharding.cuts import Cut, check_divides, flat_cuts, module_splits, tensor_cuts, tensor_sizes
 
 LAYOUTS = ("tensor", "flat", "flash-attn")
 _FLASH_VOCABULARY_MULTIPLE = 8
@@ -48,8 +47,8 @@ class ShardLayout:
 
     def merge(self, parts: list[Weights], rest: Weights) -> Weights:
         def read(name: str) -> Tensor:
-            read_part: Callable[[int], Tensor] = lambda rank: parts[rank][name].read()  # noqa: E731
-            whole = self.cuts[name].join(read_part, self._cut_shape(name), parts[0][name].dtype)
+            shape, dtype = self._cut_shape(name), parts[0][name].dtype
+            whole = self.cuts[name].join(lambda rank: parts[rank][name].read(), shape, dtype)
             return torch.cat([rest[name].read(), whole]) if name in self.left_over else whole
 
         named = self.model.named_parameters()
@@ -74,21 +73,23 @@ def shard_layout(name: str, model: LanguageModel, ranks: int) -> ShardLayout:
         raise ConfigError(f"Unknown layout {name}. {suggest(name, LAYOUTS)}")
     if name == "flat":
         return ShardLayout(model, ranks, flat_cuts(model, ranks))
+    if name == "flash-attn":
+        return _flash_attn(model, ranks)
     check_divides(model, ranks, "--layout flat takes any size.")
-    return ShardLayout(model, ranks, tensor_cuts(model, ranks)) if name == "tensor" else _flash_attn(model, ranks)
+    return ShardLayout(model, ranks, tensor_cuts(model, ranks))
 
 
 def _flash_attn(model: LanguageModel, ranks: int) -> ShardLayout:
     form, config = model.flash_attn_format(), model.config
     if form is None:
         raise ConfigError(f"--layout flash-attn holds GPT-2 and OPT, not {config.family}. Use --layout tensor or flat.")
-    if ranks > 1 and not form.splittable:
-        raise ConfigError("flash-attn cannot split a model with an embed_dim. Use --world-size 1, or --layout tensor.")
     vocabulary = config.vocab + -config.vocab % _FLASH_VOCABULARY_MULTIPLE
-    if vocabulary % ranks:
+    sizes = [size for size in tensor_sizes(model) if vocabulary % size == 0] if form.splittable else [1]
+    if ranks not in sizes:
         raise ConfigError(
-            f"flash-attn's vocabulary of {vocabulary:,} cannot be split among {ranks} ranks. "
-            "Use a size that divides it, or --layout tensor."
+            f"flash-attn cannot split this model among {ranks} ranks: its heads, neurons and padded vocabulary of "
+            f"{vocabulary:,} must divide, and it may have no embed_dim. Sizes that work: {', '.join(map(str, sizes))}. "
+            "--layout flat takes any size."
         )
     cuts = tensor_cuts(model, ranks) | {form.positions: Cut.blocks(1, config.dim, ranks)}
     for module, split in module_splits(model).items():

@@ -29,7 +29,8 @@ class Meshes(NamedTuple):
 
 
 def for_training(checkpoint: Checkpoint, meshes: Meshes, device: torch.device, dtype: torch.dtype) -> LanguageModel:
-    model = skeleton(checkpoint.config)
+    # FSDP gathers the weights in `dtype`. The residual stream stays fp32 all the same, as on one device.
+    model = skeleton(checkpoint.config.replace(compute_dtype="fp32"))
     if meshes.tensor.size() > 1:
         split_modules(model, meshes.tensor)
         distribute_parameters(model, meshes.tensor)

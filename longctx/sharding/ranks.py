@@ -2,37 +2,65 @@
 
 import logging
 import os
+import threading
+import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from longctx.errors import ConfigError, LongctxError
+from longctx.errors import CheckpointError, ConfigError, LongctxError
 from longctx.hardware import pick_device
 
 _Value = TypeVar("_Value")
 
 
 def launch(device: str, devices: int, nodes: int = 1) -> torch.device:
-    """Join the job that torchrun or SLURM started or else start it, by running this command once more for each rank."""
-    first, world = pick_device(device), devices * nodes
-    started = int(os.environ.get("WORLD_SIZE") or (os.environ.get("SLURM_STEP_NUM_TASKS") if world > 1 else 0) or world)
-    if started != world:
+    """Join the job that torchrun or SLURM started, or else start it by running this command again for each rank."""
+    first, world, started = pick_device(device), devices * nodes, _started_by_cluster()
+    if world == 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
+        return first
+    if started not in (None, world):
         raise ConfigError(
             f"{started} processes were started, but the command asks for {devices} on each of {nodes} nodes. "
             "Make the two agree: trainer.devices and trainer.num_nodes, or --world-size or --devices."
         )
-    if world == 1:
-        return first
+    if started is None and nodes > 1 and "NODE_RANK" not in os.environ:
+        raise ConfigError(f"trainer.num_nodes={nodes}, but nothing starts the other nodes. Use torchrun or srun.")
     pick_device(f"{first.type}:{devices - 1}")
-    if not dist.is_initialized():
+    if world > 1 and not dist.is_initialized():
         from lightning.fabric import Fabric
 
         for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
-        Fabric(accelerator=first.type, devices=devices, num_nodes=nodes, strategy="ddp").launch()
+        if started is None and os.environ.get("LOCAL_RANK", "0") != "0":
+            threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
+        plugins = cluster_plugins(world)
+        Fabric(accelerator=first.type, devices=devices, num_nodes=nodes, strategy="ddp", plugins=plugins).launch()
+    assert world_size() == world
     return torch.device("cuda", torch.cuda.current_device()) if first.type == "cuda" else first
+
+
+def cluster_plugins(world: int) -> list[Any]:
+    """Left to itself, Lightning takes any SLURM job for one whose ranks srun has started."""
+    from lightning.fabric.plugins.environments import LightningEnvironment
+
+    return [] if world > 1 and _started_by_cluster() else [LightningEnvironment()]
+
+
+def _started_by_cluster() -> int | None:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return int(os.environ["WORLD_SIZE"])
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
+    return tasks if tasks > 1 else None
+
+
+def _exit_with(parent: int) -> None:
+    """The first rank watches the ones that it started. Without this, nothing would end them if it were killed."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
 
 
 def rank() -> int:
@@ -58,18 +86,31 @@ def total(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def on_first_rank(work: Callable[[], _Value]) -> _Value:
-    """Do `work` once, while the others wait, and give all of them its result."""
+def on_every_rank(work: Callable[[], _Value]) -> _Value:
+    """Do `work` everywhere. If one rank meets a user's mistake, all of them stop, and the first reports it."""
     if world_size() == 1:
         return work()
-    outcome: list[Any] = [None]
-    if rank() == 0:
-        try:
-            outcome = [work()]
-        except LongctxError as error:
-            outcome = [error]
-    dist.broadcast_object_list(outcome)
-    if isinstance(outcome[0], LongctxError):
-        # The first rank reports it. A failing status from another would have the launcher kill that one first.
-        raise outcome[0] if rank() == 0 else SystemExit(0)
-    return outcome[0]
+    mistake = None
+    try:
+        result = work()
+    except (LongctxError, OSError) as error:
+        mistake = error
+    if first := next(filter(None, from_all(mistake)), None):
+        # A failing status from another rank would have the launcher kill the first before it has spoken.
+        raise first if rank() == 0 else SystemExit(0)
+    return result
+
+
+def on_first_rank(work: Callable[[], _Value]) -> _Value:
+    """Do `work` once, while the others wait, and give all of them its result."""
+    return cast(_Value, from_all(on_every_rank(lambda: work() if rank() == 0 else None))[0])
+
+
+def check_same_model(name: str) -> None:
+    """Each rank looks for a run's newest checkpoint by itself, and a run that is training may save one meanwhile."""
+    if len(names := set(from_all(name))) > 1:
+
+        def refuse() -> None:
+            raise CheckpointError(f"The ranks opened {' and '.join(sorted(names))}. Name one of them, not its run.")
+
+        on_first_rank(refuse)

@@ -61,10 +61,9 @@ class RowsOfHead(_Part, Head):
         """Two numbers a token pass between ranks: the log of each part's sum, and the target's logit."""
         hidden, weight, scored = share(hidden, self.mesh), local(self.weight), targets != kernels.IGNORE
         own, rows = _owned(targets, self.rows)
-        # Against any row at all, the local loss plus that row's logit is the log of the local sum.
-        losses = kernels.token_cross_entropy(hidden, weight, rows.where(scored, kernels.IGNORE), self.backend)
-        logits = (hidden.to(losses.dtype) * F.embedding(rows, weight)).sum(-1)
-        log_sums, target_logits = stack_for_all(torch.stack([losses + logits, logits * own]), self.mesh).unbind(1)
+        log_sum = kernels.log_sum_exp(hidden, weight, self.backend)
+        logits = (hidden.to(log_sum.dtype) * F.embedding(rows, weight)).sum(-1) * own
+        log_sums, target_logits = stack_for_all(torch.stack([log_sum, logits]), self.mesh).unbind(1)
         return (log_sums.logsumexp(0) - target_logits.sum(0)) * scored
 
 

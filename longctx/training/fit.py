@@ -6,7 +6,6 @@ import warnings
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch.utils.data import DataLoader
 
@@ -53,7 +52,7 @@ def fit(
             num_nodes=experiment.trainer.num_nodes,
             strategy=new_strategy(mesh),
             use_distributed_sampler=False,
-            plugins=[LightningEnvironment()] if mesh.ranks == 1 else None,  # alone even in a SLURM job of many tasks
+            plugins=ranks.cluster_plugins(mesh.ranks),
             precision="bf16-mixed" if dtype == "bf16" else "32-true",
             max_epochs=1,
             limit_val_batches=len(validation),

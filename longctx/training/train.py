@@ -115,7 +115,9 @@ def _first_rank_first(open_inputs: Callable[[], tuple[Checkpoint, Corpus]]) -> t
     """The first rank fills the caches and meets any mistake. The others then only have to open them."""
     opened: list[tuple[Checkpoint, Corpus]] = []
     on_first_rank(lambda: opened.append(open_inputs()))
-    return opened[0] if opened else open_inputs()
+    start, corpus = ranks.on_every_rank(lambda: opened[0] if opened else open_inputs())
+    ranks.check_same_model(start.name)
+    return start, corpus
 
 
 def _open_inputs(experiment: Experiment) -> tuple[Checkpoint, Corpus]:
@@ -169,6 +171,11 @@ def _check_trainable(config: ModelConfig, experiment: Experiment) -> None:
             f"data.seq_len={seq_len} exceeds the model's table of {limit} positions. Use at most {limit}."
         )
     check_divides(skeleton(config), experiment.mesh.tensor, "Use one as strategy.tensor_parallel, or strategy=fsdp.")
+    if limit is not None and seq_len + -seq_len % (slices := experiment.mesh.context) > limit:
+        raise ConfigError(
+            f"data.seq_len={seq_len} does not split over {slices} ranks within the model's {limit} positions. "
+            f"Try {seq_len - seq_len % slices}."
+        )
     if experiment.mesh.context > 1 and config.depends_on_call_length:
         raise ConfigError("Dynamic RoPE would differ between the slices of a sequence. Use another model.rope_method.")
     for name in ("dtype", "compute_dtype"):

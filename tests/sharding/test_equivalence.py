@@ -140,6 +140,8 @@ def test_a_run_passes_from_one_process_through_tp_fsdp_and_both_and_back(results
 def test_mixed_precision(results, strategy):
     mixed, exact = (curve(results[0] / name, "train_loss") for name in (f"bf16-{strategy}", "yoco"))
     assert exact != mixed == pytest.approx(exact, abs=0.02)
+    mixed, exact = (curve(results[0] / name, "grad_norm") for name in (f"bf16-{strategy}", "yoco"))
+    assert mixed == pytest.approx(exact, rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,22 @@ def test_a_killed_rank_ends_the_job_with_an_error(quick):
     assert job.returncode != 0
 
 
+def test_a_slurm_job_of_one_task_starts_its_own_ranks_and_one_ranks_mistake_is_reported_once(cli, monkeypatch):
+    assert cli("init", "--out", "model", "tokenizer=bytes", "model.dim=32").status == 0
+    assert cli("shard", "--world-size", 2, "--checkpoint", "model").status == 0
+    shard = Path("shards-2/rank1.safetensors")
+    shard.write_bytes(shard.read_bytes()[:-4] + bytes(4))
+    for name, value in {"NTASKS": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0", "JOB_NAME": "job"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    command = [*LONGCTX, "generate", "--checkpoint", "shards-2", "--prompt", "a", "--world-size", "2"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr.count("rank1.safetensors is damaged"), "Traceback" in done.stderr) == (
+        2,
+        1,
+        False,
+    )
+
+
 def test_two_nodes_train_one_run(cli, quick):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -83,6 +99,8 @@ def test_two_nodes_train_one_run(cli, quick):
             "4 heads and 4 key/value heads cannot be split among 3 ranks. Sizes that work: 1, 2, 4",
         ),
         ("strategy=ddp trainer.devices=3", "does not split over 3 data-parallel ranks. Try 9"),
+        ("strategy=cp model=gpt2_tiny data.seq_len=127", "data.seq_len=127 does not split over 2 ranks"),
+        ("strategy=fsdp trainer.num_nodes=2", "Use torchrun or srun"),
         ("strategy=fsdp_tp trainer.devices=3", "a multiple of 2"),
         ("strategy=ddp strategy.context_parallel=2", "Choose tp, fsdp_tp or cp"),
     ],

@@ -3,15 +3,19 @@
 The loops trust their sizes, so each function checks them, and returns None for a case that the loops do not cover.
 """
 
+import logging
 import threading
 from collections.abc import Sequence
 
 import numba
 import numpy as np
 import torch
+from numba.core import event
 from torch import Tensor
 
 from longctx.kernels.cpu import loops
+
+log = logging.getLogger(__name__)
 
 Weights = Sequence[tuple[Tensor, Tensor | None]]  # a weight and a bias for each projection
 
@@ -20,6 +24,22 @@ _STORAGE = {torch.float32: loops.IN_FP32, torch.bfloat16: loops.IN_BF16, torch.f
 # With OpenMP, Numba shares PyTorch's threads. A second pool would fight them for the cores, and halve the speed.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 _told = threading.local()
+
+
+class _FirstCompilation(event.Listener):
+    """Explains the wait. Loading a kernel from the disk cache raises no such event."""
+
+    announced = False
+
+    def on_start(self, _: object) -> None:
+        if not self.announced:
+            self.announced = True
+            log.info("Compiling the CPU decoding kernels. This happens once.")
+
+    def on_end(self, _: object) -> None: ...
+
+
+event.register("numba:compile", _FirstCompilation())
 
 
 def _threads() -> int:
