@@ -3,6 +3,9 @@ from pathlib import Path
 
 import torch
 
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.weights import LazyTensor
+from longctx.conversion import save
 from longctx.loading import build, untrained
 from longctx.models.registry import parse_model_config
 
@@ -40,6 +43,11 @@ def tiny_config(variant, **settings):
 def tiny_model(variant, **settings):
     """Weights are shaken up, because a fresh model's attention is so flat that it would hide a wrong mask."""
     return shaken(build(untrained(tiny_config(variant, **settings), seed=0), torch.device("cpu")))
+
+
+def saved(model, folder, tokenizer=None):
+    weights = {name: LazyTensor.of(parameter) for name, parameter in model.named_parameters()}
+    return save(Checkpoint("a test model", model.config, weights, lambda: tokenizer), Path(folder), force=False).path
 
 
 def shaken(model):

@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from longctx.checkpoints.weights import LazyTensor, Weights, check_weights
+from longctx.checkpoints.weights import Weights, check_weights
 from longctx.config.overrides import apply_overrides, only_in, parse_overrides
 from longctx.data.tokenizers import Tokenizer, open_tokenizer
 from longctx.errors import CheckpointError, ConfigError
 from longctx.hardware import DTYPES
-from longctx.models.base import LanguageModel
 from longctx.models.config import ModelConfig
 from longctx.models.registry import parse_model_config, skeleton
 from longctx.models.vocabulary import fit_to_tokenizer
@@ -31,11 +30,6 @@ class Checkpoint:
 
     def __post_init__(self) -> None:
         check_weights(self.weights, parameter_shapes(self.config, len(self.weights)), self.name)
-
-    @classmethod
-    def of(cls, model: LanguageModel, tokenizer: Tokenizer | None, generation: Mapping[str, Any] | None = None) -> Self:
-        weights = {name: LazyTensor.of(parameter) for name, parameter in model.named_parameters()}
-        return cls("the model", model.config, weights, lambda: tokenizer, generation or {})
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = self.open_tokenizer()

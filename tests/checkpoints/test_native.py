@@ -6,23 +6,21 @@ import pytest
 import torch
 
 import longctx
-from longctx.checkpoints.checkpoint import Checkpoint
-from longctx.conversion import save
 from longctx.errors import CheckpointError, ConfigError, ResourceError
-from tests.helpers import REFERENCE, VARIANTS, random_ids, tiny_model
+from tests.helpers import REFERENCE, VARIANTS, random_ids, saved, tiny_model
 
 ORIGINAL = REFERENCE / "yoco" / "retention_gqa"
 
 
 @pytest.fixture
 def folder():
-    return save(Checkpoint.of(tiny_model("yoco"), None), Path("model"), force=False).path
+    return saved(tiny_model("yoco"), "model")
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_saved_model_comes_back_and_leaves_how_it_ran_behind(variant):
     model, ids = tiny_model(variant, activation_checkpointing=True), random_ids(1, 20)
-    save(Checkpoint.of(model, None), Path("model"), force=False)
+    saved(model, "model")
     loaded = longctx.load("model")
     shutil.rmtree("model")
     assert loaded(ids).equal(model(ids))

@@ -7,11 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longctx.checkpoints.checkpoint import Checkpoint
-from longctx.conversion import save
 from longctx.data.tokenizers import open_tokenizer
 from longctx.evaluation.windows import slide
-from tests.helpers import prose, tiny_model
+from tests.helpers import prose, saved, tiny_model
 
 BYTES = open_tokenizer("bytes")
 
@@ -19,7 +17,7 @@ BYTES = open_tokenizer("bytes")
 @pytest.fixture
 def model():
     model = tiny_model("yoco", vocab_size=264)
-    save(Checkpoint.of(model, BYTES), Path("model"), force=False)
+    saved(model, "model", BYTES)
     return model
 
 

@@ -9,8 +9,7 @@ from safetensors.torch import load_file
 
 import longctx
 from longctx import conversion
-from longctx.checkpoints.checkpoint import Checkpoint
-from tests.helpers import REFERENCE, VARIANTS, tiny_model
+from tests.helpers import REFERENCE, VARIANTS, saved, tiny_model
 
 
 def assert_identical(a, b):
@@ -29,7 +28,7 @@ def test_split_then_merge_is_bit_exact(variant, ranks, vocab_size, kv_heads, dty
     form = model.flash_attn_format()
     with TemporaryDirectory() as name:
         source, shards, merged = (Path(name) / part for part in ("source", "shards", "merged"))
-        conversion.save(Checkpoint.of(model, None), source, force=False)
+        saved(model, source)
         for layout in ["tensor", "flat", *(["flash-attn"] if form and (form.splittable or ranks == 1) else [])]:
             conversion.shard(str(source), shards, [], ranks, layout, force=True)
             conversion.merge(shards, merged, force=True)
