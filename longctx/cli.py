@@ -49,9 +49,7 @@ Model = Annotated[
     ),
 ]
 ConfigFile = Annotated[Path | None, Option("--config", help="A YAML file of settings. Overrides win over it.")]
-Destination = Annotated[
-    str | None, Argument(metavar="[DEST]", help="The folder to write. Default: named after SOURCE.")
-]
+Destination = Annotated[str | None, Argument(metavar="DEST", help="The folder to write. Default: named after SOURCE.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Force = Annotated[bool, Option("--force", help="Replace what is there.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
