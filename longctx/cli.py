@@ -374,6 +374,15 @@ def _destination(dest: str | None, overrides: list[str] | None) -> tuple[Path | 
 
 
 def main() -> None:
+    try:
+        _run()
+    except SystemExit as stop:
+        if ranks := sys.modules.get("longctx.sharding.ranks"):  # importing it here would import torch
+            ranks.leave(stop.code or 0)
+        raise
+
+
+def _run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
         sys.stdout.reconfigure(errors="replace")
     try:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -40,6 +41,14 @@ def launch(device: str, devices: int, nodes: int = 1) -> torch.device:
         Fabric(accelerator=first.type, devices=devices, num_nodes=nodes, strategy="ddp", plugins=plugins).launch()
     assert world_size() == world
     return torch.device("cuda", torch.cuda.current_device()) if first.type == "cuda" else first
+
+
+def leave(status: int) -> None:
+    """End a rank without Python's shutdown, which aborts if a gloo thread is still releasing a collective's tensors."""
+    if dist.is_initialized():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
 
 
 def cluster_plugins(world: int) -> list[Any]:

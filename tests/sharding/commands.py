@@ -19,3 +19,4 @@ if __name__ == "__main__":
             outputs[name] = json.loads(output.getvalue())
     if ranks.rank() == 0:
         Path(sys.argv[1]).write_text(json.dumps(outputs))
+    ranks.leave(0)
