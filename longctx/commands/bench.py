@@ -1,0 +1,40 @@
+"""`longctx bench`."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from longctx.commands.options import Device, Json, Overrides, group
+from longctx.display.results import show_result
+
+app = group("Time longctx beside transformers and the machine's limit.")
+
+Lengths = Annotated[list[int] | None, Option("--length", min=1, help="Tokens in a sequence. Repeat it for several.")]
+Batches = Annotated[list[int] | None, Option("--batch-size", min=1, help="Sequences at once. Repeat it for several.")]
+Repeats = Annotated[int, Option(min=1, help="Timed runs of each side. The median counts.")]
+Peer = Annotated[bool, Option(help="Time transformers too.")]
+
+
+def _add_benchmark(work: str, description: str, example: str) -> None:
+    @app.command(work, help=f"{description}\n\nExample: longctx bench {work} {example}")
+    def benchmark(
+        overrides: Overrides = None,
+        checkpoint: Annotated[
+            str | None, Option(metavar="MODEL", help="Default: yoco_bench, with random weights.")
+        ] = None,
+        length: Lengths = None,
+        batch_size: Batches = None,
+        repeats: Repeats = 3,
+        peer: Peer = True,
+        device: Device = "auto",
+        json: Json = False,
+    ) -> None:
+        from longctx.bench.compare import compare
+
+        options: dict[str, Any] = {"lengths": length, "batch_sizes": batch_size, "repeats": repeats, "peer": peer}
+        show_result(compare(work, checkpoint, overrides or [], device=device, **options), as_json=json)
+
+
+_add_benchmark("train", "Time a training step, and measure its memory.", "--length 2048")
+_add_benchmark("prefill", "Time reading a prompt.", "--length 32768")
+_add_benchmark("decode", "Time decoding after a prompt.", "--checkpoint HuggingFaceTB/SmolLM2-135M")

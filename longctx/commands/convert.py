@@ -1,0 +1,85 @@
+"""`longctx convert`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from longctx.commands.options import Force, Json, Overrides, group
+from longctx.display.results import show_result
+
+app = group("Convert checkpoints to and from the native format.")
+
+Destination = Annotated[str | None, Argument(metavar="DEST", help="The folder to write. Default: named after SOURCE.")]
+
+
+@app.command()
+def hf_to_native(
+    source: Annotated[str, Argument(help="A Hugging Face id or folder.")],
+    dest: Destination = None,
+    overrides: Overrides = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit.")] = None,
+    cache_dir: Annotated[Path | None, Option(help="Where downloads are kept.")] = None,
+    token: Annotated[str | None, Option(help="An access token. It is never stored. Default: HF_TOKEN.")] = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Import a GPT-2, OPT, Llama, Mistral or Qwen2 model, with its tokenizer.
+
+    Example: longctx convert hf-to-native HuggingFaceTB/SmolLM2-135M smollm2
+    """
+    from longctx.conversion import hf_to_native
+    from longctx.data.hub import Hub
+
+    show_result(
+        hf_to_native(source, *_destination(dest, overrides), Hub(cache_dir, revision, token), force=force), as_json=json
+    )
+
+
+@app.command()
+def native_to_hf(
+    source: Annotated[str, Argument(help="A checkpoint or a run folder.")],
+    dest: Destination = None,
+    overrides: Overrides = None,
+    tokenizer: Annotated[bool, Option(help="Export the tokenizer too.")] = True,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Export a folder that transformers' from_pretrained loads.
+
+    Example: longctx convert native-to-hf smollm2 exported
+    """
+    from longctx.conversion import native_to_hf
+
+    show_result(
+        native_to_hf(source, *_destination(dest, overrides), with_tokenizer=tokenizer, force=force), as_json=json
+    )
+
+
+@app.command()
+def yoco_to_native(
+    source: Annotated[Path, Argument(help="A folder with params.json and checkpoint.pth.")],
+    dest: Destination = None,
+    overrides: Overrides = None,
+    weights: Annotated[Path | None, Option(metavar="FILE", help="The weights, if not SOURCE/checkpoint.pth.")] = None,
+    tokenizer: Annotated[
+        str | None, Option(metavar="NAME_OR_FILE", help="The tokenizer to store with the model.")
+    ] = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Import a checkpoint of the YOCO authors' code.
+
+    Example: longctx convert yoco-to-native YOCO-3B yoco-3b --tokenizer cl100k_base
+    """
+    from longctx.conversion import yoco_to_native
+
+    show_result(yoco_to_native(source, *_destination(dest, overrides), weights, tokenizer, force=force), as_json=json)
+
+
+def _destination(dest: str | None, overrides: list[str] | None) -> tuple[Path | None, list[str]]:
+    """DEST may be left out, and the first override then stands in its place."""
+    if dest is not None and re.match(r"\+*[\w.]+=", dest):
+        return None, [dest, *(overrides or [])]
+    return None if dest is None else Path(dest), overrides or []

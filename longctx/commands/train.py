@@ -1,0 +1,99 @@
+"""Training, and what comes before it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from longctx.commands.options import ConfigFile, Force, Json, Model, Overrides
+from longctx.display.console import is_first_rank
+from longctx.display.results import show_result
+from longctx.errors import ConfigError
+
+if TYPE_CHECKING:
+    from longctx.config.schema import Experiment
+
+app = typer.Typer()
+
+
+@app.command()
+def train(
+    overrides: Overrides = None,
+    resume: Annotated[Path | None, Option(metavar="RUN", help="Go on with this run.")] = None,
+    config: ConfigFile = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Train a model. With no argument: a small YOCO, on Python's own library.
+
+    Example: longctx train model=gpt2_tiny data.path=books/ trainer.max_steps=1000
+    """
+    if resume is not None and (config is not None or force):
+        raise ConfigError("--resume goes on with the run's own config.yaml. Drop --config and --force.")
+    experiment = None if resume else _compose(overrides, config)
+    from longctx.training import train as training
+
+    result = (
+        training.train(experiment, force=force) if experiment else training.resume(Path(str(resume)), overrides or [])
+    )
+    show_result(result, as_json=json)
+    if result.stopped_by_signal and is_first_rank():  # the launcher would take the others' status for a crash
+        raise typer.Exit(128 + result.stopped_by_signal)
+
+
+@app.command()
+def prepare(overrides: Overrides = None, config: ConfigFile = None, json: Json = False) -> None:
+    """Fill the token cache ahead of a large run.
+
+    Example: longctx prepare data.path='corpus/*.jsonl.gz' tokenizer=gpt2
+    """
+    experiment = _compose(overrides, config)
+    from longctx.training.prepare import prepare
+
+    show_result(prepare(experiment), as_json=json)
+
+
+@app.command()
+def plan(
+    overrides: Overrides = None,
+    checkpoint: Model = None,
+    context: Annotated[int | None, Option(min=1, help="Tokens in the cache. Default: data.seq_len.")] = None,
+    device_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Find the smallest layout for devices of this size, such as 80GB.")
+    ] = None,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Work out parameters, FLOPs, training memory and cache size, allocating nothing.
+
+    Example: longctx plan model=yoco_3b --context 1000000
+    """
+    from longctx.planning.report import plan
+
+    show_result(plan(overrides or [], checkpoint, context, config, device_memory), as_json=json)
+
+
+@app.command()
+def init(
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
+    overrides: Overrides = None,
+    config: ConfigFile = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Write an untrained checkpoint of a preset.
+
+    Example: longctx init --out untrained model=yoco_bench
+    """
+    experiment = _compose(overrides, config)
+    from longctx.training.prepare import initialize
+
+    show_result(initialize(experiment, out, force=force), as_json=json)
+
+
+def _compose(overrides: list[str] | None, file: Path | None) -> "Experiment":
+    from longctx.config.compose import compose
+    from longctx.config.overrides import parse_overrides
+
+    return compose(parse_overrides(overrides or []), file)
