@@ -109,19 +109,49 @@ def rotate(x: Tensor, turns: Tensor, interleaved: bool) -> Tensor | None:
     return out
 
 
+def _cache_fits(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[tuple[int, int]]) -> bool:
+    (batch, length, heads, width), (_, keys, kv_heads, _) = q.shape, k.shape
+    fitting = k.shape == v.shape == (batch, keys, kv_heads, width) and len(spans) == batch and heads % kv_heads == 0
+    readable = k.dtype == v.dtype == q.dtype and k.stride() == v.stride() and k.stride(3) == 1
+    return length == 1 and fitting and readable and all(0 <= start <= stop <= keys for start, stop in spans)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[tuple[int, int]], picks: int, groups: int) -> Tensor:
+    q = q.contiguous()
+    out, sizes = torch.empty_like(q), (groups, q.shape[2] // groups, q.shape[3])
+    cache = k.data_ptr(), v.data_ptr(), *k.stride()[:3]
+    loops.attention_step(q.data_ptr(), *cache, np.array(spans), picks, *sizes, out.data_ptr(), _threads())
+    return out
+
+
 def attention_step(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[tuple[int, int]]) -> Tensor | None:
     """Row b's one query reads keys [spans[b][0], spans[b][1]), in place."""
-    (batch, _, heads, width), (_, keys, kv_heads, _), strides = q.shape, k.shape, k.stride()
-    fitting = k.shape == v.shape == (batch, keys, kv_heads, width) and len(spans) == batch and heads % kv_heads == 0
-    readable = k.dtype == v.dtype == q.dtype and strides == v.stride() and strides[3] == 1
-    if not (fitting and readable and all(0 <= start <= stop <= keys for start, stop in spans)):
+    return _attend(q, k, v, spans, 0, k.shape[2]) if _cache_fits(q, k, v, spans) else None
+
+
+def selected_attention(
+    q: Tensor, k: Tensor, v: Tensor, spans: Sequence[tuple[int, int]], heads: Tensor
+) -> Tensor | None:
+    """`attention_step` for heads [B, K] only."""
+    if not (_cache_fits(q, k, v, spans) and heads.dtype == torch.int64 and heads.numel() and heads.min() >= -1):
         return None
-    q = q.contiguous()
-    out, sizes = torch.empty_like(q), (kv_heads, heads // kv_heads, width)
-    loops.attention_step(
-        q.data_ptr(), k.data_ptr(), v.data_ptr(), *strides[:3], np.array(spans), *sizes, out.data_ptr(), _threads()
-    )
-    return out
+    places = heads.clamp(min=0)[:, None, :, None].expand(len(q), 1, -1, q.shape[3])
+    kv_heads = (heads // (q.shape[2] // k.shape[2])).contiguous()  # flooring keeps -1
+    chosen = _attend(q.gather(2, places), k, v, spans, kv_heads.data_ptr(), heads.shape[1])
+    return torch.zeros_like(q).scatter_add_(2, places, chosen)
+
+
+def selected_mlp(x: Tensor, into: Tensor, bias: Tensor, back: Tensor, neurons: Tensor | None) -> Tensor | None:
+    """relu(x @ into[neurons].T + bias[neurons]) @ back[neurons]."""
+    (rows, width), size = x.shape, len(into)
+    picks = np.arange(size) if neurons is None else neurons.numpy().astype(np.int64)
+    picks = np.sort(picks[picks >= 0])
+    projection = _projection(into, bias, width, size)
+    if not (projection and _is_dense(back, (size, width)) and back.dtype == into.dtype and picks.max(initial=0) < size):
+        return None
+    x, parts = x.contiguous(), x.new_zeros(_threads(), rows, width)
+    loops.selected_mlp(x.data_ptr(), *projection[:2], back.data_ptr(), projection[2], picks, parts.numpy())
+    return parts.sum(0)
 
 
 def retention_step(q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, state: Tensor) -> tuple[Tensor, Tensor] | None:

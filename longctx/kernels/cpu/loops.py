@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from numba import int64, njit, prange
 
 from longctx.kernels.cpu.simd import (
     BF16,
@@ -32,13 +32,35 @@ IN_FP32, IN_BF16, IN_FP16 = range(3)
 _OPTIONS: dict[str, Any] = {"cache": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 _KEY_BLOCK = 256
 _PREFETCH_DISTANCE = 384
+_ALL = np.intp(0)  # in place of a list of picks. A plain 0 would have each callee compiled a second time
+
+
+@njit(inline="always", **_OPTIONS)
+def _picked(picks: int, index: int) -> int:
+    """`picks` is the address of a list of indices, or 0 for all indices in order."""
+    return pointer(picks, int64)[index] if picks else index
+
+
+@njit(inline="always", **_OPTIONS)
+def _ahead(picks: int, n: int, last: int, stride: int) -> int:
+    """Where to prefetch from while reading row n. The hardware's own prefetcher stops at the end of each page."""
+    return _picked(picks, min(n + 1, last)) * stride if picks else n * stride + _PREFETCH_DISTANCE
 
 
 @njit(**_OPTIONS)
 def _products(
-    x: Any, rows: int, width: int, weight: Any, stride: int, start: int, stop: int, out: Any, out_stride: int
+    x: Any,
+    rows: int,
+    width: int,
+    weight: Any,
+    stride: int,
+    picks: int,
+    start: int,
+    stop: int,
+    out: Any,
+    out_stride: int,
 ) -> None:
-    """out[r, n - start] = x[r] . weight[n], for n in [start, stop).
+    """out[r, n - start] = x[r] . weight[picks[n]], for n in [start, stop).
 
     A tile is four rows of weights by two of x, which fits the 16 registers of AVX2. Past an edge it repeats a row.
     The four rows come from the four quarters of the range: a core reads distant streams a fifth faster than one.
@@ -46,13 +68,16 @@ def _products(
     body, quarter, last = width - width % LANES, (stop - start + 3) // 4, stop - 1
     for n in range(start, start + quarter):
         n1, n2, n3 = min(n + quarter, last), min(n + 2 * quarter, last), min(n + 3 * quarter, last)
-        w0, w1, w2, w3 = n * stride, n1 * stride, n2 * stride, n3 * stride
+        w0, w1 = _picked(picks, n) * stride, _picked(picks, n1) * stride
+        w2, w3 = _picked(picks, n2) * stride, _picked(picks, n3) * stride
+        p0, p1 = _ahead(picks, n, last, stride), _ahead(picks, n1, last, stride)
+        p2, p3 = _ahead(picks, n2, last, stride), _ahead(picks, n3, last, stride)
         for r in range(0, rows, 2):
             r1 = min(r + 1, rows - 1)
             a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = zeros()
             for k in range(0, body, LANES):
-                for row in (w0, w1, w2, w3):  # the hardware's own prefetcher stops at the end of each page
-                    prefetch(weight, row + k + _PREFETCH_DISTANCE)
+                for row in (p0, p1, p2, p3):
+                    prefetch(weight, row + k)
                 xa, xb = load(x, r * width + k), load(x, r1 * width + k)
                 v0, v1, v2, v3 = load(weight, w0 + k), load(weight, w1 + k), load(weight, w2 + k), load(weight, w3 + k)
                 a0, a1, a2, a3 = fma(v0, xa, a0), fma(v1, xa, a1), fma(v2, xa, a2), fma(v3, xa, a3)
@@ -65,7 +90,7 @@ def _products(
     for k in range(body, width):
         for n in range(start, stop):
             for r in range(rows):
-                out[r * out_stride + n - start] += x[r * width + k] * load_one(weight, n * stride + k)
+                out[r * out_stride + n - start] += x[r * width + k] * load_one(weight, _picked(picks, n) * stride + k)
 
 
 @njit(inline="always", **_OPTIONS)
@@ -82,11 +107,11 @@ def _linear_part(
     start, stop = size * part // parts, size * (part + 1) // parts
     inputs, outputs = pointer(x, FP32), pointer(out + 4 * start, FP32)
     if storage == IN_FP32:
-        _products(inputs, rows, width, pointer(weight, FP32), width, start, stop, outputs, size)
+        _products(inputs, rows, width, pointer(weight, FP32), width, _ALL, start, stop, outputs, size)
     elif storage == IN_BF16:
-        _products(inputs, rows, width, pointer(weight, BF16), width, start, stop, outputs, size)
+        _products(inputs, rows, width, pointer(weight, BF16), width, _ALL, start, stop, outputs, size)
     else:
-        _products(inputs, rows, width, pointer(weight, FP16), width, start, stop, outputs, size)
+        _products(inputs, rows, width, pointer(weight, FP16), width, _ALL, start, stop, outputs, size)
     if bias:
         for r in range(rows):
             for n in range(start, stop):
@@ -146,6 +171,7 @@ def _attend_span(
             width,
             pointer(keys, FP32),
             stride,
+            _ALL,
             first,
             first + count,
             pointer(scores.ctypes.data, FP32),
@@ -213,21 +239,25 @@ def attention_step(
     key_stride: int,
     head_stride: int,
     spans: Any,
+    picks: int,
     kv_heads: int,
     group: int,
     width: int,
     out: int,
     threads: int,
 ) -> None:
-    """One query a row. Each thread takes its share of every row's keys, so few heads or unequal rows still balance."""
+    """One query a row. Each thread takes its share of every row's keys, so few heads or unequal rows still balance.
+
+    With `picks` [rows, kv_heads], group j of a row reads that head of the cache, or at -1 none, in place of head j.
+    """
     groups = len(spans) * kv_heads
     sums = np.zeros((threads, groups, group, width), np.float32)
     peaks, masses = np.full(sums.shape[:3], -np.inf, np.float32), np.zeros(sums.shape[:3], np.float32)
     for thread in prange(threads):
         part = np.intp(thread)
         for j in range(groups):
-            row, head = j // kv_heads, j % kv_heads
-            start, length = spans[row, 0], spans[row, 1] - spans[row, 0]
+            row, head = j // kv_heads, _picked(picks, j) if picks else j % kv_heads
+            start, length = spans[row, 0], (spans[row, 1] - spans[row, 0]) * (head >= 0)
             first, last = start + length * part // threads, start + length * (part + 1) // threads
             offset, queries = 4 * (row * row_stride + head * head_stride), q + 4 * j * group * width
             _attend_span(
@@ -264,6 +294,63 @@ def retention_step(
             for d in range(width):
                 after[d] = gate * before[d] + key * values[d]
                 outputs[d] += query * after[d]
+
+
+@njit(**_OPTIONS)
+def _add_rows(hidden: Any, neurons: Any, count: int, weight: Any, out: Any) -> None:
+    """out[r] += hidden[r, n] * weight[neurons[n]], for n below `count`, four rows of weights at a time."""
+    (rows, width), sums, last = out.shape, pointer(out.ctypes.data, FP32), count - 1
+    body, tiled = width - width % LANES, count - count % 4
+    for n in range(0, tiled, 4):
+        w0, w1, w2, w3 = neurons[n] * width, neurons[n + 1] * width, neurons[n + 2] * width, neurons[n + 3] * width
+        p0, p1 = neurons[min(n + 4, last)] * width, neurons[min(n + 5, last)] * width
+        p2, p3 = neurons[min(n + 6, last)] * width, neurons[min(n + 7, last)] * width
+        for r in range(rows):
+            h0, h1 = splat(hidden[r, n]), splat(hidden[r, n + 1])
+            h2, h3 = splat(hidden[r, n + 2]), splat(hidden[r, n + 3])
+            for k in range(0, body, LANES):
+                if r == 0:
+                    for row in (p0, p1, p2, p3):
+                        prefetch(weight, row + k)
+                added = fma(h1, load(weight, w1 + k), fma(h0, load(weight, w0 + k), load(sums, r * width + k)))
+                store(sums, r * width + k, fma(h3, load(weight, w3 + k), fma(h2, load(weight, w2 + k), added)))
+    for n in range(count):
+        for r in range(rows):
+            for k in range(body if n < tiled else 0, width):
+                out[r, k] += hidden[r, n] * load_one(weight, neurons[n] * width + k)
+
+
+@njit(**_OPTIONS)
+def _mlp_part(x: int, into: Any, bias: Any, back: Any, neurons: Any, out: Any) -> None:
+    (rows, width), count = out.shape, len(neurons)
+    hidden, firing = np.empty((rows, count), np.float32), np.empty_like(neurons)
+    picks, products = np.intp(neurons.ctypes.data), pointer(hidden.ctypes.data, FP32)
+    _products(pointer(x, FP32), rows, width, into, width, picks, np.intp(0), count, products, count)
+    kept = 0
+    for n in range(count):  # the second matrix's row of a neuron that ReLU zeroes is not read
+        fires = False
+        for r in range(rows):
+            value = hidden[r, n] + load_one(bias, neurons[n])
+            hidden[r, kept] = 0 if value <= 0 else value
+            fires |= not value <= 0
+        firing[kept] = neurons[n]
+        kept += fires
+    _add_rows(hidden, firing, kept, back, out)
+
+
+@njit(parallel={"prange": True, "numpy": False, "setitem": False, "reduction": False}, **_OPTIONS)
+def selected_mlp(x: int, into: int, bias: int, back: int, storage: int, neurons: Any, out: Any) -> None:
+    """Both matrices hold one neuron to a row. Thread t adds the part of its share of `neurons` to out[t]."""
+    threads = len(out)
+    for thread in prange(threads):
+        part = np.intp(thread)
+        own = neurons[len(neurons) * part // threads : len(neurons) * (part + 1) // threads]
+        if storage == IN_FP32:
+            _mlp_part(x, pointer(into, FP32), pointer(bias, FP32), pointer(back, FP32), own, out[part])
+        elif storage == IN_BF16:
+            _mlp_part(x, pointer(into, BF16), pointer(bias, BF16), pointer(back, BF16), own, out[part])
+        else:
+            _mlp_part(x, pointer(into, FP16), pointer(bias, FP16), pointer(back, FP16), own, out[part])
 
 
 # Whole blocks. Between two calls from Python, the weights just read have pushed the interpreter out of the CPU's
@@ -356,6 +443,7 @@ def attention_block(
         head_width,
         head_stride,
         spans,
+        _ALL,
         kv_heads,
         heads // kv_heads,
         head_width,
