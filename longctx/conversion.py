@@ -8,6 +8,7 @@ from pathlib import Path
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import write_hf
 from longctx.checkpoints.native import write_native
+from longctx.checkpoints.polar_routers import RouterFolders, import_routers
 from longctx.checkpoints.yoco_original import PARAMS_FILE, read_yoco
 from longctx.data.hub import Hub
 from longctx.errors import CheckpointError
@@ -27,9 +28,13 @@ class Written:
     bytes: int
 
 
-def hf_to_native(source: str, destination: Path | None, overrides: Sequence[str], hub: Hub, *, force: bool) -> Written:
-    destination = _checked(source, destination, "native", force)
-    return save(open_checkpoint(source, hub).with_overrides(overrides), destination, force=force)
+def hf_to_native(
+    source: str, destination: Path | None, overrides: Sequence[str], hub: Hub, routers: RouterFolders, *, force: bool
+) -> Written:
+    destination = _checked(source, destination, "native", force, *routers)
+    opened = open_checkpoint(source, hub)
+    checkpoint = import_routers(opened, routers, overrides) if any(routers) else opened.with_overrides(overrides)
+    return save(checkpoint, destination, force=force)
 
 
 def native_to_hf(

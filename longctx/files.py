@@ -128,6 +128,14 @@ def check_writable(destination: Path, *, force: bool, inputs: Iterable[str | Pat
         raise CheckpointError(f"{destination} already exists. Name another folder, or pass --force to replace it.")
 
 
+def check_new_file(path: Path, *, force: bool) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+        raise CheckpointError(f"Cannot write {path}: {cause}. Name another file.")
+    if path.exists() and not force:
+        raise CheckpointError(f"{path} already exists. Name another file, or pass --force to replace it.")
+
+
 @contextmanager
 def new_folder(destination: Path, *, force: bool = False) -> Iterator[Path]:
     """Yield a hidden sibling of `destination`, which takes its place if the block ends without an error."""

@@ -23,6 +23,7 @@ from longctx.hardware import DTYPES, available_memory, pick_device
 from longctx.models.base import LanguageModel
 from longctx.models.config import ModelConfig
 from longctx.models.registry import initial_weight, materialize, parse_model_config, skeleton
+from longctx.models.sparse.config import without_routers
 from longctx.models.vocabulary import fit_to_tokenizer
 from longctx.opening import ModelSource, is_remote, open_checkpoint
 from longctx.sharding import ranks
@@ -87,7 +88,7 @@ def starting_point(experiment: Experiment, tokenizer: Tokenizer | None = None) -
         return open_checkpoint(experiment.checkpoint).with_overrides(overrides).with_settings(experiment.model)
     config = parse_model_config(experiment.model).with_defaults(max_position_embeddings=experiment.data.seq_len)
     tokenizer = tokenizer or tokenizer_for(experiment.tokenizer, experiment.data)
-    return untrained(fit_to_tokenizer(config, tokenizer), experiment.seed, tokenizer)
+    return untrained(fit_to_tokenizer(without_routers(config), tokenizer), experiment.seed, tokenizer)
 
 
 def untrained(config: ModelConfig, seed: int, tokenizer: Tokenizer | None = None) -> Checkpoint:

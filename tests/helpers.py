@@ -20,6 +20,7 @@ VARIANTS = {
     "yoco_window": _YOCO | {"sliding_window": 5, "tie_embeddings": True},
     "gpt2": _GPT,
     "fairseq": _GPT | {"variant": "fairseq", "pad_token_id": 1},
+    "opt": _GPT | {"variant": "opt"},
     "opt_350m": _GPT | {"variant": "opt", "embed_dim": 16, "norm_first": False},
     "llama": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": 7},

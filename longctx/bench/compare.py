@@ -12,8 +12,8 @@ from tempfile import TemporaryDirectory
 from longctx.bench.limits import matmul_rate, read_rate
 from longctx.bench.sides import Side, benchmarked_model, write_sides
 from longctx.bench.worker import Worker
-from longctx.bench.workloads import DECODED_TOKENS, Job, Measurement
-from longctx.hardware import DTYPE_NAMES, DTYPES, describe, pick_device, training_dtype
+from longctx.bench.workloads import Job, Measurement
+from longctx.hardware import DTYPE_NAMES, DTYPES, available_memory, describe, pick_device, training_dtype
 from longctx.models.registry import skeleton
 from longctx.planning.work import decode_bytes, prefill_flops, training_flops_per_token
 
@@ -27,6 +27,7 @@ _DEFAULT_BATCH_SIZES = {"train": [1], "prefill": [1], "decode": [1, 4]}
 class Result:
     engine: str
     family: str
+    sparse: bool | None
     weights: str
     length: int
     batch: int
@@ -36,12 +37,15 @@ class Result:
     memory_ratio: float | None  # to the peer's
     share_of_limit: float
     same_tokens: bool | None  # as the peer, where it has the same weights
+    over_dense: float | None  # a sparse model's speed-up over our dense path
+    traffic_allows: float | None  # what that would be, if only the bytes read counted
 
 
 @dataclass(frozen=True)
 class Comparison:
     work: str
     model: str
+    cache: str | None
     hardware: str
     arithmetic: str
     matmul_flops_per_second: float | None
@@ -59,9 +63,11 @@ def compare(
     repeats: int,
     peer: bool,
     device: str,
+    new_tokens: int = 64,
+    synthetic_cache: bool = False,
 ) -> Comparison:
     lengths, batch_sizes = lengths or _DEFAULT_LENGTHS[work], batch_sizes or _DEFAULT_BATCH_SIZES[work]
-    longest, where = max(lengths) + DECODED_TOKENS * (work == "decode"), pick_device(device)
+    longest, where = max(lengths) + new_tokens * (work == "decode"), pick_device(device)
     chosen = benchmarked_model(checkpoint, overrides, longest)
     skeleton(chosen.config).check_length(longest)
     dtype: str = chosen.config.compute_dtype
@@ -74,11 +80,23 @@ def compare(
         sides = write_sides(chosen, work, where, dtype, Path(folder), peer=peer)
         for length, batch in product(lengths, batch_sizes):
             log.info("Timing %s at length %d, batch %d", work, length, batch)
-            sizes = length, batch, chosen.config.vocab
-            jobs = [Job(work, side.engine, side.folder, side.overrides, *sizes, str(where), dtype) for side in sides]
-            results += _results(sides, jobs, _take_turns(jobs, repeats), limit)
+            task = length, batch, chosen.config.vocab, str(where), dtype, new_tokens, synthetic_cache
+            jobs = [Job(work, side.engine, side.folder, side.overrides, *task) for side in sides]
+            if work != "decode" or _held_bytes(sides, jobs) < available_memory(where):
+                measured = _take_turns(jobs, repeats)
+            else:
+                log.info("The sides do not fit in memory together, so each runs alone")
+                measured = [_take_turns([job], repeats)[0] for job in jobs]
+            results += _results(sides, jobs, measured, limit)
     flops, reading = (None, limit) if work == "decode" else (limit, None)
-    return Comparison(work, chosen.name, describe(where), dtype, flops, reading, results)
+    name = chosen.name + (" with random routers" if checkpoint is None and chosen.config.decodes_sparsely else "")
+    cache = "synthetic" if synthetic_cache else None
+    return Comparison(work, name, cache, describe(where), dtype, flops, reading, results)
+
+
+def _held_bytes(sides: Sequence[Side], jobs: Sequence[Job]) -> float:
+    """About what decoding takes on all sides: each holds what a dense step reads, and some room to work."""
+    return 1.3 * len(sides) * max(_least_work(*pair) / pair[1].new_tokens for pair in zip(sides, jobs, strict=True))
 
 
 def _take_turns(jobs: Sequence[Job], repeats: int) -> list[tuple[Measurement, int]]:
@@ -98,21 +116,30 @@ def _results(
     sides: Sequence[Side], jobs: Sequence[Job], measured: Sequence[tuple[Measurement, int]], limit: float
 ) -> list[Result]:
     (peer, peer_peak), has_peer = measured[-1], sides[-1].engine == "transformers"
+    dense = {
+        side.weights: (own.seconds, _least_work(side, job))
+        for side, job, (own, _) in zip(sides, jobs, measured, strict=True)
+        if side.engine == "longctx" and not side.config.decodes_sparsely
+    }
     results = []
     for side, job, (own, peak) in zip(sides, jobs, measured, strict=True):
+        sparse, least = side.config.decodes_sparsely, _least_work(side, job)
         comparable = has_peer and own.tokens is not None and side.config.family == sides[-1].config.family
         result = Result(
             engine=side.engine,
             family=side.config.family,
+            sparse=sparse or None,
             weights=side.weights,
             length=job.length,
             batch=job.batch_size,
-            tokens_per_second=job.batch_size * (DECODED_TOKENS if job.work == "decode" else job.length) / own.seconds,
+            tokens_per_second=job.batch_size * (job.new_tokens if job.work == "decode" else job.length) / own.seconds,
             speedup=peer.seconds / own.seconds if has_peer else None,
             peak_bytes=peak,
             memory_ratio=peak / max(peer_peak, 1) if has_peer else None,
-            share_of_limit=_least_work(side, job) / own.seconds / limit,
-            same_tokens=own.tokens == peer.tokens if comparable else None,
+            share_of_limit=least / own.seconds / limit,
+            same_tokens=own.tokens == peer.tokens if comparable and not sparse else None,
+            over_dense=dense[side.weights][0] / own.seconds if sparse else None,
+            traffic_allows=dense[side.weights][1] / least if sparse else None,
         )
         results.append(result)
     return results
@@ -125,5 +152,5 @@ def _least_work(side: Side, job: Job) -> float:
         return job.batch_size * job.length * training_flops_per_token(model, job.length)
     if job.work == "prefill":
         return job.batch_size * prefill_flops(model, job.length)
-    context = job.length + DECODED_TOKENS // 2
-    return DECODED_TOKENS * decode_bytes(model, context, job.batch_size, DTYPES[side.weights], DTYPES[job.dtype])
+    context = job.length + job.new_tokens // 2
+    return job.new_tokens * decode_bytes(model, context, job.batch_size, DTYPES[side.weights], DTYPES[job.dtype])

@@ -17,6 +17,7 @@ from longctx.hardware import DTYPE_NAMES
 from longctx.loading import select, untrained
 from longctx.models.config import ModelConfig
 from longctx.models.registry import parse_model_config
+from longctx.models.sparse.config import is_routable, sparse_of
 from longctx.planning.sizes import planned_config
 
 
@@ -30,6 +31,8 @@ class Side:
     @property
     def overrides(self) -> tuple[str, ...]:
         settings = {name: getattr(self.config, name) for name in self.config.RUNTIME_KEYS} | {"dtype": self.weights}
+        if is_routable(self.config) and not self.config.decodes_sparsely:
+            settings["sparse"] = "null"
         return tuple(f"model.{name}={value}" for name, value in settings.items())
 
 
@@ -40,23 +43,29 @@ def benchmarked_model(checkpoint: str | None, overrides: Sequence[str], length: 
     parsed = parse_overrides(["model=yoco_bench", *overrides])
     only_in(["model", "tokenizer", "seed"], parsed, "a benchmark takes its sizes from --length and --batch-size")
     experiment = compose([*parsed, *parse_overrides([f"data.seq_len={length}"])])
-    return untrained(planned_config(experiment), experiment.seed)
+    config = planned_config(experiment)
+    config.check_decodable()  # a sparse model gets random routers, which take as long as trained ones
+    return untrained(config, experiment.seed)
 
 
 def write_sides(
     chosen: Checkpoint, work: str, device: torch.device, dtype: str, folder: Path, *, peer: bool
 ) -> list[Side]:
-    """Ours, then our dense decoder if ours has no counterpart in transformers, then the peer."""
+    """Ours, then our dense decoder if ours is sparse or has no counterpart in transformers, then the peer."""
     if peer and find_spec("transformers") is None:
         raise ResourceError(
             "The peer, transformers, is not installed. Run `pip install transformers`, or pass --no-peer."
         )
+    dense = chosen.with_settings({"sparse": None}) if sparse_of(chosen.config) else chosen
+    chosen = chosen if work == "decode" else dense
     stored = DTYPE_NAMES[max(chosen.weights.values(), key=lambda lazy: lazy.nbytes).dtype]
     weights = "fp32" if work == "train" else dtype
     ours = Side("longctx", save(chosen, folder / "ours", force=False).path, chosen.config, weights)
     sides = [ours]
     if work != "train" and device.type == "cpu" and stored != weights:
         sides.insert(0, replace(ours, weights=stored))
+    if chosen is not dense:
+        sides, chosen = [*sides, *(replace(side, config=dense.config) for side in sides)], dense
     if not peer:
         return sides
     if (shape := chosen.config.dense_counterpart()) is not None:

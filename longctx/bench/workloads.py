@@ -14,8 +14,7 @@ from longctx.config.schema import OptimConfig
 from longctx.hardware import DTYPES
 from longctx.lit_modules.optimization import new_optimizer
 from longctx.loading import load
-
-DECODED_TOKENS = 64
+from longctx.models.cache import KeyValueCache
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,8 @@ class Job:
     vocab_size: int
     device: str
     dtype: str  # of the arithmetic
+    new_tokens: int
+    synthetic_cache: bool  # decode after noise, which spares a large model its prefill
 
 
 class Measurement(NamedTuple):
@@ -47,6 +48,16 @@ class _Longctx:
     def prefill(self, ids: Tensor, room: int) -> Tensor:
         self._cache = self.model.new_cache(ids.shape[1] + room)
         return self.model.prefill(ids, cache=self._cache)
+
+    def pretend(self, batch: int, length: int, room: int) -> None:
+        """Read one token, which shapes the cache, and fill the rest with noise."""
+        self._cache = cache = self.model.new_cache(length + room)
+        self.model.prefill(torch.zeros(batch, 1, dtype=torch.long, device=self.model.device), cache=cache)
+        for layer in cache.layers:
+            if isinstance(layer, KeyValueCache):
+                noise = _noise(layer.state_dict()["keys"][:, 0], length - 1).transpose(1, 2)
+                layer.append(noise, noise, [length - 1] * batch)
+        cache.lengths, cache.positions = [length] * batch, [length] * batch
 
     def step(self, token: Tensor) -> Tensor:
         return self.model(token[:, None], cache=self._cache)[:, -1]
@@ -72,8 +83,14 @@ class _Transformers:
         return self.model(ids[:, :-1], labels=ids[:, :-1], use_cache=False).loss
 
     def prefill(self, ids: Tensor, room: int) -> Tensor:
-        self._cache = None
+        self._cache: Any = None
         return self._read(ids)
+
+    def pretend(self, batch: int, length: int, room: int) -> None:
+        self.prefill(torch.zeros(batch, 1, dtype=torch.long, device=self.model.device), room)
+        for layer in self._cache.layers:
+            noise = _noise(layer.keys[:, :, 0], length - 1)
+            layer.update(noise, noise)
 
     def step(self, token: Tensor) -> Tensor:
         return self._read(token[:, None])
@@ -82,6 +99,11 @@ class _Transformers:
         output = self.model(ids, use_cache=True, logits_to_keep=1, **{self._cache_name: self._cache})
         self._cache = output[self._cache_name]
         return output.logits[:, -1]
+
+
+def _noise(like: Tensor, length: int) -> Tensor:
+    """Keys or values [B, H, length, D] for one token's [B, H, D]."""
+    return torch.randn(length, like.shape[-1]).to(like).expand(*like.shape[:2], -1, -1)
 
 
 def import_engine(job: Job) -> None:
@@ -119,14 +141,16 @@ def workload(job: Job) -> Callable[[], Measurement]:
 
     @torch.inference_mode()
     def decode() -> Measurement:
-        tokens = [engine.prefill(ids[:, :-1], DECODED_TOKENS).argmax(-1)]
+        if job.synthetic_cache:
+            engine.pretend(job.batch_size, job.length, job.new_tokens)
+        tokens = [ids[:, -1] if job.synthetic_cache else engine.prefill(ids[:, :-1], job.new_tokens).argmax(-1)]
         tokens[0].tolist()  # waits for a GPU
 
         def steps() -> None:
-            for _ in range(DECODED_TOKENS):
+            for _ in range(job.new_tokens):
                 tokens.append(engine.step(tokens[-1]).argmax(-1))
 
         seconds = timed(steps, device)
-        return Measurement(seconds, torch.stack(tokens, 1).tolist())
+        return Measurement(seconds, None if job.synthetic_cache else torch.stack(tokens, 1).tolist())
 
     return {"train": train, "prefill": prefill, "decode": decode}[job.work]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from longctx.checkpoints.weights import Weights, check_weights
-from longctx.config.overrides import apply_overrides, only_in, parse_overrides
+from longctx.config.overrides import apply_overrides, merged, only_in, parse_overrides
 from longctx.data.tokenizers import Tokenizer, open_tokenizer
 from longctx.errors import CheckpointError, ConfigError
 from longctx.hardware import DTYPES
@@ -66,9 +66,24 @@ class Checkpoint:
         """Replace some of the model's settings. `dtype` converts the weights as they are read."""
         if not settings:
             return self
-        config = parse_model_config(self.config.to_dict() | dict(settings))
-        weights = {name: lazy.to(DTYPES.get(config.dtype)) for name, lazy in self.weights.items()}
-        return replace(self, config=config, weights=weights)
+        return self.with_config(parse_model_config(merged(self.config.to_dict(), settings)))
+
+    def with_config(self, config: ModelConfig, added: Weights | None = None) -> Self:
+        """The same weights and any `added` ones under other settings, less the add-ons that those turn off."""
+        shapes = parameter_shapes(config, len(self.weights))
+        weights = {
+            name: lazy.to(DTYPES.get(config.dtype))
+            for name, lazy in (self.weights | (added or {})).items()
+            if name in shapes or not any(part in name for part in config.ADD_ONS)
+        }
+        return replace(self, config=config, weights=with_starting_values(weights, config))
+
+
+def with_starting_values(weights: Weights, config: ModelConfig) -> Weights:
+    starts = config.starting_values().items()
+    return weights | {
+        name: weights[source].rows(rows) for name, (source, rows) in starts if name not in weights and source in weights
+    }
 
 
 def parameter_shapes(config: ModelConfig, tensors_found: int | None = None) -> dict[str, tuple[int, ...]]:

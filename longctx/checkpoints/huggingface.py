@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from longctx.checkpoints.checkpoint import Checkpoint, parameter_shapes
+from longctx.checkpoints.checkpoint import Checkpoint, parameter_shapes, with_starting_values
 from longctx.checkpoints.key_tables import export_weights, foreign_names, import_weights
 from longctx.checkpoints.weights import Weights, read_weights, write_weights
 from longctx.data.hub import Hub
@@ -72,11 +72,16 @@ def read_hf(folder: Path, name: str | None = None) -> Checkpoint:
             log.warning("%s says that its embeddings are tied, but holds a different head. Both are kept.", name)
             config = config.replace(tie_embeddings=False)
             shapes = parameter_shapes(config)
-    weights = import_weights(found, form.table, shapes, config.n_layers, name)
+    absent = {native for native in config.starting_values() if names[native] not in found}
+    shapes = {native: shape for native, shape in shapes.items() if native not in absent}
+    weights = with_starting_values(import_weights(found, form.table, shapes, config.n_layers, name), config)
     return Checkpoint(name, config, weights, lambda: tokenizer_in(folder), generation)
 
 
 def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
+    if checkpoint.config.decodes_sparsely:
+        log.warning("transformers has no routers, so the export is the dense model.")
+        checkpoint = checkpoint.with_settings({"sparse": None})
     config, form = checkpoint.config, _format_for(checkpoint.config)
     eos = config.eos_token_ids
     ids = {

@@ -10,6 +10,7 @@ from longctx.files import read_versioned
 
 FORMAT_VERSION = 1
 RUNS = Path("runs")
+REPORT_FILE = "report.json"  # in a checkpoint, if its task has findings
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,9 @@ class LazyTensor(NamedTuple):
     def to(self, dtype: torch.dtype | None) -> "LazyTensor":
         return self if dtype in (None, self.dtype) else LazyTensor(self.shape, dtype, lambda: self.read().to(dtype))
 
+    def rows(self, rows: slice) -> "LazyTensor":
+        return LazyTensor((len(range(self.shape[0])[rows]), *self.shape[1:]), self.dtype, lambda: self.read()[rows])
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize

@@ -9,6 +9,7 @@ from longctx.display.results import show_result
 
 app = group("Time longctx beside transformers and the machine's limit.")
 
+Benchmarked = Annotated[str | None, Option(metavar="MODEL", help="Default: yoco_bench, with random weights.")]
 Lengths = Annotated[list[int] | None, Option("--length", min=1, help="Tokens in a sequence. Repeat it for several.")]
 Batches = Annotated[list[int] | None, Option("--batch-size", min=1, help="Sequences at once. Repeat it for several.")]
 Repeats = Annotated[int, Option(min=1, help="Timed runs of each side. The median counts.")]
@@ -19,9 +20,7 @@ def _add_benchmark(work: str, description: str, example: str) -> None:
     @app.command(work, help=f"{description}\n\nExample: longctx bench {work} {example}")
     def benchmark(
         overrides: Overrides = None,
-        checkpoint: Annotated[
-            str | None, Option(metavar="MODEL", help="Default: yoco_bench, with random weights.")
-        ] = None,
+        checkpoint: Benchmarked = None,
         length: Lengths = None,
         batch_size: Batches = None,
         repeats: Repeats = 3,
@@ -37,4 +36,29 @@ def _add_benchmark(work: str, description: str, example: str) -> None:
 
 _add_benchmark("train", "Time a training step, and measure its memory.", "--length 2048")
 _add_benchmark("prefill", "Time reading a prompt.", "--length 32768")
-_add_benchmark("decode", "Time decoding after a prompt.", "--checkpoint HuggingFaceTB/SmolLM2-135M")
+
+
+@app.command()
+def decode(
+    overrides: Overrides = None,
+    checkpoint: Benchmarked = None,
+    length: Lengths = None,
+    batch_size: Batches = None,
+    new_tokens: Annotated[int, Option(min=1, help="Tokens decoded in each run.")] = 64,
+    synthetic_cache: Annotated[
+        bool, Option("--synthetic-cache", help="Fill the cache with noise, rather than read a prompt.")
+    ] = False,
+    repeats: Repeats = 3,
+    peer: Peer = True,
+    device: Device = "auto",
+    json: Json = False,
+) -> None:
+    """Time decoding after a prompt.
+
+    Example: longctx bench decode --checkpoint HuggingFaceTB/SmolLM2-135M
+    """
+    from longctx.bench.compare import compare
+
+    options: dict[str, Any] = {"lengths": length, "batch_sizes": batch_size, "repeats": repeats, "peer": peer}
+    options |= {"new_tokens": new_tokens, "synthetic_cache": synthetic_cache}
+    show_result(compare("decode", checkpoint, overrides or [], device=device, **options), as_json=json)

@@ -22,6 +22,9 @@ def hf_to_native(
     revision: Annotated[str | None, Option(help="A branch, tag or commit.")] = None,
     cache_dir: Annotated[Path | None, Option(help="Where downloads are kept.")] = None,
     token: Annotated[str | None, Option(help="An access token. It is never stored. Default: HF_TOKEN.")] = None,
+    mlp_routers: Annotated[Path | None, Option(metavar="DIR", help="Polar Sparsity's mlp_router_*.pt files.")] = None,
+    attn_routers: Annotated[Path | None, Option(metavar="DIR", help="Its attn_router_*.pt files.")] = None,
+    topk: Annotated[Path | None, Option(metavar="DIR", help="Its CSV files of each layer's k.")] = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
@@ -29,12 +32,12 @@ def hf_to_native(
 
     Example: longctx convert hf-to-native HuggingFaceTB/SmolLM2-135M smollm2
     """
+    from longctx.checkpoints.polar_routers import RouterFolders
     from longctx.conversion import hf_to_native
     from longctx.data.hub import Hub
 
-    show_result(
-        hf_to_native(source, *_destination(dest, overrides), Hub(cache_dir, revision, token), force=force), as_json=json
-    )
+    hub, routers = Hub(cache_dir, revision, token), RouterFolders(mlp_routers, attn_routers, topk)
+    show_result(hf_to_native(source, *_destination(dest, overrides), hub, routers, force=force), as_json=json)
 
 
 @app.command()

@@ -36,7 +36,7 @@ def compose(overrides: Sequence[Override] = (), file: Path | None = None) -> Exp
         raise ConfigError(f"model={choices['model']} and checkpoint= both choose the model. Drop one of them.")
     if from_checkpoint or ("model.family" in given and "model" not in choices):
         # The default model does not apply, and neither does the high learning rate that it brings.
-        values = _compose_presets({"optim": "adamw"} | choices) | {"model": {}}
+        values = _compose_presets(choices, "~model") | {"model": {}}
     return Experiment.parse(apply_overrides(values, [setting for setting in settings if not setting.picks_preset]))
 
 
@@ -79,7 +79,7 @@ def _as_overrides(values: Mapping[str, Any], prefix: str = "") -> Iterator[Overr
             yield Override(f"{prefix}{name}", value)
 
 
-def _compose_presets(choices: Mapping[str, Any]) -> dict[str, Any]:
+def _compose_presets(choices: Mapping[str, Any], *deletions: str) -> dict[str, Any]:
     for group, name in choices.items():
         if name not in presets(group):
             raise ConfigError(f"Unknown preset {group}={name}. {suggest(str(name), presets(group), f'{group}=')}")
@@ -88,7 +88,7 @@ def _compose_presets(choices: Mapping[str, Any]) -> dict[str, Any]:
     GlobalHydra.instance().clear()
     try:
         with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-            composed = hydra.compose("config", [f"{group}={name}" for group, name in choices.items()])
+            composed = hydra.compose("config", [*(f"{group}={name}" for group, name in choices.items()), *deletions])
     finally:
         GlobalHydra.instance().hydra = outer
     return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))

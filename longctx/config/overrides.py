@@ -59,6 +59,15 @@ def apply_overrides(values: Mapping[str, Any], overrides: Iterable[Override]) ->
     return result
 
 
+def merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A change inside a section leaves the rest of that section as it is."""
+    result = dict(values)
+    for name, change in changes.items():
+        both_sections = isinstance(change, dict) and isinstance(result.get(name), dict)
+        result[name] = merged(result[name], change) if both_sections else change
+    return result
+
+
 def only_in(sections: Iterable[str], overrides: Iterable[Override], reason: str) -> None:
     """Refuse overrides that would have no effect. `sections` may name single keys too."""
     sections = list(sections)

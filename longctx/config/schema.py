@@ -46,8 +46,21 @@ class TokenizerConfig(Settings):
     parse_special: bool = False
 
 
+class RouterTraining(Settings):
+    target_recall: Annotated[float, Field(gt=0, le=1)] = 0.995  # k is the least that reaches it on the held-out text
+    batch_sizes: tuple[PositiveInt, ...] = (1, 2, 4, 8, 16)
+    steps: PositiveInt | None = None  # after pretraining a sparse model; None is half of trainer.max_steps, up to 1,000
+
+
 class TaskConfig(Settings):
-    name: Literal["pretrain"] = "pretrain"
+    name: Literal["pretrain", "routers"] = "pretrain"
+    routers: RouterTraining = RouterTraining()
+
+    def trains(self, parameter: str) -> bool:
+        """Whether the parameter of this name learns."""
+        if self.name == "routers":
+            return ".mlp_router." in parameter or ".mha_router.linear1." in parameter
+        return True
 
 
 class OptimConfig(Settings):
@@ -80,7 +93,8 @@ class TrainerConfig(Settings):
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     devices: PositiveInt | None = None  # ranks on a node; None is the fewest that the strategy makes sense on
     num_nodes: PositiveInt = 1
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    compile: bool = False  # each layer goes through torch.compile
     check_memory: bool = True
 
 
@@ -127,6 +141,10 @@ class Experiment(Settings):
             raise ValueError(f"strategy=single uses one device, not {ranks}. Choose ddp, fsdp, tp, fsdp_tp or cp.")
         if name in ("single", "ddp") and mesh.tensor * mesh.context > 1:
             raise ValueError(f"strategy={name} splits neither layers nor sequences. Choose tp, fsdp_tp or cp.")
+        if name not in ("single", "ddp") and self.trainer.precision == "fp16":
+            raise ValueError(f"strategy={name} has no loss scaling, which fp16 needs. Use trainer.precision=bf16.")
+        if name not in ("single", "ddp") and self.task.name == "routers":
+            raise ValueError(f"task=routers keeps the frozen model whole. Use strategy=single or ddp, not {name}.")
         if mesh.ranks != ranks:
             raise ValueError(
                 f"{ranks} ranks do not divide into groups of {mesh.tensor} (strategy.tensor_parallel) x {mesh.context} "

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 from rich import box
 from rich.table import Table
@@ -33,14 +33,16 @@ def show_result(result: Any, *, as_json: bool) -> None:
                 summary.add_row(f"{_label(name)}: {_label(part)}", _format(f"{name}_{part}", item))
         elif value is not None:
             summary.add_row(_label(name), _format(name, value))
-    stdout.print(summary, *tables)
+    stdout.print(summary, *tables, crop=False)
 
 
 def _table(rows: Sequence[Mapping[str, Any]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     names = [name for name in rows[0] if any(row[name] is not None for row in rows)]
     for name in names:
-        table.add_column(_label(name), justify="left" if isinstance(rows[0][name], str) else "right", overflow="fold")
+        side: Literal["left", "right"] = "left" if isinstance(rows[0][name], str) else "right"
+        words = [*_label(name).split(), *(word for row in rows for word in _format(name, row[name]).split())]
+        table.add_column(_label(name), justify=side, overflow="fold", min_width=min(max(map(len, words)), 20))
     for row in rows:
         table.add_row(*(_format(name, row[name]) for name in names))
     return table

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -14,11 +14,11 @@ import torch
 from pydantic import PositiveInt
 from torch.nn.utils.rnn import pad_sequence
 
+from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.runs import run_of
 from longctx.config.settings import Settings
 from longctx.data.readers import Document
 from longctx.data.sources import find_sources
-from longctx.data.tokenizers import Tokenizer
 from longctx.data.tokenizers.streaming import cut_into_pieces
 from longctx.display.progress import progress_bar
 from longctx.errors import ConfigError, DataError
@@ -27,6 +27,7 @@ from longctx.hardware import DTYPE_NAMES
 from longctx.kernels import IGNORE
 from longctx.loading import build_on_ranks, select
 from longctx.models.base import LanguageModel
+from longctx.models.config import ModelConfig
 from longctx.sharding import ranks
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ class Perplexity:
     model: str
     data: list[str]
     dtype: str
+    path: str
     protocol: dict[str, object]
 
 
@@ -74,15 +76,16 @@ def evaluate(
     devices: int = 1,
 ) -> Perplexity:
     chosen = select(checkpoint, overrides)
-    data = list(data) or [str(_validation_text(chosen.name))]
-    sources = find_sources(data, "valid")
-    tokenizer, model = chosen.tokenizer(), build_on_ranks(chosen, device, parts=world_size, copies=devices)
-    protocol = _settled(protocol, model)
-    text = _Text(tokenizer, protocol)
-    documents = (document for source in sources for document in source.documents(protocol.text_field))
+    text = Text(chosen, data, protocol)
+    return score(build_on_ranks(chosen, device, parts=world_size, copies=devices), text, devices)
+
+
+def score(model: LanguageModel, text: "Text", devices: int = 1) -> Perplexity:
+    protocol, data = text.protocol, text.paths
+    model.check_length(text.window)
 
     # Ranks take windows in turn rather than documents, so that they can share a single book.
-    began, windows = time.perf_counter(), islice(text.windows(documents), ranks.rank() % devices, None, devices)
+    began, windows = time.perf_counter(), islice(text.windows(), ranks.rank() % devices, None, devices)
     totals: defaultdict[int, float] = defaultdict(float)
     counts: Counter[int] = Counter()
     own = [(window.document, loss, window.scored) for window, loss in _score(model, windows, protocol)]
@@ -106,32 +109,38 @@ def evaluate(
         scored_bytes=text.bytes,
         documents=scored_documents,
         tokens_per_second=count / (time.perf_counter() - began),
-        model=chosen.name,
+        model=text.model,
         data=data,
         dtype=DTYPE_NAMES[model.compute_dtype],
+        path="sparse, as if decoded token by token in a batch of one" if model.config.decodes_sparsely else "dense",
         protocol=protocol.to_dict(),
     )
 
 
-class _Text:
-    """Tokenizes documents as they are needed, up to the token limit, and counts the bytes that get scored."""
+class Text:
+    """A model's view of the data, tokenized as it is needed. Each pass counts the bytes that get scored."""
 
-    def __init__(self, tokenizer: Tokenizer, protocol: Protocol) -> None:
-        self._tokenizer, self._protocol = tokenizer, protocol
-        self._left = protocol.max_tokens or 2**63
-        self.bytes = self.documents = 0
+    def __init__(self, model: Checkpoint, paths: Sequence[str], protocol: Protocol) -> None:
+        self.model, self.paths = model.name, list(paths) or [str(_validation_text(model.name))]
+        self._sources, self._tokenizer = find_sources(self.paths, "valid"), model.tokenizer()
+        self.protocol = _settled(protocol, model.config)
+        self.bytes = self.documents = self._left = 0
 
-    def windows(self, documents: Iterable[Document]) -> Iterator[Window]:
-        window, stride = self._protocol.window, self._protocol.stride
-        assert window
-        assert stride
+    @property
+    def window(self) -> int:
+        assert self.protocol.window
+        return self.protocol.window
+
+    def windows(self) -> Iterator[Window]:
+        self.bytes, self.documents, self._left = 0, 0, self.protocol.max_tokens or 2**63
+        documents = (document for source in self._sources for document in source.documents(self.protocol.text_field))
         for index, document in enumerate(documents):
-            yield from slide(self._ids(document), index, window, stride)
+            yield from slide(self._ids(document), index, self.window, self.protocol.stride or self.window)
             if not self._left:
                 return
 
     def _ids(self, document: Document) -> Iterator[list[int]]:
-        tokenizer, parse_special = self._tokenizer, self._protocol.parse_special
+        tokenizer, parse_special = self._tokenizer, self.protocol.parse_special
         for piece in cut_into_pieces(document, tokenizer, parse_special):
             whole = piece.encode(tokenizer, parse_special)
             ids = whole[: self._left]
@@ -139,7 +148,7 @@ class _Text:
             self.bytes += len((piece.text if ids == whole else tokenizer.decode(ids)).encode())
             if not piece.context:
                 self.documents += 1
-                if self._protocol.add_bos:
+                if self.protocol.add_bos:
                     ids = tokenizer.encode_prompt("") + ids
                 else:  # the first token is only context; if it is part of a character, count one byte
                     self.bytes -= len(tokenizer.decode(ids[:1]).replace("\ufffd", "?").encode())
@@ -158,18 +167,18 @@ def _score(model: LanguageModel, windows: Iterator[Window], protocol: Protocol) 
             targets = pad_sequence([row[1:] for row in rows], batch_first=True, padding_value=IGNORE)
             for row, window in enumerate(batch):
                 targets[row, : len(window.tokens) - 1 - window.scored] = IGNORE
-            yield from zip(batch, model.token_losses(inputs, targets).double().sum(1).tolist(), strict=True)
+            losses = model.token_losses(inputs, targets, as_decoded=True)
+            yield from zip(batch, losses.double().sum(1).tolist(), strict=True)
             advance(sum(window.scored for window in batch))
 
 
-def _settled(protocol: Protocol, model: LanguageModel) -> Protocol:
-    trained = model.config.trained_length
+def _settled(protocol: Protocol, config: ModelConfig) -> Protocol:
+    trained = config.trained_length
     window = protocol.window or min(trained or _WINDOW_OF_UNKNOWN_MODEL, _LONGEST_DEFAULT_WINDOW)
     stride = protocol.stride or window
     if stride > window:
         raise ConfigError(f"A stride of {stride} is longer than the window of {window}, and would skip text. Lower it.")
-    model.check_length(window)
-    alone = model.config.depends_on_call_length
+    alone = config.depends_on_call_length
     batch_size = 1 if alone else protocol.batch_size or max(_TOKENS_IN_A_BATCH // window, 1)
     return protocol.replace(window=window, stride=stride, batch_size=batch_size)
 

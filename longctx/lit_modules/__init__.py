@@ -1,5 +1,6 @@
-"""LightningModules. Every family trains through the same one, since they share one interface."""
+"""LightningModules. Every family trains through the same one, and a task adds only what differs."""
 
 from longctx.lit_modules.language_model import LanguageModelModule
+from longctx.lit_modules.routers import RoutersModule
 
-__all__ = ["LanguageModelModule"]
+__all__ = ["LanguageModelModule", "RoutersModule"]

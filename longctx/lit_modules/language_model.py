@@ -5,6 +5,8 @@ makes every count in the loop independent of how the batch is cut.
 """
 
 import math
+from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -13,7 +15,8 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
 from longctx.checkpoints.checkpoint import Checkpoint
-from longctx.config.schema import Experiment
+from longctx.checkpoints.weights import LazyTensor
+from longctx.config.stages import Stage
 from longctx.data.batches import Batch
 from longctx.errors import TrainingError
 from longctx.hardware import training_dtype
@@ -23,6 +26,7 @@ from longctx.loading import build
 from longctx.models.base import LanguageModel
 from longctx.models.registry import derived_seed
 from longctx.sharding import ranks
+from longctx.sharding.collectives import whole
 from longctx.sharding.context_parallel import own_slice
 from longctx.sharding.parallelize import clip_gradients, for_training
 from longctx.sharding.strategy import MeshStrategy
@@ -31,13 +35,18 @@ from longctx.sharding.strategy import MeshStrategy
 class LanguageModelModule(LightningModule):
     model: LanguageModel
 
-    def __init__(self, start: Checkpoint, experiment: Experiment, step: int = 0) -> None:
+    def __init__(self, start: Checkpoint, stage: Stage, step: int) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.start, self.experiment, self.mesh = start, experiment, experiment.mesh
-        self.step = step  # finished optimizer steps, those before a resume included
+        self.start, self.stage, self.experiment, self.mesh = start, stage, stage.experiment, stage.experiment.mesh
+        self.step = step  # the run's finished optimizer steps, those before a resume included
         self.val_loss: float | None = None
+        self.report: dict[str, Any] = {}  # findings to keep with the checkpoint
         self._validation: list[Tensor] = []
+
+    @property
+    def scaler(self) -> torch.amp.GradScaler | None:
+        return getattr(self.trainer.precision_plugin, "scaler", None)
 
     def configure_model(self) -> None:
         strategy, device = self.trainer.strategy, self.trainer.strategy.root_device
@@ -46,6 +55,18 @@ class LanguageModelModule(LightningModule):
             self.model = for_training(self.start, strategy.meshes, device, dtype).train()
         else:
             self.model = build(self.start, device).train()
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(self.experiment.task.trains(name))
+        for layer in self.model.layers_in_order() if self.experiment.trainer.compile else ():
+            layer.compile()
+
+    def checkpoint(self) -> Checkpoint:
+        """The model as it stands. Every rank must call this, and read the weights in order."""
+        weights = {
+            name: LazyTensor(tuple(parameter.shape), parameter.dtype, partial(whole, parameter.detach()))
+            for name, parameter in self.model.named_parameters()
+        }
+        return replace(self.start, weights=weights)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return new_optimizer(self.model, self.experiment.optim)
@@ -63,15 +84,21 @@ class LanguageModelModule(LightningModule):
                 self.manual_backward(share * (mesh.data * mesh.context))  # DDP and FSDP average, and we need the sum
             loss += share.detach()
 
+        if scaler := self.scaler:
+            scaler.unscale_(optimizer.optimizer)
         norm = clip_gradients(self.model.parameters(), self.experiment.optim.clip_norm)
         metrics = {"train_loss": ranks.total(loss).item() / mesh.tensor, "grad_norm": norm}
+        if scaler:
+            metrics["loss_scale"] = scaler.get_scale()
+            if not math.isfinite(norm) and scaler.get_scale() > 1:  # the scaler skips the step, and halves the scale
+                del metrics["grad_norm"]
         for name, value in metrics.items():
             if not math.isfinite(value):
                 raise TrainingError(
                     f"{name} is {value} at step {self.step + 1}. That step was not applied, and no checkpoint was "
                     "touched. Start again with a lower optim.lr or more optim.warmup_steps."
                 )
-        rate = learning_rate(self.experiment.optim, self.step, self.experiment.trainer.max_steps)
+        rate = learning_rate(self.experiment.optim, self.step - self.stage.steps.start, len(self.stage.steps))
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.step()

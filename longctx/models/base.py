@@ -15,9 +15,9 @@ from longctx.errors import ConfigError
 from longctx.hardware import DTYPES
 from longctx.models.cache import Cache, LayerCache
 from longctx.models.config import ModelConfig
-from longctx.models.costs import Costs
+from longctx.models.costs import Costs, StepReads
 from longctx.models.layers import Head
-from longctx.models.layout import Layout
+from longctx.models.layout import Layout, Phase
 from longctx.models.sampling import Sampler, Sampling
 from longctx.models.splits import FlashAttnFormat, Splits
 
@@ -69,6 +69,9 @@ class LanguageModel(nn.Module, ABC):
     def flash_attn_format(self) -> FlashAttnFormat | None:
         return None
 
+    def step_reads(self, batch: int) -> StepReads:
+        return StepReads()
+
     def absorb(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
         """Fill the caches, for tokens whose logits nobody wants."""
         self.hidden_states(ids, layout, caches)
@@ -116,8 +119,10 @@ class LanguageModel(nn.Module, ABC):
         cache: Cache | None = None,
     ) -> Tensor:
         """Logits [B, T, V]. A call with a cache advances it, and records no gradient."""
+        decoding = cache is not None and any(cache.lengths) and input_ids.shape[-1:] == (1,)
+        phase = Phase.DECODING if decoding else Phase.READING
         with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None):
-            return self.head(self._hidden(input_ids, attention_mask, document_ids, cache))
+            return self.head(self._hidden(input_ids, attention_mask, document_ids, cache, phase))
 
     def loss(
         self,
@@ -142,10 +147,16 @@ class LanguageModel(nn.Module, ABC):
         targets: Tensor,
         attention_mask: Tensor | None = None,
         document_ids: Tensor | None = None,
+        *,
+        as_decoded: bool = False,
     ) -> Tensor:
-        """The terms of `loss`, [B, T], with 0 for those skipped."""
+        """The terms of `loss`, [B, T], with 0 for those skipped.
+
+        `as_decoded` gives what decoding each row alone, token by token, would. It matters to a sparse model only.
+        """
         targets = self._scored(input_ids, targets, attention_mask)
-        hidden = self._hidden(input_ids, attention_mask, document_ids).flatten(0, 1)
+        phase = Phase.REPLAYING if as_decoded else Phase.READING
+        hidden = self._hidden(input_ids, attention_mask, document_ids, None, phase).flatten(0, 1)
         return self.head.token_losses(hidden, targets).view(input_ids.shape)
 
     @torch.no_grad()
@@ -209,6 +220,7 @@ class LanguageModel(nn.Module, ABC):
         if min(counts) == 0:
             raise ConfigError(f"Row {counts.index(0)} of the prompt is all padding. Give each row at least one token.")
         prompt = max(counts)
+        self.config.check_decodable()
         self.check_length(prompt, max_new_tokens)
         cache = self.new_cache()
         cache.reserve(prompt + min(max_new_tokens - 1, _MOST_TOKENS_RESERVED))
@@ -257,17 +269,31 @@ class LanguageModel(nn.Module, ABC):
             raise ConfigError(f"{what} exceed this model's table of {limit:,} positions. {self.config.ways_to_extend}")
 
     def _hidden(
-        self, ids: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None, cache: Cache | None = None
+        self,
+        ids: Tensor,
+        attention_mask: Tensor | None,
+        document_ids: Tensor | None,
+        cache: Cache | None = None,
+        phase: Phase = Phase.READING,
     ) -> Tensor:
         self._check_inputs(ids, attention_mask, document_ids)
-        layout = self._layout(ids, attention_mask, document_ids, cache)
+        if phase is not Phase.READING:
+            self.config.check_decodable()
+        layout = self._layout(ids, attention_mask, document_ids, cache, phase)
         hidden = self.hidden_states(_real_ids(ids, layout), layout, None if cache is None else cache.layers)
         if cache is not None:
             layout.advance(cache, document_ids)
         return layout.restore(hidden)
 
-    def _layout(self, ids: Tensor, mask: Tensor | None, document_ids: Tensor | None, cache: Cache | None) -> Layout:
-        layout = Layout.of(ids, mask, document_ids, cache)
+    def _layout(
+        self,
+        ids: Tensor,
+        mask: Tensor | None,
+        document_ids: Tensor | None,
+        cache: Cache | None,
+        phase: Phase = Phase.READING,
+    ) -> Layout:
+        layout = Layout.of(ids, mask, document_ids, cache, phase)
         self._check_positions(layout.longest, f"{layout.longest:,} tokens")
         return layout
 

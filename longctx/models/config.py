@@ -14,6 +14,9 @@ class ModelConfig(Settings):
     # These say how to run a model, not what it is, so checkpoints leave them out.
     RUNTIME_KEYS: ClassVar = frozenset({"backend", "dtype", "compute_dtype", "activation_checkpointing"})
 
+    # Parts of the names of parameters that a setting adds to the plain model, and that changing it takes away again.
+    ADD_ONS: ClassVar[tuple[str, ...]] = ()
+
     family: str
     dim: PositiveInt
     n_layers: PositiveInt
@@ -52,6 +55,17 @@ class ModelConfig(Settings):
     @property
     def ways_to_extend(self) -> str:
         return "Train on longer samples (data.seq_len), with a larger model.rope_theta."
+
+    @property
+    def decodes_sparsely(self) -> bool:
+        return False
+
+    def starting_values(self) -> dict[str, tuple[str, slice]]:
+        """The parameters that a checkpoint may lack, each with the parameter, and its rows, that it then copies."""
+        return {}
+
+    def check_decodable(self) -> None:
+        """Refuse a model that can read but not yet decode."""
 
     def after_training_at(self, length: int) -> dict[str, Any]:
         """The changes that make the model count as trained for `length`, and leave its arithmetic alone."""

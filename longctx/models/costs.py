@@ -1,6 +1,7 @@
 """What a model costs, as its family works it out from the config."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,14 @@ class Costs:
     activations: tuple[int, ...]  # per token, what each layer keeps for the backward pass
     prefill_skips: tuple[str, ...] = ()  # prefixes of the parameters that only a prompt's last token needs
     prefill_skipped_flops: float = 0  # likewise, of `mixing_flops`
+
+
+@dataclass(frozen=True)
+class StepReads:
+    """The shares of its matrices and of its cache that one decoding step has to read."""
+
+    matrices: Mapping[str, float] = field(default_factory=dict)  # by module; 1 for those not named
+    cache: float = 1
 
 
 def attention_flops(width: int, context: int, window: int | None = None) -> float:

@@ -76,13 +76,18 @@ class SelfAttention(nn.Module):
         self.k_proj = Linear(dim, kv_heads * head_dim, backend, bias)
         self.v_proj = Linear(dim, kv_heads * head_dim, backend, bias)
 
-    def attend(self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KeyValueCache | None) -> Tensor:
+    def project(
+        self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KeyValueCache | None
+    ) -> tuple[Tensor, Tensor, Tensor, list[kernels.Row] | None]:
+        """The queries, all keys and values with the cached ones, and where each row's are."""
         q, k, v = (split_heads(project(x), self.head_dim) for project in (self.q_proj, self.k_proj, self.v_proj))
         if rotation is not None:
             q, k = rotation(q), rotation(k)
         starts = None
         if cache is not None:
             k, v, starts = cache.append(k, v, layout.counts)
-        dropout = self.dropout if self.training else 0.0
-        rows = layout.rows(starts)
-        return kernels.attention(q, k, v, rows, window=self.window, dropout=dropout, backend=self.backend).flatten(2)
+        return q, k, v, layout.rows(starts)
+
+    def attend(self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KeyValueCache | None) -> Tensor:
+        inputs, dropout = self.project(x, layout, rotation, cache), self.dropout if self.training else 0.0
+        return kernels.attention(*inputs, window=self.window, dropout=dropout, backend=self.backend).flatten(2)

@@ -6,12 +6,21 @@ padding mask, and a cache has no holes.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
 
 from longctx.kernels import Row
 from longctx.models.cache import Cache
+
+
+class Phase(Enum):
+    """Only a sparse model tells these apart."""
+
+    READING = auto()  # training, scoring or a prompt
+    DECODING = auto()  # one token a row, after a prompt
+    REPLAYING = auto()  # all tokens at once, each computed as if it were decoded, in a batch of one
 
 
 @dataclass(frozen=True)
@@ -23,10 +32,16 @@ class Layout:
     real: Tensor | None = None  # [B, T]; None without padding
     order: Tensor | None = None  # [B, T], the caller's column of each token; None if none had to move
     has_documents: bool = False
+    phase: Phase = Phase.READING
 
     @classmethod
     def of(
-        cls, ids: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None, cache: Cache | None
+        cls,
+        ids: Tensor,
+        attention_mask: Tensor | None,
+        document_ids: Tensor | None,
+        cache: Cache | None,
+        phase: Phase = Phase.READING,
     ) -> "Layout":
         batch, length = ids.shape
         real, order, counts = None, None, [length] * batch
@@ -47,7 +62,7 @@ class Layout:
                 if count and cache is not None and cache.documents and cache.documents[row] != names[0]:
                     pasts[row] = 0
         positions = _positions(documents, pasts, length).to(ids.device)
-        return cls(positions, documents, pasts, counts, real, order, document_ids is not None)
+        return cls(positions, documents, pasts, counts, real, order, document_ids is not None, phase)
 
     @property
     def longest(self) -> int:

@@ -52,11 +52,10 @@ def materialize(model: LanguageModel, weights: Iterable[tuple[str, Tensor]], dev
     """Give a skeleton its weights, one at a time and in their own dtype. They are copied, to outlive their file."""
     for name, tensor in weights:
         owner, _, attribute = name.rpartition(".")
-        setattr(
-            model.get_submodule(owner),
-            attribute,
-            nn.Parameter(tensor.to(device, copy=True, memory_format=torch.contiguous_format)),
-        )
+        # The skeleton says how a matrix lies in memory.
+        order = (1, 0) if not model.get_parameter(name).is_contiguous() else tuple(range(tensor.ndim))
+        stored = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=device)
+        setattr(model.get_submodule(owner), attribute, nn.Parameter(stored.copy_(tensor.detach())))
     model.tie_weights()
     return model
 

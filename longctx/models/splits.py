@@ -6,6 +6,8 @@ A module that no rule names is replicated.
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from torch import Tensor
+
 from longctx.models.keys import KeyTable
 
 
@@ -47,6 +49,19 @@ def mlp_splits(neurons: int, *, into: tuple[str, ...], out: str) -> Splits:
 
 def vocabulary_splits(size: int, *names: str) -> Splits:
     return dict.fromkeys(names, Split(Along.VOCABULARY, size, "tokens"))
+
+
+class Peers:
+    """The ranks that share a layer, for a module that must hear from them. Sharding replaces a module's `peers`."""
+
+    rank, size = 0, 1
+
+    def join(self, x: Tensor) -> Tensor:
+        """All ranks' parts, end to end along the last axis."""
+        return x
+
+    def add_up(self, x: Tensor) -> Tensor:
+        return x
 
 
 @dataclass(frozen=True)

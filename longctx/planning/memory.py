@@ -9,7 +9,7 @@ import torch
 from longctx.config.compose import compose
 from longctx.config.mesh import Mesh
 from longctx.config.overrides import Override, apply_overrides
-from longctx.config.schema import Experiment
+from longctx.config.schema import Experiment, TaskConfig
 from longctx.display.units import format_bytes
 from longctx.errors import ResourceError
 from longctx.hardware import available_memory, pick_device, training_dtype
@@ -31,7 +31,13 @@ _MOST_RANKS = 1024
 
 
 def training_memory(
-    model: LanguageModel, seq_len: int, micro_batch: int, mesh: Mesh, dtype: torch.dtype, device: torch.device
+    model: LanguageModel,
+    task: TaskConfig,
+    seq_len: int,
+    micro_batch: int,
+    mesh: Mesh,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> dict[str, int]:
     """Peak bytes of one rank, by use. Weights, gradients and AdamW's two moments are fp32."""
     config, costs, tokens = model.config, model.costs(seq_len), micro_batch * -(-seq_len // mesh.context)
@@ -54,10 +60,11 @@ def training_memory(
     elif mesh.replicated and mesh.ranks > 1:
         copies += 4 * parameters  # DDP's buckets
     own = -(-parameters // mesh.weight_shards)
+    trained = -(-sum(size for name, size in sizes.items() if task.trains(name)) // mesh.weight_shards)
     return {
         "weights": 4 * own,
-        "gradients": 4 * own,
-        "optimizer": 8 * own,
+        "gradients": 4 * trained,
+        "optimizer": 8 * trained,
         "working_copies": copies,
         "activations": int(activations * (1 + _FRAGMENTATION)),
         "loss": 4 * (min(tokens, logit_rows(vocabulary, device)) * vocabulary + head),
@@ -68,7 +75,13 @@ def training_memory(
 def memory_of(experiment: Experiment, device: torch.device) -> dict[str, int]:
     data, mesh, dtype = experiment.data, experiment.mesh, training_dtype(experiment.trainer.precision, device)
     return training_memory(
-        skeleton(planned_config(experiment)), data.seq_len, data.micro_batch(mesh.data), mesh, dtype, device
+        skeleton(planned_config(experiment)),
+        experiment.task,
+        data.seq_len,
+        data.micro_batch(mesh.data),
+        mesh,
+        dtype,
+        device,
     )
 
 
@@ -81,7 +94,7 @@ def smallest_layout(experiment: Experiment, size: int, device: torch.device) -> 
         mesh = Mesh(ranks // (context * tensor), context, tensor)
         if mesh.data == 0 or tensor not in tensors or data.global_batch_size % mesh.data or context > data.seq_len:
             continue
-        if sum(training_memory(model, data.seq_len, 1, mesh, dtype, device).values()) <= size:
+        if sum(training_memory(model, experiment.task, data.seq_len, 1, mesh, dtype, device).values()) <= size:
             settings = {
                 "strategy": "single" if ranks == 1 else "cp" if context > 1 else "fsdp_tp" if tensor > 1 else "fsdp",
                 "strategy.context_parallel": context,

@@ -1,18 +1,22 @@
 """The sizes of an experiment's model."""
 
+from longctx.config.overrides import merged
 from longctx.config.schema import Experiment
 from longctx.data.corpus import DEFAULT_PIECES, tokenizer_for
 from longctx.models.config import ModelConfig
 from longctx.models.registry import parse_model_config
+from longctx.models.sparse.config import is_routable, sparse_of, with_routers
 from longctx.opening import peek_config
 
 
 def planned_config(experiment: Experiment) -> ModelConfig:
     """The experiment's model with its sizes settled, if possible without opening the tokenizer."""
     stored = {} if experiment.checkpoint is None else peek_config(experiment.checkpoint).to_dict()
-    config = parse_model_config(stored | experiment.model).with_defaults(
+    config = parse_model_config(merged(stored, experiment.model)).with_defaults(
         max_position_embeddings=experiment.data.seq_len
     )
+    if sparse_of(config) or (experiment.task.name == "routers" and is_routable(config)):
+        config = with_routers(config)
     size = config.vocab_size or experiment.tokenizer.vocab_size
     if size is None:
         trained_here = experiment.tokenizer.path is None

@@ -27,10 +27,11 @@ def prefill_flops(model: LanguageModel, context: int) -> float:
 
 
 def decode_bytes(model: LanguageModel, context: int, batch: int, weights: torch.dtype, cache: torch.dtype) -> int:
-    """The least that one decoding step reads: every matrix, and every row's cache, once."""
-    costs = model.costs(context)
+    """The least that one decoding step reads: the matrices, and every row's cache, once."""
+    costs, reads = model.costs(context), model.step_reads(batch)
     held = (costs.cache_per_token * context + costs.cache_in_windows) * cache.itemsize + costs.cache_in_states * 4
-    return _weight_flops(model) // 2 * weights.itemsize + batch * held
+    skipped = sum((1 - share) * model.get_parameter(f"{name}.weight").numel() for name, share in reads.matrices.items())
+    return round((_weight_flops(model) // 2 - skipped) * weights.itemsize + batch * held * reads.cache)
 
 
 def local_parameters(model: LanguageModel, tensor_ranks: int) -> dict[str, int]:

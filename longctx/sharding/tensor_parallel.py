@@ -13,9 +13,20 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from longctx import kernels
 from longctx.models.base import LanguageModel
 from longctx.models.layers import Embedding, Head, Linear
-from longctx.models.splits import Along, Split
+from longctx.models.splits import Along, Peers, Split
 from longctx.sharding.collectives import add_up, local, share, stack_for_all
 from longctx.sharding.cuts import module_splits, tensor_cuts
+
+
+class _MeshPeers(Peers):
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.mesh, self.rank, self.size = mesh, mesh.get_local_rank(), mesh.size()
+
+    def join(self, x: Tensor) -> Tensor:
+        return stack_for_all(x, self.mesh).movedim(0, -2).flatten(-2)
+
+    def add_up(self, x: Tensor) -> Tensor:
+        return add_up(x, self.mesh)
 
 
 class _Part(nn.Module):
@@ -51,8 +62,8 @@ class RowsOfEmbedding(_Part, Embedding):
 class RowsOfHead(_Part, Head):
     def forward(self, x: Tensor) -> Tensor:
         logits = kernels.linear(share(x, self.mesh), local(self.weight), None, self.backend)
-        parts = stack_for_all(F.pad(logits, (0, self.rows.stop - self.rows.start - logits.shape[-1])), self.mesh)
-        return parts.movedim(0, -2).flatten(-2)[..., : self.split.units]
+        padded = F.pad(logits, (0, self.rows.stop - self.rows.start - logits.shape[-1]))
+        return _MeshPeers(self.mesh).join(padded)[..., : self.split.units]
 
     def loss_sum(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return self.token_losses(hidden, targets).sum()
@@ -85,6 +96,9 @@ def split_modules(model: LanguageModel, mesh: DeviceMesh) -> None:
         cut = cuts[names[module.get_parameter("weight")]]
         start = cut.starts[mesh.get_local_rank()] or 0
         module.mesh, module.split, module.rows = mesh, split, slice(start, start + cut.size)
+    for module in model.modules():
+        if "peers" in vars(module):
+            vars(module)["peers"] = _MeshPeers(mesh)
 
 
 def distribute_parameters(model: LanguageModel, mesh: DeviceMesh) -> None:

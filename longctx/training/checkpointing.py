@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,16 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from longctx.checkpoints.native import write_native
-from longctx.checkpoints.runs import Run
-from longctx.checkpoints.weights import LazyTensor
+from longctx.checkpoints.runs import REPORT_FILE, Run
 from longctx.data.tokenizers import Tokenizer
 from longctx.errors import CheckpointError
-from longctx.files import new_folder, remove
+from longctx.files import new_folder, read_json_object, remove, write_json
 from longctx.lit_modules import LanguageModelModule
 from longctx.sharding import ranks
-from longctx.sharding.collectives import whole
 from longctx.training.callbacks import RunCallback
 
 RESUME_FOLDER = "resume"
+_SCALER_FILE = "loss_scale.json"
 
 
 class Checkpoints(RunCallback):
@@ -34,26 +32,30 @@ class Checkpoints(RunCallback):
         self._run, self._tokenizer = run, tokenizer
 
     def begin(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        if module.step:
+        if module.step > module.stage.steps.start:
             with naming_damage(self._run, module.step):
-                _load_optimizer(module.model, trainer.optimizers[0], self._run.checkpoint(module.step) / RESUME_FOLDER)
+                folder = self._run.checkpoint(module.step) / RESUME_FOLDER
+                _load_optimizer(module.model, trainer.optimizers[0], folder)
+                if module.scaler and (folder / _SCALER_FILE).is_file():
+                    module.scaler.load_state_dict(read_json_object(folder / _SCALER_FILE))
 
     def after_step(self, trainer: Trainer, module: LanguageModelModule, metrics: Mapping[str, Any]) -> None:
         settings = module.experiment.trainer
         if module.step % settings.save_every and not trainer.should_stop:
             return
-        weights = {
-            name: LazyTensor(tuple(parameter.shape), parameter.dtype, partial(whole, parameter.detach()))
-            for name, parameter in module.model.named_parameters()
-        }
+        checkpoint = module.checkpoint()
         with ExitStack() as stack, _single_process_is_intended():
             folder = ranks.on_first_rank(lambda: stack.enter_context(new_folder(self._run.checkpoint(module.step))))
             if trainer.is_global_zero:
-                write_native(replace(module.start, weights=weights, open_tokenizer=lambda: self._tokenizer), folder)
+                write_native(replace(checkpoint, open_tokenizer=lambda: self._tokenizer), folder)
+                if module.report:
+                    write_json(folder / REPORT_FILE, module.report)
             else:  # each tensor is gathered as the first rank comes to write it
-                for lazy in weights.values():
+                for lazy in checkpoint.weights.values():
                     lazy.read()
             dcp.save(_state_by_name(module.model, trainer.optimizers[0]), checkpoint_id=folder / RESUME_FOLDER)
+            if module.scaler and trainer.is_global_zero:
+                write_json(folder / RESUME_FOLDER / _SCALER_FILE, module.scaler.state_dict())
         if trainer.is_global_zero:
             for step in self._run.steps()[: -settings.keep_last]:
                 remove(self._run.checkpoint(step))

@@ -6,20 +6,23 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.native import read_native
-from longctx.checkpoints.runs import Run, run_of
+from longctx.checkpoints.runs import REPORT_FILE, Run, run_of
 from longctx.config.compose import recompose
 from longctx.config.overrides import only_in, parse_overrides
 from longctx.config.schema import Experiment
+from longctx.config.stages import stages_of
 from longctx.data.corpus import Corpus, open_corpus
 from longctx.data.tokenizers import open_tokenizer
 from longctx.display.console import is_first_rank
 from longctx.display.plots import plot_losses
 from longctx.errors import CheckpointError, ConfigError
+from longctx.files import read_json_object
 from longctx.loading import starting_point
 from longctx.models.config import ModelConfig
 from longctx.models.registry import parse_model_config, skeleton
@@ -30,6 +33,7 @@ from longctx.sharding import ranks
 from longctx.sharding.cuts import check_divides
 from longctx.sharding.ranks import on_first_rank
 from longctx.training import run_folder
+from longctx.training.tasks import check_task, fit_for_task
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +57,8 @@ class Trained:
     val_loss: float | None
     seconds: float
     stopped_by_signal: int | None = None
+    layers: list[dict[str, Any]] | None = None  # how well the routers choose
+    batches: list[dict[str, Any]] | None = None
 
 
 def train(experiment: Experiment, *, force: bool = False) -> Trained:
@@ -63,6 +69,7 @@ def train(experiment: Experiment, *, force: bool = False) -> Trained:
         run = on_first_rank(lambda: run_folder.choose_folder(experiment, force=force))
         start, corpus = _first_rank_first(lambda: _open_inputs(experiment))
         resolved = _resolved(experiment, start.config, run)
+        on_first_rank(lambda: check_task(resolved, corpus))
         on_first_rank(lambda: run_folder.create(run, resolved, corpus, force=force))
         on_first_rank(lambda: stack.enter_context(run_folder.claim(run)))
         return _go_on(run, resolved, start, corpus, 0, device, began)
@@ -92,6 +99,12 @@ def resume(folder: Path, overrides: Sequence[str] = ()) -> Trained:
             stored.trainer.max_steps,
         )
 
+    later_stages = stages_of(stored)[1:]
+    if later_stages and max(run.steps(), default=0) > later_stages[0].steps.start != experiment.trainer.max_steps:
+        raise ConfigError(
+            f"{run.folder} has left the stage that trainer.max_steps counts. Drop that override, "
+            f"or start a new run from these weights with checkpoint={run.folder}."
+        )
     _check_trainable(parse_model_config(experiment.model), experiment)
     device = _launch(experiment.replace(checkpoint=None))
     with ExitStack() as stack:
@@ -122,7 +135,6 @@ def _first_rank_first(open_inputs: Callable[[], tuple[Checkpoint, Corpus]]) -> t
 
 def _open_inputs(experiment: Experiment) -> tuple[Checkpoint, Corpus]:
     start = starting_point(experiment)
-    start = start.with_settings(start.config.after_training_at(experiment.data.seq_len))
     return start, open_corpus(experiment.data, start.tokenizer(), parse_special=experiment.tokenizer.parse_special)
 
 
@@ -133,8 +145,14 @@ def _reopen_inputs(run: Run, experiment: Experiment, step: int) -> tuple[Checkpo
     corpus = open_corpus(experiment.data, tokenizer, parse_special=experiment.tokenizer.parse_special)
     run_folder.check_same_data(run, corpus)
     with naming_damage(run, step):
-        start = read_native(run.checkpoint(step)) if step else starting_point(experiment, tokenizer)
-    return start.with_settings(experiment.model), corpus
+        return _saved(run, step, experiment) if step else starting_point(experiment, tokenizer), corpus
+
+
+def _saved(run: Run, step: int, experiment: Experiment) -> Checkpoint:
+    saved = read_native(run.checkpoint(step))
+    return saved.with_settings(
+        {name: experiment.model[name] for name in saved.config.RUNTIME_KEYS & {*experiment.model}}
+    )
 
 
 def _go_on(
@@ -142,14 +160,22 @@ def _go_on(
 ) -> Trained:
     from longctx.training.fit import fit  # Lightning takes seconds to import, and a mistake should not wait for it
 
-    steps = range(step, _last_step(experiment))
+    received = None
     try:
-        received = fit(run, experiment, start.with_settings({"dtype": "fp32"}), corpus, steps, device)
+        for stage in stages_of(experiment):
+            if not (steps := range(step, min(stage.steps.stop, _last_step(experiment)))):
+                continue
+            if step == stage.steps.start:
+                start = fit_for_task(_saved(run, step, experiment) if step else start, stage.experiment)
+            received = fit(run, stage, start.with_settings({"dtype": "fp32"}), corpus, steps, device)
+            step = on_first_rank(lambda: run.steps()[-1])
+            if received or step < stage.steps.stop:
+                break
     finally:
         if ranks.rank() == 0:
             plot_losses(run_folder.read_metrics(run), run.loss_plot)
     result = on_first_rank(lambda: _summary(run, began, received))
-    if result.step < experiment.trainer.max_steps:
+    if result.step < stages_of(experiment)[-1].steps.stop:
         log.info("Paused. Go on with: longctx train --resume %s", run.folder)
     return result
 
@@ -157,11 +183,14 @@ def _go_on(
 def _summary(run: Run, began: float, received: int | None = None) -> Trained:
     latest = {name: value for record in run_folder.read_metrics(run) for name, value in record.items()}
     losses = latest.get("train_loss"), latest.get("val_loss")
-    return Trained(run.folder, run.newest_checkpoint(), run.steps()[-1], *losses, time.monotonic() - began, received)
+    checkpoint = run.newest_checkpoint()
+    report = read_json_object(checkpoint / REPORT_FILE) if (checkpoint / REPORT_FILE).is_file() else {}
+    return Trained(run.folder, checkpoint, run.steps()[-1], *losses, time.monotonic() - began, received, **report)
 
 
 def _last_step(experiment: Experiment) -> int:
-    return min(experiment.trainer.max_steps, experiment.trainer.stop_at or experiment.trainer.max_steps)
+    last = stages_of(experiment)[-1].steps.stop
+    return min(last, experiment.trainer.stop_at or last)
 
 
 def _check_trainable(config: ModelConfig, experiment: Experiment) -> None:

@@ -43,3 +43,16 @@ def test_decoding_reports_each_storage_and_checks_the_tokens(cli):
 def test_prefill_runs_without_the_peer(cli):
     (result,) = cli("bench", "prefill", "--no-peer", *SMALL).json["results"]
     assert (result["length"], result["speedup"]) == (24, None)
+
+
+def test_a_sparse_model_is_timed_beside_our_dense_path(cli):
+    sparse = ["model=sparse_opt", "model.sparse.mlp_density=0.25", "--synthetic-cache", "--new-tokens", 3]
+    found = cli("bench", "decode", *sparse, *SMALL).json
+    ours, dense, peer = found["results"]
+    assert (found["cache"], found["model"]) == ("synthetic", "an untrained gpt model with random routers")
+    assert (ours["sparse"], dense["sparse"], peer["engine"]) == (True, None, "transformers")
+    assert ours["over_dense"] == pytest.approx(ours["tokens_per_second"] / dense["tokens_per_second"])
+    # In elements. Two layers and the head; in the cache, 25 tokens of 2 rows, and 2 of 8 heads in the second layer.
+    attention, mlp, routers, head, cache = 4 * 32 * 32, 2 * 32 * 128, 16 * (32 + 128) + 32 * 8, 99 * 32, 2 * 25 * 2 * 32
+    read = 2 * (attention + mlp / 4 + routers) + head + 1.25 * cache
+    assert ours["traffic_allows"] == pytest.approx((2 * (attention + mlp + cache) + head) / read)

@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 
 import longctx
 from longctx import conversion
-from tests.helpers import REFERENCE, VARIANTS, saved, tiny_model
+from tests.helpers import VARIANTS, saved, tiny_model
+from tests.sparse_cases import FOLDER, imported
 
 
 def assert_identical(a, b):
@@ -38,13 +39,14 @@ def test_split_then_merge_is_bit_exact(variant, ranks, vocab_size, kv_heads, dty
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_the_flash_attn_layout_is_flash_attns(cli, ranks):
-    assert cli("shard", "--world-size", ranks, "--checkpoint", REFERENCE / "opt", "--layout", "flash-attn").status == 0
+    assert (
+        cli("shard", "--world-size", ranks, "--checkpoint", imported(cli, "both"), "--layout", "flash-attn").status == 0
+    )
     for rank in range(ranks):
         theirs = load_file(
-            REFERENCE / "opt_flash_attn" / (f"world{ranks}_rank{rank}.safetensors" if ranks > 1 else "full.safetensors")
+            FOLDER / "tp" / (f"world{ranks}_rank{rank}.safetensors" if ranks > 1 else "full.safetensors")
         )
-        expected = {name: tensor for name, tensor in theirs.items() if "router" not in name}
-        assert_identical(load_file(f"shards-{ranks}/rank{rank}.safetensors"), expected)
+        assert_identical(load_file(f"shards-{ranks}/rank{rank}.safetensors"), theirs)
 
 
 def test_six_heads_split_two_and_three_ways_and_four_only_flat(cli):

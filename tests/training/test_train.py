@@ -192,3 +192,15 @@ def test_force_replaces_a_run_but_not_its_inputs_or_a_folder_of_runs(cli, quick,
     assert "would be lost" in cli("train", "checkpoint=~/runs/a", "data.seq_len=8", "run_dir=~/runs/a", "--force").error
     assert "holds other folders" in cli("train", *quick, "run_dir=runs", "--force").error
     assert Path("runs/a/text.txt").exists()
+
+
+def test_fp16_skips_a_step_that_overflows_and_resumes_with_its_scale(cli, quick):
+    half = [*quick, "trainer.precision=fp16", "data.seq_len=2", "data.global_batch_size=1", "data.val_fraction=0"]
+    assert cli("train", *half, "run_dir=whole").status == 0
+    assert cli("train", *half, "run_dir=cut", "trainer.stop_at=4").status == 0
+    assert cli("train", "--resume", "cut").status == 0
+    records = [json.loads(line) for line in Path("cut/metrics.jsonl").read_text().splitlines()]
+    assert ("grad_norm" in records[0], "grad_norm" in records[-1]) == (False, True)
+    assert records[1]["loss_scale"] == records[0]["loss_scale"] / 2
+    torch.testing.assert_close(longctx.load("cut").state_dict(), longctx.load("whole").state_dict(), atol=0, rtol=0)
+    assert "loss scaling" in cli("train", *half, "strategy=tp").error

@@ -1,17 +1,21 @@
 """The settings of GPT-2 and OPT."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from longctx.config.schema import Fraction
+from longctx.errors import ConfigError
 from longctx.models.config import ModelConfig
+from longctx.models.sparse.config import ROUTER, SparseConfig
 
 # The row of the position table that a document's first token reads.
 _FIRST_POSITION = {"gpt2": 0, "fairseq": 1, "opt": 2}
 
 
 class GptConfig(ModelConfig):
+    ADD_ONS: ClassVar = (ROUTER,)
+
     family: Literal["gpt"] = "gpt"
     variant: Literal["gpt2", "fairseq", "opt"] = "gpt2"  # fairseq is its `hf_gpt2` model
     n_heads: PositiveInt
@@ -24,6 +28,7 @@ class GptConfig(ModelConfig):
     tie_embeddings: bool = True
     dropout: Fraction = 0.1
     attention_dropout: Fraction = 0.1
+    sparse: SparseConfig | None = None
 
     @property
     def mlp_dim(self) -> int:
@@ -57,7 +62,33 @@ class GptConfig(ModelConfig):
             "or use one with rotary positions (YOCO, Llama)."
         )
 
+    @property
+    def routes_neurons(self) -> bool:
+        return self.sparse is not None and self.sparse.mlp_router is not False and self.nonlinearity == "relu"
+
+    @property
+    def decodes_sparsely(self) -> bool:
+        return self.sparse is not None and self.sparse.trained
+
+    def check_decodable(self) -> None:
+        if (sparse := self.sparse) is None:
+            return
+        if not sparse.trained:
+            raise ConfigError(
+                "model.sparse is set, but this model has no trained routers. Train them with "
+                "`longctx train task=routers checkpoint=MODEL`, or run it dense with model.sparse=null."
+            )
+        if self.routes_neurons and sparse.mlp_rule == "topk" and not sparse.mlp_topk and sparse.mlp_density is None:
+            raise ConfigError(
+                "Nothing says how many neurons the MLP routers choose. Import the calibrated k with --topk, "
+                "or set model.sparse.mlp_density or model.sparse.mlp_rule=threshold."
+            )
+
     @model_validator(mode="after")
-    def _heads_divide(self) -> Self:
+    def _sizes_fit(self) -> Self:
         self._require_multiple("dim", of="n_heads")
+        if self.sparse is not None:
+            self.sparse.check_fits(self.n_layers, self.n_heads, self.mlp_dim, self.nonlinearity)
+            if not (self.sparse.attn_router or self.routes_neurons):
+                raise ValueError("model.sparse has neither router. Turn one on, or set model.sparse=null.")
         return self

@@ -5,6 +5,7 @@ from longctx.models.keys import Key, KeyTable
 from longctx.models.splits import FlashAttnFormat
 
 _THEIRS, _OURS = "transformer.layers.{i}", "layers.{i}"
+_ROUTERS = ("mlp_router.fc1", "mlp_router.fc2", "mha_router.linear1")
 _TABLE = KeyTable(
     (
         Key("transformer.embeddings.word_embeddings", ("embed_tokens",)),
@@ -16,6 +17,7 @@ _TABLE = KeyTable(
         Key(f"{_THEIRS}.norm2", (f"{_OURS}.final_layer_norm",)),
         Key(f"{_THEIRS}.mlp.fc1", (f"{_OURS}.fc1",)),
         Key(f"{_THEIRS}.mlp.fc2", (f"{_OURS}.fc2",)),
+        *(Key(f"{_THEIRS}.{name}", (f"{_OURS}.{name}",)) for name in _ROUTERS),
         Key("transformer.ln_f", ("final_layer_norm",)),
     )
 )

@@ -1,7 +1,6 @@
-"""One decoder for GPT-2 and OPT, with OPT's names inside the layers."""
+"""One decoder for GPT-2 and OPT."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,50 +9,17 @@ from torch import Tensor, nn
 
 from longctx.models.base import LanguageModel
 from longctx.models.cache import KeyValueCache, LayerCache
-from longctx.models.costs import Costs, attention_flops
+from longctx.models.costs import Costs, StepReads, attention_flops
 from longctx.models.gpt.config import GptConfig
 from longctx.models.gpt.flash_attn import flash_attn_format
-from longctx.models.layers import Embedding, Head, LayerNorm, Linear, SelfAttention
+from longctx.models.gpt.layer import Layer
+from longctx.models.gpt.sparse_layer import SparseLayer
+from longctx.models.layers import Embedding, Head, LayerNorm, Linear
 from longctx.models.layout import Layout
-from longctx.models.splits import FlashAttnFormat, Splits, attention_splits, mlp_splits, vocabulary_splits
+from longctx.models.sparse.config import ROUTER
+from longctx.models.splits import Along, FlashAttnFormat, Split, Splits, attention_splits, mlp_splits, vocabulary_splits
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "gelu": F.gelu,
-    "relu": F.relu,
-}
 _INIT_STD = 0.02
-
-
-class Attention(SelfAttention):
-    def __init__(self, config: GptConfig) -> None:
-        dim, heads = config.dim, config.n_heads
-        super().__init__(dim, heads, heads, dim // heads, config.backend, bias=True, dropout=config.attention_dropout)
-        self.out_proj = Linear(dim, dim, config.backend, bias=True)
-
-    def forward(self, x: Tensor, layout: Layout, cache: KeyValueCache | None) -> Tensor:
-        return self.out_proj(self.attend(x, layout, None, cache))
-
-
-class Layer(nn.Module):
-    def __init__(self, config: GptConfig) -> None:
-        super().__init__()
-        self.norm_first, self.dropout = config.norm_first, config.dropout
-        self.activation = _ACTIVATIONS[config.nonlinearity]
-        self.self_attn_layer_norm = LayerNorm(config.dim, config.eps)
-        self.self_attn = Attention(config)
-        self.final_layer_norm = LayerNorm(config.dim, config.eps)
-        self.fc1 = Linear(config.dim, config.mlp_dim, config.backend, bias=True)
-        self.fc2 = Linear(config.mlp_dim, config.dim, config.backend, bias=True)
-
-    def forward(self, x: Tensor, layout: Layout, dtype: torch.dtype, cache: KeyValueCache | None = None) -> Tensor:
-        """The branches compute in `dtype`. The residual stream `x` may be wider."""
-        x = self._residual(x, self.self_attn_layer_norm, lambda u: self.self_attn(u.to(dtype), layout, cache))
-        return self._residual(x, self.final_layer_norm, lambda u: self.fc2(self.activation(self.fc1(u.to(dtype)))))
-
-    def _residual(self, x: Tensor, norm: LayerNorm, branch: Callable[[Tensor], Tensor]) -> Tensor:
-        x = x + F.dropout(branch(norm(x) if self.norm_first else x), self.dropout, self.training)
-        return x if self.norm_first else norm(x)
 
 
 class Gpt(LanguageModel):
@@ -66,7 +32,9 @@ class Gpt(LanguageModel):
         self.embed_tokens = Embedding(config.vocab, word_dim)
         self.embed_positions = Embedding(config.first_position + config.position_limit, dim)
         self.project_in = nn.Identity() if word_dim == dim else Linear(word_dim, dim, backend)
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.n_layers))
+        self.layers = nn.ModuleList(
+            SparseLayer(config, index) if config.decodes_sparsely else Layer(config) for index in range(config.n_layers)
+        )
         self.final_layer_norm = LayerNorm(dim, config.eps) if config.norm_first else nn.Identity()
         self.project_out = nn.Identity() if word_dim == dim else Linear(dim, word_dim, backend)
         self.lm_head = Head(word_dim, config.vocab, backend)
@@ -95,6 +63,9 @@ class Gpt(LanguageModel):
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         config = self.config
+        if ROUTER in name:  # a head router is linear, so it can start with no opinion
+            spread = shape[-1] ** -0.5 / 2 if "mlp_router" in name else 0
+            return torch.empty(shape).normal_(std=spread, generator=generator)
         if len(shape) == 1:
             return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
         # GPT-2 shrinks what writes to the residual stream, so that the stream does not grow with depth.
@@ -111,12 +82,18 @@ class Gpt(LanguageModel):
         config = self.config
         return (
             attention_splits("*.self_attn", config.n_heads, config.n_heads, out="out_proj")
-            | mlp_splits(config.mlp_dim, into=("*.fc1",), out="*.fc2")
+            | mlp_splits(config.mlp_dim, into=("*[0-9].fc1", "*.mlp_router.fc2"), out="*[0-9].fc2")
+            | {"*.mha_router.linear1": Split(Along.ROWS, config.n_heads, "heads")}
             | vocabulary_splits(config.vocab, "embed_tokens", "lm_head")
         )
 
     def flash_attn_format(self) -> FlashAttnFormat:
         return flash_attn_format(self.config)
+
+    def step_reads(self, batch: int) -> StepReads:
+        reads = [layer.step_reads(batch) if isinstance(layer, SparseLayer) else StepReads() for layer in self.layers]
+        matrices = {f"layers.{i}.{name}": share for i, own in enumerate(reads) for name, share in own.matrices.items()}
+        return StepReads(matrices, sum(own.cache for own in reads) / len(reads))
 
     def costs(self, context: int) -> Costs:
         config = self.config
@@ -132,4 +109,5 @@ class Gpt(LanguageModel):
             cache_in_windows=0,
             cache_in_states=0,
             activations=(activations,) * config.n_layers,
+            prefill_skips=tuple(name for name, _ in self.named_modules() if name.endswith("_router")),
         )

@@ -1,0 +1,58 @@
+"""What the dense model does with a text: the facts that routers learn from and are judged by."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, ExitStack
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from longctx.models.base import LanguageModel
+from longctx.models.layout import Layout
+from longctx.models.sparse.routers import HeadRouter, NeuronRouter
+
+
+class Activity(NamedTuple):
+    """One layer at N tokens."""
+
+    inputs: Tensor  # [N, D], as the routers read them
+    heads: Tensor  # [N, H, d], each head's output
+    out_weight: Tensor  # [D, H * d], which projects those
+    firing: Tensor  # [N, F], whether each neuron is above zero
+
+    @property
+    def norms(self) -> Tensor:
+        return torch.linalg.vector_norm(self.heads.float(), dim=-1)
+
+    def squared_distances(self, means: Tensor) -> Tensor:
+        """How far the layer's output would move if a head gave its mean instead, squared: [N, H]."""
+        with torch.autocast(means.device.type, enabled=False):
+            blocks = self.out_weight.float().T.unflatten(0, means.shape)
+            offsets = (self.heads.float() - means).transpose(0, 1)
+            return (offsets @ (blocks @ blocks.mT) * offsets).sum(-1).T.clamp(min=0)
+
+
+class Routed(ABC):
+    """A layer with routers."""
+
+    mha_router: HeadRouter | None
+    mlp_router: NeuronRouter | None
+
+    @abstractmethod
+    def watched(self, tokens: Tensor, found: list[Activity]) -> AbstractContextManager[None]:
+        """In this context, a dense pass appends to `found` the activity at `tokens`, booleans [B, T]."""
+
+
+def routed_layers(model: LanguageModel) -> list[Routed]:
+    return [layer for layer in model.layers_in_order() if isinstance(layer, Routed)]
+
+
+@torch.no_grad()
+def observe(model: LanguageModel, ids: Tensor, tokens: Tensor, document_ids: Tensor | None = None) -> list[Activity]:
+    """Each routed layer's activity at `tokens`, booleans [B, T]."""
+    found: list[Activity] = []
+    with ExitStack() as stack:
+        for layer in routed_layers(model):
+            stack.enter_context(layer.watched(tokens, found))
+        model.hidden_states(ids, Layout.of(ids, None, document_ids, None), None)
+    return found
