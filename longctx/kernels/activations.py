@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, use_reference
+from longctx.kernels.backend import Backend, use_formula
 
 
 def swiglu(gate: Tensor, value: Tensor, backend: Backend = "auto") -> Tensor:
     """silu(gate) * value."""
-    if use_reference(backend, gate):
+    if use_formula(backend, gate):
         return F.silu(gate) * value
     return _SwiGlu.apply(gate, value) if torch.is_grad_enabled() else F.silu(gate).mul_(value)
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
-from longctx.kernels.backend import Backend, accumulator_dtype, decoding_kernels, matmul_dtype, use_reference
+from longctx.kernels.backend import Backend, accumulator_dtype, choose, decoding_kernels, matmul_dtype
 
 _SMALLEST_WINDOW_BLOCK = 256
 
@@ -23,6 +24,12 @@ class Row(NamedTuple):
     documents: tuple[int, ...]  # how many queries each document has
     key_start: int  # the first key that the first document sees
     key_stop: int  # one past the key of the last real query
+
+    def visible(self, window: int | None) -> tuple[int, int]:
+        """The keys from the first document's start, or from the edge of the last query's window, to the end."""
+        if not self.documents:
+            return 0, 0
+        return self.key_start if window is None else max(self.key_start, self.key_stop - window), self.key_stop
 
 
 def attention(
@@ -43,11 +50,15 @@ def attention(
         rows: None if each row is one document that ends on the last key.
         window: how many keys a query sees, its own included.
     """
-    reference = use_reference(backend, q)
-    if not reference and q.shape[1] == 1 and not dropout and (cpu := decoding_kernels(q)):
-        spans = [_visible(row, window) for row in rows or [Row((1,), 0, k.shape[1])] * q.shape[0]]
-        if (out := cpu.attention_step(q, k, v, spans)) is not None:
-            return out
+    chosen = choose("attention", backend, q, matmul_dtype(q), (k.shape[3], v.shape[3]), dropout=dropout)
+    if chosen == "flash":
+        from longctx.kernels import flash
+
+        return flash.attention(q, k, v, rows, window, dropout)
+    reference = chosen == "reference"
+    cpu = decoding_kernels(q) if q.shape[1] == 1 and not (reference or dropout) else None
+    if cpu and (out := cpu.attention_step(q, k, v, step_spans(k, rows, window))) is not None:
+        return out
     attend = partial(_reference if reference else _tuned, window=window, dropout=dropout)
     if rows is None:
         return attend(q, k, v)
@@ -57,11 +68,9 @@ def attention(
     return torch.cat([_by_document(attend, *part) for part in parts])
 
 
-def _visible(row: Row, window: int | None) -> tuple[int, int]:
-    """The keys that a row's last query sees."""
-    if not row.documents:
-        return 0, 0
-    return row.key_start if window is None else max(row.key_start, row.key_stop - window), row.key_stop
+def step_spans(k: Tensor, rows: Sequence[Row] | None, window: int | None = None) -> list[tuple[int, int]]:
+    """The keys that each row's one query sees."""
+    return [row.visible(window) for row in rows or [Row((1,), 0, k.shape[1])] * k.shape[0]]
 
 
 def _by_document(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, row: Row) -> Tensor:
@@ -105,6 +114,36 @@ def _tuned(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) 
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
+    return (_cuda_sdpa if q.is_cuda else _cpu_sdpa)(q, k, v, window, dropout)
+
+
+def _cuda_sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
+    """Keeps to what SDPA's fused CUDA kernels take. Given anything else, it holds all the scores at once."""
+    queries, keys, dtype = q.shape[1], k.shape[1], matmul_dtype(q)
+    q, k, v = (x.transpose(1, 2).to(dtype) for x in (q, k, v))
+    mask = None
+    if window is not None and keys > window:  # one block of `_tuned`, so the window bounds the mask
+        mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries).triu(keys - queries - window + 1)
+    grouped = q.shape[1] != k.shape[1]
+    if grouped and not can_use_flash_attention(SDPAParams(q, k, v, mask, dropout, False, True)):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))  # only that kernel takes groups
+        grouped = False
+    if mask is None and 1 < queries < keys:
+        mask = _last_on_last(queries, keys)
+    causal = mask is None and queries > 1
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped).transpose(1, 2)
+
+
+def _last_on_last(queries: int, keys: int) -> Tensor:
+    from torch.nn.attention.bias import causal_lower_right  # imports PyTorch's compiler
+
+    # Given the sizes, the constructor allocates a tensor of 2 x queries x keys on the host, which nothing reads.
+    mask = causal_lower_right(0, 0)
+    mask.seq_len_q, mask.seq_len_kv = queries, keys
+    return mask
+
+
+def _cpu_sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
     queries, keys = q.shape[1], k.shape[1]
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     sdpa = partial(F.scaled_dot_product_attention, dropout_p=dropout, enable_gqa=q.shape[1] != k.shape[1])

@@ -1,7 +1,13 @@
-"""Which implementation of an operation runs."""
+"""Which implementation of an operation runs.
 
+A forced backend holds for the operations that it has kernels for. The others are chosen as under `auto`.
+"""
+
+import logging
+import operator
 from collections.abc import Callable
 from functools import cache, wraps
+from importlib import import_module
 from types import ModuleType
 from typing import Any, Literal, TypeVar
 
@@ -9,27 +15,72 @@ import torch
 from torch import Tensor
 
 from longctx.errors import ConfigError
+from longctx.hardware import DTYPE_NAMES
 
-Backend = Literal["auto", "reference", "cpu"]
-_Gradients = TypeVar("_Gradients")
+log = logging.getLogger(__name__)
+
+Backend = Literal["auto", "reference", "cpu", "triton", "flash"]
+Operation = Literal["attention", "gated retention", "selected MLP", "selected attention"]
+# "torch" is the tuned PyTorch code, which runs on any device, and the Numba kernels where `decoding_kernels` has them.
+Implementation = Literal["reference", "torch", "triton", "flash"]
+_Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Above this many tokens a product is bound by arithmetic, not by memory, and PyTorch's is the faster one.
 FEW_TOKENS = 16
 
+_PACKAGES = {"triton": "Triton", "flash": "flash-attn"}
+_HALF = (torch.bfloat16, torch.float16)
+_WIDEST_ATTENTION_HEAD = 256
+# On consumer cards, flash-attn has no backward pass for a wider head with dropout.
+_WIDEST_HEAD_WITH_DROPOUT = 192
+
 
 def use_reference(backend: Backend, x: Tensor) -> bool:
-    """Choose between the plain formula and the tuned path, whose PyTorch code runs on any device."""
-    if backend == "cpu" and not x.is_cpu:
-        raise ConfigError(f"model.backend=cpu cannot run on {x.device}. Use model.backend=auto.")
+    """Choose between the plain formula and the tuned path, for an operation that has no GPU kernel."""
+    if backend not in ("auto", "reference") and (obstacle := _machine_obstacle(backend, x.device)):
+        raise ConfigError(f"model.backend={backend} cannot run on {x.device}: {obstacle}. Use model.backend=auto.")
     return backend == "reference"
+
+
+def use_formula(backend: Backend, x: Tensor) -> bool:
+    """As `use_reference`, for an elementwise operation: `torch.compile` fuses the plain formula best."""
+    return use_reference(backend, x) or torch.compiler.is_compiling()
+
+
+def choose(
+    operation: Operation,
+    backend: Backend,
+    x: Tensor,
+    dtype: torch.dtype,
+    widths: tuple[int, ...],
+    *,
+    dropout: float = 0.0,
+    autotune: bool = False,
+) -> Implementation:
+    """The implementation for inputs on the device of `x`, in `dtype`. `widths` are those of the keys and the values."""
+    use_reference(backend, x)
+    # To `torch.compile` numbers may be symbols. `index` and `not` make plain values of them; `int` and `bool` do not.
+    widths, no_dropout = tuple(map(operator.index, widths)), not dropout
+    chosen, obstacle = _decide(operation, backend, x.device, dtype, widths, not no_dropout, autotune)
+    if obstacle:
+        raise ConfigError(f"model.backend={backend} cannot run {operation}: {obstacle}. Use model.backend=auto.")
+    return chosen
+
+
+def triton_choice(autotune: bool) -> int | None:
+    """Which stored configuration the Triton kernels run: the first or, for None, the fastest."""
+    return None if autotune else 0
 
 
 def decoding_kernels(x: Tensor) -> ModuleType | None:
     """The Numba kernels, if `x` [B, T, ...] is a few fp32 tokens on a CPU that need no gradient."""
     if torch.is_grad_enabled() or type(x) is not Tensor or not x.is_cpu or x.dtype != torch.float32:
         return None
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return None
     tokens = x.shape[0] * x.shape[1] if x.ndim > 2 else x.shape[0]
-    return _launchers() if 0 < tokens <= FEW_TOKENS and not torch.is_autocast_enabled("cpu") else None
+    return _launchers() if 0 < tokens <= FEW_TOKENS else None
 
 
 @cache
@@ -39,11 +90,120 @@ def _launchers() -> ModuleType:
     return launch
 
 
-def without_autocast(backward: Callable[..., _Gradients]) -> Callable[..., _Gradients]:
+def _once(function: _Function) -> _Function:
+    """Cache the result, and have `torch.compile` take it as a constant instead of tracing the function."""
+    cached = cache(function)
+
+    def constant(*arguments: Any) -> Any:
+        return cached(*arguments)
+
+    # All that `torch.compiler.assume_constant_result` does, but for importing the compiler, which takes seconds.
+    vars(constant).update(_dynamo_marked_constant=True, cache_clear=cached.cache_clear)
+    return constant  # type: ignore[return-value]
+
+
+@_once
+def _decide(
+    operation: Operation,
+    backend: Backend,
+    device: torch.device,
+    dtype: torch.dtype,
+    widths: tuple[int, ...],
+    dropout: bool,
+    autotune: bool,
+) -> tuple[Implementation, str]:
+    """The implementation, and what stands in the way of a forced one."""
+    if backend == "reference":
+        _announce(f"Kernels on {device}: the reference formulas")
+        return "reference", ""
+    package: Literal["triton", "flash"] = "flash" if operation == "attention" else "triton"
+    forced = backend == package
+    if not forced and device.type != "cuda":
+        _announce(f"Kernels on {device}: PyTorch, and Numba for decoding in fp32")
+        return "torch", ""
+
+    obstacle = _machine_obstacle(package, device) or _input_obstacle(operation, dtype, widths, dropout)
+    level, difference = logging.INFO, ""
+    if package == "triton" and not obstacle:
+        if _interpreting() and not forced:
+            obstacle = "TRITON_INTERPRET is set"
+        else:
+            level, (obstacle, difference) = logging.WARNING, _try_triton(operation, device, dtype, widths, autotune)
+    if obstacle and forced:
+        return "torch", obstacle
+    subject = f"{operation[0].upper()}{operation[1:]} in {DTYPE_NAMES.get(dtype, dtype)} on {device}"
+    if obstacle or difference:
+        _announce(f"{subject}: PyTorch, because {obstacle or difference}", level)
+        return "torch", ""
+    _announce(f"{subject}: {_PACKAGES[package]}")
+    return package, ""
+
+
+def _try_triton(
+    operation: Operation, device: torch.device, dtype: torch.dtype, widths: tuple[int, ...], autotune: bool
+) -> tuple[str, str]:
+    """Why the kernels do not run, and how they differ from the reference. Both are empty if all is well."""
+    from longctx.kernels.checks import self_check  # it calls the entry points, which call this module
+
+    try:
+        difference = self_check(operation, device, dtype, widths, every_choice=autotune)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton needs a C compiler, the driver's library and a cache folder, for a start
+        return f"the Triton kernels failed with {type(error).__name__}: {str(error).strip()}", ""
+    return "", difference and f"the Triton kernels differ from the reference ({difference})"
+
+
+@_once
+def _machine_obstacle(backend: Backend, device: torch.device) -> str:
+    if backend == "cpu":
+        return "" if device.type == "cpu" else "its kernels are for a CPU"
+    if not _is_ampere_or_newer(device) and not (backend == "triton" and _interpreting()):
+        hint = ", or TRITON_INTERPRET=1 in the environment to emulate one" if backend == "triton" else ""
+        return f"{_PACKAGES[backend]} needs an NVIDIA GPU, Ampere or newer{hint}"
+    try:
+        import_module(f"longctx.kernels.{'triton.launch' if backend == 'triton' else 'flash'}")
+    except ImportError as error:
+        return f"{_PACKAGES[backend]} cannot be imported ({error}); the `{backend}` extra installs it"
+    return ""
+
+
+def _input_obstacle(operation: Operation, dtype: torch.dtype, widths: tuple[int, ...], dropout: bool) -> str:
+    name = DTYPE_NAMES.get(dtype, dtype)
+    if operation == "attention" and dtype not in _HALF:
+        return f"flash-attn computes in bf16 or fp16, not {name} (model.compute_dtype, trainer.precision)"
+    if dtype not in DTYPE_NAMES:
+        return f"the Triton kernels compute in fp32, bf16 or fp16, not {name}"
+    if operation != "attention" and dtype == torch.bfloat16 and _interpreting():
+        return "Triton's interpreter computes wrongly in bf16 (model.compute_dtype, trainer.precision)"
+    if operation in ("attention", "selected attention"):
+        widest = _WIDEST_HEAD_WITH_DROPOUT if dropout else _WIDEST_ATTENTION_HEAD
+        if widths[0] != widths[1] or widths[0] > widest:
+            return f"keys and values must have one width, at most {widest}, not {widths[0]} and {widths[1]}"
+    return ""
+
+
+def _is_ampere_or_newer(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _interpreting() -> bool:
+    try:
+        return bool(import_module("triton").knobs.runtime.interpret)
+    except (ImportError, AttributeError):
+        return False
+
+
+@cache
+def _announce(message: str, level: int = logging.INFO) -> None:
+    log.log(level, "%s", message)
+
+
+def without_autocast(backward: Callable[..., _Result]) -> Callable[..., _Result]:
     """For a backward pass that must keep its dtypes, even when it is started inside an autocast region."""
 
     @wraps(backward)
-    def guarded(ctx: Any, *grads: Tensor) -> _Gradients:
+    def guarded(ctx: Any, *grads: Tensor) -> _Result:
         with torch.autocast(grads[0].device.type, enabled=False):
             return backward(ctx, *grads)
 
@@ -59,3 +219,8 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which `x` enters a matrix product."""
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
+def int32_like(x: Tensor, values: list[int] | list[tuple[int, int]]) -> Tensor:
+    """Numbers from the host, on the device of `x`. A blocking copy would wait for all of a GPU's queued work."""
+    return torch.tensor(values, dtype=torch.int32).to(x.device, non_blocking=True)

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, accumulator_dtype, decoding_kernels, use_reference, without_autocast
+from longctx.kernels.backend import Backend, accumulator_dtype, decoding_kernels, use_formula, without_autocast
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, backend: Backend = "auto") -> Tensor:
     """x / sqrt(mean(x^2) + eps) over the last axis, computed in at least fp32, times `weight`."""
-    if use_reference(backend, x):
+    if use_formula(backend, x):
         return _reference(x, weight, eps)
     if (cpu := decoding_kernels(x)) and (out := cpu.rms_norm(x, weight, eps)) is not None:
         return out

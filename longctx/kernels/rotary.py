@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, accumulator_dtype, decoding_kernels, use_reference
+from longctx.kernels.backend import Backend, accumulator_dtype, decoding_kernels, use_formula
 
 
 def rotate(x: Tensor, turns: Tensor, *, interleaved: bool, backend: Backend = "auto") -> Tensor:
@@ -16,7 +16,7 @@ def rotate(x: Tensor, turns: Tensor, *, interleaved: bool, backend: Backend = "a
         turns: cos + i sin of the angles, [B or 1, T, 1, D / 2].
         interleaved: pair j is features (2j, 2j + 1), as in YOCO; otherwise (j, j + D / 2), as in Llama.
     """
-    if use_reference(backend, x):
+    if use_formula(backend, x):
         return _reference(x.to(accumulator_dtype(x)), turns, interleaved).to(x.dtype)
     if (cpu := decoding_kernels(x)) and (out := cpu.rotate(x, turns, interleaved)) is not None:
         return out

@@ -1,4 +1,5 @@
 from functools import partial
+from importlib import import_module
 
 import pytest
 import torch
@@ -20,7 +21,14 @@ def inputs(queries, keys):
     return torch.randn(2, queries, 4, 8).double(), *torch.randn(2, 2, keys, 2, 8).double()
 
 
-@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.fixture(params=["auto", "reference", "the calls for CUDA"])
+def backend(request, monkeypatch):
+    if request.param == "the calls for CUDA":
+        module = import_module("longctx.kernels.attention")
+        monkeypatch.setattr(module, "_sdpa", module._cuda_sdpa)
+    return "reference" if request.param == "reference" else "auto"
+
+
 @pytest.mark.parametrize("window", [None, 1, 5, 300])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 9), (7, 7), (3, 20), (600, 600), (290, 700)])
 def test_the_last_query_sits_on_the_last_key(queries, keys, window, backend):
@@ -31,10 +39,10 @@ def test_the_last_query_sits_on_the_last_key(queries, keys, window, backend):
     torch.testing.assert_close(actual, with_gradients(partial(masked_softmax, visible), *x))
 
 
-def test_rows_keep_documents_padding_and_stale_keys_apart():
+def test_rows_keep_documents_padding_and_stale_keys_apart(backend):
     rows = [Row((2, 3), 1, 8), Row((3,), 0, 3)]
     seen = [[(1, 4), (1, 5), (5, 6), (5, 7), (5, 8)], [(0, 1), (0, 2), (0, 3), (0, 0), (0, 0)]]
     visible = torch.tensor([[[start <= key < stop for key in range(9)] for start, stop in row] for row in seen])
     x = inputs(5, 9)
-    actual = with_gradients(partial(attention, rows=rows), *x)
+    actual = with_gradients(partial(attention, rows=rows, backend=backend), *x)
     torch.testing.assert_close(actual, with_gradients(partial(masked_softmax, visible), *x))

@@ -7,9 +7,11 @@ from longctx.errors import ConfigError
 from longctx.loading import untrained
 from tests.helpers import REFERENCE, assert_close, random_ids, tiny_config, tiny_model
 
+CASES = ["retention_gqa", "sliding_window", "theta_heads"]
+
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
-@pytest.mark.parametrize("case", ["retention_gqa", "sliding_window", "theta_heads"])
+@pytest.mark.parametrize("case", CASES)
 def test_matches_the_authors_code(case, backend):
     model = longctx.load(REFERENCE / "yoco" / case, [f"model.backend={backend}"])
     expected = load_file(REFERENCE / "yoco" / case / "expected.safetensors")

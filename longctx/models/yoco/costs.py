@@ -1,4 +1,4 @@
-from longctx.kernels.retention import CHUNK
+from longctx.kernels.chunked_retention import CHUNK
 from longctx.models.costs import Costs, attention_flops
 from longctx.models.yoco.config import YocoConfig
 

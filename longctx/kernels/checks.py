@@ -1,0 +1,117 @@
+"""The GPU kernels against their references in float64, on random inputs.
+
+Each comparison gives the error of every result by name: the norm of the difference, as a share of the reference's.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from longctx.kernels.attention import Row, attention
+from longctx.kernels.backend import Backend, Operation
+from longctx.kernels.retention import recurrent_retention, retention_op
+
+Errors = dict[str, float]
+
+# Several times what a few roundings to the dtype add up to. For fp32 they are those of sums on tensor cores, which
+# truncate; plain TF32 products would be off by 5e-4 and fail.
+TOLERANCE = {torch.float32: 5e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+class Inputs:
+    """Random tensors from a generator of their own, so that a check leaves a run's random numbers alone."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, strided: bool = False, seed: int = 0) -> None:
+        self.device, self.dtype, self.strided = device, dtype, strided
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *shape: int, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        """If `strided`, its axes are stored in reverse order, with a NaN between any two elements."""
+        x = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        x.normal_(std=scale, generator=self._generator)
+        if not self.strided:
+            return x
+        return x.new_full((*shape[::-1], 2), torch.nan)[..., 1].permute(*reversed(range(x.ndim))).copy_(x)
+
+    def retention(self, batch: int, length: int, heads: int, widths: Sequence[int]) -> list[Tensor]:
+        """q, k, v, the log-gates and the state. The gates let a state last for a few chunks."""
+        key_width, width = widths
+        q, k = (self.normal(batch, length, heads, key_width, scale=key_width**-0.25) for _ in range(2))
+        log_gate = self.normal(batch, length, heads, scale=0.02, dtype=torch.float32).abs_().neg_()
+        state = self.normal(batch, heads, key_width, width, dtype=torch.float32)
+        return [q, k, self.normal(batch, length, heads, width), log_gate, state]
+
+    def with_gradients(self, function: Callable[..., Tensor | Sequence[Tensor]], *inputs: Tensor) -> list[Tensor]:
+        """The outputs, then the inputs' gradients under random weights that are the same on every call."""
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        draw = Inputs(self.device, self.dtype, strided=self.strided, seed=1)
+        with torch.enable_grad():
+            outputs = function(*leaves)
+        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+        weights = [draw.normal(*out.shape).to(out.dtype) for out in outputs]
+        return [*(out.detach() for out in outputs), *torch.autograd.grad(outputs, leaves, weights)]
+
+
+def error(actual: Tensor, expected: Tensor) -> float:
+    """Infinite where there is a NaN."""
+    share = (actual.double() - expected).norm() / expected.double().norm().clamp_min(1e-300)
+    return share.nan_to_num(torch.inf, torch.inf).item()
+
+
+def retention_errors(draw: Inputs, inputs: Sequence[Tensor], choice: int | None = 0) -> Errors:
+    actual = draw.with_gradients(lambda *x: retention_op(*x, True, choice), *inputs)
+    expected = draw.with_gradients(recurrent_retention, *(x.double() for x in inputs))
+    names = "out", "state", "grad_q", "grad_k", "grad_v", "grad_log_gate", "grad_state"
+    return dict(zip(names, map(error, actual, expected), strict=True))
+
+
+def attention_errors(
+    draw: Inputs,
+    shape: tuple[int, int, int, int],
+    keys: int,
+    kv_heads: int,
+    rows: Sequence[Row] | None = None,
+    window: int | None = None,
+    backend: Backend = "auto",
+) -> Errors:
+    """`shape` is that of the queries. Without gradients the call may take another path, so it is compared too."""
+    inputs = [draw.normal(*shape), *(draw.normal(shape[0], keys, kv_heads, shape[3]) for _ in range(2))]
+    attend = partial(attention, rows=rows, window=window)
+    actual = draw.with_gradients(partial(attend, backend=backend), *inputs)
+    expected = draw.with_gradients(partial(attend, backend="reference"), *(x.double() for x in inputs))
+    with torch.no_grad():
+        inference = error(attend(*inputs, backend=backend), expected[0])
+    names = "out", "grad_q", "grad_k", "grad_v"
+    return dict(zip(names, map(error, actual, expected), strict=True)) | {"out without gradients": inference}
+
+
+def excess(errors: Errors, dtype: torch.dtype) -> str:
+    """Describe the errors that rounding cannot explain. Empty if there are none."""
+    return ", ".join(f"{name} is off by {size:.1e}" for name, size in errors.items() if size > TOLERANCE[dtype])
+
+
+def self_check(
+    operation: Operation, device: torch.device, dtype: torch.dtype, widths: tuple[int, ...], every_choice: bool
+) -> str:
+    """Try an operation's Triton kernels on a small input. A miscompiled kernel depends on the dtype and the widths."""
+    from longctx.kernels.triton.launch import CONFIGURATIONS
+
+    def differences() -> str:
+        draw = Inputs(device, dtype)
+        choices = range(CONFIGURATIONS if every_choice else 1)
+        found = (excess(errors, dtype) for choice in choices for errors in _small(operation, draw, widths, choice))
+        return next(filter(None, found), "")
+
+    # A new thread is outside the caller's autocast, inference mode, activation checkpointing and tracing.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(differences).result()
+
+
+def _small(operation: Operation, draw: Inputs, widths: tuple[int, ...], choice: int) -> list[Errors]:
+    chunked, step = draw.retention(1, 144, 2, widths), draw.retention(2, 1, 2, widths)
+    chunked[3][:, 70, 0] = -torch.inf
+    stepped = map(error, retention_op(*step, True, choice), recurrent_retention(*(x.double() for x in step)))
+    return [retention_errors(draw, chunked, choice), dict(zip(("step's out", "step's state"), stepped, strict=True))]

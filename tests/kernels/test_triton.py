@@ -1,0 +1,32 @@
+"""Triton reads TRITON_INTERPRET as it is imported, so each way to check the kernels has a process. They run at once."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+INTERPRETS = {"interpreted": "1", "compiled": "0"}
+
+
+@pytest.fixture(scope="module")
+def suites(tmp_path_factory):
+    pytest.importorskip("triton")
+    folder, started = tmp_path_factory.mktemp("triton"), {}
+    for name, interpret in INTERPRETS.items():
+        file, log = Path(__file__).parent / "triton" / f"{name}.py", folder / f"{name}.log"
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={folder / name}", file]
+        environment = os.environ | {"TRITON_INTERPRET": interpret, "OMP_NUM_THREADS": "1"}
+        with log.open("w") as output:
+            started[name] = subprocess.Popen(command, env=environment, stdout=output, stderr=output), log
+    yield started
+    for process, _ in started.values():
+        process.kill()
+        process.wait()
+
+
+@pytest.mark.parametrize("name", INTERPRETS)
+def test_the_kernels(name, suites):
+    process, log = suites[name]
+    assert process.wait() == 0, log.read_text()

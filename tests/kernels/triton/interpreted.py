@@ -1,0 +1,150 @@
+"""The Triton kernels under the interpreter, on CPU tensors. It computes wrongly in bf16, so fp16 takes that path."""
+
+import pytest
+import torch
+import triton
+from torch.utils.checkpoint import checkpoint
+
+from longctx.errors import ConfigError
+from longctx.kernels import gated_retention
+from longctx.kernels.checks import Inputs, error, excess, retention_errors
+from longctx.kernels.retention import retention_op
+from longctx.kernels.triton import launch, retention
+from longctx.kernels.triton.launch import CONFIGURATIONS, Kernel
+from tests.helpers import assert_close, random_ids, tiny_model
+from tests.kernels.test_compile import compile_layers, loss_and_gradients
+from tests.models import test_yoco
+
+assert triton.knobs.runtime.interpret, "set TRITON_INTERPRET=1"
+
+CPU = torch.device("cpu")
+LENGTHS = [1, 63, 64, 65, 500]
+WIDTHS = [32, 64, 128, 256]
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The name and the choice of configuration of every kernel that runs."""
+    seen, run = [], Kernel.launch
+
+    def watched(kernel, choice, *args, **kwargs):
+        seen.append((kernel.function.__name__, choice))
+        run(kernel, choice, *args, **kwargs)
+
+    monkeypatch.setattr(Kernel, "launch", watched)
+    return seen
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("length", LENGTHS)
+def test_retention_at_every_length_and_width(length, width):
+    draw = Inputs(CPU, torch.float32)
+    assert not excess(retention_errors(draw, draw.retention(1, length, 1, (width, width))), draw.dtype)
+
+
+@pytest.mark.parametrize("choice", range(CONFIGURATIONS))
+@pytest.mark.parametrize(("length", "rows", "widths"), [(1, 2, (24, 40)), (65, 2, (24, 40)), (70, 1, (136, 72))])
+def test_retention_on_strided_inputs_in_every_configuration(length, rows, widths, choice):
+    draw = Inputs(CPU, torch.float32, strided=True)
+    assert not excess(retention_errors(draw, draw.retention(rows, length, rows, widths), choice), draw.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("length", [1, 256])
+@pytest.mark.parametrize("log_gate", [0.0, -20.0])
+def test_retention_with_gates_wide_open_or_nearly_shut(log_gate, length, dtype):
+    draw = Inputs(CPU, dtype)
+    inputs = draw.retention(1, length, 1, (32, 32))
+    inputs[3].fill_(log_gate)
+    errors = retention_errors(draw, inputs)
+    if dtype == torch.float16 and log_gate:  # these are 1e-9, below the least fp16, so they are rightly about zero
+        assert errors.pop("grad_log_gate") <= 1
+        assert errors.pop("grad_state") <= 1
+    assert not excess(errors, dtype)
+
+
+def test_a_closed_gate_starts_a_document_and_costs_its_neighbours_no_digits():
+    draw = Inputs(CPU, torch.float32)
+    inputs = draw.retention(1, 200, 1, (32, 32))
+    inputs[3][:, [5, 63, 64, 70, *range(128, 170)]] = -torch.inf
+    assert max(retention_errors(draw, inputs).values()) < 2e-6  # fp32 sums of the gates would be off by 1e-4
+    out, _ = retention_op(*inputs, True, 0)
+    inputs[1][:, :70] *= 1e6
+    assert retention_op(*inputs, True, 0)[0][:, 70:].equal(out[:, 70:])
+
+
+def test_a_nan_in_a_gate_is_not_hidden():
+    inputs = Inputs(CPU, torch.float32).retention(1, 9, 1, (16, 16))
+    inputs[3][:, 4] = torch.nan
+    assert retention_op(*inputs, True, 0)[1].isnan().all()
+
+
+def test_offsets_past_two_to_the_31():
+    """Only the pages that are touched take memory."""
+    draw, memory = Inputs(CPU, torch.float16), torch.empty(2**31 + 2**21, dtype=torch.float16)
+    q, *others = draw.retention(3, 3, 3, (16, 16))
+    expected, _ = retention_op(q, *others, True, 0)
+    for axis in range(3):
+        strides = [2**30 if each == axis else stride for each, stride in enumerate(q.stride())]
+        assert retention_op(memory.as_strided(q.shape, strides).copy_(q), *others, True, 0)[0].equal(expected)
+
+
+@pytest.mark.parametrize("case", test_yoco.CASES)
+def test_yoco_matches_the_authors_code(case, launches):
+    test_yoco.test_matches_the_authors_code(case, "triton")
+    # The check at first use launches a dozen kernels, and decoding alone launches more steps than that.
+    assert (launches.count(("_step", 0)) > 30) == (case != "sliding_window")
+
+
+def test_a_layer_compiles_whole_around_the_kernels_and_their_first_check(undecided, launches):
+    ids, model = random_ids(1, 20), tiny_model("yoco", n_layers=2, backend="triton")
+    compile_layers(model)
+    assert_close(loss_and_gradients(model, ids), loss_and_gradients(tiny_model("yoco", n_layers=2), ids))
+    assert launches.count(("_mix", 0)) == 2 * 4
+
+
+def test_the_first_check_runs_once_and_disturbs_nothing(undecided, launches, logged):
+    logged.set_level("INFO", "longctx")
+    inputs = [x.requires_grad_() for x in Inputs(CPU, torch.float32).retention(1, 9, 1, (16, 16))]
+    random_state = torch.get_rng_state()
+    with torch.autocast("cpu", torch.bfloat16):
+        out, _ = checkpoint(gated_retention, *inputs, "triton", use_reentrant=False)
+    out.sum().backward()
+    assert torch.get_rng_state().equal(random_state)
+    assert launches.count(("_step", 0)) == 1
+    assert set(logged.messages) == {"Gated retention in fp32 on cpu: Triton"}
+
+
+def test_a_wrong_kernel_gives_a_warning_and_the_right_result(undecided, monkeypatch, launches, logged):
+    right = retention.backward
+    monkeypatch.setattr(retention, "backward", lambda *x: (*right(*x)[:4], 1.001 * right(*x)[4]))
+    inputs = Inputs(CPU, torch.float32).retention(1, 9, 1, (16, 16))
+    with torch.inference_mode():
+        gated_retention(*inputs, "triton")
+    assert "PyTorch, because the Triton kernels differ from the reference (grad_state is off by 1.0e-03)" in logged.text
+    launches.clear()
+    assert error(gated_retention(*inputs, "triton")[0], gated_retention(*inputs, "reference")[0]) < 1e-6
+    assert not launches
+
+
+def test_a_forced_kernel_that_fails_says_why(undecided, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(retention, "forward", fail)
+    with pytest.raises(ConfigError, match=r"cannot run gated retention: .* Failed to find C compiler"):
+        tiny_model("yoco", backend="triton")(random_ids(1, 4))
+
+
+def test_bf16_is_refused():
+    with pytest.raises(ConfigError, match="interpreter computes wrongly in bf16"):
+        tiny_model("yoco", backend="triton", compute_dtype="bf16")(random_ids(1, 4))
+
+
+def test_autotuning_checks_every_configuration_and_keeps_the_fastest(undecided, monkeypatch, launches):
+    inputs, times = Inputs(CPU, torch.float32).retention(1, 1, 1, (16, 16)), [3.0, 1.0, 2.0]
+    monkeypatch.setattr(launch, "_time", lambda run: (run(), times.pop(0))[1])
+    for _ in range(2):
+        assert_close(gated_retention(*inputs, "triton", autotune=True), gated_retention(*inputs))
+    assert [choice for name, choice in launches if name == "_step"] == [0, 1, 2, None, None]
+    assert list(retention._step._fastest.values()) == [1]
