@@ -114,7 +114,8 @@ def _decide(
 ) -> tuple[Implementation, str]:
     """The implementation, and what stands in the way of a forced one."""
     if backend == "reference":
-        _announce(f"Kernels on {device}: the reference formulas")
+        if dtype != torch.float64:  # that is a check of another kernel, not a run
+            _announce(f"Kernels on {device}: the reference formulas")
         return "reference", ""
     package: Literal["triton", "flash"] = "flash" if operation == "attention" else "triton"
     forced = backend == package

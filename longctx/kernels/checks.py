@@ -10,9 +10,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from longctx.kernels.attention import Row, attention
-from longctx.kernels.backend import Backend, Operation
+from longctx.kernels.attention import Row, attention, step_spans
+from longctx.kernels.backend import Backend, Operation, int32_like
 from longctx.kernels.retention import recurrent_retention, retention_op
+from longctx.kernels.sparse import attention_op, mlp_op, selected_attention, selected_mlp
 
 Errors = dict[str, float]
 
@@ -44,6 +45,20 @@ class Inputs:
         state = self.normal(batch, heads, key_width, width, dtype=torch.float32)
         return [q, k, self.normal(batch, length, heads, width), log_gate, state]
 
+    def some_of(self, size: int, *shape: int) -> Tensor:
+        """Indices below `size`, distinct along the last axis."""
+        return self.normal(*shape[:-1], size, dtype=torch.float32).topk(shape[-1]).indices
+
+    def mlp(self, batch: int, width: int, size: int, count: int, storage: torch.dtype | None = None) -> list[Tensor]:
+        """The arguments of `selected_mlp`, for `count` of `size` neurons."""
+        into, back = (self.normal(size, width, scale=width**-0.5, dtype=storage) for _ in range(2))
+        return [self.normal(batch, width), into, self.normal(size, dtype=storage), back.T, self.some_of(size, count)]
+
+    def decoding(self, batch: int, keys: int, heads: int, kv_heads: int, width: int, count: int) -> list[Tensor]:
+        """q, k and v as a cache stores them, and `count` heads for each row."""
+        k, v = (self.normal(batch, kv_heads, keys, width).transpose(1, 2) for _ in range(2))
+        return [self.normal(batch, 1, heads, width), k, v, self.some_of(heads, batch, count)]
+
     def with_gradients(self, function: Callable[..., Tensor | Sequence[Tensor]], *inputs: Tensor) -> list[Tensor]:
         """The outputs, then the inputs' gradients under random weights that are the same on every call."""
         leaves = [x.detach().requires_grad_() for x in inputs]
@@ -66,6 +81,24 @@ def retention_errors(draw: Inputs, inputs: Sequence[Tensor], choice: int | None 
     expected = draw.with_gradients(recurrent_retention, *(x.double() for x in inputs))
     names = "out", "state", "grad_q", "grad_k", "grad_v", "grad_log_gate", "grad_state"
     return dict(zip(names, map(error, actual, expected), strict=True))
+
+
+def step_errors(inputs: Sequence[Tensor], choice: int | None = 0) -> Errors:
+    actual, expected = retention_op(*inputs, True, choice), recurrent_retention(*(x.double() for x in inputs))
+    return dict(zip(("the step's out", "the step's state"), map(error, actual, expected), strict=True))
+
+
+def selected_mlp_errors(inputs: Sequence[Tensor], choice: int | None = 0) -> Errors:
+    x, into, bias, back, neurons = inputs
+    return {"out": error(mlp_op(*inputs, choice), selected_mlp(x.double(), into, bias, back, neurons, "reference"))}
+
+
+def selected_attention_errors(
+    inputs: Sequence[Tensor], rows: Sequence[Row] | None = None, choice: int | None = 0
+) -> Errors:
+    q, k, v, heads = inputs
+    actual = attention_op(q, k, v, int32_like(q, step_spans(k, rows)), heads, choice)
+    return {"out": error(actual, selected_attention(q.double(), k.double(), v.double(), rows, heads, "reference"))}
 
 
 def attention_errors(
@@ -102,7 +135,7 @@ def self_check(
     def differences() -> str:
         draw = Inputs(device, dtype)
         choices = range(CONFIGURATIONS if every_choice else 1)
-        found = (excess(errors, dtype) for choice in choices for errors in _small(operation, draw, widths, choice))
+        found = (excess(_small(operation, draw, widths, choice), dtype) for choice in choices)
         return next(filter(None, found), "")
 
     # A new thread is outside the caller's autocast, inference mode, activation checkpointing and tracing.
@@ -110,8 +143,12 @@ def self_check(
         return thread.submit(differences).result()
 
 
-def _small(operation: Operation, draw: Inputs, widths: tuple[int, ...], choice: int) -> list[Errors]:
-    chunked, step = draw.retention(1, 144, 2, widths), draw.retention(2, 1, 2, widths)
+def _small(operation: Operation, draw: Inputs, widths: tuple[int, ...], choice: int) -> Errors:
+    if operation == "selected MLP":
+        return selected_mlp_errors(draw.mlp(3, widths[0], 320, 272), choice)
+    if operation == "selected attention":
+        rows = [Row((1,), 0, 272), Row((1,), 3, 40)]
+        return selected_attention_errors(draw.decoding(2, 272, 4, 2, widths[0], 2), rows, choice)
+    chunked = draw.retention(1, 144, 2, widths)
     chunked[3][:, 70, 0] = -torch.inf
-    stepped = map(error, retention_op(*step, True, choice), recurrent_retention(*(x.double() for x in step)))
-    return [retention_errors(draw, chunked, choice), dict(zip(("step's out", "step's state"), stepped, strict=True))]
+    return retention_errors(draw, chunked, choice) | step_errors(draw.retention(2, 1, 2, widths), choice)

@@ -4,13 +4,14 @@ Copying the chosen weights or keys would cost more than skipping the others save
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.attention import Row, attention
-from longctx.kernels.backend import Backend, decoding_kernels, use_reference
+from longctx.kernels.attention import Row, attention, step_spans
+from longctx.kernels.backend import Backend, choose, decoding_kernels, int32_like, matmul_dtype, triton_choice
 from longctx.kernels.linear import linear
 
 
@@ -27,6 +28,7 @@ def selected_mlp(
     fc2_weight: Tensor,
     neurons: Tensor | None,
     backend: Backend = "auto",
+    autotune: bool = False,
 ) -> Tensor:
     """A ReLU MLP, without its second bias: [B, D].
 
@@ -36,7 +38,10 @@ def selected_mlp(
         fc2_weight: [D, F], best stored one neuron to a row, as the transposed view of [F, D].
         neurons: [K], distinct and the same for all rows. None is all of them.
     """
-    reference = use_reference(backend, x)
+    chosen = choose("selected MLP", backend, x, matmul_dtype(x), x.shape[1:], autotune=autotune)
+    if chosen == "triton" and neurons is not None and not _needs_gradient(x, fc1_weight, fc1_bias, fc2_weight):
+        return mlp_op(x.to(matmul_dtype(x)), fc1_weight, fc1_bias, fc2_weight, neurons, triton_choice(autotune))
+    reference = chosen == "reference"
     cpu = None if reference else decoding_kernels(x)
     if cpu and (out := cpu.selected_mlp(x, fc1_weight, fc1_bias, fc2_weight.T, neurons)) is not None:
         return out
@@ -50,13 +55,47 @@ def selected_mlp(
 
 
 def selected_attention(
-    q: Tensor, k: Tensor, v: Tensor, rows: Sequence[Row] | None, heads: Tensor, backend: Backend = "auto"
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rows: Sequence[Row] | None,
+    heads: Tensor,
+    backend: Backend = "auto",
+    autotune: bool = False,
 ) -> Tensor:
     """`attention` for one query a row, [B, 1, H, D], with zeros for the heads that `heads` [B, K] does not list."""
-    cpu = None if use_reference(backend, q) else decoding_kernels(q[:1])  # memory is the limit at any batch size
-    if cpu:
-        rows = rows or [Row((1,), 0, k.shape[1])] * len(q)
-        spans = [(row.key_start, row.key_stop) if row.documents else (0, 0) for row in rows]
-        if (out := cpu.selected_attention(q, k, v, spans, heads)) is not None:
-            return out
+    chosen = choose("selected attention", backend, q, k.dtype, (k.shape[3], v.shape[3]), autotune=autotune)
+    if chosen == "triton" and not _needs_gradient(q, k, v):
+        spans = int32_like(q, step_spans(k, rows))
+        return attention_op(q.to(k.dtype), k, v.to(k.dtype), spans, heads, triton_choice(autotune))
+    cpu = None if chosen == "reference" else decoding_kernels(q[:1])  # memory is the limit at any batch size
+    if cpu and (out := cpu.selected_attention(q, k, v, step_spans(k, rows), heads)) is not None:
+        return out
     return attention(q, k, v, rows, backend=backend) * as_mask(heads, q.shape[2])[:, None, :, None]
+
+
+def _needs_gradient(*inputs: Tensor) -> bool:
+    """The kernels are for decoding, and have no backward pass."""
+    return torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+
+
+@torch.library.custom_op("longctx::selected_mlp", mutates_args=())
+def mlp_op(
+    x: Tensor, fc1_weight: Tensor, fc1_bias: Tensor, fc2_weight: Tensor, neurons: Tensor, choice: int | None
+) -> Tensor:
+    from longctx.kernels.triton import sparse
+
+    return sparse.selected_mlp(x, fc1_weight, fc1_bias, fc2_weight, neurons, choice)
+
+
+@torch.library.custom_op("longctx::selected_attention", mutates_args=())
+def attention_op(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, heads: Tensor, choice: int | None) -> Tensor:
+    from longctx.kernels.triton import sparse
+
+    return sparse.selected_attention(q, k, v, spans, heads, choice)
+
+
+@mlp_op.register_fake
+@attention_op.register_fake
+def _shaped_as_first(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)

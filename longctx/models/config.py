@@ -12,7 +12,9 @@ Dtype = Literal["auto", "fp32", "bf16", "fp16"]
 
 class ModelConfig(Settings):
     # These say how to run a model, not what it is, so checkpoints leave them out.
-    RUNTIME_KEYS: ClassVar = frozenset({"backend", "dtype", "compute_dtype", "activation_checkpointing"})
+    RUNTIME_KEYS: ClassVar = frozenset(
+        {"backend", "autotune", "dtype", "compute_dtype", "activation_checkpointing", "load_in_4_bit", "device_map"}
+    )
 
     # Parts of the names of parameters that a setting adds to the plain model, and that changing it takes away again.
     ADD_ONS: ClassVar[tuple[str, ...]] = ()
@@ -28,9 +30,12 @@ class ModelConfig(Settings):
     pad_token_id: NonNegativeInt | None = None
 
     backend: Backend = "auto"
+    autotune: bool = False  # time the Triton kernels' stored configurations, rather than take the first
     dtype: Dtype = "auto"  # of the weights; auto keeps a checkpoint's, and is fp32 for a new model
     compute_dtype: Dtype = "auto"  # of the arithmetic; auto is fp32 on a CPU, and the weights' on a GPU
     activation_checkpointing: bool = False
+    load_in_4_bit: bool = False  # the layers' matrices as NF4, through bitsandbytes
+    device_map: Literal["none", "auto"] = "none"  # auto spreads the layers over the devices there are
 
     @property
     def vocab(self) -> int:

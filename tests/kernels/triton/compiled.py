@@ -61,7 +61,7 @@ def launch_all(dtype, choice, *, batch=3, length=262_144, width=None):
 
     weight, cache = empty(config.hidden_dim, config.dim), empty(batch, kv_heads, length, width).transpose(1, 2)
     sparse.selected_mlp(empty(batch, config.dim), weight, empty(len(weight)), weight.T, empty(2048).long(), choice)
-    sparse.selected_attention(token, cache, cache, empty(batch, 2).long(), empty(batch, heads // 2).long(), choice)
+    sparse.selected_attention(token, cache, cache, empty(batch, 2).int(), empty(batch, heads // 2).long(), choice)
 
 
 def resources(kernel, folder):
