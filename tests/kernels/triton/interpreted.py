@@ -1,25 +1,48 @@
 """The Triton kernels under the interpreter, on CPU tensors. It computes wrongly in bf16, so fp16 takes that path."""
 
+from functools import cache
+
 import pytest
 import torch
 import triton
 from torch.utils.checkpoint import checkpoint
+from triton.runtime import interpreter
 
 from longctx.errors import ConfigError
-from longctx.kernels import gated_retention
-from longctx.kernels.checks import Inputs, error, excess, retention_errors
+from longctx.kernels import Row, gated_retention
+from longctx.kernels.checks import (
+    Inputs,
+    error,
+    excess,
+    retention_errors,
+    selected_attention_errors,
+    selected_mlp_errors,
+)
 from longctx.kernels.retention import retention_op
+from longctx.kernels.sparse import attention_op, mlp_op, selected_attention, selected_mlp
 from longctx.kernels.triton import launch, retention
 from longctx.kernels.triton.launch import CONFIGURATIONS, Kernel
 from tests.helpers import assert_close, random_ids, tiny_model
 from tests.kernels.test_compile import compile_layers, loss_and_gradients
-from tests.models import test_yoco
+from tests.models import test_sparse, test_yoco
 
 assert triton.knobs.runtime.interpret, "set TRITON_INTERPRET=1"
 
 CPU = torch.device("cpu")
 LENGTHS = [1, 63, 64, 65, 500]
 WIDTHS = [32, 64, 128, 256]
+
+
+@pytest.fixture(autouse=True)
+def _patch_the_language_once(monkeypatch):
+    """At every call of a helper the interpreter patches all of Triton's language again, which is half of its time."""
+    patched = cache(interpreter._patch_lang)
+
+    def call(helper, *args, **kwargs):
+        patched(helper.fn)
+        return helper.rewrite()(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
 
 
 @pytest.fixture
@@ -87,6 +110,79 @@ def test_offsets_past_two_to_the_31():
     for axis in range(3):
         strides = [2**30 if each == axis else stride for each, stride in enumerate(q.stride())]
         assert retention_op(memory.as_strided(q.shape, strides).copy_(q), *others, True, 0)[0].equal(expected)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("count", LENGTHS)
+def test_the_mlp_at_every_count_and_width(count, width):
+    draw = Inputs(CPU, torch.float32)
+    assert not excess(selected_mlp_errors(draw.mlp(3, width, 520, count)), draw.dtype)
+
+
+@pytest.mark.parametrize("choice", range(CONFIGURATIONS))
+@pytest.mark.parametrize(
+    ("batch", "dtype", "storage"),
+    [(1, torch.float32, torch.bfloat16), (17, torch.float16, torch.float16), (70, torch.float16, torch.float32)],
+)
+def test_the_mlp_on_strided_inputs_of_mixed_dtypes_in_every_configuration(batch, dtype, storage, choice):
+    *inputs, neurons = Inputs(CPU, dtype, strided=True).mlp(batch, 136, 90, 80, storage)
+    neurons[::6] = -1
+    assert not excess(selected_mlp_errors([*inputs, neurons[::2]], choice), dtype)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("length", LENGTHS)
+def test_selected_attention_at_every_length_and_width(length, width):
+    draw = Inputs(CPU, torch.float32)
+    assert not excess(selected_attention_errors(draw.decoding(1, length, 4, 2, width, 2)), draw.dtype)
+
+
+@pytest.mark.parametrize("choice", range(CONFIGURATIONS))
+@pytest.mark.parametrize(("kv_heads", "dtype"), [(6, torch.float32), (2, torch.float16)])
+def test_selected_attention_on_strided_unequal_rows_in_every_configuration(kv_heads, dtype, choice):
+    """Three splits, of which the second row fills one and the third none."""
+    q, k, v, _ = Inputs(CPU, dtype, strided=True).decoding(3, 600, 6, kv_heads, 40, 1)
+    rows, heads = [Row((1,), 7, 590), Row((1,), 4, 5), Row((), 0, 0)], torch.tensor([[4, -1, 2], [0, 5, 3]]).T
+    assert not excess(selected_attention_errors([8 * q, k, v, heads], rows, choice), dtype)
+
+
+def test_what_is_not_selected_is_not_read(launches):
+    draw = Inputs(CPU, torch.float32)
+    x, into, bias, back, _ = draw.mlp(2, 32, 10, 1)
+    into[1::2] = bias[1::2] = back[:, 1::2] = torch.nan
+    assert selected_mlp(x, into, bias, back, torch.tensor([0, -1, 4]), "triton").isfinite().all()
+    assert launches[-1][0] == "_project"
+    q, k, v, _ = draw.decoding(1, 9, 4, 4, 16, 1)
+    k[:, :, [0, 2]] = v[:, :, [0, 2]] = k[:, [0, 8]] = v[:, [0, 8]] = torch.nan
+    assert selected_attention(q, k, v, [Row((1,), 1, 8)], torch.tensor([[1, 3]]), "triton").isfinite().all()
+    assert launches[-1][0] == "_merge"
+
+
+def test_an_empty_selection_gives_zeros():
+    draw = Inputs(CPU, torch.float32)
+    assert not selected_mlp(*draw.mlp(2, 32, 10, 0), "triton").any()
+    q, k, v, heads = draw.decoding(2, 9, 4, 4, 16, 0)
+    assert not selected_attention(q, k, v, None, heads, "triton").any()
+
+
+def test_a_sparse_step_that_needs_gradients_gets_them():
+    x, *others = Inputs(CPU, torch.float32).mlp(2, 32, 10, 4)
+    assert selected_mlp(x.requires_grad_(), *others, "triton").requires_grad
+
+
+def test_the_operators_declare_what_they_do():
+    draw, checks = Inputs(CPU, torch.float32, strided=True), ("test_schema", "test_faketensor")
+    q, k, v, heads = draw.decoding(1, 9, 2, 2, 16, 1)
+    torch.library.opcheck(attention_op, (q, k, v, torch.tensor([[0, 9]]).int(), heads, 0), test_utils=checks)
+    torch.library.opcheck(mlp_op, (*draw.mlp(2, 32, 10, 4), 0), test_utils=checks)
+    torch.library.opcheck(retention_op, (*draw.retention(1, 3, 2, (16, 8)), True, 0), test_utils=checks)
+
+
+@pytest.mark.parametrize("case", ["both", "mlp_only", "attn_only"])
+def test_sparse_opt_matches_the_authors_code(case, cli, launches):
+    test_sparse.test_the_authors_selections_and_logits(cli, case, "triton")
+    used = {name for name, _ in launches if launches.count((name, 0)) > 1}  # the check at first use launches each once
+    assert ("_activate" in used, "_attend" in used) == (case != "attn_only", case != "mlp_only")
 
 
 @pytest.mark.parametrize("case", test_yoco.CASES)
