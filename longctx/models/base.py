@@ -3,6 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -38,6 +39,8 @@ class LanguageModel(nn.Module, ABC):
 
     # Tokens that `prefill` reads at a time. This bounds its activations.
     prefill_piece = 4096
+    # For the random choices of a training step that all ranks must make alike. The trainer sets it before each step.
+    training_seed = 0
     config: ModelConfig
 
     # What a family provides.
@@ -71,6 +74,12 @@ class LanguageModel(nn.Module, ABC):
 
     def step_reads(self, batch: int) -> StepReads:
         return StepReads()
+
+    def learnable(
+        self, targets: Tensor, attention_mask: Tensor | None = None, document_ids: Tensor | None = None
+    ) -> Tensor:
+        """`targets`, less any that this model does not score."""
+        return targets
 
     def absorb(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
         """Fill the caches, for tokens whose logits nobody wants."""
@@ -137,7 +146,7 @@ class LanguageModel(nn.Module, ABC):
 
         `cache` is for context parallelism, whose caches pass gradients on.
         """
-        targets = self._scored(input_ids, targets, attention_mask)
+        targets = self._scored(input_ids, targets, attention_mask, document_ids)
         hidden = self._hidden(input_ids, attention_mask, document_ids, cache).flatten(0, 1)
         return self.head.loss_sum(hidden, targets), (targets != kernels.IGNORE).sum()
 
@@ -154,7 +163,7 @@ class LanguageModel(nn.Module, ABC):
 
         `as_decoded` gives what decoding each row alone, token by token, would. It matters to a sparse model only.
         """
-        targets = self._scored(input_ids, targets, attention_mask)
+        targets = self._scored(input_ids, targets, attention_mask, document_ids)
         phase = Phase.REPLAYING if as_decoded else Phase.READING
         hidden = self._hidden(input_ids, attention_mask, document_ids, None, phase).flatten(0, 1)
         return self.head.token_losses(hidden, targets).view(input_ids.shape)
@@ -191,7 +200,10 @@ class LanguageModel(nn.Module, ABC):
             ids, mask, documents = (None if x is None else x[:, start:stop] for x in inputs)
             assert ids is not None
             if stop < width:
-                layout = self._layout(ids, mask, documents, cache)
+                upcoming = [width - stop] * len(ids)
+                if (names := inputs[2]) is not None:
+                    upcoming = (names[:, stop:] == names[:, stop - 1, None]).cumprod(1).sum(1).tolist()
+                layout = replace(self._layout(ids, mask, documents, cache), upcoming=upcoming)
                 self.absorb(_real_ids(ids, layout), layout, cache.layers)
                 layout.advance(cache, documents)
             else:
@@ -305,8 +317,11 @@ class LanguageModel(nn.Module, ABC):
         _check_shapes(ids, attention_mask=attention_mask, document_ids=document_ids)
         self._check_vocabulary("input_ids", ids if attention_mask is None else ids * attention_mask.bool())
 
-    def _scored(self, ids: Tensor, targets: Tensor, attention_mask: Tensor | None) -> Tensor:
-        _check_shapes(ids, targets=targets, attention_mask=attention_mask)
+    def _scored(
+        self, ids: Tensor, targets: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None
+    ) -> Tensor:
+        _check_shapes(ids, targets=targets, attention_mask=attention_mask, document_ids=document_ids)
+        targets = self.learnable(targets, attention_mask, document_ids)
         if attention_mask is not None:
             targets = targets.masked_fill(attention_mask == 0, kernels.IGNORE)
         self._check_vocabulary("targets", targets * (targets != kernels.IGNORE))

@@ -24,9 +24,11 @@ class RecurrentState:
     def __init__(self) -> None:
         self.state: Tensor | None = None
 
-    def retain(self, q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, backend: Backend) -> Tensor:
+    def retain(
+        self, q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, backend: Backend, autotune: bool = False
+    ) -> Tensor:
         """Gated retention that goes on from the state, and advances it."""
-        out, self.state = gated_retention(q, k, v, log_gate, self.state, backend)
+        out, self.state = gated_retention(q, k, v, log_gate, self.state, backend, autotune)
         return out
 
     def reserve(self, length: int) -> None:

@@ -33,6 +33,7 @@ class Layout:
     order: Tensor | None = None  # [B, T], the caller's column of each token; None if none had to move
     has_documents: bool = False
     phase: Phase = Phase.READING
+    upcoming: Sequence[int] = ()  # per row, the tokens of its last document that later pieces of this prompt bring
 
     @classmethod
     def of(
@@ -70,6 +71,12 @@ class Layout:
         rows = zip(self.documents, self.pasts, strict=True)
         return max((max((past + sizes[0], *sizes[1:])) for sizes, past in rows if sizes), default=0)
 
+    @property
+    def reached(self) -> list[int]:
+        """Per row, the length of its last document so far."""
+        rows = zip(self.documents, self.pasts, strict=True)
+        return [sizes[-1] if len(sizes) > 1 else past + sum(sizes) for sizes, past in rows]
+
     def arrange(self, x: Tensor) -> Tensor:
         """From the caller's order [B, T] to the model's."""
         return x if self.order is None else x.gather(1, self.order)
@@ -89,8 +96,7 @@ class Layout:
 
     def advance(self, cache: Cache, document_ids: Tensor | None) -> None:
         cache.lengths = cache.lengths_after(self.counts)
-        rows = zip(self.documents, self.pasts, strict=True)
-        cache.positions = [sizes[-1] if len(sizes) > 1 else past + sum(sizes) for sizes, past in rows]
+        cache.positions = self.reached
         if document_ids is not None:
             names, before = self.arrange(document_ids), cache.documents or [0] * len(self.counts)
             cache.documents = [int(names[b, n - 1]) if n else before[b] for b, n in enumerate(self.counts)]

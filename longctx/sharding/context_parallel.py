@@ -45,8 +45,10 @@ class _EarlierState(RecurrentState):
         super().__init__()
         self._mesh = mesh
 
-    def retain(self, q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, backend: Backend) -> Tensor:
-        out, state = kernels.gated_retention(q, k, v, log_gate, None, backend)
+    def retain(
+        self, q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, backend: Backend, autotune: bool = False
+    ) -> Tensor:
+        out, state = kernels.gated_retention(q, k, v, log_gate, None, backend, autotune)
         decay = log_gate.cumsum(1).exp()
         summaries = stack_for_each(torch.cat([state.flatten(2), decay[:, -1, :, None]], 2), self._mesh)
         incoming = 0 * summaries[0, ..., :-1]
@@ -60,7 +62,10 @@ def own_slice(model: LanguageModel, batch: Batch, mesh: DeviceMesh) -> dict[str,
     rows, length = batch["input_ids"].shape
     size = -(-length // mesh.size())
     start, fill = size * mesh.get_local_rank(), {"input_ids": 0, "targets": kernels.IGNORE, "document_ids": -1}
-    padded = {name: F.pad(x, (0, size * mesh.size() - length), value=fill[name]) for name, x in batch.items()}
+    # Padding is on the right, where it needs no mask.
+    padded = {
+        name: F.pad(batch[name], (0, size * mesh.size() - length), value=fill[name]) for name in fill if name in batch
+    }
 
     layers = model.layer_caches()
     cache = Cache(

@@ -23,7 +23,8 @@ from longctx.models.splits import Peers
 class SparseLayer(Layer, Routed):
     def __init__(self, config: GptConfig, index: int) -> None:
         super().__init__(config)
-        sparse, dim, self.backend, self.peers = config.sparse, config.dim, config.backend, Peers()
+        sparse, dim = config.sparse, config.dim
+        self.backend, self.autotune, self.peers = config.backend, config.autotune, Peers()
         assert sparse is not None
         self.mha_router = HeadRouter(sparse, index, dim, config.n_heads, self.backend) if sparse.attn_router else None
         self.mlp_router = None
@@ -46,7 +47,7 @@ class SparseLayer(Layer, Routed):
         q, k, v, rows = attention.project(u, layout, None, cache)  # skipped heads are cached too, for later tokens
         kept = as_mask(heads, q.shape[2])
         if layout.phase is Phase.DECODING:
-            outputs = selected_attention(q, k, v, rows, heads[:, 0], self.backend)
+            outputs = selected_attention(q, k, v, rows, heads[:, 0], self.backend, self.autotune)
         else:
             outputs, kept = kernels.attention(q, k, v, rows, backend=self.backend), kept | _is_prompt(layout)
         return attention.out_proj(router.fill(outputs, kept).flatten(2))
@@ -61,7 +62,7 @@ class SparseLayer(Layer, Routed):
         neurons = router(u[:, 0] if layout.real is None else u[voters, 0])
         if not (isinstance(fc1, Linear) and isinstance(fc2, Linear)):  # wrapped or quantised
             return self._masked_mlp(x, neurons, False)
-        part = selected_mlp(x[:, 0], fc1.weight, fc1.bias, fc2.weight, neurons, self.backend)
+        part = selected_mlp(x[:, 0], fc1.weight, fc1.bias, fc2.weight, neurons, self.backend, self.autotune)
         return (self.peers.add_up(part) + fc2.bias.to(x.dtype))[:, None]
 
     def _masked_mlp(self, x: Tensor, neurons: Tensor | None, dense: Tensor | bool) -> Tensor:

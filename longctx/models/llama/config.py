@@ -1,14 +1,18 @@
 """The settings of Llama, Mistral and Qwen2."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+import warnings
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from longctx.models.beacon.config import BEACON, BeaconConfig
 from longctx.models.config import ModelConfig
 
 
 class LlamaConfig(ModelConfig):
+    ADD_ONS: ClassVar = (BEACON,)
+
     family: Literal["llama"] = "llama"
     hidden_dim: PositiveInt
     n_heads: PositiveInt
@@ -33,6 +37,8 @@ class LlamaConfig(ModelConfig):
     rope_low_freq_factor: PositiveFloat = 1.0  # llama3
     rope_high_freq_factor: PositiveFloat = 4.0  # llama3
 
+    beacon: BeaconConfig | None = None
+
     @property
     def kv_heads(self) -> int:
         return self.n_kv_heads or self.n_heads
@@ -54,6 +60,15 @@ class LlamaConfig(ModelConfig):
 
     @property
     def trained_length(self) -> int | None:
+        beacon, positions = self.beacon, self.scaled_length
+        if beacon is None or positions is None:
+            return positions
+        capacities = [beacon.capacity(ratio, positions) for ratio in beacon.ratios]
+        return max(min(capacities) if beacon.headroom is None else max(capacities), 1)
+
+    @property
+    def scaled_length(self) -> int | None:
+        """The positions that the model has, with its RoPE scaling."""
         if self.max_position_embeddings is None or self.rope_method in (None, "none"):
             return self.max_position_embeddings
         if self.rope_method == "llama3" and self.unscaled_length < self.max_position_embeddings:
@@ -62,7 +77,8 @@ class LlamaConfig(ModelConfig):
 
     def after_training_at(self, length: int) -> dict[str, Any]:
         changes = super().after_training_at(length)
-        if not changes or self.rope_method == "dynamic":  # its frequencies start from max_position_embeddings
+        # Dynamic frequencies, and the ratios that beacons adapt to, start from max_position_embeddings.
+        if not changes or self.rope_method == "dynamic" or self.beacon:
             return {}
         if self.rope_method == "linear":
             return {"max_position_embeddings": math.ceil(length / self.rope_factor)}
@@ -72,10 +88,24 @@ class LlamaConfig(ModelConfig):
 
     @property
     def depends_on_call_length(self) -> bool:
-        return self.rope_method == "dynamic"
+        return self.rope_method == "dynamic" and not self.beacon  # whose frequencies change by the window
+
+    def starting_values(self) -> dict[str, tuple[str, slice]]:
+        if self.beacon is None:
+            return {}
+        biased = {"q": self.qkv_bias, "k": self.qkv_bias, "v": self.qkv_bias, "o": self.out_bias}
+        names = [f"{x}_proj.{kind}" for x in self.beacon.param for kind in ("weight", "bias")[: 1 + biased[x]]]
+        owners = [f"model.layers.{layer}.self_attn." for layer in range(self.n_layers)]
+        starts = {owner + BEACON + name: (owner + name, slice(None)) for owner in owners for name in names}
+        token = next(iter(self.eos_token_ids), None) if self.beacon.embed_init == "eos" else self.bos_token_id
+        if token is not None:
+            starts["model.beacon_embed_tokens.weight"] = "model.embed_tokens.weight", slice(token, token + 1)
+        return starts
 
     @property
     def ways_to_extend(self) -> str:
+        if self.beacon:
+            return "To extend it, compress more: raise model.beacon.ratio, or set model.beacon.ratio_mix=adapt-1024."
         return (
             "To extend it, set model.rope_method (linear, dynamic, yarn, llama3) and model.rope_factor, "
             "or raise model.rope_theta, and best train on at that length."
@@ -94,6 +124,10 @@ class LlamaConfig(ModelConfig):
             raise ValueError(
                 f"model.rope_factor={self.rope_factor:g} does nothing without a method. Set model.rope_method to "
                 "linear, dynamic, yarn or llama3, or to none to turn scaling off."
+            )
+        if self.beacon and any(self.windows):
+            warnings.warn(
+                "With beacons, model.sliding_window is not applied: their window takes its place.", stacklevel=1
             )
         if self.rope_high_freq_factor <= self.rope_low_freq_factor:
             raise ValueError("model.rope_high_freq_factor must be above model.rope_low_freq_factor.")

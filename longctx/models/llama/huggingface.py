@@ -1,10 +1,12 @@
 """Llama, Mistral and Qwen2 as transformers stores them."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from longctx.errors import CheckpointError
+from longctx.models.beacon.config import BEACON, BeaconConfig
 from longctx.models.keys import HfFormat, KeyTable, read_fields, write_fields
 from longctx.models.llama.config import LlamaConfig
 
@@ -54,12 +56,48 @@ def _read(source: Mapping[str, Any]) -> dict[str, Any]:
     if source.get("hidden_act", "silu") not in ("silu", "swish"):
         raise CheckpointError(f"config.json has hidden_act={source['hidden_act']}, and longctx supports only silu.")
     values = read_fields(source, _FIELDS) | _read_rope(source) | {"family": "llama", "hf_model_type": model_type}
+    values |= _read_beacon(source)
     if model_type == "llama":
         bias = source.get("attention_bias", False)
         return values | {"qkv_bias": bias, "out_bias": bias, "mlp_bias": source.get("mlp_bias", False)}
     if model_type == "mistral":
         return values | {"sliding_window": source["sliding_window"]}
     return values | {"qkv_bias": True} | _read_qwen2_window(source)
+
+
+def _read_beacon(source: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that the Activation Beacon authors add to a config."""
+    given = {
+        name.removeprefix(BEACON): value
+        for name, value in source.items()
+        if name.startswith(BEACON) and value is not None
+    }
+    if not given:
+        return {}
+    # Their code has its own YaRN, which reads the factor and nothing else.
+    own_yarn = "beta_fast" not in (source.get("rope_scaling") or source.get("rope_parameters") or {})
+    defaults = {
+        "stride": 1024,
+        "param": [],
+        "trained_ratios": given.get("ratio", BeaconConfig().ratio),
+        "authors_yarn": own_yarn,
+    }
+    beacon = defaults | given
+    if beacon["stride"] == beacon.get("window", 1024):  # so that it follows an override of the window
+        beacon["stride"] = None
+    yarn = beacon["authors_yarn"] and _read_rope(source).get("rope_method") == "yarn"
+    return {"beacon": beacon} | ({"rope_original_length": None} if yarn else {})
+
+
+def _write_beacon(beacon: BeaconConfig | None) -> dict[str, Any]:
+    if beacon is None:
+        return {}
+    warnings.warn(
+        "transformers has no class for beacons, and will load the base model alone. "
+        "The folder holds them too, as the Activation Beacon authors' code stores them.",
+        stacklevel=1,
+    )
+    return {BEACON + name: value for name, value in (beacon.to_dict() | {"stride": beacon.step}).items()}
 
 
 def _read_qwen2_window(source: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,7 +142,7 @@ def _write_common(config: LlamaConfig) -> dict[str, Any]:
         settings = dict(config) | {"rope_original_length": config.unscaled_length}
         fields = {theirs: settings[ours] for theirs, ours in _ROPE_FIELDS[config.rope_method].items()}
         values["rope_scaling"] = {"rope_type": config.rope_method} | {k: v for k, v in fields.items() if v is not None}
-    return values
+    return values | _write_beacon(config.beacon)
 
 
 def _write_llama(config: LlamaConfig) -> dict[str, Any]:

@@ -52,9 +52,12 @@ class Layer(nn.Module):
         self.mlp = Mlp(config)
 
     def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None = None) -> Tensor:
-        attention, mlp = self.self_attn, self.mlp
-        x = attention_block(x, self.input_layernorm, attention, attention.o_proj, layout, rotation, cache)
+        x, mlp = self.attend(x, layout, rotation, cache), self.mlp
         return gated_mlp_block(x, self.post_attention_layernorm, mlp, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+
+    def attend(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None) -> Tensor:
+        attention = self.self_attn
+        return attention_block(x, self.input_layernorm, attention, attention.o_proj, layout, rotation, cache)
 
 
 class Decoder(nn.Module):

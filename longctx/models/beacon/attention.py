@@ -1,0 +1,85 @@
+"""Attention over a compressed past. The windows are a loop in here, so that a layer is called once for all of them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from longctx import kernels
+from longctx.models.beacon.cache import CompressedCache
+from longctx.models.beacon.plan import SlotLayout, Step
+from longctx.models.cache import KeyValueCache
+from longctx.models.layers import Linear, split_heads
+from longctx.models.layout import Layout
+from longctx.models.llama.config import LlamaConfig
+from longctx.models.llama.model import Attention
+from longctx.models.rope import Rotation
+
+
+class BeaconAttention(Attention):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__(config, window=None)
+        assert config.beacon is not None
+        for name in config.beacon.param:
+            base = getattr(self, f"{name}_proj")
+            twin = Linear(base.in_features, base.out_features, config.backend, base.bias is not None)
+            self.add_module(f"beacon_{name}_proj", twin)
+
+    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None) -> Tensor:
+        assert isinstance(layout, SlotLayout)
+        q, k, v = (split_heads(self._project(name, x, layout), self.head_dim) for name in "qkv")
+        q, k, starts = rotation(q), rotation(k), None
+        if layout.groups:
+            assert cache is None or isinstance(cache, CompressedCache)
+            out = self._by_window(q, k, v, layout, cache)
+        else:
+            if cache is not None:
+                k, v, starts = cache.append(k, v, layout.counts)
+            out = kernels.attention(q, k, v, layout.rows(starts), backend=self.backend)
+        return self._project("o", out.flatten(2), layout)
+
+    def _project(self, name: str, x: Tensor, layout: SlotLayout) -> Tensor:
+        out, twin = getattr(self, f"{name}_proj")(x), getattr(self, f"beacon_{name}_proj", None)
+        # In training the twin runs even on no beacon, since every rank must have a gradient for it.
+        if twin is None or not (len(layout.beacons[0]) or torch.is_grad_enabled()):
+            return out
+        put = out.index_put if torch.is_grad_enabled() else out.index_put_
+        return put(layout.beacons, twin(x[layout.beacons]))
+
+    def _by_window(self, q: Tensor, k: Tensor, v: Tensor, layout: SlotLayout, cache: CompressedCache | None) -> Tensor:
+        outputs = {}
+        for rows, steps in layout.groups.items():
+            own = [x if len(rows) == len(x) else x[list(rows)] for x in (q, k, v)]
+            sizes = [step.slots for step in steps]
+            *parts, (padding, *_) = zip(*(x.split([*sizes, q.shape[1] - sum(sizes)], 1) for x in own), strict=True)
+            held = cache.read(rows, steps[0].held) if cache and steps and steps[0].held else (own[1], own[2])
+            attended = []
+            for step, (queries, keys, values) in zip(steps, parts, strict=True):
+                out, held = self._window(step, queries, keys, values, held)
+                attended.append(out)
+            if cache and steps:
+                cache.write(rows, *held, batch=len(q))
+            outputs[rows] = torch.cat([*attended, torch.zeros_like(padding)], 1)
+        joined = torch.cat(list(outputs.values()))
+        return joined if len(outputs) == 1 else joined[torch.tensor(sum(outputs, ())).argsort()]
+
+    def _window(
+        self, step: Step, q: Tensor, k: Tensor, v: Tensor, held: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        if step.held:
+            keys, values = step.opening(*held) if step.opening else held
+            k, v = torch.cat([keys, k], 1), torch.cat([values, v], 1)
+        if step.beacon_mask is None:
+            out = kernels.attention(q, k, v, backend=self.backend)
+        else:
+            count = len(step.beacon_mask)
+            raw = kernels.attention(q[:, :-count], k[:, :-count], v[:, :-count], backend=self.backend)
+            out = torch.cat([raw, _masked_attention(q[:, -count:], k, v, step.beacon_mask)], 1)
+        return out, step.closing(k, v) if step.closing else (k, v)
+
+
+def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """A group's heads go in as more queries, since on a GPU no fused kernel takes both a mask and grouped heads."""
+    batch, count, heads, width = q.shape
+    stacked, mask = q.transpose(1, 2).reshape(batch, k.shape[2], -1, width), mask.repeat(heads // k.shape[2], 1)
+    out = F.scaled_dot_product_attention(stacked, k.transpose(1, 2), v.transpose(1, 2), mask)
+    return out.reshape(batch, heads, count, width).transpose(1, 2)

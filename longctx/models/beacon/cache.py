@@ -1,0 +1,62 @@
+"""The memory of a model with beacons."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from longctx.models.beacon.windows import Cursor, Walk
+from longctx.models.cache import KeyValueCache
+
+
+class CompressedCache(KeyValueCache):
+    """One layer's sink, memory and open window, end to end."""
+
+    def reserve(self, length: int) -> None:
+        """How many entries a length needs depends on its ratios, which `Cursors` works out."""
+
+    def reserve_entries(self, entries: int) -> None:
+        super().reserve(entries)
+
+    def read(self, rows: Sequence[int], count: int) -> tuple[Tensor, Tensor]:
+        assert self._buffer is not None
+        keys, values = (
+            self._buffer[:, :, :count] if len(rows) == len(self.lengths) else self._buffer[:, list(rows), :count]
+        )
+        return keys, values
+
+    def write(self, rows: Sequence[int], keys: Tensor, values: Tensor, batch: int) -> None:
+        """Replace all that these rows hold."""
+        count = keys.shape[1]
+        buffer = self._with_room(keys[:1].expand(batch, -1, -1, -1), count)
+        buffer[0, list(rows), :count], buffer[1, list(rows), :count] = keys, values
+        self.lengths = [count if row in rows else length for row, length in enumerate(self.lengths or [0] * batch)]
+
+
+class Cursors:
+    """Where each row stands among its windows."""
+
+    def __init__(self) -> None:
+        self.rows: list[Cursor] = []
+        self._expected = self._planned = self._entries = 0
+
+    def reserve(self, length: int) -> None:
+        self._expected = max(self._expected, length)
+
+    def entries_needed(self, walk: Walk, lengths: Sequence[int]) -> int:
+        """The most that a row will hold up to the expected length or, past that, until its window closes."""
+        window = walk.config.window
+        if max(lengths) > self._planned or self._expected > self._planned:
+            self._planned = self._expected if self._expected >= max(lengths) else max(lengths) + -max(lengths) % window
+            for cursor, length in set(zip(self.rows, lengths, strict=True)):
+                ahead = list(walk.segments(cursor, self._planned - length, self._planned))
+                peaks = (max(segment.before.held + segment.slots, segment.after.held) for segment in ahead)
+                self._entries = max(self._entries, cursor.held, *peaks)
+        return self._entries
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"cursors": torch.tensor(self.rows)} if self.rows else {}
+
+    @property
+    def nbytes(self) -> int:
+        return 0

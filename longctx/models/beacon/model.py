@@ -1,0 +1,138 @@
+"""The Llama-style decoder with beacons. They enter after the embedding and leave before the head."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor, nn
+
+from longctx.kernels import IGNORE
+from longctx.models.beacon.attention import BeaconAttention
+from longctx.models.beacon.cache import CompressedCache, Cursors
+from longctx.models.beacon.config import BEACON
+from longctx.models.beacon.plan import SlotLayout, plan_call
+from longctx.models.beacon.windows import Cursor, Segment, Walk
+from longctx.models.cache import KeyValueCache, LayerCache
+from longctx.models.costs import Costs, StepReads
+from longctx.models.layers import Embedding
+from longctx.models.layout import Layout
+from longctx.models.llama.config import LlamaConfig
+from longctx.models.llama.model import Layer, Llama
+from longctx.models.rope import Rotation
+from longctx.models.splits import Splits
+
+_LEAST_PREFILL_PIECE = 1024
+
+
+class RatioWarning(UserWarning):
+    """A window is compressed at a ratio that the beacons were not trained for."""
+
+
+def llama_of(config: LlamaConfig) -> Llama:
+    return Llama(config) if config.beacon is None else BeaconLlama(config)
+
+
+class BeaconLayer(Layer):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__(config, window=None)
+        self.self_attn = BeaconAttention(config)
+
+    def attend(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None) -> Tensor:
+        assert isinstance(layout, SlotLayout)
+        if layout.groups:  # the fused kernel for one token knows nothing of a window that closes
+            return x + self.self_attn(self.input_layernorm(x), layout, rotation, cache)
+        return super().attend(x, layout, rotation, cache)
+
+
+class BeaconLlama(Llama):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__(config)
+        assert config.beacon is not None
+        self.beacon = config.beacon
+        self.outside_training = config.beacon  # a run may validate at other ratios than it trains at
+        self.model.layers = nn.ModuleList(BeaconLayer(config) for _ in range(config.n_layers))
+        self.model.beacon_embed_tokens = Embedding(1, config.dim)
+        windows = max(self.beacon.parallel_window, -(-_LEAST_PREFILL_PIECE // self.beacon.window))
+        self.prefill_piece = windows * self.beacon.window
+
+    def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
+        walk, cursors = self._walk(self.training and caches is None), caches[-1] if caches else Cursors()
+        before = cursors.rows or [Cursor()] * len(ids)
+        rows = [self._segments(walk, cursor, layout, row) for row, cursor in enumerate(before)]
+        plan = plan_call(self.config, rows, [cursor.held for cursor in before], ids, self.compute_dtype)
+        if caches:
+            cursors.rows = [
+                segments[-1].after if segments else cursor for segments, cursor in zip(rows, before, strict=True)
+            ]
+            entries = cursors.entries_needed(walk, layout.reached)
+            for cache in caches[:-1]:
+                cache.reserve_entries(entries)
+
+        x = self.model.embed_tokens(ids.gather(1, plan.sources)).to(self.compute_dtype)
+        beacon = self.model.get_submodule("beacon_embed_tokens")(ids.new_zeros(1)).to(x.dtype)
+        x = self.run_layers(
+            self.model.layers, x.index_put(plan.layout.beacons, beacon), plan.layout, plan.rotation, caches=caches
+        )
+        return self.model.norm(x.take_along_dim(plan.places[..., None], 1))
+
+    def learnable(
+        self, targets: Tensor, attention_mask: Tensor | None = None, document_ids: Tensor | None = None
+    ) -> Tensor:
+        """Appended beacons have no part in a document's first window, so training does not score it."""
+        if not self.training or self.beacon.interleaves:
+            return targets
+        layout = Layout.of(targets, attention_mask, document_ids, None)
+        first = layout.restore((layout.positions < self.beacon.window).expand_as(targets)[..., None])
+        return targets.masked_fill(first[..., 0], IGNORE)
+
+    def layer_caches(self) -> list[LayerCache]:
+        return [*(CompressedCache() for _ in self.model.layers), Cursors()]
+
+    def splits(self) -> Splits:
+        base = super().splits()
+        return base | {f"*.{BEACON}{name}_proj": base[f"*.self_attn.{name}_proj"] for name in self.beacon.param}
+
+    def costs(self, context: int) -> Costs:
+        config, beacon = self.config, self.beacon
+        ratios = beacon.ratios if beacon.headroom is None else [self._walk(False).ratio_for(Cursor(), context)]
+        kept, added = fmean(1 / (ratio or 1) for ratio in ratios), fmean(1 / ratio if ratio else 0 for ratio in ratios)
+        window = min(beacon.window, context) * (1 + added)
+        keys = (max(context - beacon.window, 0) * kept + window) / 2
+        sizes = {name: weight.numel() for name, weight in self.model.layers.named_parameters() if weight.ndim > 1}
+        # The count of products with weights has every matrix once a token, which beacons add to and twins do not reach.
+        products = 2 * sum(-size if BEACON in name else size * added for name, size in sizes.items())
+        entry = 2 * config.kv_heads * config.head_width * config.n_layers
+        dense = super().costs(context)
+        return replace(
+            dense,
+            mixing_flops=(1 + added) * 4 * config.n_heads * config.head_width * config.n_layers * keys + products,
+            cache_per_token=math.ceil(entry * kept),
+            cache_in_windows=entry * math.ceil(window + beacon.sink_size - min(beacon.step, context) * kept),
+            activations=tuple(math.ceil(size * (1 + added)) for size in dense.activations),
+        )
+
+    def step_reads(self, batch: int) -> StepReads:
+        twins = (name for name, module in self.named_modules() if BEACON in name and isinstance(module, nn.Linear))
+        return StepReads(dict.fromkeys(twins, 0.0))
+
+    def _walk(self, training: bool) -> Walk:
+        beacon = self.beacon if training else self.outside_training
+        seed = self.training_seed if training else beacon.seed
+        return Walk(beacon, self.config.scaled_length or beacon.window, seed, training)
+
+    def _segments(self, walk: Walk, cursor: Cursor, layout: Layout, row: int) -> tuple[Segment, ...]:
+        segments: list[Segment] = []
+        for index, size in enumerate(sizes := layout.documents[row]):
+            past = 0 if index else layout.pasts[row]
+            upcoming = layout.upcoming[row] if layout.upcoming and index == len(sizes) - 1 else 0
+            segments += walk.segments(cursor if past else Cursor(), size, past + size + upcoming)
+        known = self.beacon.trained_ratios
+        for ratio in () if walk.training else {segment.ratio for segment in segments} - {0, *known}:
+            trained = f"were trained at {list(known)}, not at ratio {ratio}" if known else "are untrained"
+            warnings.warn(
+                f"The beacons {trained}, so they may lose much. Train them with task=beacon.", RatioWarning, 1
+            )
+        return tuple(segments)
