@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-all lint format
+.PHONY: install demo test test-all gpu-check lint format
 
 install: $(INSTALLED)
 
@@ -26,6 +26,10 @@ test: install
 # Also downloads three small models, and installs the package from a wheel and from git.
 test-all: install
 	$(BIN)/pytest
+
+# Installs nothing: it uses the environment of `make install` if there is one, and otherwise PYTHON as it is.
+gpu-check:
+	@$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m longctx.bench.gpu_check
 
 lint: install
 	$(BIN)/ruff check .

@@ -62,3 +62,28 @@ def decode(
     options: dict[str, Any] = {"lengths": length, "batch_sizes": batch_size, "repeats": repeats, "peer": peer}
     options |= {"new_tokens": new_tokens, "synthetic_cache": synthetic_cache}
     show_result(compare("decode", checkpoint, overrides or [], device=device, **options), as_json=json)
+
+
+@app.command()
+def kernels(
+    overrides: Overrides = None,
+    length: Lengths = None,
+    batch_size: Batches = None,
+    repeats: Repeats = 3,
+    peer: Annotated[bool, Option(help="Time flash-linear-attention too, where it is installed.")] = True,
+    device: Device = "auto",
+    json: Json = False,
+) -> None:
+    """Time retention, attention and the sparse kernels beside PyTorch's ways, at a YOCO's shapes.
+
+    Example: longctx bench kernels model=yoco_3b --length 8192
+    """
+    from longctx.bench.kernels import compare_kernels
+    from longctx.bench.sides import benchmarked_model
+    from longctx.hardware import pick_device
+
+    where = pick_device(device)
+    preset = ["model=yoco_3b"] if where.type == "cuda" else []
+    config = benchmarked_model(None, [*preset, *(overrides or [])], max(length or [1])).config
+    found = compare_kernels(config, where, lengths=length, batch_sizes=batch_size, repeats=repeats, peer=peer)
+    show_result(found, as_json=json)

@@ -59,6 +59,20 @@ def attention(
     cpu = decoding_kernels(q) if q.shape[1] == 1 and not (reference or dropout) else None
     if cpu and (out := cpu.attention_step(q, k, v, step_spans(k, rows, window))) is not None:
         return out
+    return pytorch_attention(q, k, v, rows, window=window, dropout=dropout, reference=reference)
+
+
+def pytorch_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rows: Sequence[Row] | None,
+    *,
+    window: int | None,
+    dropout: float = 0.0,
+    reference: bool = False,
+) -> Tensor:
+    """`attention` through SDPA, or through the plain formula."""
     attend = partial(_reference if reference else _tuned, window=window, dropout=dropout)
     if rows is None:
         return attend(q, k, v)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from longctx.kernels.attention import Row, attention, step_spans
-from longctx.kernels.backend import Backend, Operation, int32_like
+from longctx.kernels.backend import Operation, int32_like
 from longctx.kernels.retention import recurrent_retention, retention_op
 from longctx.kernels.sparse import attention_op, mlp_op, selected_attention, selected_mlp
 
@@ -106,17 +106,18 @@ def attention_errors(
     shape: tuple[int, int, int, int],
     keys: int,
     kv_heads: int,
-    rows: Sequence[Row] | None = None,
-    window: int | None = None,
-    backend: Backend = "auto",
+    rows: Sequence[Row] | None,
+    window: int | None,
+    attend: Callable[..., Tensor],
 ) -> Errors:
     """`shape` is that of the queries. Without gradients the call may take another path, so it is compared too."""
     inputs = [draw.normal(*shape), *(draw.normal(shape[0], keys, kv_heads, shape[3]) for _ in range(2))]
-    attend = partial(attention, rows=rows, window=window)
-    actual = draw.with_gradients(partial(attend, backend=backend), *inputs)
-    expected = draw.with_gradients(partial(attend, backend="reference"), *(x.double() for x in inputs))
+    attend, exact = (
+        partial(each, rows=rows, window=window) for each in (attend, partial(attention, backend="reference"))
+    )
+    actual, expected = draw.with_gradients(attend, *inputs), draw.with_gradients(exact, *(x.double() for x in inputs))
     with torch.no_grad():
-        inference = error(attend(*inputs, backend=backend), expected[0])
+        inference = error(attend(*inputs), expected[0])
     names = "out", "grad_q", "grad_k", "grad_v"
     return dict(zip(names, map(error, actual, expected), strict=True)) | {"out without gradients": inference}
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -25,7 +27,8 @@ LAYOUTS = {
 def test_every_layout_matches_the_reference(layout, window, flash_calls):
     queries, keys, rows, calls = LAYOUTS[layout]
     draw = Inputs(CPU, torch.float16, strided=window == 3)
-    assert not excess(attention_errors(draw, (2, queries, 6, 8), keys, 2, rows, window, "flash"), torch.float16)
+    errors = attention_errors(draw, (2, queries, 6, 8), keys, 2, rows, window, partial(attention, backend="flash"))
+    assert not excess(errors, torch.float16)
     assert flash_calls == calls
 
 

@@ -1,4 +1,4 @@
-"""Triton reads TRITON_INTERPRET as it is imported, so each way to check the kernels has a process. They run at once."""
+"""Triton reads TRITON_INTERPRET as it is imported, so each suite in triton/ has a process. They run at once."""
 
 import os
 import subprocess
@@ -7,16 +7,17 @@ from pathlib import Path
 
 import pytest
 
-INTERPRETS = {"interpreted": "1", "compiled": "0"}
+INTERPRETS = {"interpreted": "1", "on_ranks": "1", "compiled": "0"}
 
 
 @pytest.fixture(scope="module")
-def suites(tmp_path_factory):
+def suites(tmp_path_factory, pytestconfig):
     pytest.importorskip("triton")
     folder, started = tmp_path_factory.mktemp("triton"), {}
     for name, interpret in INTERPRETS.items():
         file, log = Path(__file__).parent / "triton" / f"{name}.py", folder / f"{name}.log"
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={folder / name}", file]
+        command += ["-m", pytestconfig.option.markexpr]
         environment = os.environ | {"TRITON_INTERPRET": interpret, "OMP_NUM_THREADS": "1"}
         with log.open("w") as output:
             started[name] = subprocess.Popen(command, env=environment, stdout=output, stderr=output), log

@@ -21,7 +21,8 @@ class GatedRetention(nn.Module):
     def __init__(self, config: YocoConfig) -> None:
         super().__init__()
         dim, backend = config.dim, config.backend
-        self.head_dim, self.eps, self.backend = config.self_head_dim, config.norm_eps, backend
+        self.head_dim, self.eps = config.self_head_dim, config.norm_eps
+        self.backend, self.autotune = backend, config.autotune
         self.q_proj = Linear(dim, dim, backend)
         self.k_proj = Linear(dim, dim, backend)
         self.v_proj = Linear(dim, dim, backend)
@@ -40,7 +41,7 @@ class GatedRetention(nn.Module):
             log_gate = log_gate.masked_fill(~layout.real[..., None], 0)
             k = k * layout.real[..., None, None]
 
-        out = (cache or RecurrentState()).retain(q, k, v, log_gate, self.backend)
+        out = (cache or RecurrentState()).retain(q, k, v, log_gate, self.backend, self.autotune)
         out = kernels.rms_norm(out, None, self.eps, self.backend).flatten(2)
         return self.out_proj(kernels.swiglu(self.g_proj(x), out, self.backend))
 

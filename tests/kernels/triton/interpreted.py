@@ -1,15 +1,11 @@
 """The Triton kernels under the interpreter, on CPU tensors. It computes wrongly in bf16, so fp16 takes that path."""
 
-from functools import cache
-
 import pytest
 import torch
-import triton
 from torch.utils.checkpoint import checkpoint
-from triton.runtime import interpreter
 
 from longctx.errors import ConfigError
-from longctx.kernels import Row, gated_retention
+from longctx.kernels import Row, checks, gated_retention
 from longctx.kernels.checks import (
     Inputs,
     error,
@@ -21,41 +17,16 @@ from longctx.kernels.checks import (
 from longctx.kernels.retention import retention_op
 from longctx.kernels.sparse import attention_op, mlp_op, selected_attention, selected_mlp
 from longctx.kernels.triton import launch, retention
-from longctx.kernels.triton.launch import CONFIGURATIONS, Kernel
+from longctx.kernels.triton.launch import CONFIGURATIONS
 from tests.helpers import assert_close, random_ids, tiny_model
 from tests.kernels.test_compile import compile_layers, loss_and_gradients
 from tests.models import test_sparse, test_yoco
 
-assert triton.knobs.runtime.interpret, "set TRITON_INTERPRET=1"
+pytestmark = pytest.mark.usefixtures("interpreting")
 
 CPU = torch.device("cpu")
 LENGTHS = [1, 63, 64, 65, 500]
 WIDTHS = [32, 64, 128, 256]
-
-
-@pytest.fixture(autouse=True)
-def _patch_the_language_once(monkeypatch):
-    """At every call of a helper the interpreter patches all of Triton's language again, which is half of its time."""
-    patched = cache(interpreter._patch_lang)
-
-    def call(helper, *args, **kwargs):
-        patched(helper.fn)
-        return helper.rewrite()(*args, **kwargs)
-
-    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """The name and the choice of configuration of every kernel that runs."""
-    seen, run = [], Kernel.launch
-
-    def watched(kernel, choice, *args, **kwargs):
-        seen.append((kernel.function.__name__, choice))
-        run(kernel, choice, *args, **kwargs)
-
-    monkeypatch.setattr(Kernel, "launch", watched)
-    return seen
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -171,11 +142,11 @@ def test_a_sparse_step_that_needs_gradients_gets_them():
 
 
 def test_the_operators_declare_what_they_do():
-    draw, checks = Inputs(CPU, torch.float32, strided=True), ("test_schema", "test_faketensor")
+    draw, parts = Inputs(CPU, torch.float32, strided=True), ("test_schema", "test_faketensor")
     q, k, v, heads = draw.decoding(1, 9, 2, 2, 16, 1)
-    torch.library.opcheck(attention_op, (q, k, v, torch.tensor([[0, 9]]).int(), heads, 0), test_utils=checks)
-    torch.library.opcheck(mlp_op, (*draw.mlp(2, 32, 10, 4), 0), test_utils=checks)
-    torch.library.opcheck(retention_op, (*draw.retention(1, 3, 2, (16, 8)), True, 0), test_utils=checks)
+    torch.library.opcheck(attention_op, (q, k, v, torch.tensor([[0, 9]]).int(), heads, 0), test_utils=parts)
+    torch.library.opcheck(mlp_op, (*draw.mlp(2, 32, 10, 4), 0), test_utils=parts)
+    torch.library.opcheck(retention_op, (*draw.retention(1, 3, 2, (16, 8)), True, 0), test_utils=parts)
 
 
 @pytest.mark.parametrize("case", ["both", "mlp_only", "attn_only"])
@@ -237,8 +208,22 @@ def test_bf16_is_refused():
         tiny_model("yoco", backend="triton", compute_dtype="bf16")(random_ids(1, 4))
 
 
+@pytest.mark.parametrize(
+    ("variant", "settings", "tuned"),
+    [
+        ("yoco", {"n_layers": 2}, {"_step"}),
+        ("opt", {"sparse": {"trained": True, "attn_topk": 0.5, "mlp_density": 0.25}}, {"_attend", "_project"}),
+    ],
+)
+def test_the_setting_reaches_the_kernels(variant, settings, tuned, undecided, monkeypatch, launches):
+    monkeypatch.setattr(checks, "self_check", lambda *_, **__: "")
+    tiny_model(variant, backend="triton", autotune=True, **settings).generate(random_ids(1, 1), max_new_tokens=2)
+    assert {(name, None) for name in tuned} <= set(launches)
+
+
 def test_autotuning_checks_every_configuration_and_keeps_the_fastest(undecided, monkeypatch, launches):
     inputs, times = Inputs(CPU, torch.float32).retention(1, 1, 1, (16, 16)), [3.0, 1.0, 2.0]
+    retention._step._fastest.clear()
     monkeypatch.setattr(launch, "_time", lambda run: (run(), times.pop(0))[1])
     for _ in range(2):
         assert_close(gated_retention(*inputs, "triton", autotune=True), gated_retention(*inputs))

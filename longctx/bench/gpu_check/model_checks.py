@@ -1,0 +1,132 @@
+"""A small model of each family trains and decodes, beside the same weights in float64 on the reference formulas."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longctx.bench.gpu_check.plan import Check, Plan, Skipped
+from longctx.hardware import DTYPE_NAMES
+from longctx.kernels.checks import error
+from longctx.models.base import LanguageModel
+from longctx.models.registry import initial_weight, materialize, parse_model_config, skeleton
+
+_YOCO = {"family": "yoco", "hidden_dim": 128, "n_self_heads": 2, "n_attn_heads": 2, "n_attn_kv_heads": 1}
+_LLAMA = {"family": "llama", "hidden_dim": 128, "n_heads": 2, "n_kv_heads": 1}
+_GPT = {"family": "gpt", "n_heads": 2, "dropout": 0.0, "attention_dropout": 0.0}
+# Fixed heads, because rounding could change a router's choice between two.
+_ROUTERS = {"trained": True, "attn_topk": 0.5, "attn_rule": "fixed", "mlp_density": 0.5}
+MODELS: dict[str, dict[str, Any]] = {
+    "YOCO": _YOCO,
+    "YOCO with a window": _YOCO | {"sliding_window": 24},
+    "Llama": _LLAMA,
+    "Mistral": _LLAMA | {"sliding_window": 24},
+    "GPT-2": _GPT,
+    "sparse OPT": _GPT | {"variant": "opt", "sparse": _ROUTERS},
+}
+_VOCAB, _LENGTH, _DECODED = 64, 80, 4
+# Two layers, forward and backward. In bf16 a ReLU or a neuron's selection may also go the other way.
+_TOLERANCE = {torch.float32: 2e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+
+
+def model_checks(plan: Plan) -> Iterator[Check]:
+    for dtype in plan.dtypes:
+        for name, settings in MODELS.items():
+            yield Check(
+                f"{name} trains and decodes in {DTYPE_NAMES[dtype]}", partial(_differences, plan, settings, dtype)
+            )
+    if plan.whole_runs:
+        yield Check("YOCO trains under torch.compile", partial(_differences, plan, _YOCO, plan.half, compiled=True))
+        yield Check("`longctx train` in fp16, and `longctx generate`", partial(_commands, plan))
+
+
+def _differences(plan: Plan, settings: dict[str, Any], dtype: torch.dtype, compiled: bool = False) -> str:
+    ours = partial(_model, plan, settings, backend="triton")
+    model, exact = ours(), _model(plan, settings, backend="reference").double()
+    for layer in model.layers_in_order() if compiled else ():
+        layer.compile(fullgraph=True)
+    # The second row is padded in front, and each row holds two documents.
+    places = torch.arange(_LENGTH + 1, device=plan.device)
+    ids = torch.stack([3 * places, 5 * places + 1]) % _VOCAB
+    mask, documents = torch.stack([places >= 0, places >= 9])[:, 1:], (places[1:] // 50).expand(2, -1)
+
+    def backward(model: LanguageModel, dtype: torch.dtype) -> float:
+        with torch.autocast(plan.device.type, plan.half, enabled=dtype == plan.half):
+            total, count = model.loss(ids[:, :-1], ids[:, 1:], mask, documents)
+        total.backward()  # of the sum, which fp16 can hold without a scale
+        return (total / count).item()
+
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    losses, _ = [backward(model, dtype)], backward(exact, torch.float64)
+    errors = {"the gradient": error(_gradient(model), _gradient(exact))}
+    for _ in range(plan.train_steps):
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(backward(model, dtype))
+
+    if not compiled:
+        decoded = [_decode(each, ids[:, 1:], mask) for each in (ours(compute_dtype=DTYPE_NAMES[dtype]), exact)]
+        errors["decoding"] = error(*decoded)
+    wrong = [f"{name} is off by {size:.1e}" for name, size in errors.items() if size > _TOLERANCE[dtype]]
+    return ", ".join(wrong if losses[-1] < losses[0] else [*wrong, f"the loss went from {losses[0]} to {losses[-1]}"])
+
+
+def _model(plan: Plan, settings: dict[str, Any], **runtime: str) -> LanguageModel:
+    sizes = {"dim": 2 * plan.width, "n_layers": 2, "vocab_size": _VOCAB, "max_position_embeddings": _LENGTH}
+    model, generator = skeleton(parse_model_config(sizes | settings | runtime)), torch.Generator().manual_seed(0)
+    weights = {name: initial_weight(model, name, 0) for name, _ in model.named_parameters()}
+    # A fresh model's attention is so flat that it would hide a wrong mask.
+    noise = 0.5 * sizes["dim"] ** -0.5
+    shaken = [
+        (name, weight + noise * torch.randn(weight.shape, generator=generator)) for name, weight in weights.items()
+    ]
+    return materialize(model, shaken, plan.device)
+
+
+def _gradient(model: LanguageModel) -> Tensor:
+    return torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
+
+
+def _decode(model: LanguageModel, ids: Tensor, mask: Tensor) -> Tensor:
+    cache = model.eval().new_cache()
+    model.prefill(ids[:, :30], mask[:, :30], cache=cache)
+    logits = [model.prefill(ids[:, 30:-_DECODED], cache=cache)[:, None]]
+    return torch.cat([*logits, *(model(token, cache=cache) for token in ids[:, -_DECODED:].split(1, 1))], 1)
+
+
+def _commands(plan: Plan) -> str:
+    if missing := [name for name in ("lightning", "hydra", "typer") if find_spec(name) is None]:
+        raise Skipped(f"{missing[0]} is not installed")
+    with TemporaryDirectory(prefix="longctx-gpu-check-") as folder:
+        run, device = Path(folder) / "run", plan.device.type
+        train = ["train", f"run_dir={run}", f"data.path={Path(__file__).parent}/*.py", f"data.cache_dir={folder}/cache"]
+        train += [
+            "tokenizer=bytes",
+            "data.seq_len=64",
+            "data.global_batch_size=2",
+            f"trainer.max_steps={plan.train_steps}",
+        ]
+        train += [f"trainer.accelerator={device}", "trainer.precision=fp16", "model.backend=triton"]
+        generate = [
+            "generate",
+            "--checkpoint",
+            str(run),
+            "--prompt",
+            "def ",
+            "--max-new-tokens",
+            "8",
+            "--device",
+            device,
+        ]
+        for arguments in (train, generate):
+            done = subprocess.run([sys.executable, "-m", "longctx", *arguments], capture_output=True, text=True)
+            if done.returncode or "differ from the reference" in done.stderr:
+                return f"`longctx {arguments[0]}` ended with status {done.returncode}:\n{done.stderr}"
+    return ""

@@ -1,0 +1,121 @@
+"""The logic of `make gpu-check`, on a CPU. PyTorch stands in for the Triton kernels, so that it can run in bf16."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+from longctx.bench import kernels as bench
+from longctx.bench.gpu_check.plan import Check, Plan
+from longctx.bench.gpu_check.run import checks_of, run_all
+from longctx.kernels import Row, chunked_retention
+from longctx.kernels.sparse import selected_attention, selected_mlp
+from tests.kernels.conftest import ampere, flash_calls, undecided  # noqa: F401
+
+ROOT = Path(__file__).parents[2]
+SIZES = {
+    "width": 16,
+    "other_widths": (8,),
+    "lengths": (1, 33),
+    "heads": 3,
+    "huge_elements": 2304,
+    "bench_lengths": (8,),
+}
+SMALL = Plan(torch.device("cpu"), **SIZES, train_steps=2, whole_runs=False)
+
+
+@pytest.fixture
+def stand_ins(monkeypatch, flash_calls):  # noqa: F811
+    pytest.importorskip("triton")
+    from longctx.kernels.triton import retention, sparse
+
+    def in_fp32(function, like):
+        def run(*arguments):
+            results = function(*(x.float() for x in arguments[:-1]))
+            return tuple(result.to(arguments[index].dtype) for result, index in zip(results, like, strict=True))
+
+        return torch.autocast("cpu", enabled=False)(run)
+
+    def attend(q, k, v, spans, heads, _):
+        rows = [Row((1,) if stop > start else (), start, stop) for start, stop in spans.tolist()]
+        return selected_attention(q.double(), k.double(), v.double(), rows, heads, "reference").to(q.dtype)
+
+    monkeypatch.setattr(retention, "forward", in_fp32(chunked_retention.forward, (2, 4)))
+    monkeypatch.setattr(retention, "backward", in_fp32(exact_backward, range(5)))
+    monkeypatch.setattr(sparse, "selected_attention", attend)
+    monkeypatch.setattr(
+        sparse, "selected_mlp", lambda x, *rest: selected_mlp(x.double(), *rest[:-1], "reference").to(x)
+    )
+    monkeypatch.setattr(bench, "_SECONDS_IN_ROUND", 1e-9)
+    for rate in ("matmul_rate", "read_rate"):
+        monkeypatch.setattr(bench, rate, lambda *_: 1e9)
+    return retention
+
+
+def exact_backward(*inputs):
+    """In fp32, the chunks' gradient of a gate of -20 is all rounding."""
+    return chunked_retention.backward(*(x.double() for x in inputs))
+
+
+def outcomes(output, outcome):
+    return [line.split(" s  ", 1)[1] for line in output.splitlines() if line.startswith(outcome)]
+
+
+def test_right_kernels_pass(stand_ins, capsys):
+    status, output = run_all(checks_of(SMALL)), capsys.readouterr().out
+    assert status == 0, output
+    assert [name.split(":")[0] for name in outcomes(output, "skipped")] == ["launches do not wait for the GPU"]
+    assert "softmax" in output  # the table of times
+
+
+def test_a_kernel_that_is_wrong_in_its_last_row_fails(stand_ins, monkeypatch, capsys):
+    right = stand_ins.forward
+
+    def wrong(*inputs):
+        out, state = right(*inputs)
+        return out.roll(1, 0) if len(out) > 1 else out, state
+
+    monkeypatch.setattr(stand_ins, "forward", wrong)
+    wanted = ("Triton is chosen in bf16", "heads of 8 in bf16", "retention at 2,304 elements in bf16")
+    assert run_all(check for check in checks_of(SMALL) if check.name in wanted) == 1
+    assert tuple(name.split(":")[0] for name in outcomes(capsys.readouterr().out, "FAILED")) == wanted
+
+
+def test_a_model_whose_window_is_off_by_one_fails(stand_ins, monkeypatch, capsys):
+    module = import_module("longctx.kernels.attention")
+    right = module._tuned
+    monkeypatch.setattr(module, "_tuned", lambda *x, window, dropout: right(*x, window + 1, dropout))
+    assert run_all(check for check in checks_of(SMALL) if check.name == "Mistral trains and decodes in fp32") == 1
+    assert "decoding is off by" in capsys.readouterr().out
+
+
+def test_what_does_not_fit_is_skipped_and_a_crash_stops_nothing_else(stand_ins, capsys):
+    huge = [check for check in checks_of(replace(SMALL, huge_elements=2**50)) if "elements" in check.name]
+    assert run_all([Check("crash", lambda: 1 / 0), *huge]) == 1
+    output = capsys.readouterr().out
+    assert "ZeroDivisionError" in output
+    assert "0 passed, 1 failed, 9 skipped" in output
+
+
+def test_without_a_gpu_it_says_so_and_fails():
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}", "VENV=none"]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True
+    )
+    assert done.returncode != 0
+    assert "gpu-check needs a GPU" in done.stderr
+
+
+@pytest.mark.slow
+def test_the_real_kernels_pass_under_the_interpreter():
+    script = (
+        "import torch; from longctx.bench.gpu_check.plan import Plan; from longctx.bench.gpu_check.run import *;"
+        "import longctx.bench.kernels as bench; bench.matmul_rate = lambda *_: 1e9;"  # minutes in fp16 on a CPU
+        f"exit(run_all(checks_of(Plan(torch.device('cpu'), torch.float16, **{SIZES}, train_steps=2))))"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
