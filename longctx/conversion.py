@@ -15,7 +15,7 @@ from longctx.errors import CheckpointError
 from longctx.files import check_writable, new_folder
 from longctx.loading import select
 from longctx.models.registry import skeleton
-from longctx.opening import open_checkpoint
+from longctx.opening import open_checkpoint, open_with
 from longctx.sharding.layouts import shard_layout
 from longctx.sharding.shard_folder import MANIFEST, read_shards, write_shards
 
@@ -32,16 +32,16 @@ def hf_to_native(
     source: str, destination: Path | None, overrides: Sequence[str], hub: Hub, routers: RouterFolders, *, force: bool
 ) -> Written:
     destination = _checked(source, destination, "native", force, *routers)
-    opened = open_checkpoint(source, hub)
-    checkpoint = import_routers(opened, routers, overrides) if any(routers) else opened.with_overrides(overrides)
-    return save(checkpoint, destination, force=force)
+    if any(routers):
+        return save(import_routers(open_checkpoint(source, hub).merged(), routers, overrides), destination, force=force)
+    return save(open_with(source, overrides, hub), destination, force=force)
 
 
 def native_to_hf(
     source: str, destination: Path | None, overrides: Sequence[str], *, with_tokenizer: bool, force: bool
 ) -> Written:
     destination = _checked(source, destination, "hf", force)
-    checkpoint = open_checkpoint(source).with_overrides(overrides)
+    checkpoint = open_with(source, overrides)
     if not with_tokenizer:
         checkpoint = replace(checkpoint, open_tokenizer=lambda: None)
     return save(checkpoint, destination, force=force, write=write_hf)
@@ -81,6 +81,7 @@ def merge(shards: Path, destination: Path, *, force: bool) -> Written:
 def save(
     checkpoint: Checkpoint, destination: Path, *, force: bool, write: Callable[[Checkpoint, Path], None] = write_native
 ) -> Written:
+    checkpoint = checkpoint.merged()
     with new_folder(destination, force=force) as folder:
         write(checkpoint, folder)
     weights = checkpoint.weights.values()

@@ -7,13 +7,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-
+from longctx.config.schema import ChatTemplate
+from longctx.data.chat_labels import ChatLabeller
+from longctx.data.chat_templates import with_chat_template
 from longctx.data.tokenizers import Tokenizer
 from longctx.data.tokenizers.streaming import decode_stream
 from longctx.display.progress import progress_bar
+from longctx.engines import Decoding, Engine, Placement, open_engine
 from longctx.errors import ConfigError
-from longctx.loading import build_on_ranks, select
+from longctx.loading import select
 from longctx.models.sampling import Sampling
 from longctx.sharding import ranks
 
@@ -21,15 +23,16 @@ from longctx.sharding import ranks
 @dataclass(frozen=True)
 class Request:
     prompt: str
-    max_new_tokens: int
+    max_new_tokens: int | None
     sampling: Sampling
+    do_sample: bool | None = None
     stop: Sequence[str] = ()
     stop_ids: Sequence[int] = ()
     stop_at_eos: bool = True
     chat: bool = False
     system: str | None = None
+    chat_template: ChatTemplate = "hf"
     parse_special: bool = False
-    world_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -43,18 +46,38 @@ class Generated:
 
 
 def generate(
-    checkpoint: str | None, overrides: Sequence[str], request: Request, device: str, write: Callable[[str], object]
+    checkpoint: str | None,
+    overrides: Sequence[str],
+    request: Request,
+    placement: Placement,
+    write: Callable[[str], object],
 ) -> Generated:
     """Call `write` with each new stretch of text, as soon as it is certain."""
     if not all(request.stop):
         raise ConfigError("A stop string is empty, and would match at once. Drop it.")
     chosen = select(checkpoint, overrides)
-    tokenizer = chosen.tokenizer()
-    prompt, model = _encode(tokenizer, request), build_on_ranks(chosen, device, parts=request.world_size)
-    prompt, sampling = ranks.from_all(prompt)[0], request.sampling  # a pipe reaches the first rank only
-    if sampling.seed is None:  # every rank has to draw the same tokens
-        sampling = sampling.replace(seed=ranks.on_first_rank(lambda: secrets.randbits(63)))
-    stop_ids = {*request.stop_ids, *((*model.config.eos_token_ids, tokenizer.eos_id) if request.stop_at_eos else ())}
+    tokenizer = with_chat_template(chosen.tokenizer(), request.chat_template)
+    prompt, ends, stops = _encode(tokenizer, request), [*chosen.config.eos_token_ids, tokenizer.eos_id], [*request.stop]
+    if request.chat and request.stop_at_eos:
+        labeller = ChatLabeller(tokenizer)
+        ends, stops = [*ends, labeller.end_id], [*stops, *labeller.stop_strings]
+    stop_ids = {*request.stop_ids, *(token for token in ends if token is not None and request.stop_at_eos)}
+    with open_engine(chosen, placement) as engine:
+        prompt, sampling = ranks.from_all(prompt)[0], request.sampling  # a pipe reaches the first rank only
+        if sampling.seed is None:  # every rank has to draw the same tokens
+            sampling = sampling.replace(seed=ranks.on_first_rank(lambda: secrets.randbits(63)))
+        decoding = Decoding.settle(chosen.generation, request.max_new_tokens, sampling, request.do_sample, stop_ids)
+        return _stream(engine, tokenizer, prompt, decoding, stops, write)
+
+
+def _stream(
+    engine: Engine,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    decoding: Decoding,
+    stops: Sequence[str],
+    write: Callable[[str], object],
+) -> Generated:
     new_ids: list[int] = []
     began = first_token = time.perf_counter()
 
@@ -62,22 +85,21 @@ def generate(
         nonlocal first_token
         with ExitStack() as reading:
             advance = reading.enter_context(progress_bar("Reading the prompt", len(prompt), unit="tokens"))
-            ids = torch.tensor([prompt], device=model.device)
-            for token in model.stream(ids, None, request.max_new_tokens, sampling=sampling, progress=advance):
+            for token in engine.stream(prompt, decoding, advance):
                 if not new_ids:
                     reading.close()
                     first_token = time.perf_counter()
-                new_ids.append(int(token))
-                if new_ids[-1] in stop_ids:
+                new_ids.append(token)
+                if token in decoding.stop_ids:
                     return
-                yield new_ids[-1]
+                yield token
 
-    text, cutter = "", StopStrings(request.stop)
+    text, cutter = "", StopStrings(stops)
     for part in cutter.cut(decode_stream(tokenizer, tokens(), prompt)):
         if ranks.rank() == 0:
             write(part)
         text += part
-    stopped = cutter.matched or not stop_ids.isdisjoint(new_ids[-1:])
+    stopped = cutter.matched or any(token in decoding.stop_ids for token in new_ids[-1:])
     seconds = first_token - began, time.perf_counter() - first_token
     return Generated(text, new_ids, len(prompt), "stop" if stopped else "length", *seconds)
 
@@ -111,7 +133,7 @@ def _encode(tokenizer: Tokenizer, request: Request) -> list[int]:
         raise ConfigError(
             "The prompt is not valid UTF-8. Check the terminal's encoding, or use --prompt-file."
         ) from None
-    if not request.chat and request.system is None:
+    if not request.chat:
         return tokenizer.encode_prompt(request.prompt, parse_special=request.parse_special)
     system = [] if request.system is None else [{"role": "system", "content": request.system}]
     return tokenizer.encode_chat([*system, {"role": "user", "content": request.prompt}])

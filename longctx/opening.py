@@ -1,29 +1,41 @@
 """Telling the kinds of MODEL apart by their content."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from longctx.checkpoints.adapter import new_adapter
 from longctx.checkpoints.checkpoint import Checkpoint
-from longctx.checkpoints.huggingface import download, read_hf, read_hf_config
+from longctx.checkpoints.huggingface import PEFT_CONFIG, download, read_hf, read_hf_config
 from longctx.checkpoints.native import CONFIG_FILE, read_native
+from longctx.checkpoints.peft_folder import base_of, is_own_base, peft_names, read_adapter
+from longctx.checkpoints.peft_keys import check_exportable
 from longctx.checkpoints.runs import Run
 from longctx.checkpoints.yoco_original import PARAMS_FILE, read_yoco
+from longctx.config.overrides import parse_overrides
+from longctx.config.schema import TaskConfig
 from longctx.data.hub import Hub, looks_like_hub_id
 from longctx.errors import CheckpointError
 from longctx.files import read_json_object
 from longctx.models.config import ModelConfig
+from longctx.models.registry import skeleton
 from longctx.sharding.shard_folder import MANIFEST, read_shards
 
 ModelSource = str | os.PathLike[str]
 
 
-def open_checkpoint(source: ModelSource, hub: Hub | None = None) -> Checkpoint:
-    """Open a native checkpoint, a run or shard folder, a Hugging Face id or folder, or an original YOCO one."""
+def open_checkpoint(source: ModelSource, hub: Hub | None = None, *, bases: tuple[Path, ...] = ()) -> Checkpoint:
+    """Open a native checkpoint, a run or shard folder, an adapter, a Hugging Face model, or an original YOCO one.
+
+    `bases` are the adapters that have led here, each by naming its base.
+    """
+    folder = _folder_of(source, hub)
+    name = str(source if is_remote(source) else folder)
+    if (folder / PEFT_CONFIG).is_file() and folder.resolve() not in bases:
+        return _adapter_on_its_base(folder, name, hub, (*bases, folder.resolve()))
     if is_remote(source):
-        return read_hf(download(str(source), hub or Hub()), str(source))
-    folder = Path(source).expanduser()
-    if Run(folder).manifest.is_file():
-        return read_native(Run(folder).newest_checkpoint())
+        return read_hf(folder, name)
     if (folder / CONFIG_FILE).is_file():
         return read_native(folder) if "format_version" in read_json_object(folder / CONFIG_FILE) else read_hf(folder)
     if (folder / MANIFEST).is_file():
@@ -36,12 +48,56 @@ def open_checkpoint(source: ModelSource, hub: Hub | None = None) -> Checkpoint:
     raise CheckpointError(f"{source} {problem}. Give a checkpoint, a run folder, or a Hugging Face id or folder.")
 
 
+def open_with(source: ModelSource, overrides: Sequence[str], hub: Hub | None = None) -> Checkpoint:
+    """Open a MODEL and apply overrides, of which `adapter.path` puts an adapter on it."""
+    opened, parsed = open_checkpoint(source, hub), parse_overrides(overrides)
+    if (path := dict(parsed).get("adapter.path")) is not None:
+        if not ((folder := _folder_of(path, hub)) / PEFT_CONFIG).is_file():
+            raise CheckpointError(f"adapter.path={path} has no {PEFT_CONFIG}. Give a LoRA run, or a folder of peft's.")
+        opened = read_adapter(folder, opened.merged(), path if is_remote(path) else str(folder))
+    return opened.with_overrides(
+        [text for text, (key, _) in zip(overrides, parsed, strict=True) if key != "adapter.path"]
+    )
+
+
+def with_new_adapter(base: Checkpoint, task: TaskConfig, seed: int) -> Checkpoint:
+    """The adapter names its base such that `open_checkpoint` finds it again."""
+    adapter = new_adapter(skeleton(base.config), task, lasting_name(base.name), seed)
+    check_exportable(adapter, peft_names(base.config))
+    return replace(base, adapter=adapter)
+
+
 def peek_config(source: ModelSource) -> ModelConfig:
     """A model's settings, without downloading its weights."""
-    if is_remote(source):
-        return read_hf_config(download(str(source), Hub(), weights=False))[0]
-    return open_checkpoint(source).config
+    if is_remote(source) and not ((folder := download(str(source), Hub(), weights=False)) / PEFT_CONFIG).is_file():
+        return read_hf_config(folder)[0]
+    return open_checkpoint(source).merged().config
 
 
 def is_remote(source: ModelSource) -> bool:
     return isinstance(source, str) and not Path(source).expanduser().exists() and looks_like_hub_id(source)
+
+
+def lasting_name(source: str) -> str:
+    """One that holds in any working directory."""
+    return source if is_remote(source) else str(Path(source).expanduser().absolute())
+
+
+def _folder_of(source: ModelSource, hub: Hub | None) -> Path:
+    if is_remote(source):
+        return download(str(source), hub or Hub())
+    run = Run(Path(source).expanduser())
+    return run.newest_checkpoint() if run.manifest.is_file() else run.folder
+
+
+def _adapter_on_its_base(folder: Path, name: str, hub: Hub | None, bases: tuple[Path, ...]) -> Checkpoint:
+    advice = f"Give the base as the model, with the override adapter.path={name}."
+    try:
+        # A revision is one of the adapter's repository, not of the base's.
+        base = open_checkpoint(base_of(folder), hub and replace(hub, revision=None), bases=bases).merged()
+    except CheckpointError as error:
+        raise CheckpointError(f"{name} is an adapter, and its base cannot be opened. {error}\n{advice}") from None
+    adapted = read_adapter(folder, base, name)
+    if not is_own_base(folder, adapted):
+        raise CheckpointError(f"{base.name} no longer has the weights that {name} was trained on.\n{advice}")
+    return adapted

@@ -10,9 +10,10 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 from longctx.bench.limits import matmul_rate, read_rate
-from longctx.bench.sides import Side, benchmarked_model, write_sides
+from longctx.bench.sides import Side, benchmarked_model, benchmarked_task, with_adapters, write_sides
 from longctx.bench.worker import Worker
 from longctx.bench.workloads import Job, Measurement
+from longctx.errors import ConfigError
 from longctx.hardware import DTYPE_NAMES, DTYPES, available_memory, describe, pick_device, training_dtype
 from longctx.models.registry import skeleton
 from longctx.planning.work import decode_bytes, prefill_flops, training_flops_per_token
@@ -68,7 +69,10 @@ def compare(
 ) -> Comparison:
     lengths, batch_sizes = lengths or _DEFAULT_LENGTHS[work], batch_sizes or _DEFAULT_BATCH_SIZES[work]
     longest, where = max(lengths) + new_tokens * (work == "decode"), pick_device(device)
+    task, overrides = benchmarked_task(work, overrides)
     chosen = benchmarked_model(checkpoint, overrides, longest)
+    if work == "train" and chosen.config.load_in_4_bit and task.adapter is None:
+        raise ConfigError("Weights in four bits cannot learn. Use task=lora, or drop model.load_in_4_bit.")
     skeleton(chosen.config).check_length(longest)
     dtype: str = chosen.config.compute_dtype
     if dtype == "auto":
@@ -77,11 +81,11 @@ def compare(
 
     results = []
     with TemporaryDirectory(prefix="longctx-bench-") as folder:
-        sides = write_sides(chosen, work, where, dtype, Path(folder), peer=peer)
+        sides = with_adapters(write_sides(chosen, work, where, dtype, Path(folder), peer=peer), task)
         for length, batch in product(lengths, batch_sizes):
             log.info("Timing %s at length %d, batch %d", work, length, batch)
-            task = length, batch, chosen.config.vocab, str(where), dtype, new_tokens, synthetic_cache
-            jobs = [Job(work, side.engine, side.folder, side.overrides, *task) for side in sides]
+            sizes = length, batch, chosen.config.vocab, str(where), dtype, new_tokens, synthetic_cache
+            jobs = [Job(work, side.engine, side.folder, side.overrides, *sizes, task, side.adapter) for side in sides]
             if work != "decode" or _held_bytes(sides, jobs) < available_memory(where):
                 measured = _take_turns(jobs, repeats)
             else:
@@ -149,7 +153,7 @@ def _least_work(side: Side, job: Job) -> float:
     """The FLOPs that the work needs or, for decoding, the bytes that it must read."""
     model = skeleton(side.config)
     if job.work == "train":
-        return job.batch_size * job.length * training_flops_per_token(model, job.length)
+        return job.batch_size * job.length * training_flops_per_token(model, job.length, job.task)
     if job.work == "prefill":
         return job.batch_size * prefill_flops(model, job.length)
     context = job.length + job.new_tokens // 2

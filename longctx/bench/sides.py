@@ -9,15 +9,18 @@ import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import write_hf
+from longctx.checkpoints.peft_folder import write_adapter
 from longctx.config.compose import compose
 from longctx.config.overrides import only_in, parse_overrides
+from longctx.config.schema import TaskConfig
 from longctx.conversion import save
-from longctx.errors import ResourceError
+from longctx.errors import ConfigError, ResourceError
 from longctx.hardware import DTYPE_NAMES
 from longctx.loading import select, untrained
 from longctx.models.config import ModelConfig
 from longctx.models.registry import parse_model_config
 from longctx.models.sparse.config import is_routable, sparse_of
+from longctx.opening import open_checkpoint, with_new_adapter
 from longctx.planning.sizes import planned_config
 
 
@@ -27,18 +30,31 @@ class Side:
     folder: Path
     config: ModelConfig
     weights: str  # the dtype that they are read in
+    adapter: Path | None = None  # a new one, to train
 
     @property
     def overrides(self) -> tuple[str, ...]:
         settings = {name: getattr(self.config, name) for name in self.config.RUNTIME_KEYS} | {"dtype": self.weights}
         if is_routable(self.config) and not self.config.decodes_sparsely:
             settings["sparse"] = "null"
-        return tuple(f"model.{name}={value}" for name, value in settings.items())
+        adapter = () if self.adapter is None else (f"adapter.path={self.adapter}", "adapter.merge=false")
+        return *(f"model.{name}={value}" for name, value in settings.items()), *adapter
+
+
+def benchmarked_task(work: str, overrides: Sequence[str]) -> tuple[TaskConfig, list[str]]:
+    """The task that the overrides choose, and the rest of them."""
+    parsed = parse_overrides(overrides)
+    task = compose([override for override in parsed if override.section == "task"]).task
+    if task.name != "pretrain" and (work != "train" or not task.tunes):
+        raise ConfigError(
+            f"bench {work} cannot time task={task.name}. Only bench train takes a task: finetune or lora."
+        )
+    return task, [text for text, override in zip(overrides, parsed, strict=True) if override.section != "task"]
 
 
 def benchmarked_model(checkpoint: str | None, overrides: Sequence[str], length: int) -> Checkpoint:
     if checkpoint is not None:
-        chosen = select(checkpoint, overrides)
+        chosen = select(checkpoint, overrides).merged()
         return replace(chosen, open_tokenizer=lambda: None)
     parsed = parse_overrides(["model=yoco_bench", *overrides])
     only_in(["model", "tokenizer", "seed"], parsed, "a benchmark takes its sizes from --length and --batch-size")
@@ -77,3 +93,15 @@ def write_sides(
         *sides,
         Side("transformers", save(chosen, folder / "peer", force=False, write=write_hf).path, chosen.config, weights),
     ]
+
+
+def with_adapters(sides: Sequence[Side], task: TaskConfig) -> list[Side]:
+    """Give each side the task's adapter in peft's format. Like sides get the same one."""
+    if task.adapter is None:
+        return list(sides)
+    adapted = [replace(side, adapter=side.folder.with_name(f"{side.folder.name}-adapter")) for side in sides]
+    for side in adapted:
+        assert side.adapter is not None
+        side.adapter.mkdir()
+        write_adapter(with_new_adapter(open_checkpoint(side.folder), task, seed=0), side.adapter)
+    return adapted

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from longctx.bench.limits import timed
-from longctx.config.schema import OptimConfig
+from longctx.config.schema import OptimConfig, TaskConfig
+from longctx.extras import import_extra
 from longctx.hardware import DTYPES
 from longctx.lit_modules.optimization import new_optimizer
 from longctx.loading import load
@@ -30,6 +31,8 @@ class Job:
     dtype: str  # of the arithmetic
     new_tokens: int
     synthetic_cache: bool  # decode after noise, which spares a large model its prefill
+    task: TaskConfig
+    adapter: Path | None  # in peft's format
 
 
 class Measurement(NamedTuple):
@@ -71,13 +74,23 @@ class _Transformers:
 
         transformers.logging.disable_progress_bar()
         dtype = torch.float32 if job.work == "train" else DTYPES[job.dtype]
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            job.folder, dtype=dtype, attn_implementation="sdpa"
-        )
+        options = {"dtype": dtype, "attn_implementation": "sdpa"}
+        if _in_four_bits(job):
+            options["quantization_config"] = transformers.BitsAndBytesConfig(
+                load_in_4bit=True,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_use_double_quant=True,
+                bnb_4bit_compute_dtype=DTYPES[job.dtype],
+            )
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(job.folder, **options)
         self.model.to(job.device)
         self._cache_name = "cache" if "cache" in signature(self.model.forward).parameters else "past_key_values"
         if "model.activation_checkpointing=True" in job.overrides:
-            self.model.gradient_checkpointing_enable()
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        if job.adapter is not None:
+            import peft
+
+            self.model = peft.PeftModel.from_pretrained(self.model, job.adapter, is_trainable=True)
 
     def loss(self, ids: Tensor) -> Tensor:
         return self.model(ids[:, :-1], labels=ids[:, :-1], use_cache=False).loss
@@ -106,9 +119,17 @@ def _noise(like: Tensor, length: int) -> Tensor:
     return torch.randn(length, like.shape[-1]).to(like).expand(*like.shape[:2], -1, -1)
 
 
+def _in_four_bits(job: Job) -> bool:
+    return "model.load_in_4_bit=True" in job.overrides
+
+
 def import_engine(job: Job) -> None:
     """Import all that the work will, so that none of it counts as the work's memory."""
     torch.optim.AdamW([torch.nn.Parameter(torch.zeros(1))])
+    if job.adapter is not None:
+        import_extra("peft", "finetune", "task=lora")
+    if _in_four_bits(job):
+        import_extra("bitsandbytes", "finetune", "model.load_in_4_bit")
     if job.engine == "transformers":
         import transformers
 

@@ -5,16 +5,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import torch
+
+from longctx.checkpoints.adapter import Adapter, merge
 from longctx.checkpoints.weights import Weights, check_weights
 from longctx.config.overrides import apply_overrides, merged, only_in, parse_overrides
+from longctx.config.settings import Settings
 from longctx.data.tokenizers import Tokenizer, open_tokenizer
 from longctx.errors import CheckpointError, ConfigError
 from longctx.hardware import DTYPES
 from longctx.models.config import ModelConfig
+from longctx.models.four_bit import four_bit_weights
 from longctx.models.registry import parse_model_config, skeleton
 from longctx.models.vocabulary import fit_to_tokenizer
 
 log = logging.getLogger(__name__)
+
+
+class _AdapterOverrides(Settings):
+    merge: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class Checkpoint:
     open_tokenizer: Callable[[], Tokenizer | None]
     generation: Mapping[str, Any] = field(default_factory=dict)  # the publisher's generation_config.json
     starts_with_bos: bool = False  # true if prompts must, whichever tokenizer is named later
+    adapter: Adapter | None = None  # its factors are not in `weights`; see `merged`
 
     def __post_init__(self) -> None:
         check_weights(self.weights, parameter_shapes(self.config, len(self.weights)), self.name)
@@ -40,14 +50,30 @@ class Checkpoint:
             )
         return tokenizer
 
+    def four_bit_weights(self) -> list[str]:
+        return four_bit_weights(skeleton(self.config), self.adapter.trained if self.adapter else ())
+
+    def merged(self) -> Self:
+        """The same model without an adapter. Its weights are fp32, unless `model.dtype` asks to round them."""
+        if self.adapter is None:
+            return self
+        dtype = DTYPES.get(self.config.dtype, torch.float32)
+        weights = merge(self.weights, self.adapter, set(self.four_bit_weights()), dtype)
+        return replace(self, config=self.config.replace(load_in_4_bit=False), weights=weights, adapter=None)
+
     def with_overrides(self, overrides: Sequence[str]) -> Self:
-        """Apply overrides of `model.*`, and of `tokenizer.path`, which replaces the tokenizer."""
+        """Apply overrides of `model.*`, of `adapter.merge`, and of `tokenizer.path`, which replaces the tokenizer."""
         parsed = parse_overrides(overrides)
-        only_in(["model", "tokenizer.path"], parsed, "the model comes from a checkpoint")
+        only_in(["model", "tokenizer.path", "adapter.merge"], parsed, "the model comes from a checkpoint")
         if choices := [f"{override.key}={override.value}" for override in parsed if override.picks_preset]:
             raise ConfigError(f"{choices[0]} and {self.name} both choose the model. Drop one of them.")
         changes = apply_overrides({"model": {}, "tokenizer": {}}, parsed)
         changed = self.with_settings(changes["model"])
+        if "adapter" in changes:
+            if self.adapter is None:
+                raise ConfigError(f"{self.name} has no adapter. Drop adapter.merge, or name one with adapter.path.")
+            wanted = _AdapterOverrides.parse(changes["adapter"], "adapter.")
+            changed = replace(changed, adapter=replace(self.adapter, merge=wanted.merge))
         if (path := changes["tokenizer"].get("path")) is None:
             return changed
         tokenizer, own, config = (
@@ -71,8 +97,9 @@ class Checkpoint:
     def with_config(self, config: ModelConfig, added: Weights | None = None) -> Self:
         """The same weights and any `added` ones under other settings, less the add-ons that those turn off."""
         shapes = parameter_shapes(config, len(self.weights))
+        adapters_own = self.adapter.trained if self.adapter else ()  # they stay as precise as its factors
         weights = {
-            name: lazy.to(DTYPES.get(config.dtype))
+            name: lazy if name in adapters_own else lazy.to(DTYPES.get(config.dtype))
             for name, lazy in (self.weights | (added or {})).items()
             if name in shapes or not any(part in name for part in config.ADD_ONS)
         }

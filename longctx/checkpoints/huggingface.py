@@ -22,12 +22,17 @@ _FORMATS = {form.model_type: form for family in FAMILIES.values() for form in fa
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 _GENERATION_FILE = "generation_config.json"
 _HEAD = "lm_head.weight"
+PEFT_CONFIG = "adapter_config.json"
+PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+PEFT_HEADER = "longctx_adapter.json"
 
 
 def download(repo: str, hub: Hub, *, weights: bool = True) -> Path:
     """Fetch a repository's settings and tokenizer and then, if its type is supported, one copy of its weights."""
     indexes = [f"{name}.index.json" for name in _WEIGHT_FILES]
-    folder = hub.fetch(repo, ["config.json", _GENERATION_FILE, *indexes, *TOKENIZER_FILES])
+    folder = hub.fetch(repo, ["config.json", PEFT_CONFIG, _GENERATION_FILE, *indexes, *TOKENIZER_FILES])
+    if (folder / PEFT_CONFIG).is_file():
+        return hub.fetch(repo, [*PEFT_WEIGHTS, PEFT_HEADER])
     if not (folder / "config.json").is_file():
         raise CheckpointError(f"{repo} has no config.json, so it is not a transformers model.")
     if weights:
@@ -79,6 +84,7 @@ def read_hf(folder: Path, name: str | None = None) -> Checkpoint:
 
 
 def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
+    assert checkpoint.adapter is None, "merge it first"
     if checkpoint.config.decodes_sparsely:
         log.warning("transformers has no routers, so the export is the dense model.")
         checkpoint = checkpoint.with_settings({"sparse": None})
@@ -104,6 +110,12 @@ def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
     write_json(folder / "config.json", identity | form.write_config(config) | ids)
     given_ids = {name: value for name, value in ids.items() if value is not None}
     write_json(folder / _GENERATION_FILE, {**checkpoint.generation, **given_ids})
+
+
+def key_table_for(config: ModelConfig) -> KeyTable:
+    """A model that transformers has no class for keeps its own names."""
+    fits = any(form.objection(config) is None for form in FAMILIES[config.family].hf_formats)
+    return _format_for(config).table if fits else KeyTable()
 
 
 def _format_for(config: ModelConfig) -> HfFormat:

@@ -14,7 +14,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 def import_weights(foreign: Weights, table: KeyTable, shapes: Shapes, layers: int, source: object) -> Weights:
     """Return the native tensors of `shapes`. A foreign tensor that is missing or left over is an error."""
-    keys = _keys_of_tensors(table, shapes, layers)
+    keys = keys_of_tensors(table, shapes, layers)
     check_weights(foreign, {key.foreign: _foreign_shape(key, shapes) for key in keys}, source)
 
     def read_part(key: Key, index: int) -> Tensor:
@@ -38,16 +38,16 @@ def export_weights(native: Weights, table: KeyTable, layers: int) -> Weights:
 
     return {
         key.foreign: LazyTensor(_foreign_shape(key, shapes), native[key.native[0]].dtype, partial(read_stacked, key))
-        for key in _keys_of_tensors(table, shapes, layers)
+        for key in keys_of_tensors(table, shapes, layers)
     }
 
 
 def foreign_names(table: KeyTable, shapes: Shapes, layers: int) -> dict[str, str]:
     """The foreign tensor that holds each native one."""
-    return {name: key.foreign for key in _keys_of_tensors(table, shapes, layers) for name in key.native}
+    return {name: key.foreign for key in keys_of_tensors(table, shapes, layers) for name in key.native}
 
 
-def _keys_of_tensors(table: KeyTable, shapes: Shapes, layers: int) -> list[Key]:
+def keys_of_tensors(table: KeyTable, shapes: Shapes, layers: int) -> list[Key]:
     """Spell the table out: one key for each foreign tensor."""
     spelled: dict[str, Key] = {}
     for key in table.keys:

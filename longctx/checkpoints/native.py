@@ -24,6 +24,7 @@ def read_native(folder: Path) -> Checkpoint:
 
 def write_native(checkpoint: Checkpoint, folder: Path) -> None:
     """Fill an empty folder. Callers get it from `new_folder`, which makes the result appear whole."""
+    assert checkpoint.adapter is None, "merge it first"
     if (tokenizer := checkpoint.open_tokenizer()) is not None:
         tokenizer.save(folder)
     write_weights(folder / WEIGHTS_FILE, checkpoint.weights)

@@ -38,11 +38,18 @@ class Run:
         return self.folder / "validation.jsonl"
 
     @property
+    def validation_records(self) -> Path:
+        return self.folder / "validation_records.jsonl"
+
+    @property
     def tokenizer(self) -> Path:
         return self.folder / "tokenizer"
 
     def checkpoint(self, step: int) -> Path:
         return self.folder / "checkpoints" / f"step-{step:07d}"
+
+    def results(self, step: int) -> Path:
+        return self.folder / "results" / self.checkpoint(step).name
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, in order."""

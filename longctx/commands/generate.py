@@ -7,7 +7,23 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from longctx.commands.options import Device, Json, Model, Overrides, ParseSpecial, WorldSize
+from longctx.commands.options import (
+    ChatTemplate,
+    Device,
+    DoSample,
+    Engine,
+    Json,
+    Model,
+    Overrides,
+    ParseSpecial,
+    Temperature,
+    TopP,
+    VllmDisableAr,
+    VllmLen,
+    VllmMem,
+    WorldSize,
+    placement,
+)
 from longctx.display.console import is_first_rank
 from longctx.display.results import show_result
 from longctx.errors import ConfigError
@@ -21,19 +37,27 @@ def generate(
     checkpoint: Model = None,
     prompt: Annotated[str | None, Option(help="The text to continue.")] = None,
     prompt_file: Annotated[Path | None, Option(help="A file with the text to continue.")] = None,
-    max_new_tokens: Annotated[int, Option(min=0, help="The most tokens to add.")] = 64,
-    temperature: Annotated[float | None, Option(help="Sample at this temperature. Default: greedy.")] = None,
+    max_new_tokens: Annotated[
+        int | None, Option(min=0, help="The most tokens to add. Default: the model's setting, or 64.")
+    ] = None,
+    do_sample: DoSample = None,
+    temperature: Temperature = None,
     top_k: Annotated[int | None, Option(help="Sample from this many likeliest tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Sample from the likeliest tokens that reach this mass.")] = None,
+    top_p: TopP = None,
     seed: Annotated[int | None, Option(help="Make sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, Option(help="Stop before this string. Repeat it for several.")] = None,
     stop_id: Annotated[list[int] | None, Option(help="Stop at this token. Repeat it for several.")] = None,
     stop_at_eos: Annotated[bool, Option(help="Stop at the model's end-of-text token.")] = True,
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message, by the chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message. Implies --chat.")] = None,
+    chat_template: ChatTemplate = "hf",
     parse_special: ParseSpecial = False,
     device: Device = "auto",
     world_size: WorldSize = 1,
+    engine: Engine = "longctx",
+    vllm_mem: VllmMem = None,
+    vllm_len: VllmLen = None,
+    vllm_disable_ar: VllmDisableAr = False,
     json: Json = False,
 ) -> None:
     """Continue a text. Only the continuation goes to stdout, as it is made.
@@ -42,6 +66,7 @@ def generate(
     """
     if (prompt is None) == (prompt_file is None):
         raise ConfigError("Give the text to continue, with either --prompt TEXT or --prompt-file PATH.")
+    from longctx.config.schema import DataConfig
     from longctx.files import read_text
     from longctx.generation import Request, generate
     from longctx.models.sampling import Sampling
@@ -49,11 +74,20 @@ def generate(
     sampling = Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed})
     text = read_text(prompt_file) if prompt_file else prompt or ""
     request = Request(
-        text, max_new_tokens, sampling, stop or (), stop_id or (), stop_at_eos, chat, system, parse_special, world_size
+        text,
+        max_new_tokens,
+        sampling,
+        do_sample=do_sample,
+        stop=stop or (),
+        stop_ids=stop_id or (),
+        stop_at_eos=stop_at_eos,
+        chat=chat or system is not None or chat_template != "hf",
+        system=system,
+        chat_template=DataConfig.parse({"chat_template": chat_template}).chat_template,
+        parse_special=parse_special,
     )
-    result = generate(
-        checkpoint, overrides or [], request, device, lambda part: json or print(part, end="", flush=True)
-    )
+    where = placement(engine, device, world_size, 1, vllm_mem, vllm_len, vllm_disable_ar)
+    result = generate(checkpoint, overrides or [], request, where, lambda part: json or print(part, end="", flush=True))
     if json:
         show_result(result, as_json=True)
     elif sys.stdout.isatty() and is_first_rank():

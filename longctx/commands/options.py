@@ -1,10 +1,13 @@
 """The arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from longctx.engines import Placement
 
 Overrides = Annotated[list[str] | None, Argument(help="Presets and settings, as key=value.", show_default=False)]
 Model = Annotated[
@@ -21,6 +24,28 @@ ParseSpecial = Annotated[
     bool, Option("--parse-special", help="Read spellings such as <|endoftext|> as special tokens.")
 ]
 WorldSize = Annotated[int, Option(min=1, help="Split the model over this many ranks.")]
+ChatTemplate = Annotated[str, Option(help="hf, the tokenizer's own; or no, mistral, llama-2, llama-3 or qwen.")]
+DataRoot = Annotated[
+    str | None, Option(metavar="DIR", help="Where paths that start with long-llm: lie. Default: LONGCTX_DATA_ROOT.")
+]
+DoSample = Annotated[
+    bool | None, Option(help="Sample, with the model's own settings where you give none. Or never sample.")
+]
+Temperature = Annotated[float | None, Option(help="Sample at this temperature. Default: greedy.")]
+TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens that reach this mass.")]
+Engine = Annotated[str, Option(help="longctx, or vllm on a GPU.")]
+VllmMem = Annotated[float | None, Option(help="The share of each GPU's memory that vLLM takes. Default: 0.9.")]
+VllmLen = Annotated[int | None, Option(help="vLLM's longest sequence. Default: the model's.")]
+VllmDisableAr = Annotated[bool, Option("--vllm-disable-ar", help="Turn off vLLM's own all-reduce.")]
+
+
+def placement(
+    engine: str, device: str, world_size: int, devices: int, memory: float | None, length: int | None, disable_ar: bool
+) -> "Placement":
+    from longctx.engines import Placement
+
+    ranks = {"engine": engine, "device": device, "world_size": world_size, "devices": devices}
+    return Placement.parse(ranks | {"vllm_mem": memory, "vllm_len": length, "vllm_disable_ar": disable_ar})
 
 
 def group(description: str) -> typer.Typer:

@@ -28,10 +28,17 @@ def train(
     """Train a model. With no argument: a small YOCO, on Python's own library.
 
     Example: longctx train model=gpt2_tiny data.path=books/ trainer.max_steps=1000
+
+    Example: longctx train task=lora checkpoint=HuggingFaceTB/SmolLM2-135M-Instruct data.path=chats.jsonl
     """
     if resume is not None and (config is not None or force):
         raise ConfigError("--resume goes on with the run's own config.yaml. Drop --config and --force.")
     experiment = None if resume else _compose(overrides, config)
+    if experiment is not None and experiment.only_evaluates:
+        from longctx.evaluation.generation import Evaluation
+
+        show_result(Evaluation.of(experiment, force=force).run(), as_json=json)
+        return
     from longctx.training import train as training
 
     result = (

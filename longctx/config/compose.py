@@ -80,6 +80,8 @@ def _as_overrides(values: Mapping[str, Any], prefix: str = "") -> Iterator[Overr
 
 
 def _compose_presets(choices: Mapping[str, Any], *deletions: str) -> dict[str, Any]:
+    if "logger" in choices and choices["logger"] not in presets("logger"):  # any of Lightning's can be named
+        return _compose_presets({**choices, "logger": "none"}, *deletions) | {"logger": {"name": choices["logger"]}}
     for group, name in choices.items():
         if name not in presets(group):
             raise ConfigError(f"Unknown preset {group}={name}. {suggest(str(name), presets(group), f'{group}=')}")

@@ -9,6 +9,8 @@ import yaml
 from longctx.errors import ConfigError
 
 GROUPS = ("model", "data", "tokenizer", "task", "optim", "strategy", "trainer", "logger", "experiment")
+# An item of a list such as [a.jsonl[100],b.jsonl], which YAML takes only in quotes.
+_WITH_A_COUNT = re.compile(r"""([\[,]\s*)([^\[\],'"\\]+\[\d+\])(?=\s*[,\]])""")
 
 
 class Override(NamedTuple):
@@ -42,7 +44,7 @@ def _parse(argument: str) -> Override:
         return Override(key, text[1:-1])
     if text.startswith("[") and text.endswith("]"):
         try:
-            return Override(key, yaml.load(text, yaml.BaseLoader))
+            return Override(key, yaml.load(_WITH_A_COUNT.sub(r'\1"\2"', text), yaml.BaseLoader))
         except yaml.YAMLError as error:
             raise ConfigError(f"{argument} is not a list. Write {key}=[a,b], quoting any item with * or ,.") from error
     return Override(key, text)

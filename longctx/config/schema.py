@@ -1,7 +1,11 @@
 """Every setting of an experiment, except the model's: each family has its own schema. See docs/configuration.md."""
 
+import os
+import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import yaml
 from pydantic import (
     BeforeValidator,
     Field,
@@ -9,6 +13,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -17,10 +23,31 @@ from longctx.config.settings import Settings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
-Paths = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+_OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+Paths = Annotated[list[str], _OneOrMore]
+Names = Annotated[list[str], _OneOrMore]
+Metric = Literal["rouge", "f1"]
+# YAML reads a bare `no` as false.
+ChatTemplate = Annotated[
+    Literal["hf", "no", "mistral", "llama-2", "llama-3", "qwen"],
+    BeforeValidator(lambda value: "no" if value is False else value),
+]
+
+_ROOT_PREFIX = "long-llm:"
+_OF_GENERATION = ("metrics", "max_new_tokens", "do_sample", "temperature", "top_p")
+
+
+def under_root(paths: list[str], root: str | None) -> list[str]:
+    """`long-llm:x` is x in the data root, as in the Activation Beacon authors' scripts."""
+    folder = Path(root or os.environ.get("LONGCTX_DATA_ROOT") or "/data/long-llm")
+    return [
+        str(folder / path.removeprefix(_ROOT_PREFIX).lstrip("/")) if path.startswith(_ROOT_PREFIX) else path
+        for path in paths
+    ]
 
 
 class DataConfig(Settings):
+    root: str | None = None  # of paths that start with long-llm:
     path: Paths | None = None  # files, folders or globs; None is the Python standard library
     val_path: Paths | None = None  # None holds out the end of the training text
     val_fraction: Fraction = 0.02
@@ -29,6 +56,10 @@ class DataConfig(Settings):
     seq_len: PositiveInt = 256
     global_batch_size: PositiveInt = 8
     micro_batch_size: PositiveInt | None = None  # None is a rank's whole share of the batch
+    samples: Literal["auto", "stream", "records"] = "auto"  # auto is records where a model is tuned on JSON
+    min_length: NonNegativeInt = 0  # records
+    chat_template: ChatTemplate = "hf"
+    padding_side: Literal["right", "left"] = "right"
     packing: bool = True
     separate_documents: bool = False
     cache_dir: str | None = None
@@ -37,6 +68,35 @@ class DataConfig(Settings):
         """Sequences in one forward pass, when `replicas` ranks share each batch."""
         share = self.global_batch_size // replicas
         return min(self.micro_batch_size or share, share)
+
+    @field_validator("path", "val_path")
+    @classmethod
+    def _under_the_root(cls, paths: list[str] | None, info: ValidationInfo) -> list[str] | None:
+        return paths and under_root(paths, info.data.get("root"))
+
+
+class EvalConfig(Settings):
+    """For records. The limits are on a whole sample or, under generation, on its prompt."""
+
+    method: Literal["perplexity", "generation"] = "perplexity"
+    min_length: NonNegativeInt = 0
+    max_length: PositiveInt | None = None  # None is data.seq_len
+    max_samples: PositiveInt | None = None  # the first records, before the limits apply
+    batch_size: PositiveInt | None = None  # None is the micro-batch
+    log_path: str | None = None
+
+    metrics: Annotated[list[Metric], _OneOrMore] = Field(["rouge", "f1"])
+    max_new_tokens: PositiveInt | None = None  # None is the model's own setting, or 64
+    do_sample: bool | None = None  # None samples if one of the next two is given
+    temperature: NonNegativeFloat | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+
+    @model_validator(mode="after")
+    def _settings_suit_the_method(self) -> Self:
+        decoding = [name for name in self.changed() if name in _OF_GENERATION]
+        if decoding and self.method != "generation":
+            raise ValueError(f"eval.{decoding[0]} does nothing unless eval.method=generation. Set that, or drop it.")
+        return self
 
 
 class TokenizerConfig(Settings):
@@ -52,12 +112,36 @@ class RouterTraining(Settings):
     steps: PositiveInt | None = None  # after pretraining a sparse model; None is half of trainer.max_steps, up to 1,000
 
 
+class LoraConfig(Settings):
+    rank: PositiveInt = 32
+    alpha: PositiveFloat = 16.0
+    dropout: Fraction = 0.0
+    targets: Annotated[Names, Field(min_length=1)] | None = None  # None is the projections of attention
+    extra_params: Names = Field([])  # endings of the names of modules that are trained in full
+
+    def trains_in_full(self, parameter: str) -> bool:
+        return any(f"{ending}." in parameter for ending in self.extra_params)
+
+
 class TaskConfig(Settings):
-    name: Literal["pretrain", "routers"] = "pretrain"
+    name: Literal["pretrain", "finetune", "lora", "routers"] = "pretrain"
     routers: RouterTraining = RouterTraining()
+    lora: LoraConfig = LoraConfig()
+
+    @property
+    def tunes(self) -> bool:
+        """Whether the task adapts a trained model to new data."""
+        return self.name in ("finetune", "lora")
+
+    @property
+    def adapter(self) -> LoraConfig | None:
+        """The adapter that the task trains. It is then saved with what `trains` chooses, and the rest only named."""
+        return self.lora if self.name == "lora" else None
 
     def trains(self, parameter: str) -> bool:
-        """Whether the parameter of this name learns."""
+        """Whether the model's own parameter of this name learns."""
+        if self.name == "lora":
+            return self.lora.trains_in_full(parameter)
         if self.name == "routers":
             return ".mlp_router." in parameter or ".mha_router.linear1." in parameter
         return True
@@ -99,7 +183,23 @@ class TrainerConfig(Settings):
 
 
 class LoggerConfig(Settings):
-    name: Literal["none", "tensorboard"] = "none"
+    name: str = "none"  # or a Lightning logger, as in csv, WandbLogger or my.package.MyLogger
+    args: dict[str, Any] = Field({})  # for its constructor
+
+    @field_validator("args")
+    @classmethod
+    def _typed_and_not_secret(cls, args: dict[str, Any]) -> dict[str, Any]:
+        """No schema knows their types, so a number or a truth value is taken for what it looks like."""
+        if secrets := [name for name in args if re.search("(^|_)(key|token|secret|password)$", name)]:
+            raise ValueError(
+                f"logger.args.{secrets[0]} would be stored in the run's config.yaml. "
+                "Give it in the logger's environment variable instead."
+            )
+        plain = r"true|false|-?\d+(\.\d+)?"
+        return {
+            name: yaml.safe_load(value) if isinstance(value, str) and re.fullmatch(plain, value) else value
+            for name, value in args.items()
+        }
 
 
 class Experiment(Settings):
@@ -109,6 +209,7 @@ class Experiment(Settings):
     run_dir: str | None = None
     task: TaskConfig = TaskConfig()
     data: DataConfig = DataConfig()
+    eval: EvalConfig = EvalConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     optim: OptimConfig = OptimConfig()
     strategy: StrategyConfig = StrategyConfig()
@@ -119,6 +220,14 @@ class Experiment(Settings):
     def inputs(self) -> list[str | None]:
         """The paths that the experiment reads."""
         return [self.checkpoint, self.tokenizer.path, *(self.data.path or ()), *(self.data.val_path or ())]
+
+    @property
+    def only_evaluates(self) -> bool:
+        return self.task.tunes and self.data.path is None and self.data.val_path is not None
+
+    @property
+    def eval_batch_size(self) -> int:
+        return self.eval.batch_size or self.data.micro_batch(self.mesh.data)
 
     @property
     def devices(self) -> int:
@@ -135,6 +244,12 @@ class Experiment(Settings):
         return Mesh(ranks // (context * tensor), context, tensor, replicated=strategy.name == "ddp")
 
     @model_validator(mode="after")
+    def _adapter_settings_are_used(self) -> Self:
+        if self.task.adapter is None and (changed := self.task.lora.changed()):
+            raise ValueError(f"task.lora.{changed[0]} is set, but this run trains no adapter. Use task=lora.")
+        return self
+
+    @model_validator(mode="after")
     def _ranks_suit_the_strategy(self) -> Self:
         name, mesh, ranks = self.strategy.name, self.mesh, self.devices * self.trainer.num_nodes
         if name == "single" and ranks > 1:
@@ -145,6 +260,10 @@ class Experiment(Settings):
             raise ValueError(f"strategy={name} has no loss scaling, which fp16 needs. Use trainer.precision=bf16.")
         if name not in ("single", "ddp") and self.task.name == "routers":
             raise ValueError(f"task=routers keeps the frozen model whole. Use strategy=single or ddp, not {name}.")
+        if mesh.tensor > 1 and self.task.adapter:
+            raise ValueError("An adapter's layers cannot be split. Use strategy=ddp, fsdp or cp, or task=finetune.")
+        if mesh.context > 1 and self.data.padding_side == "left":
+            raise ValueError("Sequences that are split over ranks are padded on the right. Drop data.padding_side.")
         if mesh.ranks != ranks:
             raise ValueError(
                 f"{ranks} ranks do not divide into groups of {mesh.tensor} (strategy.tensor_parallel) x {mesh.context} "

@@ -27,6 +27,10 @@ class Settings(BaseModel):
         """Return a checked copy with some settings changed."""
         return self.parse(dict(self) | changes)
 
+    def changed(self) -> list[str]:
+        """The settings that differ from their defaults."""
+        return [name for name, field in type(self).model_fields.items() if getattr(self, name) != field.default]
+
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", serialize_as_any=True)
 

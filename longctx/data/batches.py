@@ -1,6 +1,6 @@
 """Batches of samples. One item of the training set is one optimizer step, in micro-batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from longctx.config.schema import DataConfig
 from longctx.data.corpus import Corpus
-from longctx.data.samples import Sample
+from longctx.data.samples import Ids, Sample
 from longctx.kernels import IGNORE
 
 # The keyword arguments of `model.loss`.
@@ -17,18 +18,22 @@ Batch = dict[str, Tensor]
 _Item = TypeVar("_Item")
 
 
-def collate(samples: Sequence[Sample], *, separate_documents: bool) -> Batch:
-    """Pad on the right, where a causal model needs no mask: no real token sees the padding, and it has no target."""
+def collate(samples: Sequence[Sample], *, separate_documents: bool = False, padding_side: str = "right") -> Batch:
+    """Padding has no target. On the right it needs no mask either, as no real token of a causal model sees it."""
     length = max(len(sample.input_ids) for sample in samples)
 
-    def stacked(field: str, padding: int) -> Tensor:
+    def stacked(columns: Iterable[Ids], padding: int) -> Tensor:
         rows = np.full((len(samples), length), padding)
-        for row, sample in zip(rows, samples, strict=True):
-            row[: len(sample.input_ids)] = getattr(sample, field)
+        for row, values in zip(rows, columns, strict=True):
+            start = length - len(values) if padding_side == "left" else 0
+            row[start : start + len(values)] = values
         return torch.from_numpy(rows)
 
-    batch = {"input_ids": stacked("input_ids", 0), "targets": stacked("targets", IGNORE)}
-    return batch | {"document_ids": stacked("document_ids", -1)} if separate_documents else batch
+    input_ids, targets, document_ids = zip(*samples, strict=True)
+    batch = {"input_ids": stacked(input_ids, 0), "targets": stacked(targets, IGNORE)}
+    if padding_side == "left":
+        batch["attention_mask"] = stacked(map(np.ones_like, input_ids), 0)
+    return batch | {"document_ids": stacked(document_ids, -1)} if separate_documents else batch
 
 
 class TrainingSteps(Dataset[list[Batch]]):
@@ -45,16 +50,16 @@ class TrainingSteps(Dataset[list[Batch]]):
         config, first = self._config, self._steps[index] * self._config.global_batch_size
         own = range(first + self._replica, first + config.global_batch_size, self._replicas)
         groups = _groups([self._mixture[i] for i in own], config.micro_batch(self._replicas))
-        return [collate(group, separate_documents=config.separate_documents) for group in groups]
+        return [_collated(group, config) for group in groups]
 
 
 class ValidationBatches(Dataset[Batch]):
     """One replica's share of one pass over the validation text."""
 
-    def __init__(self, corpus: Corpus, replica: int = 0, replicas: int = 1) -> None:
+    def __init__(self, corpus: Corpus, batch_size: int, replica: int = 0, replicas: int = 1) -> None:
         self._config, self._replica, self._replicas = corpus.config, replica, replicas
-        places = [(samples, i) for samples in map(corpus.samples, corpus.validation) for i in range(len(samples))]
-        self._groups = _groups(places, corpus.config.micro_batch(replicas))
+        places = [(samples, i) for samples in corpus.validation_samples() for i in range(len(samples))]
+        self._groups = _groups(places, batch_size)
 
     def __len__(self) -> int:
         return -(-len(self._groups) // self._replicas)
@@ -62,10 +67,14 @@ class ValidationBatches(Dataset[Batch]):
     def __getitem__(self, index: int) -> Batch:
         own = index * self._replicas + self._replica
         group = self._groups[min(own, len(self._groups) - 1)]
-        batch = collate([samples[i] for samples, i in group], separate_documents=self._config.separate_documents)
+        batch = _collated([samples[i] for samples, i in group], self._config)
         if own >= len(self._groups):  # FSDP needs every rank to take as many batches, so this one scores nothing
             batch["targets"].fill_(IGNORE)
         return batch
+
+
+def _collated(samples: Sequence[Sample], config: DataConfig) -> Batch:
+    return collate(samples, separate_documents=config.separate_documents, padding_side=config.padding_side)
 
 
 def _groups(items: Sequence[_Item], size: int) -> list[Sequence[_Item]]:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 from longctx.config.schema import DataConfig, TokenizerConfig
 from longctx.data.mixture import Mixture
-from longctx.data.samples import Samples, Span
+from longctx.data.samples import SampleList, Samples, Span
 from longctx.data.sources import Source, cache_root, find_sources, python_source, split_index
 from longctx.data.token_cache import cached_tokens
 from longctx.data.tokenizers import Tokenizer, open_tokenizer
@@ -27,15 +28,66 @@ _SENTENCE_CHARS = 4096
 
 
 @dataclass(frozen=True)
-class Corpus:
+class Corpus(ABC):
     config: DataConfig
     tokenizer: Tokenizer
     sources: list[Source]
+
+    @property
+    @abstractmethod
+    def train_tokens(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def validation_tokens(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def longest(self) -> int:
+        """The most inputs that a sample may have."""
+
+    @abstractmethod
+    def mixture(self, seed: int) -> Mixture: ...
+
+    @abstractmethod
+    def validation_samples(self) -> Sequence[SampleList]: ...
+
+    @abstractmethod
+    def validation_texts(self) -> Iterator[str]: ...
+
+    @abstractmethod
+    def identity(self) -> list[dict[str, Any]]:
+        """For each source, what a resumed run must find unchanged."""
+
+    @abstractmethod
+    def summary(self) -> list[dict[str, Any]]:
+        """For each source, its sizes."""
+
+
+@dataclass(frozen=True)
+class StreamCorpus(Corpus):
+    """Samples are windows on a stream of text."""
+
     train: list[Span]  # one for each source
     validation: list[Span]
 
+    @property
+    def train_tokens(self) -> int:
+        return sum(map(len, self.train))
+
+    @property
+    def validation_tokens(self) -> int:
+        return sum(map(len, self.validation))
+
+    @property
+    def longest(self) -> int:
+        return self.config.seq_len
+
     def mixture(self, seed: int) -> Mixture:
         return Mixture([self.samples(span) for span in self.train], [source.weight for source in self.sources], seed)
+
+    def validation_samples(self) -> list[Samples]:
+        return [self.samples(span) for span in self.validation]
 
     def samples(self, span: Span) -> Samples:
         return Samples(span, self.config.seq_len, packed=self.config.packing)
@@ -44,46 +96,52 @@ class Corpus:
         return filter(None, (self.tokenizer.decode(ids) for span in self.validation for ids in span.documents()))
 
     def identity(self) -> list[dict[str, Any]]:
-        """What a resumed run must find unchanged."""
         return [
             {"content": span.cache.folder.name, "tokens": len(span), "weight": source.weight}
             for source, span in zip(self.sources, self.train, strict=True)
         ]
 
+    def summary(self) -> list[dict[str, Any]]:
+        return [
+            {"source": source.name, "files": len(source.files), "documents": len(span.cache.offsets) - 1}
+            | {"tokens": len(span), "samples": len(self.samples(span)), "weight": source.weight}
+            for source, span in zip(self.sources, self.train, strict=True)
+        ]
 
-def open_corpus(config: DataConfig, tokenizer: Tokenizer, *, parse_special: bool = False) -> Corpus:
+
+def open_corpus(config: DataConfig, tokenizer: Tokenizer, *, parse_special: bool = False) -> StreamCorpus:
     def tokenized(source: Source) -> Span:
         root = cache_root(config.cache_dir)
         return Span.whole(
             cached_tokens(source, tokenizer, root, text_field=config.text_field, parse_special=parse_special)
         )
 
-    sources, given = training_sources(config), _validation_sources(config)
+    sources, given = training_sources(config), validation_sources(config)
     train = [tokenized(source) for source in sources]
     if given:
         whole = [tokenized(source) for source in given]
-        validation = [span.head(budget) for span, budget in zip(whole, _budgets(config, given), strict=True)]
+        validation = [span.head(budget) for span, budget in zip(whole, validation_budgets(config, given), strict=True)]
         if (used := sum(map(len, validation))) < (total := sum(map(len, whole))):
             log.info("Validating on the first %s of %s tokens (data.val_max_tokens)", f"{used:,}", f"{total:,}")
     else:
         sizes = [
             min(int(len(span) * config.val_fraction), cap)
-            for span, cap in zip(train, _budgets(config, sources), strict=True)
+            for span, cap in zip(train, validation_budgets(config, sources), strict=True)
         ]
         parts = [
             span.hold_out(size) if 1 < size < len(span) - 1 else (span, span.head(0))
             for span, size in zip(train, sizes, strict=True)
         ]
         train, validation = [kept for kept, _ in parts], [held for _, held in parts]
-    return Corpus(config, tokenizer, sources, train, [span for span in validation if len(span) > 1])
+    return StreamCorpus(config, tokenizer, sources, train, [span for span in validation if len(span) > 1])
 
 
-def training_sources(config: DataConfig) -> list[Source]:
+def training_sources(config: DataConfig, find: Callable[[list[str]], list[Source]] = find_sources) -> list[Source]:
     """Without the files that validation takes."""
     if config.path is None:
         return [python_source(cache_root(config.cache_dir))]
-    held_out, sources = {file.resolve() for source in _validation_sources(config) for file in source.files}, []
-    for source in find_sources(config.path):
+    held_out, sources = {file.resolve() for source in validation_sources(config) for file in source.files}, []
+    for source in find(config.path):
         if piped := [str(file) for file in source.files if not file.is_file()]:
             raise DataError(
                 f"{abridge(piped)} is not a regular file, and training reads its data twice. Save it as one."
@@ -112,7 +170,7 @@ def tokenizer_for(config: TokenizerConfig, data: DataConfig) -> Tokenizer:
     return tokenizer
 
 
-def _validation_sources(config: DataConfig) -> list[Source]:
+def validation_sources(config: DataConfig) -> list[Source]:
     if config.val_path is not None:
         return find_sources(config.val_path, "valid")
     return (
@@ -122,7 +180,7 @@ def _validation_sources(config: DataConfig) -> list[Source]:
     )
 
 
-def _budgets(config: DataConfig, sources: Sequence[Source]) -> list[int]:
+def validation_budgets(config: DataConfig, sources: Sequence[Source]) -> list[int]:
     total = sum(source.weight for source in sources)
     return [int(config.val_max_tokens * source.weight / total) for source in sources]
 

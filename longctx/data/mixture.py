@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from longctx.data.samples import Ids, Sample, Samples
+from longctx.data.samples import Ids, Sample, SampleList
 
 # Every block of this many samples holds each source in its share, and at least once.
 BLOCK = 1 << 16
@@ -17,7 +17,7 @@ _ROUNDS = 6
 
 
 class Mixture:
-    def __init__(self, sources: Sequence[Samples], weights: Sequence[float], seed: int) -> None:
+    def __init__(self, sources: Sequence[SampleList], weights: Sequence[float], seed: int) -> None:
         self._sources, self._seed = sources, seed
         self._quotas = np.maximum(np.rint(BLOCK * np.array(weights) / sum(weights)), 1).astype(np.int64)
         self._draws = lru_cache(maxsize=2)(self._draw_block)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from longctx.errors import DataError
+from longctx.extras import import_extra
 from longctx.files import open_text
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def read_records_text(path: Path, text_field: str | None = None) -> Iterator[Doc
     """In JSON Lines, or a JSON array, each record is one document."""
     empty = 0
     for line, record in read_records(path):
-        if text := _text_of(record, (text_field,) if text_field else TEXT_FIELDS, f"{path}:{line}"):
+        if text := text_of(record, (text_field,) if text_field else TEXT_FIELDS, f"{path}:{line}"):
             yield (text[start : start + CHUNK_CHARS] for start in range(0, len(text), CHUNK_CHARS))
         else:
             empty += 1
@@ -34,7 +35,11 @@ def read_records_text(path: Path, text_field: str | None = None) -> Iterator[Doc
 
 
 def read_records(path: Path) -> Iterator[tuple[int, Any]]:
-    """Yield each JSON value with the line on which it starts."""
+    """Yield each JSON value with the line on which it starts, or each row of an Arrow file with its number."""
+    return _read_arrow(path) if path.suffix == ".arrow" else _read_json(path)
+
+
+def _read_json(path: Path) -> Iterator[tuple[int, Any]]:
     with open_text(path) as file:
         first = True
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1):
@@ -58,6 +63,16 @@ def read_records(path: Path) -> Iterator[tuple[int, Any]]:
             first = False
 
 
+def _read_arrow(path: Path) -> Iterator[tuple[int, Any]]:
+    """One file of a folder that the `datasets` library saved."""
+    pyarrow = import_extra("pyarrow", "finetune", f"Reading {path}")
+    try:
+        with pyarrow.memory_map(str(path)) as file:
+            yield from enumerate((row for batch in pyarrow.ipc.open_stream(file) for row in batch.to_pylist()), 1)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise DataError(f"{path} is not an Arrow stream ({error}). Save the data set again.") from error
+
+
 def _values_of(text: str, line: int) -> Iterator[tuple[int, Any]]:
     """The items of a JSON array, or one value that spans lines."""
     whole = json.loads(text)
@@ -78,7 +93,7 @@ def _skip_space(text: str, position: int) -> int:
     return found.end()
 
 
-def _text_of(record: Any, fields: tuple[str, ...], place: str) -> str:
+def text_of(record: Any, fields: tuple[str, ...], place: str) -> str:
     if not isinstance(record, dict):
         raise DataError(f'{place}: the record is a {type(record).__name__}, not an object. Write {{"text": "..."}}.')
     name = _find_field(record, fields, place)
@@ -103,6 +118,11 @@ def _find_field(record: dict[str, Any], fields: tuple[str, ...], place: str) -> 
             raise DataError(f"{place}: both {' and '.join(spellings)} could be the text. Name one in data.text_field.")
         if spellings:
             return spellings[0]
+    if record.keys() & {"messages", "conversations", "input_ids"}:
+        raise DataError(
+            f"{place}: the record is a conversation or ready ids, not text. Train on it with task=finetune, task=lora "
+            "or data.samples=records, and score it with `longctx eval generation --method perplexity`."
+        )
     raise DataError(
         f"{place}: the record has no {' or '.join(fields)} field; it has {list(record)[:8]}. "
         "Mend it, or name the field with data.text_field=NAME."

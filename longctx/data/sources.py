@@ -5,20 +5,21 @@ import json
 import logging
 import math
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from longctx.data.readers import Document, read_plain_text, read_records_text
 from longctx.errors import DataError, abridge
-from longctx.files import read_json, write_text
+from longctx.files import read_json, read_json_object, write_text
 
 log = logging.getLogger(__name__)
 
-_RECORD_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonlines")
+_RECORD_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonlines", ".arrow")
 _SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val")}
 
 
@@ -28,6 +29,7 @@ class Source:
     files: tuple[Path, ...]
     weight: float = 1.0
     sharded: bool = False  # shards are JSON Lines under any name, unless it says that they are text
+    draw: int | None = None  # the N of `source[N]`: how many of its samples to keep
 
     def holds_records(self, path: Path) -> bool:
         name = path.name.lower().removesuffix(".gz")
@@ -59,6 +61,30 @@ def find_sources(paths: Sequence[str], split: str = "train") -> list[Source]:
     return _indexed_sources(root, index)
 
 
+def separate_sources(paths: Sequence[str], split: str = "train") -> list[Source]:
+    """As `find_sources`, but each path is a source of its own, and may end in `[N]`."""
+    if not paths or any(map(_is_multi_source, paths)):
+        return find_sources(paths, split)
+    sources = [
+        replace(source, name=path, draw=draw)
+        for path, (pattern, draw) in zip(paths, map(without_draw, paths), strict=True)
+        for source in find_sources([pattern], split)
+    ]
+    if any(source.sharded for source in sources):
+        raise DataError(f"{', '.join(paths)} weighs its own sources, so it takes no [N]. Change its weights instead.")
+    return sources
+
+
+def without_draw(path: str) -> tuple[str, int | None]:
+    """Take `source[N]` apart. Where only the whole names something, the brackets are part of a name or a glob."""
+    found = re.fullmatch(r"(.+)\[(\d+)\]", path)
+    if found is None or Path(path).expanduser().exists() or not _matches(found[1]):
+        return path, None
+    if not int(found[2]):
+        raise DataError(f"{path} asks for no samples. Leave the source out, or ask for some.")
+    return found[1], int(found[2])
+
+
 def _is_multi_source(path: str) -> bool:
     return any(split_index(Path(path).expanduser(), split) for split in _SPLIT_NAMES)
 
@@ -75,11 +101,18 @@ def python_source(cache: Path) -> Source:
     return Source("Python's library and help", (help_file, *(path for path in library if path.stat().st_size)))
 
 
-def _files_of(pattern: str) -> list[Path]:
+def _matches(pattern: str) -> list[Path]:
     path = Path(pattern).expanduser()
     # A path that exists is taken as typed, even if it has the characters of a glob.
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not matches:
+    return [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+
+
+def _files_of(pattern: str) -> list[Path]:
+    if not (matches := _matches(pattern)):
+        if without_draw(pattern)[1] is not None:
+            raise DataError(
+                f"{pattern} asks for a number of records, which only training on records can give. Drop the [N]."
+            )
         raise DataError(f"No file or folder matches {pattern}. Check the path.")
     files = dict.fromkeys(file for match in matches for file in (_files_below(match) if match.is_dir() else [match]))
     if not files:
@@ -88,6 +121,10 @@ def _files_of(pattern: str) -> list[Path]:
 
 
 def _files_below(folder: Path) -> list[Path]:
+    if (folder / "dataset_dict.json").is_file():
+        raise DataError(f"{folder} holds several splits of a saved data set. Name one, such as {folder / 'train'}.")
+    if (folder / "state.json").is_file() and (saved := read_json_object(folder / "state.json").get("_data_files")):
+        return [folder / entry["filename"] for entry in saved]  # beside them lie the `datasets` library's own files
     entries = sorted(folder.iterdir())
     if hidden := [entry.name for entry in entries if entry.name.startswith(".")]:
         log.warning("%s: left out the hidden %s", folder, abridge(hidden))

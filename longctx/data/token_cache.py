@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +28,7 @@ _THREADS = min(os.cpu_count() or 1, 16)
 
 # A piece of text, or None where a document ends.
 _Item = Piece | None
+_Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
 
@@ -57,16 +58,38 @@ class TokenCache:
 def cached_tokens(
     source: Source, tokenizer: Tokenizer, root: Path, *, text_field: str | None = None, parse_special: bool = False
 ) -> TokenCache:
-    contents = [(source.holds_records(path), _digest(path)) for path in source.files]
-    identity = json.dumps([FORMAT_VERSION, contents, tokenizer.fingerprint, text_field, parse_special])
-    cache = TokenCache(root / "tokens" / hashlib.sha256(identity.encode()).hexdigest()[:32])
+    identity = [content_of(source), tokenizer.fingerprint, text_field, parse_special]
+    return TokenCache(
+        filled(
+            root, identity, source, tokenizer, lambda into: _fill(into, source, tokenizer, text_field, parse_special)
+        )
+    )
+
+
+def filled(
+    root: Path, identity: Sequence[object], source: Source, tokenizer: Tokenizer, fill: Callable[[Path], None]
+) -> Path:
+    """The folder of the cache that `identity` names. If it is not there whole, `fill` writes its files."""
+    name = hashlib.sha256(json.dumps([FORMAT_VERSION, *identity]).encode()).hexdigest()[:32]
+    cache = TokenCache(root / "tokens" / name)
     if not cache.is_whole():
         cache.folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(cache.folder.with_suffix(".lock")):  # ranks that start together tokenize once
             if not cache.is_whole():
                 with new_folder(cache.folder, force=True) as folder:
-                    _fill(folder, source, tokenizer, text_field, parse_special)
-    return cache
+                    fill(folder)
+                    sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
+                    index = {"source": source.name, "dtype": token_dtype(tokenizer), "sizes": sizes}
+                    write_json(folder / "index.json", {"format_version": FORMAT_VERSION, **index})
+    return cache.folder
+
+
+def content_of(source: Source) -> list[tuple[bool, str]]:
+    return [(source.holds_records(path), _digest(path)) for path in source.files]
+
+
+def token_dtype(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
 
 
 def _digest(path: Path) -> str:
@@ -82,7 +105,7 @@ def _fill(folder: Path, source: Source, tokenizer: Tokenizer, text_field: str | 
     if eos is None:
         raise DataError("The tokenizer has no end-of-text token to put between documents. Use one that has.")
     bos = eos if tokenizer.bos_id is None else tokenizer.bos_id
-    dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+    dtype = token_dtype(tokenizer)
 
     def encode(batch: Sequence[_Item]) -> tuple[bytes, NDArray[np.int64], int]:
         ids: list[int] = []
@@ -99,22 +122,16 @@ def _fill(folder: Path, source: Source, tokenizer: Tokenizer, text_field: str | 
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "offsets.bin").open("wb") as offsets,
-        ThreadPoolExecutor(_THREADS) as pool,
         progress_bar("Tokenizing", unit="tokens") as advance,
     ):
         offsets.write(bytes(8))
-        jobs = (pool.submit(encode, batch) for batch in _batches(source, tokenizer, text_field, parse_special))
-        for content, ends, count in _in_order(jobs, ahead=2 * _THREADS):
+        for content, ends, count in on_threads(encode, _batches(source, tokenizer, text_field, parse_special)):
             tokens.write(content)
             offsets.write((ends + total).tobytes())
             total += count
             advance(count)
     if total == 0:
         raise DataError(f"There is no text in {source.name}. Give files that have some.")
-    sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
-    write_json(
-        folder / "index.json", {"format_version": FORMAT_VERSION, "source": source.name, "dtype": dtype, "sizes": sizes}
-    )
 
 
 def _batches(
@@ -135,11 +152,12 @@ def _batches(
     yield batch
 
 
-def _in_order(jobs: Iterator[Future[_Result]], ahead: int) -> Iterator[_Result]:
+def on_threads(work: Callable[[_Job], _Result], jobs: Iterable[_Job]) -> Iterator[_Result]:
     """Unlike `Executor.map`, which would read the whole corpus first, keep only a few jobs in flight."""
     running: deque[Future[_Result]] = deque()
-    for job in jobs:
-        running.append(job)
-        if len(running) > ahead:
-            yield running.popleft().result()
-    yield from (job.result() for job in running)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for job in jobs:
+            running.append(pool.submit(work, job))
+            if len(running) > 2 * _THREADS:
+                yield running.popleft().result()
+        yield from (job.result() for job in running)

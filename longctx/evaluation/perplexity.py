@@ -10,24 +10,26 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 from pydantic import PositiveInt
-from torch.nn.utils.rnn import pad_sequence
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.runs import run_of
 from longctx.config.settings import Settings
 from longctx.data.readers import Document
+from longctx.data.samples import Sample
 from longctx.data.sources import find_sources
 from longctx.data.tokenizers.streaming import cut_into_pieces
 from longctx.display.progress import progress_bar
+from longctx.engines import Engine, Placement, open_engine
 from longctx.errors import ConfigError, DataError
+from longctx.evaluation.metrics_log import append_metrics
 from longctx.evaluation.windows import Window, slide
-from longctx.hardware import DTYPE_NAMES
 from longctx.kernels import IGNORE
-from longctx.loading import build_on_ranks, select
-from longctx.models.base import LanguageModel
+from longctx.loading import select
 from longctx.models.config import ModelConfig
+from longctx.models.registry import skeleton
 from longctx.sharding import ranks
 
 log = logging.getLogger(__name__)
@@ -71,24 +73,29 @@ def evaluate(
     overrides: Sequence[str],
     data: Sequence[str],
     protocol: Protocol,
-    device: str = "auto",
-    world_size: int = 1,
-    devices: int = 1,
+    placement: Placement | None = None,
+    log_path: str | None = None,
 ) -> Perplexity:
-    chosen = select(checkpoint, overrides)
+    chosen, placement = select(checkpoint, overrides), placement or Placement()
     text = Text(chosen, data, protocol)
-    return score(build_on_ranks(chosen, device, parts=world_size, copies=devices), text, devices)
+    with open_engine(chosen, placement) as engine:
+        result = score(engine, chosen.config, text, placement.devices)
+    if log_path is not None and ranks.rank() == 0:
+        options = {"checkpoint": chosen.name, "data": text.paths, "model": chosen.config.to_dict()}
+        metrics = {name: getattr(result, name) for name in ("perplexity", "bits_per_byte", "loss", "scored_tokens")}
+        append_metrics(Path(log_path), options | result.protocol | placement.to_dict(), None, metrics)
+    return result
 
 
-def score(model: LanguageModel, text: "Text", devices: int = 1) -> Perplexity:
+def score(engine: Engine, config: ModelConfig, text: "Text", devices: int = 1) -> Perplexity:
     protocol, data = text.protocol, text.paths
-    model.check_length(text.window)
+    skeleton(config).check_length(text.window)
 
     # Ranks take windows in turn rather than documents, so that they can share a single book.
     began, windows = time.perf_counter(), islice(text.windows(), ranks.rank() % devices, None, devices)
     totals: defaultdict[int, float] = defaultdict(float)
     counts: Counter[int] = Counter()
-    own = [(window.document, loss, window.scored) for window, loss in _score(model, windows, protocol)]
+    own = [(window.document, loss, window.scored) for window, loss in _score(engine, windows, protocol)]
     for document, loss, scored in chain.from_iterable(ranks.from_all(own)[:devices]):
         totals[document] += loss
         counts[document] += scored
@@ -111,8 +118,8 @@ def score(model: LanguageModel, text: "Text", devices: int = 1) -> Perplexity:
         tokens_per_second=count / (time.perf_counter() - began),
         model=text.model,
         data=data,
-        dtype=DTYPE_NAMES[model.compute_dtype],
-        path="sparse, as if decoded token by token in a batch of one" if model.config.decodes_sparsely else "dense",
+        dtype=engine.dtype,
+        path="sparse, as if decoded token by token in a batch of one" if config.decodes_sparsely else "dense",
         protocol=protocol.to_dict(),
     )
 
@@ -157,19 +164,17 @@ class Text:
                 return
 
 
-@torch.no_grad()
-def _score(model: LanguageModel, windows: Iterator[Window], protocol: Protocol) -> Iterator[tuple[Window, float]]:
+def _score(engine: Engine, windows: Iterator[Window], protocol: Protocol) -> Iterator[tuple[Window, float]]:
     with progress_bar("Scoring", protocol.max_tokens, unit="tokens") as advance:
         while batch := list(islice(windows, protocol.batch_size)):
-            rows = [torch.tensor(window.tokens, device=model.device) for window in batch]
-            # Padding on the right needs no mask: nothing before it can see it.
-            inputs = pad_sequence([row[:-1] for row in rows], batch_first=True)
-            targets = pad_sequence([row[1:] for row in rows], batch_first=True, padding_value=IGNORE)
-            for row, window in enumerate(batch):
-                targets[row, : len(window.tokens) - 1 - window.scored] = IGNORE
-            losses = model.token_losses(inputs, targets, as_decoded=True)
-            yield from zip(batch, losses.double().sum(1).tolist(), strict=True)
+            yield from zip(batch, engine.losses([_as_sample(window) for window in batch]), strict=True)
             advance(sum(window.scored for window in batch))
+
+
+def _as_sample(window: Window) -> Sample:
+    inputs, targets = np.array(window.tokens[:-1]), np.array(window.tokens[1:])
+    targets[: len(targets) - window.scored] = IGNORE
+    return Sample(inputs, targets, np.zeros_like(inputs))
 
 
 def _settled(protocol: Protocol, config: ModelConfig) -> Protocol:

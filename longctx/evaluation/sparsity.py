@@ -13,6 +13,7 @@ import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.display.plots import plot_tradeoff
+from longctx.engines import NativeEngine
 from longctx.errors import ConfigError, suggest
 from longctx.evaluation.perplexity import Protocol, Text, score
 from longctx.files import check_new_file
@@ -76,7 +77,7 @@ def sweep(
     for name, variant in variants.items():
         log.info("Measuring %s", name)
         model = build(variant, where)
-        scored, speed = score(model, text), _decoding_speed(model, text, batch_size)
+        scored, speed = score(NativeEngine(model), model.config, text), _decoding_speed(model, text, batch_size)
         speedup = speed / points[0].tokens_per_second if points else 1.0
         points.append(Point(name, scored.perplexity, speed, speedup, *_neuron_figures(model, tallies)))
         del model

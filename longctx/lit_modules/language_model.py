@@ -14,6 +14,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
+from longctx.checkpoints.adapter import Adapter
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.weights import LazyTensor
 from longctx.config.stages import Stage
@@ -24,6 +25,7 @@ from longctx.kernels import IGNORE
 from longctx.lit_modules.optimization import learning_rate, new_optimizer
 from longctx.loading import build
 from longctx.models.base import LanguageModel
+from longctx.models.lora import factor_names
 from longctx.models.registry import derived_seed
 from longctx.sharding import ranks
 from longctx.sharding.collectives import whole
@@ -35,12 +37,13 @@ from longctx.sharding.strategy import MeshStrategy
 class LanguageModelModule(LightningModule):
     model: LanguageModel
 
-    def __init__(self, start: Checkpoint, stage: Stage, step: int) -> None:
+    def __init__(self, start: Checkpoint, stage: Stage, step: int, *, by_record: bool = False) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.start, self.stage, self.experiment, self.mesh = start, stage, stage.experiment, stage.experiment.mesh
         self.step = step  # the run's finished optimizer steps, those before a resume included
-        self.val_loss: float | None = None
+        self.val_metrics: dict[str, float] = {}
+        self._by_record = by_record  # whether each row is a record, and so has a perplexity of its own
         self.report: dict[str, Any] = {}  # findings to keep with the checkpoint
         self._validation: list[Tensor] = []
 
@@ -55,13 +58,16 @@ class LanguageModelModule(LightningModule):
             self.model = for_training(self.start, strategy.meshes, device, dtype).train()
         else:
             self.model = build(self.start, device).train()
-        for name, parameter in self.model.named_parameters():
-            parameter.requires_grad_(self.experiment.task.trains(name))
+        if self.start.adapter is None:  # an adapter has frozen its base already
+            for name, parameter in self.model.named_parameters():
+                parameter.requires_grad_(self.experiment.task.trains(name))
         for layer in self.model.layers_in_order() if self.experiment.trainer.compile else ():
             layer.compile()
 
     def checkpoint(self) -> Checkpoint:
         """The model as it stands. Every rank must call this, and read the weights in order."""
+        if self.start.adapter is not None:
+            return self._with_trained_adapter(self.start.adapter)
         weights = {
             name: LazyTensor(tuple(parameter.shape), parameter.dtype, partial(whole, parameter.detach()))
             for name, parameter in self.model.named_parameters()
@@ -107,12 +113,40 @@ class LanguageModelModule(LightningModule):
         return metrics | {"lr": rate, "tokens": tokens}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._validation.append(torch.stack([part.double() for part in self._loss(batch)]))
+        if self._by_record:
+            losses, counts = self._row_losses(batch), (batch["targets"] != IGNORE).sum(1).double()
+            slices = self.mesh.context  # each has counted whole rows
+            sums = [losses, counts / slices, losses / counts.clamp(min=1), counts.sign() / slices]
+        else:
+            sums = list(self._loss(batch))
+        self._validation.append(torch.stack([part.double().sum() for part in sums]))
 
     def on_validation_epoch_end(self) -> None:
-        total, count = ranks.total(torch.stack(self._validation).sum(0)).tolist()
-        self.val_loss = total / max(count, 1)
+        total, count, *of_records = ranks.total(torch.stack(self._validation).sum(0))
+        self.val_metrics = {"loss": (total / count.clamp(min=1)).item()}
+        if of_records:
+            self.val_metrics["perplexity"] = torch.div(*of_records).exp().item()
         self._validation.clear()
+
+    def _with_trained_adapter(self, adapter: Adapter) -> Checkpoint:
+        """What has been trained is small, so it is gathered at once."""
+        trained = {
+            name: LazyTensor.of(whole(parameter.detach()).cpu())
+            for name, parameter in self.model.named_parameters()
+            if parameter.requires_grad
+        }
+        factors = {}
+        for module, each in adapter.factors.items():
+            a, b = map(trained.pop, factor_names(module))
+            factors[module] = each._replace(a=a, b=b)
+        return replace(self.start, weights=self.start.weights | trained, adapter=replace(adapter, factors=factors))
+
+    def _row_losses(self, batch: Batch) -> Tensor:
+        """Of this rank's slice."""
+        if self.mesh.context == 1:
+            return self.model.token_losses(**cast(dict[str, Any], batch)).double().sum(1)
+        rows = ({name: x[row, None] for name, x in batch.items()} for row in range(len(batch["targets"])))
+        return torch.stack([self._loss(row)[0] for row in rows]).double()
 
     def _loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if self.mesh.context == 1:

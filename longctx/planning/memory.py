@@ -12,14 +12,14 @@ from longctx.config.overrides import Override, apply_overrides
 from longctx.config.schema import Experiment, TaskConfig
 from longctx.display.units import format_bytes
 from longctx.errors import ResourceError
-from longctx.hardware import available_memory, pick_device, training_dtype
+from longctx.hardware import DTYPES, available_memory, pick_device, training_dtype
 from longctx.kernels.cross_entropy import logit_rows
 from longctx.models.base import LanguageModel
+from longctx.models.four_bit import four_bit_bytes, four_bit_weights
+from longctx.models.lora import trained_in_full
 from longctx.models.registry import skeleton
 from longctx.planning.sizes import planned_config
-from longctx.planning.work import (
-    local_parameters,
-)
+from longctx.planning.work import count_factors, local_parameters
 from longctx.sharding.cuts import tensor_sizes
 
 # Python, PyTorch and Lightning in a training process; on a GPU, CUDA's context and workspaces.
@@ -39,10 +39,9 @@ def training_memory(
     dtype: torch.dtype,
     device: torch.device,
 ) -> dict[str, int]:
-    """Peak bytes of one rank, by use. Weights, gradients and AdamW's two moments are fp32."""
+    """Peak bytes of one rank, by use."""
     config, costs, tokens = model.config, model.costs(seq_len), micro_batch * -(-seq_len // mesh.context)
-    sizes, vocabulary = local_parameters(model, mesh.tensor), -(-config.vocab // mesh.tensor)
-    parameters, head = sum(sizes.values()), model.head.weight.numel() // mesh.tensor
+    vocabulary, head = -(-config.vocab // mesh.tensor), model.head.weight.numel() // mesh.tensor
     # Tensor parallelism splits all that a layer keeps but the inputs and outputs of its two norms.
     layers = [4 * config.dim + (size - 4 * config.dim) // mesh.tensor for size in costs.activations]
     # The backward pass of one layer needs about as much again as that layer stored.
@@ -53,22 +52,36 @@ def training_memory(
     if dtype != torch.float32:  # the residual stream stays fp32
         activations += tokens * 2 * config.dim * len(layers)
 
-    copies = 0 if dtype == torch.float32 else parameters * dtype.itemsize
-    if mesh.weight_shards > 1:  # FSDP gathers the embedding, the head and two layers, and scatters their gradients
-        in_layers = sum(size for name, size in sizes.items() if "layers." in name)
-        copies = (parameters - in_layers + 2 * in_layers // len(layers)) * 2 * (dtype.itemsize + 4)
-    elif mesh.replicated and mesh.ranks > 1:
-        copies += 4 * parameters  # DDP's buckets
-    own = -(-parameters // mesh.weight_shards)
-    trained = -(-sum(size for name, size in sizes.items() if task.trains(name)) // mesh.weight_shards)
-    return {
-        "weights": 4 * own,
-        "gradients": 4 * trained,
-        "optimizer": 8 * trained,
-        "working_copies": copies,
+    head_learns = any(model.get_parameter(name) is model.head.weight for name in trained_in_full(model, task))
+    return _parameter_memory(model, task, mesh, dtype) | {
         "activations": int(activations * (1 + _FRAGMENTATION)),
-        "loss": 4 * (min(tokens, logit_rows(vocabulary, device)) * vocabulary + head),
+        "loss": 4 * (min(tokens, logit_rows(vocabulary, device)) * vocabulary + head * head_learns),
         "runtime": _RUNTIME_BYTES,
+    }
+
+
+def _parameter_memory(model: LanguageModel, task: TaskConfig, mesh: Mesh, dtype: torch.dtype) -> dict[str, int]:
+    """What learns is fp32, with a gradient and two moments. An adapter's base may be narrower, or in four bits."""
+    config, sizes, names = model.config, local_parameters(model, mesh.tensor), trained_in_full(model, task)
+    four_bit = sum(sizes.pop(name) for name in four_bit_weights(model, names))
+    in_full = sum(sizes[name] for name in names)
+    trained, frozen = in_full + count_factors(model, task), sum(sizes.values()) - in_full
+    stored = torch.float32 if task.adapter is None else DTYPES.get(config.dtype, dtype)
+
+    in_layers = sum(size for name, size in sizes.items() if "layers." in name)
+    in_use = 1 - in_layers * (1 - min(2 / config.n_layers, 1)) / sum(sizes.values())  # all but the other layers
+    if mesh.weight_shards > 1:  # FSDP gathers the embedding, the head and two layers, and scatters their gradients
+        copies = in_use * 2 * ((trained + frozen) * dtype.itemsize + trained * 4)
+    else:  # weights that are cast for a product are kept for its backward pass
+        kept = in_use if config.activation_checkpointing and task.adapter else 1
+        copies = (trained * (dtype != torch.float32) + kept * frozen * (dtype != stored)) * dtype.itemsize
+        copies += 4 * trained * (mesh.replicated and mesh.ranks > 1)  # DDP's buckets
+    own = -(-trained // mesh.weight_shards)
+    return {
+        "weights": 4 * own + stored.itemsize * -(-frozen // mesh.weight_shards) + four_bit_bytes(four_bit),
+        "gradients": 4 * own,
+        "optimizer": 8 * own,
+        "working_copies": round(copies),
     }
 
 
@@ -88,7 +101,10 @@ def memory_of(experiment: Experiment, device: torch.device) -> dict[str, int]:
 def smallest_layout(experiment: Experiment, size: int, device: torch.device) -> str:
     """Overrides for the least power of two of devices of `size` bytes, one sequence at a time. FSDP comes first."""
     model, data = skeleton(planned_config(experiment)), experiment.data
-    dtype, tensors = training_dtype(experiment.trainer.precision, device), tensor_sizes(model)
+    dtype, tensors = (
+        training_dtype(experiment.trainer.precision, device),
+        [1] if experiment.task.adapter else tensor_sizes(model),
+    )
     powers = [2**n for n in range(_MOST_RANKS.bit_length())]
     for ranks, context, tensor in product(powers, powers, powers[: _RANKS_ON_A_NODE.bit_length()]):
         mesh = Mesh(ranks // (context * tensor), context, tensor)
@@ -141,7 +157,7 @@ def _smaller(experiment: Experiment) -> Iterator[tuple[str, Experiment]]:
 
     def attempt(changes: dict[str, Any]) -> tuple[str, Experiment]:
         smaller = Experiment.parse(apply_overrides(experiment.to_dict(), map(Override._make, changes.items())))
-        return " ".join(f"{key}={value}" for key, value in changes.items()), smaller
+        return " ".join(f"{key.removesuffix('.name')}={value}" for key, value in changes.items()), smaller
 
     micro_batch, seq_len, config = (
         experiment.data.micro_batch(experiment.mesh.data),
@@ -155,6 +171,9 @@ def _smaller(experiment: Experiment) -> Iterator[tuple[str, Experiment]]:
     if not config.activation_checkpointing:
         changes["model.activation_checkpointing"] = "true"
         yield attempt(changes)
+    if experiment.task.tunes and experiment.mesh.tensor == 1:
+        adapted = changes | ({} if experiment.task.adapter else {"task.name": "lora"})
+        yield from (attempt(adapted), attempt(adapted | {"model.load_in_4_bit": "true"}))
     while seq_len > 256:
         seq_len //= 2
         yield attempt(changes | {"data.seq_len": seq_len})

@@ -17,6 +17,7 @@ from longctx.planning.sizes import planned_config
 from longctx.planning.work import (
     bytes_sent,
     count_parameters,
+    count_trained,
     prefill_flops,
     training_flops_per_token,
 )
@@ -28,6 +29,7 @@ class Plan:
     model: str
     parameters: int
     non_embedding_parameters: int
+    trained_parameters: int
     dtype: str
     context: int
     cache_bytes_per_token: int
@@ -80,18 +82,19 @@ def plan(
         model=name,
         parameters=parameters,
         non_embedding_parameters=parameters - sum(p.numel() for p in {model.embedding.weight, model.head.weight}),
+        trained_parameters=count_trained(model, experiment.task),
         dtype=DTYPE_NAMES[dtype],
         context=context,
         cache_bytes_per_token=per_token,
         cache_bytes_fixed=fixed,
         cache_bytes_at_context=fixed + per_token * context,
         prefill_flops=prefill_flops(model, context),
-        train_flops_per_token=training_flops_per_token(model, data.seq_len),
+        train_flops_per_token=training_flops_per_token(model, data.seq_len, experiment.task),
         train_seq_len=data.seq_len,
         train_micro_batch=data.micro_batch(mesh.data),
         train_memory_bytes=sum(memory.values()),
         train_memory_bytes_for=memory,
         ranks=str(mesh),
-        bytes_sent_per_step=sum(bytes_sent(model, data, mesh, dtype).values()),
+        bytes_sent_per_step=sum(bytes_sent(model, data, mesh, dtype, experiment.task).values()),
         smallest_layout=smallest_layout(experiment, parse_bytes(device_memory), device) if device_memory else None,
     )

@@ -15,7 +15,9 @@ def planned_config(experiment: Experiment) -> ModelConfig:
     config = parse_model_config(merged(stored, experiment.model)).with_defaults(
         max_position_embeddings=experiment.data.seq_len
     )
-    if sparse_of(config) or (experiment.task.name == "routers" and is_routable(config)):
+    if sparse_of(config) and experiment.task.tunes:
+        config = config.replace(sparse=None)
+    elif sparse_of(config) or (experiment.task.name == "routers" and is_routable(config)):
         config = with_routers(config)
     size = config.vocab_size or experiment.tokenizer.vocab_size
     if size is None:

@@ -5,8 +5,10 @@ import math
 import torch
 
 from longctx.config.mesh import Mesh
-from longctx.config.schema import DataConfig
+from longctx.config.schema import DataConfig, TaskConfig
 from longctx.models.base import LanguageModel
+from longctx.models.four_bit import four_bit_weights
+from longctx.models.lora import lora_targets, trained_in_full
 from longctx.models.splits import Along
 from longctx.sharding.cuts import module_splits, tensor_cuts
 
@@ -15,9 +17,25 @@ def count_parameters(model: LanguageModel) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def training_flops_per_token(model: LanguageModel, seq_len: int) -> float:
-    """Forward and backward, not counting what is recomputed."""
-    return 3 * (_weight_flops(model) + model.costs(seq_len).mixing_flops)
+def count_trained(model: LanguageModel, task: TaskConfig) -> int:
+    return sum(model.get_parameter(name).numel() for name in trained_in_full(model, task)) + count_factors(model, task)
+
+
+def count_factors(model: LanguageModel, task: TaskConfig) -> int:
+    """The entries of the task's adapter."""
+    if (lora := task.adapter) is None:
+        return 0
+    return lora.rank * sum(module.in_features + module.out_features for module in lora_targets(model, lora).values())
+
+
+def training_flops_per_token(model: LanguageModel, seq_len: int, task: TaskConfig | None = None) -> float:
+    """Forward and backward, not counting what is recomputed. Under an adapter, frozen matrices take no gradient."""
+    whole = 3 * (_weight_flops(model) + model.costs(seq_len).mixing_flops)
+    if task is None or task.adapter is None:
+        return whole
+    trained = {model.get_parameter(name) for name in trained_in_full(model, task)}
+    matrices = (module.weight for module in model.modules() if isinstance(module, torch.nn.Linear))
+    return whole - sum(2 * each.numel() for each in matrices if each not in trained) + 6 * count_factors(model, task)
 
 
 def prefill_flops(model: LanguageModel, context: int) -> float:
@@ -40,14 +58,19 @@ def local_parameters(model: LanguageModel, tensor_ranks: int) -> dict[str, int]:
     return {name: math.prod(cuts[name].shape(parameter.shape)) for name, parameter in model.named_parameters()}
 
 
-def bytes_sent(model: LanguageModel, data: DataConfig, mesh: Mesh, dtype: torch.dtype) -> dict[str, int]:
+def bytes_sent(
+    model: LanguageModel, data: DataConfig, mesh: Mesh, dtype: torch.dtype, task: TaskConfig
+) -> dict[str, int]:
     """What one rank sends in an optimizer step, if gathering n bytes sends n (ranks - 1) / ranks."""
     config, sequences = model.config, data.global_batch_size // mesh.data
-    parameters, sharing = sum(local_parameters(model, mesh.tensor).values()), mesh.data * mesh.context
+    own, factors, sharing = local_parameters(model, mesh.tensor), count_factors(model, task), mesh.data * mesh.context
+    trained = trained_in_full(model, task)
+    gradients = sum(own[name] for name in trained) + factors
+    gathered = sum(own.values()) - sum(own[name] for name in four_bit_weights(model, trained)) + factors
     if mesh.replicated:  # one all-reduce of fp32 gradients, which is a scatter and a gather
-        weights = 2 * 4 * parameters
+        weights = 2 * 4 * gradients
     else:  # for each micro-batch, the weights are gathered twice and fp32 gradients scattered
-        weights = -(-sequences // data.micro_batch(mesh.data)) * parameters * (2 * dtype.itemsize + 4)
+        weights = -(-sequences // data.micro_batch(mesh.data)) * (2 * dtype.itemsize * gathered + 4 * gradients)
 
     # A module split by columns sums its output. One split by rows sums its input's gradient.
     forwards = 2 if config.activation_checkpointing else 1

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from longctx.checkpoints.assembly import assemble
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.models.base import LanguageModel
 from longctx.models.registry import materialize, skeleton
@@ -30,7 +32,11 @@ class Meshes(NamedTuple):
 
 def for_training(checkpoint: Checkpoint, meshes: Meshes, device: torch.device, dtype: torch.dtype) -> LanguageModel:
     # FSDP gathers the weights in `dtype`. The residual stream stays fp32 all the same, as on one device.
-    model = skeleton(checkpoint.config.replace(compute_dtype="fp32"))
+    assembly = assemble(replace(checkpoint, config=checkpoint.config.replace(compute_dtype="fp32")))
+    model = assembly.model
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.to(assembly.parameters[name].dtype)
+    assembly.freeze()
     if meshes.tensor.size() > 1:
         split_modules(model, meshes.tensor)
         distribute_parameters(model, meshes.tensor)
@@ -45,10 +51,12 @@ def for_training(checkpoint: Checkpoint, meshes: Meshes, device: torch.device, d
     model.tie_weights()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            value = checkpoint.weights[name].read().to(device)
+            value = assembly.parameters[name].read().to(device)
             if isinstance(parameter, DTensor):
                 value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
             local(parameter).copy_(local(value))
+    for name in assembly.four_bit:
+        assembly.quantize(name, device)
     return model
 
 

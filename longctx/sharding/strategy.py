@@ -29,4 +29,5 @@ class MeshStrategy(ModelParallelStrategy):
 def new_strategy(mesh: Mesh) -> Strategy | str:
     if mesh.ranks == 1:
         return "auto"
-    return DDPStrategy(gradient_as_bucket_view=True) if mesh.replicated else MeshStrategy(mesh)
+    # Our only buffers are 4-bit weights, which never change.
+    return DDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False) if mesh.replicated else MeshStrategy(mesh)

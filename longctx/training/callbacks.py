@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -14,6 +15,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from longctx.checkpoints.runs import Run
 from longctx.display.console import stderr
 from longctx.display.progress import new_progress
+from longctx.evaluation.metrics_log import append_metrics
 from longctx.lit_modules import LanguageModelModule
 from longctx.sharding import ranks
 
@@ -101,7 +103,7 @@ class Report(RunCallback):
         status = f"loss {metrics['train_loss']:.3f}  {speed:,.0f} tokens/s"
         self._progress.update(self._task, completed=module.step, status=status)
         if module.step % settings.log_every == 0 or module.step == 1 or trainer.should_stop:
-            self._record(trainer, module.step, {**metrics, "tokens_per_second": round(speed, 1)})
+            _record(self._run, trainer, module.step, {**metrics, "tokens_per_second": round(speed, 1)})
             if not stderr.is_terminal:
                 left = (settings.max_steps - module.step) * metrics["tokens"] / max(speed, 1e-9)
                 log.info("step %d/%d  %s  %d:%02d left", module.step, settings.max_steps, status, *divmod(left, 60))
@@ -109,8 +111,8 @@ class Report(RunCallback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = cast(LanguageModelModule, pl_module)
-        self._record(trainer, module.step, {"val_loss": module.val_loss})
-        log.info("step %d  validation loss %.3f", module.step, module.val_loss)
+        record_evaluation(self._run, trainer, module, module.val_metrics)
+        log.info("step %d  validation loss %.3f", module.step, module.val_metrics["loss"])
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if stderr.is_terminal:
@@ -119,8 +121,15 @@ class Report(RunCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)
 
-    def _record(self, trainer: Trainer, step: int, values: dict[str, Any]) -> None:
-        with self._run.metrics.open("a") as file:
-            file.write(json.dumps({"step": step, **values}) + "\n")
-        for logger in trainer.loggers:
-            logger.log_metrics(values, step)
+
+def record_evaluation(run: Run, trainer: Trainer, module: LanguageModelModule, metrics: Mapping[str, float]) -> None:
+    _record(run, trainer, module.step, {f"val_{name}": value for name, value in metrics.items()})
+    if (path := module.experiment.eval.log_path) is not None:
+        append_metrics(Path(path), module.experiment.to_dict(), module.step, metrics)
+
+
+def _record(run: Run, trainer: Trainer, step: int, values: dict[str, Any]) -> None:
+    with run.metrics.open("a") as file:
+        file.write(json.dumps({"step": step, **values}) + "\n")
+    for logger in trainer.loggers:
+        logger.log_metrics(values, step)

@@ -1,4 +1,4 @@
-"""A run's checkpoints: a native checkpoint, with the optimizer's state in a folder inside it."""
+"""A run's checkpoints: a native checkpoint or an adapter, with the optimizer's state in a folder inside it."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from longctx.checkpoints.native import write_native
+from longctx.checkpoints.peft_folder import write_adapter
 from longctx.checkpoints.runs import REPORT_FILE, Run
 from longctx.data.tokenizers import Tokenizer
 from longctx.errors import CheckpointError
@@ -47,10 +48,11 @@ class Checkpoints(RunCallback):
         with ExitStack() as stack, _single_process_is_intended():
             folder = ranks.on_first_rank(lambda: stack.enter_context(new_folder(self._run.checkpoint(module.step))))
             if trainer.is_global_zero:
-                write_native(replace(checkpoint, open_tokenizer=lambda: self._tokenizer), folder)
+                write = write_native if checkpoint.adapter is None else write_adapter
+                write(replace(checkpoint, open_tokenizer=lambda: self._tokenizer), folder)
                 if module.report:
                     write_json(folder / REPORT_FILE, module.report)
-            else:  # each tensor is gathered as the first rank comes to write it
+            elif checkpoint.adapter is None:  # each tensor is gathered as the first rank comes to write it
                 for lazy in checkpoint.weights.values():
                     lazy.read()
             dcp.save(_state_by_name(module.model, trainer.optimizers[0]), checkpoint_id=folder / RESUME_FOLDER)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from longctx.config.schema import Experiment
 from longctx.conversion import Written, save
-from longctx.data.corpus import open_corpus, tokenizer_for
+from longctx.data.corpus import tokenizer_for
+from longctx.data.record_corpus import corpus_for
 from longctx.data.sources import cache_root
 from longctx.files import check_writable
 from longctx.loading import starting_point
@@ -27,16 +28,9 @@ def prepare(experiment: Experiment) -> Prepared:
         tokenizer = tokenizer_for(experiment.tokenizer, experiment.data)
     else:
         tokenizer = starting_point(experiment).tokenizer()
-    corpus = open_corpus(experiment.data, tokenizer, parse_special=experiment.tokenizer.parse_special)
-    sources = [
-        {"source": source.name, "files": len(source.files), "documents": len(span.cache.offsets) - 1}
-        | {"tokens": len(span), "samples": len(corpus.samples(span)), "weight": source.weight}
-        for source, span in zip(corpus.sources, corpus.train, strict=True)
-    ]
-    train_tokens, validation_tokens = sum(map(len, corpus.train)), sum(map(len, corpus.validation))
-    return Prepared(
-        cache_root(experiment.data.cache_dir), tokenizer.vocab_size, train_tokens, validation_tokens, sources
-    )
+    corpus = corpus_for(experiment, tokenizer)
+    sizes = tokenizer.vocab_size, corpus.train_tokens, corpus.validation_tokens
+    return Prepared(cache_root(experiment.data.cache_dir), *sizes, corpus.summary())
 
 
 def initialize(experiment: Experiment, destination: Path, *, force: bool) -> Written:

@@ -16,6 +16,7 @@ from longctx import __version__
 from longctx.checkpoints.runs import FORMAT_VERSION, RUNS, Run
 from longctx.config.schema import Experiment
 from longctx.data.corpus import Corpus
+from longctx.data.record_corpus import RecordCorpus
 from longctx.errors import CheckpointError, DataError
 from longctx.files import check_writable, new_folder, read_versioned, write_json, write_text
 
@@ -46,6 +47,9 @@ def create(run: Run, experiment: Experiment, corpus: Corpus, *, force: bool) -> 
         corpus.tokenizer.save(new.tokenizer)
         if lines := [json.dumps({"text": text}) + "\n" for text in corpus.validation_texts()]:
             write_text(new.validation_text, "".join(lines))
+        if isinstance(corpus, RecordCorpus) and corpus.held_out:
+            records = (json.dumps(record._asdict()) + "\n" for _, record in corpus.held_out_records())
+            write_text(new.validation_records, "".join(records))
         write_json(new.manifest, {"format_version": FORMAT_VERSION, "longctx": __version__, "data": corpus.identity()})
 
 

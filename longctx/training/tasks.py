@@ -1,20 +1,45 @@
 """What each task needs, and what it makes of the model that it starts from."""
 
 import logging
+from dataclasses import replace
+
+import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.schema import Experiment, RouterTraining
 from longctx.config.stages import stages_of
 from longctx.data.corpus import Corpus
+from longctx.data.record_corpus import RecordCorpus, validation_limits
 from longctx.errors import ConfigError, DataError
+from longctx.evaluation.exam import Exam, set_exam
+from longctx.extras import import_extra
+from longctx.hardware import DTYPES
 from longctx.loading import untrained
 from longctx.models.registry import parse_model_config
-from longctx.models.sparse.config import ROUTER, check_routable, with_routers, without_routers
+from longctx.models.sparse.config import ROUTER, check_routable, sparse_of, with_routers, without_routers
+from longctx.opening import with_new_adapter
 
 log = logging.getLogger(__name__)
 
 
-def check_task(experiment: Experiment, corpus: Corpus) -> None:
+def check_task(experiment: Experiment, start: Checkpoint, corpus: Corpus) -> None:
+    """Whatever is wrong should show before the run has a folder."""
+    _check_routers(experiment, corpus)
+    if (limit := start.config.position_limit) is not None and corpus.longest > limit:
+        raise DataError(
+            f"A sample has {corpus.longest:,} tokens, and the model a table of {limit:,} positions. "
+            "Cut ready input_ids to that, and lower eval.max_length."
+        )
+    if experiment.task.adapter is not None:
+        with_new_adapter(start, experiment.task, experiment.seed)
+        import_extra("peft", "finetune", "An adapter")
+    if experiment.logger.name not in ("none", "tensorboard"):
+        from longctx.training.loggers import logger_class  # it imports Lightning
+
+        logger_class(experiment.logger.name)
+
+
+def _check_routers(experiment: Experiment, corpus: Corpus) -> None:
     task, names = experiment.task, [stage.experiment.task.name for stage in stages_of(experiment)]
     if task.name == "routers" and experiment.checkpoint is None:
         raise ConfigError("task=routers needs a trained model. Name it with checkpoint=MODEL, or use model=sparse_opt.")
@@ -26,7 +51,7 @@ def check_task(experiment: Experiment, corpus: Corpus) -> None:
         raise ConfigError(
             "task.routers.* is set, but this run trains no routers. Use task=routers or model=sparse_opt."
         )
-    if "routers" in names and not corpus.validation:
+    if "routers" in names and not corpus.validation_tokens:
         raise DataError(
             "Routers are calibrated on held-out text, and there is none. Set data.val_path or data.val_fraction."
         )
@@ -41,4 +66,34 @@ def fit_for_task(start: Checkpoint, experiment: Experiment) -> Checkpoint:
         config = with_routers(start.config)
         fresh = untrained(config, experiment.seed).weights
         return start.with_config(config, {name: lazy for name, lazy in fresh.items() if ROUTER in name})
-    return start.with_settings(start.config.after_training_at(experiment.data.seq_len))
+    if experiment.task.tunes and sparse_of(start.config):
+        start = start.with_settings({"sparse": None})
+    start = start.with_settings(start.config.after_training_at(experiment.data.seq_len))
+    return start if experiment.task.adapter is None else with_new_adapter(start, experiment.task, experiment.seed)
+
+
+def stored_for_training(start: Checkpoint, arithmetic: torch.dtype) -> Checkpoint:
+    """What learns is fp32. An adapter's base has `model.dtype`, or else the dtype that it would be cast to anyway."""
+    if start.adapter is None:
+        return start.with_settings({"dtype": "fp32"})
+    frozen = DTYPES.get(start.config.dtype, arithmetic)
+    wide = {*start.adapter.trained, *start.four_bit_weights()}  # the latter only on their way to four bits
+    weights = {
+        name: lazy.to(frozen if len(lazy.shape) > 1 and name not in wide else torch.float32)
+        for name, lazy in start.weights.items()
+    }
+    config = start.config.replace(compute_dtype="fp32")  # of the residual stream; autocast narrows the products
+    return replace(start, config=config, weights=weights, adapter=replace(start.adapter, merge=False))
+
+
+def exam_for(experiment: Experiment, start: Checkpoint, corpus: Corpus) -> Exam | None:
+    if experiment.eval.method != "generation":
+        return None
+    assert isinstance(corpus, RecordCorpus)
+    if not corpus.held_out:
+        raise DataError(
+            "eval.method=generation has no held-out records to ask. Set data.val_path or data.val_fraction."
+        )
+    name = ", ".join(part.source.name for part in corpus.held_out)
+    limits = validation_limits(experiment.data, experiment.eval)
+    return set_exam(name, corpus.held_out_records(), start, corpus.tokenizer, experiment.eval, limits, experiment.seed)

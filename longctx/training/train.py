@@ -11,29 +11,33 @@ from typing import Any
 import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
-from longctx.checkpoints.native import read_native
 from longctx.checkpoints.runs import REPORT_FILE, Run, run_of
 from longctx.config.compose import recompose
 from longctx.config.overrides import only_in, parse_overrides
 from longctx.config.schema import Experiment
 from longctx.config.stages import stages_of
-from longctx.data.corpus import Corpus, open_corpus
+from longctx.data.chat_labels import ChatLabeller
+from longctx.data.corpus import Corpus
+from longctx.data.record_corpus import corpus_for
 from longctx.data.tokenizers import open_tokenizer
 from longctx.display.console import is_first_rank
 from longctx.display.plots import plot_losses
 from longctx.errors import CheckpointError, ConfigError
+from longctx.evaluation.exam import Exam
 from longctx.files import read_json_object
+from longctx.hardware import training_dtype
 from longctx.loading import starting_point
 from longctx.models.config import ModelConfig
+from longctx.models.lora import trained_in_full
 from longctx.models.registry import parse_model_config, skeleton
-from longctx.opening import is_remote
+from longctx.opening import lasting_name, open_checkpoint
 from longctx.planning.memory import check_training_fits
 from longctx.planning.sizes import planned_config
 from longctx.sharding import ranks
 from longctx.sharding.cuts import check_divides
 from longctx.sharding.ranks import on_first_rank
 from longctx.training import run_folder
-from longctx.training.tasks import check_task, fit_for_task
+from longctx.training.tasks import check_task, exam_for, fit_for_task, stored_for_training
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +46,11 @@ _RESUMABLE = (
     "trainer",
     "strategy",
     "logger",
+    "eval",
     "data.micro_batch_size",
     "model.activation_checkpointing",
     "model.backend",
+    "model.autotune",
 )
 
 
@@ -57,22 +63,26 @@ class Trained:
     val_loss: float | None
     seconds: float
     stopped_by_signal: int | None = None
+    validation: dict[str, float] | None = None  # the scores of held-out records
     layers: list[dict[str, Any]] | None = None  # how well the routers choose
     batches: list[dict[str, Any]] | None = None
 
 
 def train(experiment: Experiment, *, force: bool = False) -> Trained:
     began = time.monotonic()
+    if experiment.task.tunes and experiment.checkpoint is None:
+        raise ConfigError(f"task={experiment.task.name} needs a trained model. Name it with checkpoint=MODEL.")
     _check_trainable(planned_config(experiment), experiment)
     device = _launch(experiment)
     with ExitStack() as stack:
         run = on_first_rank(lambda: run_folder.choose_folder(experiment, force=force))
         start, corpus = _first_rank_first(lambda: _open_inputs(experiment))
         resolved = _resolved(experiment, start.config, run)
-        on_first_rank(lambda: check_task(resolved, corpus))
+        on_first_rank(lambda: check_task(resolved, start, corpus))
+        exam = ranks.on_every_rank(lambda: exam_for(resolved, start, corpus))
         on_first_rank(lambda: run_folder.create(run, resolved, corpus, force=force))
         on_first_rank(lambda: stack.enter_context(run_folder.claim(run)))
-        return _go_on(run, resolved, start, corpus, 0, device, began)
+        return _go_on(run, resolved, start, corpus, exam, 0, device, began)
 
 
 def resume(folder: Path, overrides: Sequence[str] = ()) -> Trained:
@@ -114,8 +124,9 @@ def resume(folder: Path, overrides: Sequence[str] = ()) -> Trained:
         if step >= _last_step(experiment):
             log.info("%s has reached step %d. Raise trainer.max_steps to train on.", run.folder, step)
             return _summary(run, began)
+        exam = ranks.on_every_rank(lambda: exam_for(experiment, start, corpus))
         on_first_rank(lambda: run_folder.rewind(run, experiment, step))
-        return _go_on(run, experiment, start, corpus, step, device, began)
+        return _go_on(run, experiment, start, corpus, exam, step, device, began)
 
 
 def _launch(experiment: Experiment) -> torch.device:
@@ -135,28 +146,38 @@ def _first_rank_first(open_inputs: Callable[[], tuple[Checkpoint, Corpus]]) -> t
 
 def _open_inputs(experiment: Experiment) -> tuple[Checkpoint, Corpus]:
     start = starting_point(experiment)
-    return start, open_corpus(experiment.data, start.tokenizer(), parse_special=experiment.tokenizer.parse_special)
+    corpus, stops = corpus_for(experiment, start.tokenizer()), start.config.eos_token_ids
+    if experiment.data.chat_template != "hf" and (end := ChatLabeller(corpus.tokenizer).end_id) not in (None, *stops):
+        start = start.with_settings({"eos_token_ids": [*stops, end]})  # so that an export stops where replies end
+    return start, corpus
 
 
 def _reopen_inputs(run: Run, experiment: Experiment, step: int) -> tuple[Checkpoint, Corpus]:
     from longctx.training.checkpointing import naming_damage
 
     tokenizer = open_tokenizer(str(run.tokenizer))
-    corpus = open_corpus(experiment.data, tokenizer, parse_special=experiment.tokenizer.parse_special)
+    corpus = corpus_for(experiment, tokenizer)
     run_folder.check_same_data(run, corpus)
     with naming_damage(run, step):
         return _saved(run, step, experiment) if step else starting_point(experiment, tokenizer), corpus
 
 
 def _saved(run: Run, step: int, experiment: Experiment) -> Checkpoint:
-    saved = read_native(run.checkpoint(step))
+    saved = open_checkpoint(run.checkpoint(step))
     return saved.with_settings(
         {name: experiment.model[name] for name in saved.config.RUNTIME_KEYS & {*experiment.model}}
     )
 
 
 def _go_on(
-    run: Run, experiment: Experiment, start: Checkpoint, corpus: Corpus, step: int, device: torch.device, began: float
+    run: Run,
+    experiment: Experiment,
+    start: Checkpoint,
+    corpus: Corpus,
+    exam: Exam | None,
+    step: int,
+    device: torch.device,
+    began: float,
 ) -> Trained:
     from longctx.training.fit import fit  # Lightning takes seconds to import, and a mistake should not wait for it
 
@@ -167,7 +188,8 @@ def _go_on(
                 continue
             if step == stage.steps.start:
                 start = fit_for_task(_saved(run, step, experiment) if step else start, stage.experiment)
-            received = fit(run, stage, start.with_settings({"dtype": "fp32"}), corpus, steps, device)
+            stored = stored_for_training(start, training_dtype(stage.experiment.trainer.precision, device))
+            received = fit(run, stage, stored, corpus, exam, steps, device)
             step = on_first_rank(lambda: run.steps()[-1])
             if received or step < stage.steps.stop:
                 break
@@ -185,7 +207,9 @@ def _summary(run: Run, began: float, received: int | None = None) -> Trained:
     losses = latest.get("train_loss"), latest.get("val_loss")
     checkpoint = run.newest_checkpoint()
     report = read_json_object(checkpoint / REPORT_FILE) if (checkpoint / REPORT_FILE).is_file() else {}
-    return Trained(run.folder, checkpoint, run.steps()[-1], *losses, time.monotonic() - began, received, **report)
+    scores = {name[4:]: value for name, value in latest.items() if name.startswith("val_") and name != "val_loss"}
+    seconds = time.monotonic() - began
+    return Trained(run.folder, checkpoint, run.steps()[-1], *losses, seconds, received, scores or None, **report)
 
 
 def _last_step(experiment: Experiment) -> int:
@@ -207,7 +231,12 @@ def _check_trainable(config: ModelConfig, experiment: Experiment) -> None:
         )
     if experiment.mesh.context > 1 and config.depends_on_call_length:
         raise ConfigError("Dynamic RoPE would differ between the slices of a sequence. Use another model.rope_method.")
-    for name in ("dtype", "compute_dtype"):
+    if config.device_map != "none":
+        raise ConfigError("model.device_map is for generating and scoring. To spread training, use strategy=fsdp.")
+    if config.load_in_4_bit and experiment.task.adapter is None:
+        raise ConfigError("Weights in four bits cannot learn. Use task=lora, or drop model.load_in_4_bit.")
+    trained_in_full(skeleton(config), experiment.task)
+    for name in ("compute_dtype",) if experiment.task.adapter else ("dtype", "compute_dtype"):
         if getattr(config, name) not in ("auto", "fp32"):
             raise ConfigError(
                 f"model.{name}={getattr(config, name)} cannot train: small updates would round away. "
@@ -221,12 +250,11 @@ def _resolved(experiment: Experiment, config: ModelConfig, run: Run) -> Experime
     def absolute(paths: list[str] | None) -> list[str] | None:
         return paths and [str(Path(path).expanduser().absolute()) for path in paths]
 
-    data, checkpoint = experiment.data, experiment.checkpoint
+    data, checkpoint, log_path = experiment.data, experiment.checkpoint, experiment.eval.log_path
     return experiment.replace(
         model=config.to_dict(),
         run_dir=str(run.folder),
-        checkpoint=checkpoint
-        if checkpoint is None or is_remote(checkpoint)
-        else str(Path(checkpoint).expanduser().absolute()),
+        checkpoint=checkpoint and lasting_name(checkpoint),
+        eval=experiment.eval.replace(log_path=log_path and str(Path(log_path).expanduser().absolute())),
         data=data.replace(path=absolute(data.path), val_path=absolute(data.val_path)),
     )

@@ -56,3 +56,11 @@ def test_a_sparse_model_is_timed_beside_our_dense_path(cli):
     attention, mlp, routers, head, cache = 4 * 32 * 32, 2 * 32 * 128, 16 * (32 + 128) + 32 * 8, 99 * 32, 2 * 25 * 2 * 32
     read = 2 * (attention + mlp / 4 + routers) + head + 1.25 * cache
     assert ours["traffic_allows"] == pytest.approx((2 * (attention + mlp + cache) + head) / read)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("four_bit", [False, True])
+def test_an_adapter_is_timed_beside_peft(cli, four_bit):
+    settings = ["model=llama_bench", "task=lora", "task.lora.rank=2", f"model.load_in_4_bit={four_bit}"]
+    results = cli("bench", "train", *settings, *SMALL).json["results"]
+    assert sides(results) == [("longctx", "llama", "fp32"), ("transformers", "llama", "fp32")]

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, SupportsInt
 
-from longctx.data.tokenizers.chat import render_chat
+from longctx.data.tokenizers.chat import TEMPLATE_FILE, Message, render_chat
 from longctx.errors import DataError
 from longctx.files import write_json
 
@@ -56,9 +56,17 @@ class Tokenizer(ABC):
             return [start, *ids]
         return ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The prompt for the reply to `messages`, by the tokenizer's own chat template."""
-        return self.encode(render_chat(self._chat_template(), messages, self.special_spellings()), parse_special=True)
+        return self.encode(self.render_chat(messages), parse_special=True)
+
+    def render_chat(self, messages: Sequence[Message], *, prompt: bool = True) -> str:
+        if self.chat_template is None:
+            raise DataError(
+                "This tokenizer has no chat template. Name one, such as mistral or qwen: with data.chat_template "
+                "in training, and with --chat-template elsewhere."
+            )
+        return render_chat(self.chat_template, messages, self.special_spellings(), prompt=prompt)
 
     def special_spellings(self) -> dict[str, str]:
         ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id}
@@ -79,14 +87,13 @@ class Tokenizer(ABC):
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
         return hashlib.sha256(json.dumps([self.kind, digests, self.options], sort_keys=True).encode()).hexdigest()
 
-    def _chat_template(self) -> str:
-        if "chat_template.jinja" in self.files:
-            return self.files["chat_template.jinja"].decode()
+    @cached_property
+    def chat_template(self) -> str | None:
+        if TEMPLATE_FILE in self.files:
+            return self.files[TEMPLATE_FILE].decode()
         template = self.hf_settings.get("chat_template")
         if isinstance(template, list):
-            template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        if template is None:
-            raise DataError("This tokenizer has no chat template. Use a plain prompt, or an instruction-tuned model.")
+            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
         return template
 
     def _json(self, name: str) -> dict[str, Any]:

@@ -1,15 +1,41 @@
 """Chat templates in the dialect of Jinja that Hugging Face tokenizers carry."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import NoReturn
+from functools import lru_cache
+from typing import Any, NoReturn
 
 from longctx.errors import DataError
 
+Message = Mapping[str, str]
 
-def render_chat(template: str, messages: Sequence[Mapping[str, str]], special_tokens: Mapping[str, str]) -> str:
-    """Render a conversation up to where the next reply begins. Templates come from strangers, hence the sandbox."""
+TEMPLATE_FILE = "chat_template.jinja"
+
+
+def render_chat(
+    template: str, messages: Sequence[Message], special_tokens: Mapping[str, str], *, prompt: bool = True
+) -> str:
+    """Render a conversation and, for a `prompt`, go on to where the next reply begins."""
+    from jinja2 import TemplateError
+
+    try:
+        return _compiled(template).render(
+            messages=messages,
+            tools=None,
+            documents=None,
+            add_generation_prompt=prompt,
+            strftime_now=datetime.now().strftime,
+            **special_tokens,
+        )
+    except TemplateError as error:
+        raise DataError(f"The chat template failed: {error}. Change the messages, or the template.") from error
+
+
+@lru_cache(maxsize=8)
+def _compiled(template: str) -> Any:
+    """Templates come from strangers, hence the sandbox."""
     from jinja2 import TemplateError
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -18,10 +44,6 @@ def render_chat(template: str, messages: Sequence[Mapping[str, str]], special_to
 
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    jinja.globals.update(raise_exception=refuse, strftime_now=datetime.now().strftime)
-    try:
-        return jinja.from_string(template).render(
-            messages=messages, tools=None, documents=None, add_generation_prompt=True, **special_tokens
-        )
-    except TemplateError as error:
-        raise DataError(f"The chat template failed: {error}. Change the messages, or use a plain prompt.") from error
+    jinja.globals["raise_exception"] = refuse
+    # transformers has a tag of its own to mark the replies. We find them without it, so any neutral block will do.
+    return jinja.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", template))

@@ -8,6 +8,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from longctx.data.tokenizers.base import Tokenizer
+from longctx.data.tokenizers.chat import TEMPLATE_FILE
 from longctx.errors import DataError
 
 _SPACE = "\u2581"
@@ -85,4 +86,5 @@ def _files_of_faithful(tokenizer: Tokenizer, candidates: Iterator[Any]) -> dict[
     return {
         "tokenizer.json": backend.to_str().encode(),
         "tokenizer_config.json": json.dumps(settings, indent=2).encode(),
+        **({} if tokenizer.chat_template is None else {TEMPLATE_FILE: tokenizer.chat_template.encode()}),
     }

@@ -5,6 +5,7 @@ from typing import Any
 
 from longctx.data.hub import Hub, looks_like_hub_id
 from longctx.data.tokenizers.base import FORMAT_VERSION, MANIFEST, Tokenizer
+from longctx.data.tokenizers.chat import TEMPLATE_FILE
 from longctx.data.tokenizers.huggingface import HuggingFaceTokenizer
 from longctx.data.tokenizers.sentencepiece import MODEL_FILE, SentencePieceTokenizer
 from longctx.data.tokenizers.tiktoken import NAMES, TiktokenTokenizer, is_ranks_file
@@ -12,7 +13,7 @@ from longctx.errors import DataError, abridge, suggest
 from longctx.files import read_versioned
 
 _KINDS = {kind.kind: kind for kind in (HuggingFaceTokenizer, SentencePieceTokenizer, TiktokenTokenizer)}
-_HF_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_HF_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "merges.txt", MODEL_FILE, *_HF_SETTINGS)
 
 

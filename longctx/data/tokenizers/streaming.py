@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from longctx.data.tokenizers.base import Tokenizer
 
-_CONTEXT_CHARS = 64
+CONTEXT_CHARS = 64
 _CONTEXT_TOKENS = 8
 _WORD_END = re.compile(r"(?<=\S)\s")
 _CUTS_TO_TRY = 32
@@ -37,20 +37,20 @@ def cut_into_pieces(chunks: Iterable[str], tokenizer: Tokenizer, parse_special: 
         held, pending = len(pending), pending + chunk
         if cut := _token_edge(pending, held, tokenizer, parse_special):
             yield Piece(context, pending[:cut])
-            context, pending = (context + pending[:cut])[-_CONTEXT_CHARS:], pending[cut:]
+            context, pending = (context + pending[:cut])[-CONTEXT_CHARS:], pending[cut:]
     if pending:
         yield Piece(context, pending)
 
 
 def _token_edge(text: str, near: int, tokenizer: Tokenizer, parse_special: bool) -> int | None:
     """Try the ends of words from `near` on, and then any place, as some scripts have no spaces."""
-    last = len(text) - _CONTEXT_CHARS
+    last = len(text) - CONTEXT_CHARS
     near = min(near, last - _CUTS_TO_TRY)
-    if near < _CONTEXT_CHARS:
+    if near < CONTEXT_CHARS:
         return None
     word_ends = (found.start() for found in islice(_WORD_END.finditer(text, near, last), _CUTS_TO_TRY))
     for cut in chain(word_ends, range(near, near + _CUTS_TO_TRY)):
-        around = Piece(text[cut - _CONTEXT_CHARS : cut], text[cut : cut + _CONTEXT_CHARS])
+        around = Piece(text[cut - CONTEXT_CHARS : cut], text[cut : cut + CONTEXT_CHARS])
         if around.encode_after_context(tokenizer, parse_special) is not None:
             return cut
     return None

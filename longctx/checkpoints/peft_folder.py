@@ -1,0 +1,176 @@
+"""An adapter folder in peft's format. Ours has one more file, with the model's settings and a mark of its base."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from longctx.checkpoints.adapter import Adapter
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.huggingface import PEFT_CONFIG, PEFT_HEADER, PEFT_WEIGHTS, key_table_for
+from longctx.checkpoints.peft_keys import PeftNames, as_file, export_factors, export_saved, import_tensors
+from longctx.checkpoints.weights import Weights, read_weights, write_weights
+from longctx.data.tokenizers import tokenizer_in
+from longctx.errors import CheckpointError
+from longctx.files import read_json_object, read_versioned, write_json
+from longctx.models.config import ModelConfig
+from longctx.models.lora import projections
+from longctx.models.registry import parse_model_config, skeleton
+
+FORMAT_VERSION = 1
+
+# With any of these, the adapter is more than Wx + sBAx.
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "arrow_config", "kasa_config"),
+    *("layer_replication", "target_parameters", "trainable_token_indices"),
+)
+# Any other initialisation also changes the base.
+_PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
+
+
+def peft_names(config: ModelConfig) -> PeftNames:
+    parameters = skeleton(config).named_parameters(remove_duplicate=False)
+    return PeftNames(key_table_for(config), {name: tuple(each.shape) for name, each in parameters}, config.n_layers)
+
+
+def base_of(folder: Path) -> str:
+    base = read_json_object(folder / PEFT_CONFIG).get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
+        raise CheckpointError(f"{folder / PEFT_CONFIG} names no base_model_name_or_path.")
+    return base
+
+
+def write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
+    """Fill an empty folder with what has been trained. The base is only named."""
+    adapter, config, names = checkpoint.adapter, checkpoint.config, peft_names(checkpoint.config)
+    assert adapter is not None
+    weights, trained, ties = dict(checkpoint.weights), set(adapter.trained), _ties(config)
+    for head, embedding in ties.items():
+        weights[head] = weights[embedding]
+        trained |= {head} if embedding in trained else set()
+    factors, saved = export_factors(adapter, names), export_saved(weights, trained, names)
+    write_weights(folder / PEFT_WEIGHTS[0], as_file(factors, saved))
+
+    usual = next(iter(adapter.factors.values()))
+    fused = {module: each for module, each in factors.items() if each.rank != usual.rank}
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": adapter.base,
+        "r": usual.rank,
+        "lora_alpha": usual.alpha,
+        "lora_dropout": adapter.dropout,
+        "target_modules": list(factors),
+        "rank_pattern": {module: each.rank for module, each in fused.items()},
+        "alpha_pattern": {module: each.alpha for module, each in fused.items()},
+        "fan_in_fan_out": any(key.transposed for key in names.table.keys),
+        "modules_to_save": list(dict.fromkeys(name.rpartition(".")[0] for name in saved)) or None,
+        "ensure_weight_tying": not trained.isdisjoint(ties),
+    }
+    write_json(folder / PEFT_CONFIG, settings)
+    header = {
+        "format_version": FORMAT_VERSION,
+        "model": config.stored() | {"load_in_4_bit": config.load_in_4_bit},
+        "generation": checkpoint.generation,
+        "modules": list(adapter.factors),
+        "trained": adapter.trained,
+        "base_mark": _mark(checkpoint.weights, adapter),
+    }
+    write_json(folder / PEFT_HEADER, header)
+    if (tokenizer := checkpoint.open_tokenizer()) is not None:
+        tokenizer.save(folder)
+
+
+def read_adapter(folder: Path, base: Checkpoint, name: str) -> Checkpoint:
+    """`base` with the folder's adapter on it."""
+    settings, header = _read_settings(folder), _read_header(folder)
+    config = parse_model_config(header["model"]) if header else base.config
+    path = next((folder / file for file in PEFT_WEIGHTS if (folder / file).exists()), folder / PEFT_WEIGHTS[0])
+    factors, replaced = import_tensors(
+        read_weights(path),
+        peft_names(config),
+        lambda module, rank: _alpha(settings, module, rank),
+        header["modules"] if header else projections(skeleton(config)),
+        trained_apart=bool(header),
+        source=path,
+    )
+    for head, embedding in _ties(config).items():
+        if head not in replaced and embedding not in replaced:
+            continue
+        pair = [replaced.setdefault(each, base.weights[embedding]) for each in (head, embedding)]
+        if pair[0].read().equal(pair[1].read()):
+            del replaced[head]
+        else:  # unless told otherwise, peft trains the two apart
+            config = config.replace(tie_embeddings=False)
+
+    trained = tuple(header["trained"] if header else replaced)
+    if missing := set(trained) - replaced.keys():
+        raise CheckpointError(f"{path} lacks {min(missing)}. Fetch or copy the adapter again.")
+    return replace(
+        base.with_config(config, {each: replaced[each] for each in trained}),
+        name=name,
+        adapter=Adapter(base.name, factors, trained, settings.get("lora_dropout") or 0.0),
+        open_tokenizer=lambda: tokenizer_in(folder) or base.open_tokenizer(),
+        generation=header.get("generation", base.generation),
+    )
+
+
+def is_own_base(folder: Path, adapted: Checkpoint) -> bool:
+    """Whether the base has the weights that the adapter was trained on, as far as its folder can tell."""
+    assert adapted.adapter is not None
+    then = _read_header(folder).get("base_mark")
+    # Loosely, because the base may have been read in bf16 then.
+    return then is None or all(
+        math.isclose(old, new, rel_tol=1e-2, abs_tol=1e-6)
+        for old, new in zip(then, _mark(adapted.weights, adapted.adapter), strict=False)
+    )
+
+
+def _mark(weights: Weights, adapter: Adapter) -> list[float]:
+    """A few entries of the last adapted matrix. Hashing a base would take as long as loading it."""
+    return weights[f"{max(adapter.factors)}.weight"].read()[:8, :8].flatten().tolist()
+
+
+def _ties(config: ModelConfig) -> dict[str, str]:
+    """The second name of each tied matrix, and its first."""
+    model = skeleton(config)
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    every = model.named_parameters(remove_duplicate=False)
+    return {name: first[parameter] for name, parameter in every if name != first[parameter]}
+
+
+def _read_header(folder: Path) -> dict[str, Any]:
+    if not (folder / PEFT_HEADER).is_file():
+        return {}
+    header = read_versioned(folder / PEFT_HEADER, FORMAT_VERSION)
+    for key, kind in {"model": dict, "modules": list, "trained": list}.items():
+        if not isinstance(header.get(key), kind):
+            raise CheckpointError(f'{folder / PEFT_HEADER} has no "{key}". Copy the adapter again.')
+    return header
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    path = folder / PEFT_CONFIG
+    settings = read_json_object(path)
+    if settings.get("peft_type") != "LORA":
+        raise CheckpointError(f"{path} has peft_type={settings.get('peft_type')}, and longctx reads only LORA.")
+    unsupported = [name for name in _VARIANTS if settings.get(name)]
+    if settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        unsupported.append("init_lora_weights")
+    if unsupported:
+        raise CheckpointError(
+            f"{path} has {unsupported[0]}={settings[unsupported[0]]}, and longctx reads only plain LoRA. "
+            "Merge the adapter with peft, and give the merged model."
+        )
+    return settings
+
+
+def _alpha(settings: Mapping[str, Any], module: str, rank: int) -> float:
+    patterns = settings.get("alpha_pattern") or {}
+    own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    alpha = next(own, settings.get("lora_alpha"))
+    if not isinstance(alpha, int | float):
+        raise CheckpointError(f"The adapter's {PEFT_CONFIG} has lora_alpha={alpha!r}. Write a number there.")
+    return alpha * math.sqrt(rank) if settings.get("use_rslora") else alpha  # which divides by the rank's root

@@ -1,0 +1,68 @@
+"""What an engine does, and the settings that all of them take."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from longctx.config.settings import Settings
+from longctx.data.samples import Sample
+from longctx.models.sampling import Sampling
+
+_NEW_TOKENS = 64
+
+
+class Placement(Settings):
+    engine: Literal["longctx", "vllm"] = "longctx"
+    device: str = "auto"
+    world_size: PositiveInt = 1  # parts of the model
+    devices: PositiveInt = 1  # copies of it
+    vllm_mem: Annotated[float, Field(gt=0, le=1)] | None = None
+    vllm_len: PositiveInt | None = None
+    vllm_disable_ar: bool = False
+
+    @model_validator(mode="after")
+    def _settings_suit_the_engine(self) -> Self:
+        if self.engine != "vllm" and (self.vllm_mem or self.vllm_len or self.vllm_disable_ar):
+            raise ValueError("--vllm-mem, --vllm-len and --vllm-disable-ar do nothing without --engine vllm.")
+        if self.engine == "vllm" and (self.devices > 1 or self.device not in ("auto", "cuda")):
+            raise ValueError("vLLM places itself. Drop --device and --devices, and use --world-size for several GPUs.")
+        return self
+
+
+class Decoding(NamedTuple):
+    max_new_tokens: int
+    sampling: Sampling
+    stop_ids: Collection[int]
+
+    @classmethod
+    def settle(
+        cls,
+        published: Mapping[str, Any],
+        max_new_tokens: int | None,
+        sampling: Sampling,
+        do_sample: bool | None,
+        stop_ids: Collection[int],
+    ) -> "Decoding":
+        """Fill what was left open from the model's generation settings. Its sampling is used only on request."""
+        if do_sample:
+            own = {name: published.get(name) or None for name in ("temperature", "top_k", "top_p")}
+            given = {name: value for name, value in sampling if value is not None}
+            sampling = Sampling.parse(own | {"temperature": own["temperature"] or 1.0} | given)
+        elif do_sample is not None:
+            sampling = Sampling(seed=sampling.seed)
+        length = (published.get("max_new_tokens") or _NEW_TOKENS) if max_new_tokens is None else max_new_tokens
+        return cls(length, sampling, stop_ids)
+
+
+class Engine(Protocol):
+    dtype: str  # of the arithmetic
+
+    def stream(self, prompt: list[int], decoding: Decoding, progress: Callable[[int], object]) -> Iterator[int]:
+        """The tokens that follow one prompt. The caller ends them at a stop token."""
+
+    def complete(self, prompts: Sequence[list[int]], decoding: Decoding) -> list[list[int]]:
+        """The tokens that follow each prompt, less the stop token."""
+
+    def losses(self, samples: Sequence[Sample]) -> list[float]:
+        """The summed cross-entropy of each."""

@@ -1,0 +1,91 @@
+"""vLLM as an engine. It is given an export of the model, and token ids, so that tokenizing stays ours."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.huggingface import write_hf
+from longctx.data.samples import Sample
+from longctx.engines.base import Decoding, Placement
+from longctx.errors import ConfigError
+from longctx.extras import import_extra
+from longctx.hardware import DTYPE_NAMES, DTYPES
+from longctx.kernels import IGNORE
+
+_MEMORY_SHARE = 0.9
+
+
+class VllmEngine:
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, folder: Path) -> None:
+        """The export goes into the empty `folder`, which has to outlive the engine."""
+        plain = checkpoint.merged()
+        config = plain.config
+        if config.load_in_4_bit or config.device_map != "none" or config.decodes_sparsely:
+            raise ConfigError(
+                "vLLM would ignore model.load_in_4_bit, model.device_map and model.sparse. "
+                "Turn them off, or drop --engine vllm."
+            )
+        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for the result
+        self._vllm = import_extra("vllm", "vllm", "--engine vllm")
+        write_hf(replace(plain, open_tokenizer=lambda: None, generation={}), folder)
+        chosen = DTYPES.get(config.compute_dtype) or DTYPES.get(config.dtype)
+        self._llm = self._vllm.LLM(
+            model=str(folder),
+            skip_tokenizer_init=True,
+            dtype="auto" if chosen is None else str(chosen).removeprefix("torch."),
+            gpu_memory_utilization=placement.vllm_mem or _MEMORY_SHARE,
+            tensor_parallel_size=placement.world_size,
+            max_model_len=placement.vllm_len,
+            disable_custom_all_reduce=placement.vllm_disable_ar,
+        )
+        settled = self._llm.llm_engine.model_config
+        self.dtype, self._longest = DTYPE_NAMES[settled.dtype], settled.max_model_len
+
+    def stream(self, prompt: list[int], decoding: Decoding, progress: Callable[[int], object]) -> Iterator[int]:
+        """All at once, as vLLM's offline interface gives them."""
+        return iter(self._generate([prompt], decoding)[0])
+
+    def complete(self, prompts: Sequence[list[int]], decoding: Decoding) -> list[list[int]]:
+        rows = self._generate(prompts, decoding)
+        return [list(takewhile(lambda token: token not in decoding.stop_ids, row)) for row in rows]
+
+    def losses(self, samples: Sequence[Sample]) -> list[float]:
+        # The last target is no input, but vLLM scores only what is in the prompt.
+        prompts = [[*sample.input_ids.tolist(), max(int(sample.targets[-1]), 0)] for sample in samples]
+        outputs = self._run(prompts, max_tokens=1, temperature=0, prompt_logprobs=0)
+        return [
+            -sum(
+                found[target].logprob
+                for found, target in zip(output.prompt_logprobs[1:], sample.targets.tolist(), strict=True)
+                if target != IGNORE
+            )
+            for sample, output in zip(samples, outputs, strict=True)
+        ]
+
+    def _generate(self, prompts: Sequence[list[int]], decoding: Decoding) -> list[list[int]]:
+        if decoding.max_new_tokens == 0:
+            return [[] for _ in prompts]
+        sampling = decoding.sampling
+        outputs = self._run(
+            prompts,
+            max_tokens=decoding.max_new_tokens,
+            temperature=0 if sampling.greedy else sampling.temperature or 1.0,
+            top_k=sampling.top_k or 0,
+            top_p=sampling.top_p or 1.0,
+            seed=sampling.seed,
+            stop_token_ids=sorted(decoding.stop_ids),
+            ignore_eos=True,  # stop_ids has it, if it is wanted
+        )
+        return [list(output.outputs[0].token_ids) for output in outputs]
+
+    def _run(self, prompts: Sequence[list[int]], **settings: Any) -> list[Any]:
+        if (needed := max(map(len, prompts)) + settings["max_tokens"]) > self._longest:  # it would cut the answer short
+            raise ConfigError(
+                f"This needs {needed:,} positions, and vLLM has {self._longest:,}. Raise --vllm-len, or ask for less."
+            )
+        parameters = self._vllm.SamplingParams(detokenize=False, **settings)
+        return self._llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], parameters, use_tqdm=False)

@@ -1,0 +1,136 @@
+"""Questions with known answers: asking them, scoring the replies, and keeping those."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.config.schema import EvalConfig
+from longctx.data.chat_labels import ChatLabeller
+from longctx.data.chat_templates import with_chat_template
+from longctx.data.record_samples import Counts, Limits
+from longctx.data.records import Conversation, Record, naming_place
+from longctx.data.tokenizers import Tokenizer
+from longctx.display.progress import progress_bar
+from longctx.engines import Decoding, Engine
+from longctx.errors import DataError
+from longctx.evaluation.overlap import mean_scores
+from longctx.files import write_text
+from longctx.models.registry import skeleton
+from longctx.models.sampling import Sampling
+from longctx.sharding import ranks
+
+log = logging.getLogger(__name__)
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class Question(NamedTuple):
+    number: int  # of its record, from 0
+    prompt: list[int]
+    answers: list[str]
+
+
+@dataclass(frozen=True)
+class Exam:
+    questions: list[Question]
+    counts: Counts
+    settings: EvalConfig
+    decoding: Decoding
+    tokenizer: Tokenizer
+    stop_strings: list[str]
+
+    def predictions(self, engine: Engine, batch_size: int, copies: int = 1) -> list[str]:
+        """If the ranks hold `copies` of the model, each takes a share of the questions."""
+        rows = in_batches(
+            lambda batch: engine.complete(batch, self.decoding),
+            [question.prompt for question in self.questions],
+            [len(question.prompt) for question in self.questions],
+            batch_size,
+            copies,
+        )
+        texts = [self.tokenizer.decode(row) for row in rows]
+        for stop in self.stop_strings:
+            texts = [text.partition(stop)[0] for text in texts]
+        return [text.strip() for text in texts]
+
+    def scores(self, predictions: Sequence[str]) -> dict[str, float]:
+        return mean_scores(predictions, [question.answers for question in self.questions], self.settings.metrics)
+
+    def save(self, predictions: Sequence[str], path: Path) -> None:
+        rows = (
+            {"prediction": text, "target": answers[0] if len(answers) == 1 else answers, "index": number}
+            for text, (number, _, answers) in zip(predictions, self.questions, strict=True)
+        )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+
+def set_exam(
+    name: str,
+    records: Iterable[tuple[str, Record]],
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    settings: EvalConfig,
+    limits: Limits,
+    seed: int,
+) -> Exam:
+    """A record's question is its first user message, after any system prompt. The limits are on that prompt."""
+    if tokenizer.chat_template is None:
+        log.info("The tokenizer has no chat template, so prompts go in as they are")
+        tokenizer = with_chat_template(tokenizer, "no")
+    labeller, config = ChatLabeller(tokenizer), checkpoint.config
+    stop_ids = {token for token in (*config.eos_token_ids, tokenizer.eos_id, labeller.end_id) if token is not None}
+    sampling = Sampling(temperature=settings.temperature, top_p=settings.top_p, seed=seed)
+    decoding = Decoding.settle(checkpoint.generation, settings.max_new_tokens, sampling, settings.do_sample, stop_ids)
+    if settings.max_length is None and config.position_limit is not None:
+        limits = limits._replace(most=min(limits.most, config.position_limit - decoding.max_new_tokens))
+
+    questions, too_short, too_long = [], 0, 0
+    for number, (place, record) in enumerate(islice(records, settings.max_samples)):
+        with naming_place(place):
+            if not isinstance(record, Conversation):
+                raise DataError("the record asks no question, so it suits only the method perplexity.")
+            if settings.metrics and not record.answers:
+                raise DataError('the record has no reply or "answers" to score against. Add one, or use no metric.')
+            prompt = tokenizer.encode_chat(record.question)
+        too_short += len(prompt) < limits.least
+        too_long += len(prompt) >= limits.least and len(prompt) > limits.most
+        if limits.least <= len(prompt) <= limits.most:
+            questions.append(Question(number, prompt, record.answers))
+    counts = Counts(len(questions) + too_short + too_long, len(questions), too_short, too_long)
+    counts.report(f"Questions of {name}", limits)
+    skeleton(config).check_length(max(len(question.prompt) for question in questions), decoding.max_new_tokens)
+    mean_scores([""], [[""]], settings.metrics)  # a missing package should not wait for the predictions
+    return Exam(questions, counts, settings, decoding, tokenizer, labeller.stop_strings)
+
+
+def result_name(data: Sequence[str]) -> str:
+    """`questions.json` gives `questions.result.jsonl`."""
+    named = len(data) == 1 and Path(data[0]).expanduser().exists()
+    return f"{Path(Path(data[0]).resolve().name.removesuffix('.gz')).stem if named else 'eval'}.result.jsonl"
+
+
+def in_batches(
+    work: Callable[[list[_Item]], list[_Result]],
+    items: Sequence[_Item],
+    lengths: Sequence[int],
+    batch_size: int,
+    copies: int,
+) -> list[_Result]:
+    """`work`'s result for each item. Batches are of like lengths, and the longest go first, to fail early."""
+    order = sorted(range(len(items)), key=lambda place: -lengths[place])
+    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+    own = batches[ranks.rank() % copies :: copies]
+    done: list[tuple[int, _Result]] = []
+    with progress_bar("Evaluating", sum(map(len, own)), unit="records") as advance:
+        for batch in own:
+            done += zip(batch, work([items[place] for place in batch]), strict=True)
+            advance(len(batch))
+    results = dict(chain.from_iterable(ranks.from_all(done)[:copies]))
+    return [results[place] for place in range(len(items))]

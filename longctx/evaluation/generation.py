@@ -1,0 +1,149 @@
+"""`longctx eval generation`: a model's replies against known answers, or the perplexity of those answers."""
+
+import logging
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import chain
+from pathlib import Path
+from statistics import fmean
+
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.runs import run_of
+from longctx.config.schema import DataConfig, EvalConfig, Experiment
+from longctx.data.chat_templates import with_chat_template
+from longctx.data.record_corpus import first_records, whole_source
+from longctx.data.record_samples import Concatenation, Counts, Limits, within_limits
+from longctx.data.records import records_of
+from longctx.data.sources import find_sources
+from longctx.data.tokenizers import Tokenizer
+from longctx.engines import Placement, open_engine
+from longctx.errors import ConfigError, DataError
+from longctx.evaluation.exam import in_batches, result_name, set_exam
+from longctx.evaluation.metrics_log import append_metrics
+from longctx.files import check_new_file
+from longctx.kernels import IGNORE
+from longctx.loading import starting_point
+from longctx.models.registry import skeleton
+from longctx.sharding import ranks
+
+log = logging.getLogger(__name__)
+
+_VLLM_BATCH = 1024  # it makes its own batches of what it is given
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    metrics: dict[str, float]
+    counts: dict[str, int]
+    model: str
+    data: list[str]
+    predictions: Path | None = None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: Checkpoint
+    data: DataConfig  # of which `val_path` is evaluated
+    settings: EvalConfig
+    placement: Placement
+    seed: int = 0
+    result_dir: Path | None = None
+    force: bool = False
+    parse_special: bool = False
+
+    @classmethod
+    def of(cls, experiment: Experiment, *, force: bool) -> "Evaluation":
+        """What a run would measure, on the model that it would start from."""
+        if experiment.checkpoint is None:
+            raise ConfigError("With data.val_path alone, train evaluates a model. Name it with checkpoint=MODEL.")
+        log.info("There is no data.path, so nothing is trained")
+        data, settings = experiment.data, experiment.eval
+        saves = experiment.run_dir is not None and settings.method == "generation"
+        return cls(
+            starting_point(experiment),
+            data,
+            settings.replace(max_length=settings.max_length or data.seq_len),
+            Placement(device=experiment.trainer.accelerator, devices=experiment.devices),
+            experiment.seed,
+            Path(str(experiment.run_dir)) if saves else None,
+            force,
+            experiment.tokenizer.parse_special,
+        )
+
+    def run(self, limit_names: tuple[str, str] = ("eval.min_length", "eval.max_length")) -> Evaluated:
+        settings, paths = self.settings, self.data.val_path or [str(_held_out_by(self.model.name))]
+        tokenizer = with_chat_template(self.model.tokenizer(), self.data.chat_template)
+        most = settings.max_length or self.model.config.trained_length or sys.maxsize
+        measure = self._generation if settings.method == "generation" else self._perplexity
+        result = measure(paths, tokenizer, Limits(settings.min_length, most, *limit_names))
+        if settings.log_path is not None and ranks.rank() == 0:
+            options = {
+                "checkpoint": result.model,
+                "data": paths,
+                "chat_template": self.data.chat_template,
+                "seed": self.seed,
+                "eval": settings.to_dict(),
+                "model": self.model.config.to_dict(),
+                **self.placement.to_dict(),
+            }
+            append_metrics(Path(settings.log_path), options, None, result.metrics)
+        return result
+
+    @property
+    def _batch_size(self) -> int:
+        if self.placement.engine == "vllm":
+            return self.settings.batch_size or _VLLM_BATCH
+        return 1 if self.model.config.depends_on_call_length else self.settings.batch_size or 1
+
+    def _generation(self, paths: Sequence[str], tokenizer: Tokenizer, limits: Limits) -> Evaluated:
+        file = None if self.result_dir is None else self.result_dir.expanduser() / result_name(paths)
+        if file is not None:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            check_new_file(file, force=self.force)
+        records = chain.from_iterable(map(records_of, find_sources(paths, "valid")))
+        exam = set_exam(", ".join(paths), records, self.model, tokenizer, self.settings, limits, self.seed)
+        with open_engine(self.model, self.placement) as engine:
+            predictions = exam.predictions(engine, self._batch_size, self.placement.devices)
+        if file is not None and ranks.rank() == 0:
+            exam.save(predictions, file)
+        return Evaluated(exam.scores(predictions), _summed([exam.counts]), self.model.name, list(paths), file)
+
+    def _perplexity(self, paths: Sequence[str], tokenizer: Tokenizer, limits: Limits) -> Evaluated:
+        if self.result_dir is not None:
+            raise ConfigError("The method perplexity makes no predictions to save. Drop --result-dir.")
+        sources = find_sources(paths, "valid")
+        parts = [whole_source(source, self.data, tokenizer, self.parse_special) for source in sources]
+        kept, counts = [], []
+        for source, cache, records in first_records(parts, self.settings.max_samples):
+            samples, count = within_limits(cache, records, limits, tokenizer)
+            count.report(source.name, limits)
+            kept.append(samples)
+            counts.append(count)
+        every = Concatenation(kept)
+        skeleton(self.model.config).check_length(int(every.lengths.max()) - 1)
+
+        with open_engine(self.model, self.placement) as engine:
+
+            def score(places: list[int]) -> list[tuple[float, int]]:
+                batch = [every[place] for place in places]
+                return list(zip(engine.losses(batch), (int((s.targets != IGNORE).sum()) for s in batch), strict=True))
+
+            rows = in_batches(
+                score, range(len(every)), every.lengths.tolist(), self._batch_size, self.placement.devices
+            )
+        total, tokens = map(sum, zip(*rows, strict=True))
+        metrics = {"perplexity": math.exp(fmean(loss / count for loss, count in rows)), "loss": total / tokens}
+        return Evaluated(metrics, _summed(counts) | {"scored_tokens": tokens}, self.model.name, list(paths))
+
+
+def _summed(counts: Sequence[Counts]) -> dict[str, int]:
+    return {name: sum(getattr(each, name) for each in counts) for name in asdict(counts[0])}
+
+
+def _held_out_by(model: str) -> Path:
+    run = run_of(Path(model))
+    if run is None or not run.validation_records.is_file():
+        raise DataError(f"{model} comes with no held-out records. Pass --data with a file, a folder or a glob.")
+    return run.validation_records

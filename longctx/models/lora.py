@@ -1,0 +1,92 @@
+"""Which modules a LoRA adapter covers, and putting peft's layers around them."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from longctx.config.schema import LoraConfig, TaskConfig
+from longctx.errors import ConfigError, abridge, suggest
+from longctx.extras import import_extra
+from longctx.models.base import LanguageModel
+
+ALL_LINEAR = "all-linear"
+# Each family has some of these.
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj", "out_proj")
+
+
+def projections(model: LanguageModel) -> dict[str, nn.Linear]:
+    """The model's own linear maps. Not the head, whose weight the loss reads, nor what a setting has added."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear)
+        and module is not model.head
+        and not any(part in name for part in model.config.ADD_ONS)
+    }
+
+
+def lora_targets(model: LanguageModel, lora: LoraConfig) -> dict[str, nn.Linear]:
+    """A target is the last parts of a name, whole: `q_proj` is not `beacon_q_proj`."""
+    candidates = projections(model)
+    if lora.targets == [ALL_LINEAR]:
+        return candidates
+    for target in lora.targets or ():
+        if not any(_ends_in(name, target) for name in candidates):
+            kinds = {name.rpartition(".")[2] for name in candidates} | {ALL_LINEAR}
+            raise ConfigError(
+                f"task.lora.targets names {target}, which is no projection of this model. {suggest(target, kinds)}"
+            )
+    targets = lora.targets or _ATTENTION
+    return {name: module for name, module in candidates.items() if any(_ends_in(name, each) for each in targets)}
+
+
+def trained_in_full(model: LanguageModel, task: TaskConfig) -> list[str]:
+    """The model's own parameters that learn. A tied matrix does if either of its names is chosen."""
+    every_name = dict(model.named_parameters(remove_duplicate=False))
+    chosen = {parameter for name, parameter in every_name.items() if task.trains(name)}
+    names = [name for name, parameter in model.named_parameters() if parameter in chosen]
+    if (lora := task.adapter) is None:
+        return names
+    for ending in lora.extra_params:
+        if not any(map(lora.replace(extra_params=[ending]).trains_in_full, every_name)):
+            kinds = {name.split(".")[-2] for name in every_name}
+            raise ConfigError(f"task.lora.extra_params names {ending}, which ends no module. {suggest(ending, kinds)}")
+    if both := lora_targets(model, lora).keys() & {name.rpartition(".")[0] for name in names}:
+        raise ConfigError(
+            f"{abridge(both, 2)} would be both adapted and trained in full. "
+            "Take them out of task.lora.targets or task.lora.extra_params."
+        )
+    return names
+
+
+def add_lora(model: LanguageModel, ranks_and_alphas: Mapping[str, tuple[int, float]], dropout: float) -> None:
+    """Wrap modules of a skeleton. Their weights move to `<module>.base_layer`, beside the two new factors."""
+    peft = import_extra("peft", "finetune", "An adapter that is kept apart")
+    usual = next(iter(ranks_and_alphas.values()))
+    others = {re.escape(name): own for name, own in ranks_and_alphas.items() if own != usual}
+    config = peft.LoraConfig(
+        r=usual[0],
+        lora_alpha=usual[1],
+        lora_dropout=dropout,
+        target_modules="|".join(map(re.escape, ranks_and_alphas)),
+        rank_pattern={name: rank for name, (rank, _) in others.items()},
+        alpha_pattern={name: alpha for name, (_, alpha) in others.items()},
+        init_lora_weights=False,
+    )
+    with torch.device("meta"):
+        peft.inject_adapter_in_model(config, model)
+
+
+def factor_names(module: str) -> tuple[str, str]:
+    """The parameters A and B of a wrapped module."""
+    return f"{module}.lora_A.default.weight", f"{module}.lora_B.default.weight"
+
+
+def unwrapped_name(parameter: str) -> str:
+    return parameter.replace(".base_layer.", ".")
+
+
+def _ends_in(name: str, parts: str) -> bool:
+    return f".{name}".endswith(f".{parts}")

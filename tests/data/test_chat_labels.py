@@ -1,0 +1,120 @@
+from itertools import groupby
+
+import pytest
+import transformers
+
+from longctx.data.chat_labels import ChatLabeller
+from longctx.data.chat_templates import with_chat_template
+from longctx.data.tokenizers import open_tokenizer
+from longctx.errors import DataError
+from tests.tuning import CHATML, chat, chat_tokenizer
+
+# The second reply repeats a question and a role, and the third starts as a merge of the tokenizer would go on.
+TURNS = ["Why 世界?", "Because, café.", "user", "Why 世界? assistant", "And\n\nthen?", "the end"]
+# What a model has to write for the reply A.
+WRITTEN = {
+    "hf": "{}<|im_end|>",
+    "no": " {}</s>",
+    "mistral": " {}</s>",
+    "llama-2": " {} </s>",
+    "llama-3": "{}<|eot_id|>",
+    "qwen": "{}<|im_end|>",
+}
+_HEADER = "<|start_header_id|>{}<|end_header_id|>\n\n{}<|eot_id|>".format
+_BLOCK = "<|im_start|>{}\n{}<|im_end|>\n".format
+RENDERED = {
+    "no": ("U A</s>", "S\n\nU A</s>"),
+    "mistral": ("[INST] U [/INST] A</s>", "[INST] S\n\nU [/INST] A</s>"),
+    "llama-2": ("[INST] U [/INST] A </s><s>", "[INST] <<SYS>>\nS\n<</SYS>>\n\nU [/INST] A </s><s>"),
+    "llama-3": tuple(
+        start + _HEADER("user", "U") + _HEADER("assistant", "A") for start in ("", _HEADER("system", "S"))
+    ),
+    "qwen": tuple(
+        _BLOCK("system", system) + _BLOCK("user", "U") + _BLOCK("assistant", "A")
+        for system in ("You are a helpful assistant.", "S")
+    ),
+}
+
+
+@pytest.fixture(params=["bpe", "bytes", "sentencepiece"])
+def tokenizer(request):
+    if request.param == "bpe":
+        return chat_tokenizer(bos=True)
+    path = "bytes"
+    if request.param == "sentencepiece":
+        path = str(request.getfixturevalue("real_data") / "tokenizers" / "mistral-v1" / "tokenizer.model")
+    plain = open_tokenizer(path, starts_with_bos=True)
+    return type(plain)(plain.files | {"chat_template.jinja": CHATML.encode()}, plain.options)
+
+
+def spelled(tokenizer, ids):
+    """With the special tokens, which `decode` leaves out, and the space that SentencePiece drops at a start."""
+    if tokenizer.kind == "sentencepiece":
+        pieces = (tokenizer.spelling(token).replace("\u2581", " ") for token in ids)
+        return b"".join(bytes.fromhex(p[3:5]) if p.startswith("<0x") else p.encode() for p in pieces).decode()
+    runs = groupby(ids, lambda token: bool(tokenizer.decode([token])))
+    return "".join(tokenizer.decode(run) if text else "".join(map(tokenizer.spelling, run)) for text, run in runs)
+
+
+def labelled(tokenizer, messages):
+    runs = groupby(zip(*ChatLabeller(tokenizer).encode(messages), strict=True), lambda pair: pair[1])
+    return [spelled(tokenizer, [token for token, _ in run]) for scored, run in runs if scored]
+
+
+@pytest.mark.parametrize("system", [None, "Be brief."])
+@pytest.mark.parametrize("name", WRITTEN)
+def test_the_labels_are_the_replies_and_their_end_markers(tokenizer, name, system):
+    tokenizer, turns = with_chat_template(tokenizer, name), TURNS[:2] if name == "no" else TURNS
+    messages = chat(*turns, system=system)
+    assert labelled(tokenizer, messages) == [WRITTEN[name].format(reply) for reply in turns[1::2]]
+
+    # Each reply is learnt after exactly the tokens that will prompt it.
+    ids, scored = ChatLabeller(tokenizer).encode(messages)
+    starts = [i for i in range(1, len(ids)) if scored[i] and not scored[i - 1]]
+    replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    assert ids[: starts[0]] == tokenizer.encode_chat(messages[: replies[0]])
+    for start, reply in zip(starts, replies, strict=True):
+        assert spelled(tokenizer, ids[:start]) == spelled(tokenizer, tokenizer.encode_chat(messages[:reply]))
+    assert name == "hf" or ids[0] == tokenizer.bos_id != ids[1]
+
+
+@pytest.mark.parametrize("name", RENDERED)
+def test_a_named_template_has_its_form_and_keeps_the_system_prompt(name):
+    tokenizer = with_chat_template(chat_tokenizer(), name)
+    rendered = (tokenizer.render_chat(chat("U", "A", system=system), prompt=False) for system in (None, "S"))
+    assert tuple(rendered) == RENDERED[name]
+    assert tokenizer.render_chat(chat("U")) + WRITTEN[name].format("A") in RENDERED[name][0]
+
+
+@pytest.mark.parametrize("name", RENDERED)
+def test_an_exported_tokenizer_brings_the_template_to_transformers(name, tmp_path):
+    tokenizer = with_chat_template(open_tokenizer("bytes", starts_with_bos=True), name)
+    for file, content in tokenizer.hf_files().items():
+        (tmp_path / file).write_bytes(content)
+    messages = chat(*TURNS[: 2 if name == "no" else 6], system="Be brief.")
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path).apply_chat_template(messages)
+    assert theirs["input_ids"] == ChatLabeller(tokenizer).encode(messages)[0]
+
+
+def test_templates_that_trim_mark_replies_or_move_the_system_prompt():
+    assert labelled(chat_tokenizer(), chat("a", " \nb\n", "c", "")) == ["b<|im_end|>", "<|im_end|>"]
+    like_mistral_v3 = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}"
+        "[{{ messages[0].content if loop.revindex <= 2 }}{{ m.content }}]"
+        "{% else %}{%- generation -%}{{ m.content + eos_token }}{% endgeneration %}{% endif %}{% endfor %}"
+    )
+    assert labelled(chat_tokenizer(like_mistral_v3), chat("a", "b", "c", "d", system="s")) == ["b</s>", "d</s>"]
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (None, "data.chat_template"),
+        ("{% for m in messages[1:] %}{{ m.content }}{% endfor %}", "leaves the system prompt out"),
+        ("{% for m in messages %}{{ m.content | replace('b', 'B') }}{% endfor %}", "rewrites the reply 'b'"),
+        ("{{ messages[0].content }}", "each reply exactly once"),
+    ],
+)
+def test_a_template_that_cannot_be_labelled_is_refused(template, cause):
+    with pytest.raises(DataError, match=cause):
+        labelled(chat_tokenizer(template), chat("a", "b", system="s"))

@@ -1,0 +1,106 @@
+"""Tiny models with a chat tokenizer, and conversations to tune them on."""
+
+import json
+from copy import deepcopy
+from functools import cache
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+
+from longctx.checkpoints.runs import Run
+from longctx.config import compose
+from longctx.data.tokenizers.huggingface import HuggingFaceTokenizer
+from longctx.training.run_folder import read_metrics
+from tests.helpers import prose, saved, tiny_model
+
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content | trim + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+_SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
+_SOUNDS = {"cow": "moo", "cat": "meow", "dog": "woof", "owl": "hoot hoot"}
+QUICK = [
+    *("data.seq_len=64", "data.global_batch_size=4", "data.val_fraction=0.2", "trainer.precision=fp32"),
+    *("trainer.max_steps=3", "trainer.log_every=1", "optim.lr=1e-2", "optim.warmup_steps=1"),
+]
+
+
+_composed = {}
+
+
+@pytest.fixture(autouse=True)
+def brisk(monkeypatch):
+    """For the modules that import it. Hydra and the loss plot take most of a tiny run's time."""
+
+    def once(choices, *deletions, compose_presets=compose._compose_presets):
+        if (key := repr((choices, deletions))) not in _composed:
+            _composed[key] = compose_presets(choices, *deletions)
+        return deepcopy(_composed[key])
+
+    monkeypatch.setattr(compose, "_compose_presets", once)
+    monkeypatch.setattr("longctx.training.train.plot_losses", lambda *_: None)
+
+
+@cache
+def chat_tokenizer(template=CHATML, bos=False):
+    """Byte-level BPE with merges, some of which would span the edge of a reply."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=300,
+        special_tokens=_SPECIAL,
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([prose(60), *["\n\n", "] ", "user", "assistant", "\nt"] * 30], trainer)
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": bos, "chat_template": template}
+    files = {"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": json.dumps(settings).encode()}
+    return HuggingFaceTokenizer(files, {})
+
+
+def base_model(variant="llama", folder="base", **settings):
+    tokenizer = chat_tokenizer()
+    model = tiny_model(variant, vocab_size=tokenizer.vocab_size, eos_token_ids=[tokenizer.eos_id], **settings)
+    return str(saved(model, folder, tokenizer))
+
+
+def chat(*contents, system=None):
+    turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
+    return [{"role": "system", "content": system}, *turns] if system else turns
+
+
+def chats(count=20):
+    """Of unequal lengths, and some with two turns."""
+    pairs = [list(_SOUNDS.items())[i % 4] for i in range(count)]
+    return [
+        {"messages": chat(f"{'a ' * (i % 5)}{animal}?", sound, *["and?", "no"] * (i % 3 == 0))}
+        for i, (animal, sound) in enumerate(pairs)
+    ]
+
+
+def write_records(path, records):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def curve(run, key):
+    return [record[key] for record in read_metrics(Run(Path(run))) if key in record]
+
+
+def newest(run):
+    return Run(Path(run)).newest_checkpoint()
+
+
+@torch.no_grad()
+def logits_of(model):
+    """Of our model or one of transformers, on fixed ids."""
+    output = model(torch.arange(7, 250, 11)[None])
+    return getattr(output, "logits", output)
