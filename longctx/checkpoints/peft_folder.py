@@ -2,18 +2,21 @@
 
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from pydantic import ConfigDict
 
 from longctx.checkpoints.adapter import Adapter
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import PEFT_CONFIG, PEFT_HEADER, PEFT_WEIGHTS, key_table_for
 from longctx.checkpoints.peft_keys import PeftNames, as_file, export_factors, export_saved, import_tensors
 from longctx.checkpoints.weights import Weights, read_weights, write_weights
+from longctx.config.schema import Fraction
+from longctx.config.settings import Settings
 from longctx.data.tokenizers import tokenizer_in
-from longctx.errors import CheckpointError
+from longctx.errors import CheckpointError, ConfigError
 from longctx.files import read_json_object, read_versioned, write_json
 from longctx.models.config import ModelConfig
 from longctx.models.lora import projections
@@ -28,6 +31,22 @@ _VARIANTS = (
 )
 # Any other initialisation also changes the base.
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
+
+
+class _LoraSettings(Settings):
+    """What the arithmetic needs of peft's config. Ranks come from the tensors."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    lora_alpha: float
+    lora_dropout: Fraction = 0.0
+    use_rslora: bool = False
+    alpha_pattern: dict[re.Pattern[str], float] | None = None
+
+    def alpha(self, module: str, rank: int) -> float:
+        patterns = (self.alpha_pattern or {}).items()
+        own = (alpha for ending, alpha in patterns if re.fullmatch(rf"(.*\.)?({ending.pattern})", module))
+        return next(own, self.lora_alpha) * (math.sqrt(rank) if self.use_rslora else 1)  # it divides by the root
 
 
 def peft_names(config: ModelConfig) -> PeftNames:
@@ -91,7 +110,7 @@ def read_adapter(folder: Path, base: Checkpoint, name: str) -> Checkpoint:
     factors, replaced = import_tensors(
         read_weights(path),
         peft_names(config),
-        lambda module, rank: _alpha(settings, module, rank),
+        settings.alpha,
         header["modules"] if header else projections(skeleton(config)),
         trained_apart=bool(header),
         source=path,
@@ -111,7 +130,7 @@ def read_adapter(folder: Path, base: Checkpoint, name: str) -> Checkpoint:
     return replace(
         base.with_config(config, {each: replaced[each] for each in trained}),
         name=name,
-        adapter=Adapter(base.name, factors, trained, settings.get("lora_dropout") or 0.0),
+        adapter=Adapter(base.name, factors, trained, settings.lora_dropout),
         open_tokenizer=lambda: tokenizer_in(folder) or base.open_tokenizer(),
         generation=header.get("generation", base.generation),
     )
@@ -151,7 +170,7 @@ def _read_header(folder: Path) -> dict[str, Any]:
     return header
 
 
-def _read_settings(folder: Path) -> dict[str, Any]:
+def _read_settings(folder: Path) -> _LoraSettings:
     path = folder / PEFT_CONFIG
     settings = read_json_object(path)
     if settings.get("peft_type") != "LORA":
@@ -164,13 +183,7 @@ def _read_settings(folder: Path) -> dict[str, Any]:
             f"{path} has {unsupported[0]}={settings[unsupported[0]]}, and longctx reads only plain LoRA. "
             "Merge the adapter with peft, and give the merged model."
         )
-    return settings
-
-
-def _alpha(settings: Mapping[str, Any], module: str, rank: int) -> float:
-    patterns = settings.get("alpha_pattern") or {}
-    own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    alpha = next(own, settings.get("lora_alpha"))
-    if not isinstance(alpha, int | float):
-        raise CheckpointError(f"The adapter's {PEFT_CONFIG} has lora_alpha={alpha!r}. Write a number there.")
-    return alpha * math.sqrt(rank) if settings.get("use_rslora") else alpha  # which divides by the rank's root
+    try:
+        return _LoraSettings.parse(settings)
+    except ConfigError as error:
+        raise CheckpointError(f"{path}: {error}") from None

@@ -15,7 +15,7 @@ from longctx.kernels import IGNORE
 _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 _CONVERSATION_FIELDS = ("conversations", "messages")
 _PROMPT_FIELDS = ("prompt", "question", "input")
-_ANSWER_FIELDS = ("answers", "answer", "completion")
+_ANSWER_FIELDS = ("answers", "answer", "completion", "output")
 _MEND = "Mend or remove the record."
 
 
@@ -71,10 +71,10 @@ def _parse(value: Any, text_field: str | None, place: str) -> Record:
     with naming_place(place):
         if "input_ids" in fields:
             return _tokens(fields)
-        if not fields.keys().isdisjoint(_CONVERSATION_FIELDS + _PROMPT_FIELDS):
+        if not fields.keys().isdisjoint([*_CONVERSATION_FIELDS, *_PROMPT_FIELDS, "instruction"]):
             return _conversation(fields)
         raise DataError(
-            f"the record has no text, messages, conversations, prompt or input_ids; it has {list(value)[:8]}. "
+            f"the record has no text, messages, conversations, prompt or input_ids; it has {list(fields)[:8]}. "
             "Mend it, or name its text with data.text_field=NAME."
         )
 
@@ -94,8 +94,8 @@ def _conversation(fields: dict[str, Any]) -> Conversation:
     answers = [_text(str(answer) if isinstance(answer, int | float) else answer, "an answer") for answer in listed]
     turns = _first(fields, _CONVERSATION_FIELDS)
     if turns is None:
-        prompt = _first(fields, _PROMPT_FIELDS)
-        parts = (_text(part, "the prompt") for part in (fields.get("context", ""), prompt))
+        given_parts = (fields.get("context"), fields.get("instruction"), _first(fields, _PROMPT_FIELDS))
+        parts = (_text(part, "the prompt") for part in given_parts if part is not None)
         turns = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
     if not isinstance(turns, list):
         raise DataError(f"the conversation is {json.dumps(turns)[:40]}, not a list of messages. {_MEND}")

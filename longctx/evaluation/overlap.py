@@ -2,6 +2,7 @@
 
 import string
 import sys
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
@@ -54,4 +55,4 @@ def _scores(prediction: str, answer: str, metrics: Sequence[Metric]) -> dict[str
 
 
 def _words(text: str) -> list[str]:
-    return text.lower().translate(_NO_PUNCTUATION).split()
+    return unicodedata.normalize("NFC", text).lower().translate(_NO_PUNCTUATION).split()

@@ -101,6 +101,8 @@ def test_what_is_not_plain_lora_on_its_own_base_is_refused(cli):
     for change, message in [
         ({"use_dora": True}, "use_dora=True"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
+        ({"lora_alpha": "high"}, "lora_alpha=high is not valid"),
+        ({"alpha_pattern": {"(": 1}}, "regular expression"),
         ({"peft_type": "IA3"}, "only LORA"),
         ({"base_model_name_or_path": "./gone"}, "adapter.path=adapter"),
         ({"base_model_name_or_path": "adapter"}, "adapter.path=adapter"),

@@ -69,6 +69,7 @@ def test_conversations_are_dropped_and_never_cut(logged):
         {"conversations": [{"from": a, "value": b} for a, b in (("system", "s"), ("human", "q"), ("gpt", "a"))]},
         {"messages": chat([{"type": "text", "text": "q"}], "a", system="s")},
         {"prompt": "q", "completion": "a", "system": "s"},
+        {"instruction": "s", "input": "q", "output": "a"},
         {"context": "s", "input": "q", "answers": ["a", "b"]},
     ],
 )

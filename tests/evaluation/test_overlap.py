@@ -21,6 +21,7 @@ def test_rouge_of_nothing_and_of_more_words_than_python_recurses():
 def test_word_f1_counts_repeats_and_no_articles():
     assert word_f1("The cat, a cat!", "cat sat on an old mat") == pytest.approx(2 * 1 / (2 + 5))
     assert word_f1("", "") == word_f1("dog", "cat") == 0
+    assert word_f1("caf\u00e9", "cafe\u0301") == 1
 
 
 def test_each_prediction_takes_its_best_answer():

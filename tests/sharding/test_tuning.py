@@ -10,6 +10,7 @@ from tests.helpers import assert_close
 from tests.sharding.test_equivalence import run_on_ranks
 from tests.tuning import QUICK, base_model, chats, curve, logits_of, read_lines, write_records
 
+pytestmark = pytest.mark.slow  # starting the ranks and importing peft in each takes half a minute
 LORA = ["task=lora", "task.lora.rank=3", "task.lora.extra_params=[embed_tokens,norm]"]
 TASKS = {
     "finetune": ["task=finetune", "checkpoint=llama"],
