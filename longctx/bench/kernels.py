@@ -153,10 +153,18 @@ def _cases_at(config: YocoConfig, draw: Inputs, batch: int, length: int, with_fl
         groups = torch.arange(heads, device=draw.device).view(kv_heads, -1)
         return [*tensors, groups[draw.some_of(kv_heads, batch, count)].flatten(1)]
 
-    engines = {OURS: lambda q, k, v, listed: selected_attention(q, k, v, None, listed, **options)}
+    def attend(q: Tensor, k: Tensor, v: Tensor, listed: Tensor) -> Tensor:
+        return selected_attention(q, k, v, None, listed, **options)
+
     share = count / kv_heads
     yield _Case(
-        "selected attention", length, step, 4 * elements * share, cache * share, engines, {"SDPA, all heads": _sdpa}
+        "selected attention",
+        length,
+        step,
+        4 * elements * share,
+        cache * share,
+        {OURS: attend},
+        {"SDPA, all heads": _sdpa},
     )
 
 

@@ -1,11 +1,14 @@
 """Layers under `torch.compile`. The backend traces and differentiates as Inductor does, and generates no code."""
 
+from importlib import import_module
+
 import pytest
 import torch
 
-from longctx.kernels.checks import Inputs
+from longctx.kernels.checks import Inputs, error
 from longctx.kernels.retention import retention_op
 from tests.helpers import assert_close, random_ids, tiny_model
+from tests.kernels import flash_double
 
 
 def compile_layers(model, **options):
@@ -27,7 +30,7 @@ def loss_and_gradients(model, ids, **masks):
     return total, *torch.autograd.grad(total, list(model.parameters()))
 
 
-@pytest.mark.parametrize("variant", ["yoco", "yoco_window", "gpt2", "llama"])
+@pytest.mark.parametrize("variant", ["yoco", "yoco_window", "gpt2", "opt_350m", "llama"])
 def test_a_layer_is_one_graph_with_the_same_gradients(variant, undecided):
     ids, model = random_ids(2, 70), tiny_model(variant, n_layers=2)
     operations = compile_layers(model)
@@ -47,3 +50,14 @@ def test_padded_documents_of_changing_length_under_activation_checkpointing():
 def test_the_operator_declares_what_it_does():
     inputs = [x.requires_grad_() for x in Inputs(torch.device("cpu"), torch.float32).retention(2, 70, 3, (8, 6))]
     torch.library.opcheck(retention_op, (*inputs, False, None))
+
+
+@pytest.mark.parametrize("backend", ["auto", "flash"])
+def test_the_attention_calls_of_a_gpu_do_not_break_the_graph(backend, flash_calls, monkeypatch):
+    module = import_module("longctx.kernels.attention")
+    monkeypatch.setattr(module, "_sdpa", module._cuda_sdpa)
+    monkeypatch.setattr(flash_double, "_check", lambda *_, **__: None)  # the double itself has to be traced
+    settings = {"n_layers": 1, "backend": backend, "compute_dtype": "fp16" if backend == "flash" else "fp32"}
+    ids, model, eager = random_ids(2, 20), tiny_model("mistral", **settings), tiny_model("mistral", **settings)
+    compile_layers(model)
+    assert max(map(error, loss_and_gradients(model, ids), loss_and_gradients(eager, ids))) < 1e-2

@@ -38,8 +38,13 @@ class Kernel:
         def run(index: int) -> None:
             configuration = self.configurations[index]
             grid = (programs(configuration) if callable(programs) else programs,)
-            # Left to itself, the assembler spills a few registers to fit more programs on a processor.
-            self.function[grid](first, *others, **constants, **configuration, maxnreg=255, enable_fp_fusion=True)
+            try:
+                # Without `maxnreg`, the assembler spills a few registers to fit more programs on a processor.
+                self.function[grid](first, *others, **constants, **configuration, maxnreg=255, enable_fp_fusion=True)
+            except triton.OutOfResources:  # only the default has to fit every card in every dtype
+                if index == 0:
+                    raise
+                run(0)
 
         # Triton launches on the current device, wherever the tensors are.
         with torch.cuda.device_of(first.data):
@@ -60,7 +65,4 @@ def stored(*configurations: Configuration) -> Callable[[Any], Kernel]:
 def _time(run: Callable[[], None]) -> float:
     if triton.knobs.runtime.interpret:  # its timings say nothing of a GPU's
         return 0.0
-    try:
-        return triton.testing.do_bench(run, warmup=5, rep=20, return_mode="median")
-    except triton.OutOfResources:
-        return float("inf")
+    return triton.testing.do_bench(run, warmup=5, rep=20, return_mode="median")

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 from torch.utils.checkpoint import checkpoint
 
 from longctx.errors import ConfigError
@@ -18,6 +19,7 @@ from longctx.kernels.retention import retention_op
 from longctx.kernels.sparse import attention_op, mlp_op, selected_attention, selected_mlp
 from longctx.kernels.triton import launch, retention
 from longctx.kernels.triton.launch import CONFIGURATIONS
+from longctx.kernels.triton.tiles import matrices
 from tests.helpers import assert_close, random_ids, tiny_model
 from tests.kernels.test_compile import compile_layers, loss_and_gradients
 from tests.models import test_sparse, test_yoco
@@ -229,3 +231,16 @@ def test_autotuning_checks_every_configuration_and_keeps_the_fastest(undecided, 
         assert_close(gated_retention(*inputs, "triton", autotune=True), gated_retention(*inputs))
     assert [choice for name, choice in launches if name == "_step"] == [0, 1, 2, None, None]
     assert list(retention._step._fastest.values()) == [1]
+
+
+def test_a_configuration_that_does_not_fit_the_card_gives_way_to_the_default():
+    def function(_, SIZE, **options):
+        tried.append(SIZE)
+        if SIZE > 1:
+            raise triton.OutOfResources(SIZE, 1, "shared memory")
+
+    tried, x = [], matrices(torch.empty(1))
+    launch.stored({"SIZE": 1}, {"SIZE": 2}, {"SIZE": 3})({(1,): function}).launch(2, 1, x)
+    assert tried == [3, 1]
+    with pytest.raises(triton.OutOfResources):
+        launch.stored({"SIZE": 2}, {"SIZE": 1}, {"SIZE": 1})({(1,): function}).launch(0, 1, x)
