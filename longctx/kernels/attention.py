@@ -11,9 +11,15 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
-from longctx.kernels.backend import Backend, accumulator_dtype, choose, decoding_kernels, matmul_dtype
+from longctx.kernels.backend import (
+    Backend,
+    accumulator_dtype,
+    choose,
+    decoding_kernels,
+    matmul_dtype,
+    sdpa_takes_groups,
+)
 
 _SMALLEST_WINDOW_BLOCK = 256
 
@@ -139,8 +145,8 @@ def _cuda_sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: flo
     if window is not None and keys > window:  # one block of `_tuned`, so the window bounds the mask
         mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries).triu(keys - queries - window + 1)
     grouped = q.shape[1] != k.shape[1]
-    if grouped and not can_use_flash_attention(SDPAParams(q, k, v, mask, dropout, False, True)):
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))  # only that kernel takes groups
+    if grouped and (mask is not None or not sdpa_takes_groups(q)):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         grouped = False
     if mask is None and 1 < queries < keys:
         mask = _last_on_last(queries, keys)

@@ -68,6 +68,11 @@ def choose(
     return chosen
 
 
+def sdpa_takes_groups(q: Tensor) -> bool:
+    """Whether SDPA has its own flash kernel for `q`. Its other fused kernel needs a key/value head for each head."""
+    return q.dtype in _HALF and q.shape[-1] <= _WIDEST_ATTENTION_HEAD and _is_ampere_or_newer(q.device)
+
+
 def triton_choice(autotune: bool) -> int | None:
     """Which stored configuration the Triton kernels run: the first or, for None, the fastest."""
     return None if autotune else 0
@@ -184,6 +189,7 @@ def _input_obstacle(operation: Operation, dtype: torch.dtype, widths: tuple[int,
     return ""
 
 
+@_once
 def _is_ampere_or_newer(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
 

@@ -27,14 +27,18 @@ def compile_layers(model, **options):
 
 def loss_and_gradients(model, ids, **masks):
     total, _ = model.loss(ids, ids.roll(-1), **masks)
-    return total, *torch.autograd.grad(total, list(model.parameters()))
+    return total, *torch.autograd.grad(total, list(model.parameters()), materialize_grads=True)
 
 
-@pytest.mark.parametrize("variant", ["yoco", "yoco_window", "gpt2", "opt_350m", "llama"])
-def test_a_layer_is_one_graph_with_the_same_gradients(variant, undecided):
-    ids, model = random_ids(2, 70), tiny_model(variant, n_layers=2)
+@pytest.mark.parametrize(
+    ("variant", "settings"),
+    [(variant, {}) for variant in ("yoco", "yoco_window", "gpt2", "opt_350m", "llama")]
+    + [("llama", {"beacon": {"window": 32, "ratio": 4}})],
+)
+def test_a_layer_is_one_graph_with_the_same_gradients(variant, settings, undecided):
+    ids, (model, eager) = random_ids(2, 70), (tiny_model(variant, n_layers=2, **settings) for _ in range(2))
     operations = compile_layers(model)
-    assert_close(loss_and_gradients(model, ids), loss_and_gradients(tiny_model(variant, n_layers=2), ids))
+    assert_close(loss_and_gradients(model, ids), loss_and_gradients(eager, ids))
     assert ("longctx.gated_retention.default" in operations) == (variant == "yoco")
 
 

@@ -28,6 +28,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "YOCO with a window": _YOCO | {"sliding_window": 24},
     "Llama": _LLAMA,
     "Mistral": _LLAMA | {"sliding_window": 24},
+    "Beacon": _LLAMA | {"beacon": {"window": 32, "ratio": 4}},
     "GPT-2": _GPT,
     "sparse OPT": _GPT | {"variant": "opt", "sparse": _ROUTERS},
 }
