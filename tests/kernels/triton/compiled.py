@@ -91,8 +91,10 @@ def test_bf16_fits_the_card_without_spills_and_multiplies_on_tensor_cores(archit
             assert all(product.startswith("wgmma") for product in products)
         assert not re.search(r"^\s*(@\S+ )?(atom|red)\.", ptx, re.MULTILINE), kernel.name
         # A 32-bit offset may be a place in a tile, but never a product, as with a stride.
-        offsets = re.findall(r"tt\.addptr \S+ (%\S+) :.*\bi32|tt\.addptr \S+ (%\S+) :.*xi32", kernel.asm["ttir"])
-        assert not any(f"{name} = arith.muli" in kernel.asm["ttir"] for pair in offsets for name in pair if name)
+        code = kernel.asm["ttir"]
+        offsets = re.findall(r"tt\.addptr \S+ (%\S+) : .*, (?:i32|tensor<\S+xi32>) loc", code)
+        assert not any(f"{name} = arith.muli" in code for name in offsets), kernel.name
+        assert offsets or kernel.name not in ("_sum_gates", "_scan")  # the pattern still finds those that there are
 
 
 @pytest.mark.parametrize(
