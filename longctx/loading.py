@@ -23,6 +23,7 @@ from longctx.display.units import format_bytes
 from longctx.errors import CheckpointError, ConfigError, ResourceError
 from longctx.hardware import DTYPES, available_memory, pick_device
 from longctx.models.base import LanguageModel
+from longctx.models.beacon.config import with_beacons
 from longctx.models.config import ModelConfig
 from longctx.models.device_map import CPU, follow_layers, spread
 from longctx.models.registry import initial_weight, materialize, parse_model_config, skeleton
@@ -135,7 +136,8 @@ def starting_point(experiment: Experiment, tokenizer: Tokenizer | None = None) -
     """The model that an experiment starts from: its `checkpoint`, or its preset with seeded random weights."""
     if experiment.checkpoint is not None:
         overrides = [] if experiment.tokenizer.path is None else [f"tokenizer.path={experiment.tokenizer.path}"]
-        return open_with(experiment.checkpoint, overrides).merged().with_settings(experiment.model)
+        start = open_with(experiment.checkpoint, overrides).merged().with_settings(experiment.model)
+        return start.with_config(with_beacons(start.config)) if experiment.task.name == "beacon" else start
     config = parse_model_config(experiment.model).with_defaults(max_position_embeddings=experiment.data.seq_len)
     tokenizer = tokenizer or tokenizer_for(experiment.tokenizer, experiment.data)
     return untrained(fit_to_tokenizer(without_routers(config), tokenizer), experiment.seed, tokenizer)

@@ -15,6 +15,8 @@ VOCAB = 96
 _YOCO = {"family": "yoco", "hidden_dim": 48, "n_layers": 4, "n_self_heads": 2, "n_attn_heads": 4, "n_attn_kv_heads": 2}
 _GPT = {"family": "gpt", "n_heads": 4, "n_layers": 2}
 _LLAMA = {"family": "llama", "hidden_dim": 48, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2}
+_APPENDED = {"window": 12, "stride": 8, "pos": "append", "attn": "step-expansion", "param": ["k", "o"]}
+_APPENDED |= {"ratio": [2, 0, 4], "trained_ratios": [2, 4]}
 VARIANTS = {
     "yoco": _YOCO,
     "yoco_window": _YOCO | {"sliding_window": 5, "tie_embeddings": True},
@@ -23,6 +25,8 @@ VARIANTS = {
     "opt": _GPT | {"variant": "opt"},
     "opt_350m": _GPT | {"variant": "opt", "embed_dim": 16, "norm_first": False},
     "llama": _LLAMA,
+    "beacon": _LLAMA | {"beacon": {"window": 8, "ratio": 4, "sink_size": 1, "trained_ratios": [4]}},
+    "beacon_append": _LLAMA | {"qkv_bias": True, "beacon": _APPENDED},
     "mistral": _LLAMA | {"sliding_window": 7},
     "qwen2": _LLAMA | {"qkv_bias": True, "sliding_window": 6, "first_window_layer": 1},
 }

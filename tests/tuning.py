@@ -25,6 +25,10 @@ QUICK = [
     *("data.seq_len=64", "data.global_batch_size=4", "data.val_fraction=0.2", "trainer.precision=fp32"),
     *("trainer.max_steps=3", "trainer.log_every=1", "optim.lr=1e-2", "optim.warmup_steps=1"),
 ]
+BEACON = [
+    *(*QUICK, "task=beacon", "checkpoint=base", "data.path=texts.jsonl", "optim.eps=1e-5"),
+    *("model.beacon.window=8", "model.beacon.ratio=[2,4]"),
+]
 
 
 _composed = {}
@@ -79,6 +83,11 @@ def chats(count=20):
         {"messages": chat(f"{'a ' * (i % 5)}{animal}?", sound, *["and?", "no"] * (i % 3 == 0))}
         for i, (animal, sound) in enumerate(pairs)
     ]
+
+
+def texts():
+    """Of one to eight windows of 8 tokens."""
+    return [{"text": "a"}] * 3 + [{"text": prose(4 + i * 5 % 17, seed=i)} for i in range(18)]
 
 
 def write_records(path, records):

@@ -36,7 +36,7 @@ def compose(overrides: Sequence[Override] = (), file: Path | None = None) -> Exp
         raise ConfigError(f"model={choices['model']} and checkpoint= both choose the model. Drop one of them.")
     if from_checkpoint or ("model.family" in given and "model" not in choices):
         # The default model does not apply, and neither does the high learning rate that it brings.
-        values = _compose_presets(choices, "~model") | {"model": {}}
+        values = {"model": {}} | _compose_presets(choices, "~model")
     return Experiment.parse(apply_overrides(values, [setting for setting in settings if not setting.picks_preset]))
 
 

@@ -123,25 +123,36 @@ class LoraConfig(Settings):
         return any(f"{ending}." in parameter for ending in self.extra_params)
 
 
+class BeaconTraining(Settings):
+    base: Literal["frozen", "trained", "lora"] = "frozen"  # what becomes of the other parameters
+    eval_ratio: Annotated[list[NonNegativeInt], _OneOrMore, Field(min_length=1)] | None = None  # None is the training's
+    eval_ratio_mix: str | None = None
+    group_by_stride: Literal["strict", "relaxed"] | None = None
+    sort_by_stride: Literal["ascend", "descend"] | None = None  # groups too; relaxed, unless told
+
+
 class TaskConfig(Settings):
-    name: Literal["pretrain", "finetune", "lora", "routers"] = "pretrain"
+    name: Literal["pretrain", "finetune", "lora", "beacon", "routers"] = "pretrain"
     routers: RouterTraining = RouterTraining()
     lora: LoraConfig = LoraConfig()
+    beacon: BeaconTraining = BeaconTraining()
 
     @property
     def tunes(self) -> bool:
         """Whether the task adapts a trained model to new data."""
-        return self.name in ("finetune", "lora")
+        return self.name in ("finetune", "lora", "beacon")
 
     @property
     def adapter(self) -> LoraConfig | None:
         """The adapter that the task trains. It is then saved with what `trains` chooses, and the rest only named."""
-        return self.lora if self.name == "lora" else None
+        return self.lora if "lora" in (self.name, self.beacon.base) else None
 
     def trains(self, parameter: str) -> bool:
         """Whether the model's own parameter of this name learns."""
         if self.name == "lora":
             return self.lora.trains_in_full(parameter)
+        if self.name == "beacon":
+            return ".beacon_" in parameter or self.beacon.base == "trained" or self.lora.trains_in_full(parameter)
         if self.name == "routers":
             return ".mlp_router." in parameter or ".mha_router.linear1." in parameter
         return True
@@ -244,7 +255,9 @@ class Experiment(Settings):
         return Mesh(ranks // (context * tensor), context, tensor, replicated=strategy.name == "ddp")
 
     @model_validator(mode="after")
-    def _adapter_settings_are_used(self) -> Self:
+    def _task_settings_are_used(self) -> Self:
+        if self.task.name != "beacon" and (changed := self.task.beacon.changed()):
+            raise ValueError(f"task.beacon.{changed[0]} is set, but this run trains no beacons. Use task=beacon.")
         if self.task.adapter is None and (changed := self.task.lora.changed()):
             raise ValueError(f"task.lora.{changed[0]} is set, but this run trains no adapter. Use task=lora.")
         return self

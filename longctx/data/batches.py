@@ -1,6 +1,6 @@
 """Batches of samples. One item of the training set is one optimizer step, in micro-batches."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -10,16 +10,25 @@ from torch.utils.data import Dataset
 
 from longctx.config.schema import DataConfig
 from longctx.data.corpus import Corpus
-from longctx.data.samples import Ids, Sample
+from longctx.data.mixture import Mixture
+from longctx.data.samples import Ids, Sample, SampleList
 from longctx.kernels import IGNORE
 
 # The keyword arguments of `model.loss`.
 Batch = dict[str, Tensor]
 _Item = TypeVar("_Item")
+# From a step to some samples, and the places among them of those that it trains on.
+Order = Callable[[int], tuple[Mixture | SampleList, Sequence[int]]]
+
+
+def shuffled(corpus: Corpus, seed: int) -> Order:
+    """Step s trains on samples [s * G, (s + 1) * G) of the mixture."""
+    mixture, size = corpus.mixture(seed), corpus.config.global_batch_size
+    return lambda step: (mixture, range(step * size, (step + 1) * size))
 
 
 def collate(samples: Sequence[Sample], *, separate_documents: bool = False, padding_side: str = "right") -> Batch:
-    """Padding has no target. On the right it needs no mask either, as no real token of a causal model sees it."""
+    """Padding has no target, and a mask."""
     length = max(len(sample.input_ids) for sample in samples)
 
     def stacked(columns: Iterable[Ids], padding: int) -> Tensor:
@@ -31,26 +40,27 @@ def collate(samples: Sequence[Sample], *, separate_documents: bool = False, padd
 
     input_ids, targets, document_ids = zip(*samples, strict=True)
     batch = {"input_ids": stacked(input_ids, 0), "targets": stacked(targets, IGNORE)}
-    if padding_side == "left":
+    if any(len(ids) < length for ids in input_ids):
         batch["attention_mask"] = stacked(map(np.ones_like, input_ids), 0)
     return batch | {"document_ids": stacked(document_ids, -1)} if separate_documents else batch
 
 
 class TrainingSteps(Dataset[list[Batch]]):
-    """Step s trains on samples [s * G, (s + 1) * G) of the mixture. Of those G, this is one replica's share."""
+    """One replica's share of each step's samples."""
 
-    def __init__(self, corpus: Corpus, seed: int, steps: range, replica: int = 0, replicas: int = 1) -> None:
-        self._config, self._mixture, self._steps = corpus.config, corpus.mixture(seed), steps
+    def __init__(self, config: DataConfig, order: Order, steps: range, replica: int = 0, replicas: int = 1) -> None:
+        self._config, self._order, self._steps = config, order, steps
         self._replica, self._replicas = replica, replicas
 
     def __len__(self) -> int:
         return len(self._steps)
 
     def __getitem__(self, index: int) -> list[Batch]:
-        config, first = self._config, self._steps[index] * self._config.global_batch_size
-        own = range(first + self._replica, first + config.global_batch_size, self._replicas)
-        groups = _groups([self._mixture[i] for i in own], config.micro_batch(self._replicas))
-        return [_collated(group, config) for group in groups]
+        samples, places = self._order(self._steps[index])
+        own = [samples[place] for place in places[self._replica :: self._replicas]]
+        if len(own) * self._replicas < len(places):  # every rank must take as many, so this one scores nothing
+            own.append((spare := samples[places[0]])._replace(targets=np.full_like(spare.targets, IGNORE)))
+        return [_collated(group, self._config) for group in _groups(own, self._config.micro_batch(self._replicas))]
 
 
 class ValidationBatches(Dataset[Batch]):

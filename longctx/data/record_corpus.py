@@ -80,11 +80,12 @@ class RecordCorpus(Corpus):
         ]
 
 
-def corpus_for(experiment: Experiment, tokenizer: Tokenizer) -> Corpus:
-    """Its tokenizer carries the chat template that the experiment names."""
+def corpus_for(experiment: Experiment, tokenizer: Tokenizer, shortest: int = 0) -> Corpus:
+    """Its tokenizer carries the chat template that the experiment names. Records under `shortest` are dropped."""
     data, parse_special = experiment.data, experiment.tokenizer.parse_special
     tokenizer = with_chat_template(tokenizer, data.chat_template)
     if _takes_records(experiment):
+        data = data.replace(min_length=max(data.min_length, shortest))
         return open_records(data, experiment.eval, tokenizer, experiment.seed, parse_special=parse_special)
     unused = [f"eval.{name}" for name in experiment.eval.changed() if name not in ("batch_size", "log_path")]
     if unused := unused + ["data.min_length"] * bool(data.min_length):

@@ -81,7 +81,9 @@ class LanguageModelModule(LightningModule):
         mesh, optimizer = self.mesh, cast(LightningOptimizer, self.optimizers())
         # Dropout then depends on the step alone, so a resumed run repeats it. Ranks that split a layer drop alike.
         torch.manual_seed(derived_seed(self.experiment.seed, self.step, self.global_rank // mesh.tensor))
-        own_tokens = torch.stack([(micro_batch["targets"] != IGNORE).sum() for micro_batch in batch]).sum()
+        self.model.training_seed = derived_seed(self.experiment.seed, self.step)
+        scored = (self.model.learnable(x["targets"], x.get("attention_mask"), x.get("document_ids")) for x in batch)
+        own_tokens = torch.stack([(targets != IGNORE).sum() for targets in scored]).sum()
         tokens = int(ranks.total(own_tokens)) // (mesh.context * mesh.tensor)
         loss = torch.zeros((), device=self.device)
         for micro_batch in batch:

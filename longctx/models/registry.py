@@ -1,7 +1,7 @@
 """The families, and building a model of any of them."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,20 +11,21 @@ from longctx.errors import ConfigError, suggest
 from longctx.hardware import DTYPES
 from longctx.models import gpt, llama, yoco
 from longctx.models.base import LanguageModel
+from longctx.models.beacon.model import llama_of
 from longctx.models.config import ModelConfig
 from longctx.models.keys import HfFormat
 
 
 class Family(NamedTuple):
     config: type[ModelConfig]
-    model: type[LanguageModel]
+    model: Callable[[Any], LanguageModel]
     hf_formats: tuple[HfFormat, ...] = ()
 
 
 FAMILIES = {
     "yoco": Family(yoco.YocoConfig, yoco.Yoco),
     "gpt": Family(gpt.GptConfig, gpt.Gpt, gpt.HF_FORMATS),
-    "llama": Family(llama.LlamaConfig, llama.Llama, llama.HF_FORMATS),
+    "llama": Family(llama.LlamaConfig, llama_of, llama.HF_FORMATS),
 }
 
 

@@ -3,6 +3,7 @@
 from longctx.config.overrides import merged
 from longctx.config.schema import Experiment
 from longctx.data.corpus import DEFAULT_PIECES, tokenizer_for
+from longctx.models.beacon.config import with_beacons
 from longctx.models.config import ModelConfig
 from longctx.models.registry import parse_model_config
 from longctx.models.sparse.config import is_routable, sparse_of, with_routers
@@ -19,6 +20,8 @@ def planned_config(experiment: Experiment) -> ModelConfig:
         config = config.replace(sparse=None)
     elif sparse_of(config) or (experiment.task.name == "routers" and is_routable(config)):
         config = with_routers(config)
+    if experiment.task.name == "beacon" and stored:
+        config = with_beacons(config)
     size = config.vocab_size or experiment.tokenizer.vocab_size
     if size is None:
         trained_here = experiment.tokenizer.path is None

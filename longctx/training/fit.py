@@ -18,11 +18,12 @@ from longctx.data.corpus import Corpus
 from longctx.data.record_corpus import RecordCorpus
 from longctx.evaluation.exam import Exam
 from longctx.hardware import DTYPE_NAMES, describe, training_dtype
-from longctx.lit_modules import LanguageModelModule, RoutersModule
+from longctx.lit_modules import BeaconModule, LanguageModelModule, RoutersModule
 from longctx.models.registry import skeleton
 from longctx.planning.work import count_trained
 from longctx.sharding import ranks
 from longctx.sharding.strategy import new_strategy
+from longctx.training.beacons import order_for
 from longctx.training.callbacks import Report, Schedule
 from longctx.training.checkpointing import Checkpoints
 from longctx.training.examining import Examiner
@@ -47,6 +48,7 @@ def fit(
         logging.getLogger(name).setLevel(logging.WARNING)
     share, first = (mesh.data_rank(ranks.rank()), mesh.data), ranks.rank() == 0
     schedule, validation = Schedule(steps.stop), ValidationBatches(corpus, experiment.eval_batch_size, *share)
+    order = order_for(experiment, start.config, corpus)
     if not validation and exam is None:
         log.warning("No text is held out, so the run is not validated. See data.val_fraction and data.val_path.")
     callbacks = [schedule, *([Report(run)] if first else []), Checkpoints(run, corpus.tokenizer)]
@@ -76,7 +78,7 @@ def fit(
         held_out = DataLoader(validation, batch_size=None)
         trainer.fit(
             _module(start, stage, steps.start, corpus, held_out),
-            DataLoader(TrainingSteps(corpus, experiment.seed, steps, *share), batch_size=None),
+            DataLoader(TrainingSteps(corpus.config, order, steps, *share), batch_size=None),
             held_out,
         )
     return schedule.received
@@ -87,7 +89,8 @@ def _module(
 ) -> LanguageModelModule:
     if stage.experiment.task.name == "routers":
         return RoutersModule(start, stage, step, held_out)
-    return LanguageModelModule(start, stage, step, by_record=isinstance(corpus, RecordCorpus))
+    kind = BeaconModule if stage.experiment.task.name == "beacon" else LanguageModelModule
+    return kind(start, stage, step, by_record=isinstance(corpus, RecordCorpus))
 
 
 def _precision_plugins(dtype: str, device: torch.device) -> list[MixedPrecision]:

@@ -15,9 +15,11 @@ from longctx.evaluation.exam import Exam, set_exam
 from longctx.extras import import_extra
 from longctx.hardware import DTYPES
 from longctx.loading import untrained
+from longctx.models.beacon.config import BEACON, with_ratios_trained
 from longctx.models.registry import parse_model_config
 from longctx.models.sparse.config import ROUTER, check_routable, sparse_of, with_routers, without_routers
 from longctx.opening import with_new_adapter
+from longctx.training.beacons import order_for
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 def check_task(experiment: Experiment, start: Checkpoint, corpus: Corpus) -> None:
     """Whatever is wrong should show before the run has a folder."""
     _check_routers(experiment, corpus)
+    order_for(experiment, start.config, corpus)
     if (limit := start.config.position_limit) is not None and corpus.longest > limit:
         raise DataError(
             f"A sample has {corpus.longest:,} tokens, and the model a table of {limit:,} positions. "
@@ -68,6 +71,8 @@ def fit_for_task(start: Checkpoint, experiment: Experiment) -> Checkpoint:
         return start.with_config(config, {name: lazy for name, lazy in fresh.items() if ROUTER in name})
     if experiment.task.tunes and sparse_of(start.config):
         start = start.with_settings({"sparse": None})
+    if experiment.task.trains(f".{BEACON}"):
+        start = start.with_config(with_ratios_trained(start.config))
     start = start.with_settings(start.config.after_training_at(experiment.data.seq_len))
     return start if experiment.task.adapter is None else with_new_adapter(start, experiment.task, experiment.seed)
 

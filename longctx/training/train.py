@@ -19,7 +19,7 @@ from longctx.config.stages import stages_of
 from longctx.data.chat_labels import ChatLabeller
 from longctx.data.corpus import Corpus
 from longctx.data.record_corpus import corpus_for
-from longctx.data.tokenizers import open_tokenizer
+from longctx.data.tokenizers import Tokenizer, open_tokenizer
 from longctx.display.console import is_first_rank
 from longctx.display.plots import plot_losses
 from longctx.errors import CheckpointError, ConfigError
@@ -37,6 +37,7 @@ from longctx.sharding import ranks
 from longctx.sharding.cuts import check_divides
 from longctx.sharding.ranks import on_first_rank
 from longctx.training import run_folder
+from longctx.training.beacons import check_beacons, shortest_useful
 from longctx.training.tasks import check_task, exam_for, fit_for_task, stored_for_training
 
 log = logging.getLogger(__name__)
@@ -144,9 +145,13 @@ def _first_rank_first(open_inputs: Callable[[], tuple[Checkpoint, Corpus]]) -> t
     return start, corpus
 
 
+def _corpus(experiment: Experiment, config: ModelConfig, tokenizer: Tokenizer) -> Corpus:
+    return corpus_for(experiment, tokenizer, shortest=shortest_useful(config, experiment))
+
+
 def _open_inputs(experiment: Experiment) -> tuple[Checkpoint, Corpus]:
     start = starting_point(experiment)
-    corpus, stops = corpus_for(experiment, start.tokenizer()), start.config.eos_token_ids
+    corpus, stops = _corpus(experiment, start.config, start.tokenizer()), start.config.eos_token_ids
     if experiment.data.chat_template != "hf" and (end := ChatLabeller(corpus.tokenizer).end_id) not in (None, *stops):
         start = start.with_settings({"eos_token_ids": [*stops, end]})  # so that an export stops where replies end
     return start, corpus
@@ -156,7 +161,7 @@ def _reopen_inputs(run: Run, experiment: Experiment, step: int) -> tuple[Checkpo
     from longctx.training.checkpointing import naming_damage
 
     tokenizer = open_tokenizer(str(run.tokenizer))
-    corpus = corpus_for(experiment, tokenizer)
+    corpus = _corpus(experiment, parse_model_config(experiment.model), tokenizer)
     run_folder.check_same_data(run, corpus)
     with naming_damage(run, step):
         return _saved(run, step, experiment) if step else starting_point(experiment, tokenizer), corpus
@@ -231,6 +236,7 @@ def _check_trainable(config: ModelConfig, experiment: Experiment) -> None:
         )
     if experiment.mesh.context > 1 and config.depends_on_call_length:
         raise ConfigError("Dynamic RoPE would differ between the slices of a sequence. Use another model.rope_method.")
+    check_beacons(config, experiment)
     if config.device_map != "none":
         raise ConfigError("model.device_map is for generating and scoring. To spread training, use strategy=fsdp.")
     if config.load_in_4_bit and experiment.task.adapter is None:

@@ -107,8 +107,11 @@ def test_a_capacity_allocates_once_and_is_what_the_plan_says(variant):
     model = tiny_model(variant)
     cache, costs = model.new_cache(50), model.costs(50)
     model.prefill(random_ids(1, 30), cache=cache)
+    allocated = cache.nbytes
+    planned = 4 * (50 * costs.cache_per_token + costs.cache_in_windows + costs.cache_in_states)
+    assert allocated == pytest.approx(planned, rel=0.1 * ("beacon" in variant))  # whose plan has the mean ratio
     for _ in range(20):
-        assert cache.nbytes == 4 * (50 * costs.cache_per_token + costs.cache_in_windows + costs.cache_in_states)
+        assert cache.nbytes == allocated
         model(random_ids(1, 1), cache=cache)
     before = {name: tensor.clone() for name, tensor in cache.state_dict().items()}
     with pytest.raises(ConfigError, match="51 tokens do not fit a cache of capacity 50"):

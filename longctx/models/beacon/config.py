@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from longctx.config.schema import Seed
+from longctx.config.schema import BeaconTraining, Seed
 from longctx.config.settings import Settings
 from longctx.errors import ConfigError
 from longctx.models.config import ModelConfig
@@ -61,6 +61,9 @@ class BeaconConfig(Settings):
     def headroom(self) -> int | None:
         """The X of adapt-X."""
         return int(self.ratio_mix.removeprefix("adapt-")) if self.ratio_mix.startswith("adapt-") else None
+
+    def for_validation(self, task: BeaconTraining) -> Self:
+        return self.replace(ratio=task.eval_ratio or self.ratio, ratio_mix=task.eval_ratio_mix or self.ratio_mix)
 
     def capacity(self, ratio: int, positions: int) -> int:
         """The raw tokens that fit in a model of so many positions."""

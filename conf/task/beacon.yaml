@@ -1,0 +1,11 @@
+# @package _global_
+# Beacons for the Llama, Mistral or Qwen2 model that checkpoint= names.
+defaults:
+  - override /optim: beacon
+
+task:
+  name: beacon
+
+data:
+  seq_len: 4096
+  micro_batch_size: 1
