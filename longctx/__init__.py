@@ -6,14 +6,20 @@ from typing import TYPE_CHECKING, Any
 from longctx.errors import LongctxError
 
 if TYPE_CHECKING:
+    from longctx.checkpoints.saved_cache import load_cache, save_cache
     from longctx.loading import load, load_tokenizer
 
 __version__ = "0.1.0"
-__all__ = ["LongctxError", "load", "load_tokenizer"]
+__all__ = ["LongctxError", "load", "load_cache", "load_tokenizer", "save_cache"]
+
+_HOMES = {
+    **dict.fromkeys(("load", "load_tokenizer"), "longctx.loading"),
+    **dict.fromkeys(("load_cache", "save_cache"), "longctx.checkpoints.saved_cache"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Loading imports torch, which `longctx --help` must not wait for.
-    if name in ("load", "load_tokenizer"):
-        return getattr(import_module("longctx.loading"), name)
+    # These import torch, which `longctx --help` must not wait for.
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'longctx' has no attribute {name!r}")

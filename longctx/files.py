@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from filelock import FileLock, Timeout
+
 from longctx.errors import CheckpointError, DataError
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
@@ -89,20 +91,34 @@ def read_json_object(path: Path) -> dict[str, Any]:
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """Read the JSON header of one of our formats, less its `format_version`."""
     header = read_json_object(path)
-    version = header.pop("format_version", None)
+    check_version(path, header.pop("format_version", None), newest)
+    return header
+
+
+def check_version(path: Path, version: object, newest: int) -> None:
     if type(version) is not int or not 1 <= version <= newest:
         raise CheckpointError(
             f"{path} has format version {version}, and this longctx reads up to version {newest}. Upgrade longctx."
         )
-    return header
+
+
+@contextmanager
+def new_file(path: Path, *, force: bool = False) -> Iterator[Path]:
+    """Yield a hidden sibling of `path`, which takes its place if the block ends without an error."""
+    check_new_file(path, force=force)
+    partial = _partial_name(path)
+    try:
+        yield partial
+        _flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
     """Replace a small file in one step."""
-    partial = _partial_name(path)
-    partial.write_text(text, encoding="utf-8")
-    _flush(partial)
-    partial.replace(path)
+    with new_file(path, force=True) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
@@ -148,6 +164,20 @@ def new_folder(destination: Path, *, force: bool = False) -> Iterator[Path]:
         publish(partial, destination)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def exclusive(folder: Path, refusal: str) -> Iterator[None]:
+    """Keep other processes out of a folder. The system lifts the lock when this one dies."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise CheckpointError(refusal) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def publish(partial: Path, destination: Path) -> None:

@@ -3,19 +3,23 @@
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
+from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.schema import ChatTemplate
 from longctx.data.chat_labels import ChatLabeller
 from longctx.data.chat_templates import with_chat_template
 from longctx.data.tokenizers import Tokenizer
-from longctx.data.tokenizers.streaming import decode_stream
+from longctx.data.tokenizers.streaming import decode_stream, encode_long
 from longctx.display.progress import progress_bar
-from longctx.engines import Decoding, Engine, Placement, open_engine
+from longctx.engines import Decoding, Engine, NativeEngine, Placement, open_engine
+from longctx.engines.reading import Unread, read_and_save, reopen
 from longctx.errors import ConfigError
-from longctx.loading import select
+from longctx.files import check_new_file
+from longctx.loading import build_on_ranks, select
 from longctx.models.sampling import Sampling
 from longctx.sharding import ranks
 
@@ -33,6 +37,9 @@ class Request:
     system: str | None = None
     chat_template: ChatTemplate = "hf"
     parse_special: bool = False
+    cache: Path | None = None  # that the prompt follows
+    save_cache: Path | None = None
+    force: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,19 +62,56 @@ def generate(
     """Call `write` with each new stretch of text, as soon as it is certain."""
     if not all(request.stop):
         raise ConfigError("A stop string is empty, and would match at once. Drop it.")
+    try:
+        (request.prompt + (request.system or "")).encode()
+    except UnicodeEncodeError:
+        raise ConfigError(
+            "The prompt is not valid UTF-8. Check the terminal's encoding, or use --prompt-file."
+        ) from None
     chosen = select(checkpoint, overrides)
     tokenizer = with_chat_template(chosen.tokenizer(), request.chat_template)
-    prompt, ends, stops = _encode(tokenizer, request), [*chosen.config.eos_token_ids, tokenizer.eos_id], [*request.stop]
+    ends, stops = [*chosen.config.eos_token_ids, tokenizer.eos_id], [*request.stop]
     if request.chat and request.stop_at_eos:
         labeller = ChatLabeller(tokenizer)
         ends, stops = [*ends, labeller.end_id], [*stops, *labeller.stop_strings]
     stop_ids = {*request.stop_ids, *(token for token in ends if token is not None and request.stop_at_eos)}
-    with open_engine(chosen, placement) as engine:
+    with _opened(chosen, tokenizer, request, placement) as (engine, prompt, cached):
         prompt, sampling = ranks.from_all(prompt)[0], request.sampling  # a pipe reaches the first rank only
         if sampling.seed is None:  # every rank has to draw the same tokens
             sampling = sampling.replace(seed=ranks.on_first_rank(lambda: secrets.randbits(63)))
         decoding = Decoding.settle(chosen.generation, request.max_new_tokens, sampling, request.do_sample, stop_ids)
-        return _stream(engine, tokenizer, prompt, decoding, stops, write)
+        result = _stream(engine, tokenizer, prompt, decoding, stops, write)
+        return replace(result, prompt_tokens=cached + len(prompt))
+
+
+@contextmanager
+def _opened(
+    chosen: Checkpoint, tokenizer: Tokenizer, request: Request, placement: Placement
+) -> Iterator[tuple[Engine, list[int], int]]:
+    """The engine, the tokens that it has to read, and how many it has read already."""
+    if request.cache is None and request.save_cache is None:
+        prompt = _encode(tokenizer, request)
+        with open_engine(chosen, placement) as engine:
+            yield engine, prompt, 0
+        return
+    if placement.engine != "longctx" or placement.world_size > 1 or chosen.config.device_map != "none":
+        raise ConfigError("A saved cache is that of one device. Drop --engine, --world-size and model.device_map.")
+    if request.cache is not None and request.system is not None:
+        raise ConfigError("A system message comes before the document. Give --system when you save the cache.")
+    if request.save_cache is not None:
+        check_new_file(request.save_cache, force=request.force)
+    model = build_on_ranks(chosen, placement.device)
+    if request.cache is not None:
+        cache, unread = reopen(model, tokenizer, request.cache, chat=request.chat)
+    else:
+        opening, closing = tokenizer.chat_frame(request.system) if request.chat else ("", None)
+        cache, unread = model.new_cache(), Unread("", opening, closing, request.parse_special or request.chat)
+    unread = unread._replace(
+        text=unread.text + request.prompt, parse_special=unread.parse_special or request.parse_special
+    )
+    if request.save_cache is not None:
+        unread = read_and_save(model, tokenizer, cache, unread, request.save_cache)
+    yield NativeEngine(model, cache), unread.ids(tokenizer), sum(cache.lengths)
 
 
 def _stream(
@@ -127,13 +171,7 @@ class StopStrings:
 
 
 def _encode(tokenizer: Tokenizer, request: Request) -> list[int]:
-    try:
-        (request.prompt + (request.system or "")).encode()
-    except UnicodeEncodeError:
-        raise ConfigError(
-            "The prompt is not valid UTF-8. Check the terminal's encoding, or use --prompt-file."
-        ) from None
     if not request.chat:
-        return tokenizer.encode_prompt(request.prompt, parse_special=request.parse_special)
+        return encode_long(tokenizer, request.prompt, parse_special=request.parse_special, as_prompt=True)
     system = [] if request.system is None else [{"role": "system", "content": request.system}]
     return tokenizer.encode_chat([*system, {"role": "user", "content": request.prompt}])

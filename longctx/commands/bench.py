@@ -1,10 +1,11 @@
 """`longctx bench`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from longctx.commands.options import Device, Json, Overrides, group
+from longctx.commands.options import Device, Force, Json, Overrides, group
 from longctx.display.results import show_result
 
 app = group("Time longctx beside transformers and the machine's limit.")
@@ -87,3 +88,21 @@ def kernels(
     config = benchmarked_model(None, [*preset, *(overrides or [])], max(length or [1])).config
     found = compare_kernels(config, where, lengths=length, batch_sizes=batch_size, repeats=repeats, peer=peer)
     show_result(found, as_json=json)
+
+
+@app.command()
+def methods(
+    overrides: Overrides = None,
+    length: Lengths = None,
+    plot: Annotated[Path, Option(metavar="FILE", help="The picture to write.")] = Path("methods.png"),
+    device: Device = "auto",
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Compare YOCO, Beacon, sparse and dense models of one shape: cache size, prefill and decoding against length.
+
+    Example: longctx bench methods --length 1024 --length 8192
+    """
+    from longctx.bench.methods import compare_methods
+
+    show_result(compare_methods(overrides or [], length, plot, device, force=force), as_json=json)

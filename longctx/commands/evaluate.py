@@ -1,5 +1,6 @@
 """`longctx eval`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -41,7 +42,9 @@ TextField = Annotated[str | None, Option(help="The field of a JSON record that h
 @app.command()
 def perplexity(
     overrides: Overrides = None,
-    checkpoint: Model = None,
+    checkpoint: Annotated[
+        list[str] | None, Option(metavar="MODEL", help="Repeat it to compare several. Default: the newest run.")
+    ] = None,
     data: Data = None,
     window: Window = None,
     stride: Annotated[int | None, Option(help="Tokens from one window to the next. Default: the window.")] = None,
@@ -62,6 +65,11 @@ def perplexity(
     vllm_disable_ar: VllmDisableAr = False,
     data_root: DataRoot = None,
     log_path: LogPath = None,
+    by_position: Annotated[
+        bool, Option("--by-position", help="Give the loss by the amount of context, and plot it.")
+    ] = False,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="That plot. Default: perplexity.png.")] = None,
+    force: Force = False,
     json: Json = False,
 ) -> None:
     """Score a text: perplexity and bits per byte.
@@ -69,13 +77,26 @@ def perplexity(
     Example: longctx eval perplexity --checkpoint openai-community/gpt2 --data book.txt --window 1024 --stride 512
     """
     from longctx.config.schema import under_root
-    from longctx.evaluation.perplexity import Protocol, evaluate
+    from longctx.evaluation.comparison import compare
+    from longctx.evaluation.perplexity import Protocol
 
     windows = {"window": window, "stride": stride, "max_tokens": max_tokens, "batch_size": batch_size}
     reading = {"average": average, "add_bos": add_bos, "parse_special": parse_special, "text_field": text_field}
     where = placement(engine, device, world_size, devices, vllm_mem, vllm_len, vllm_disable_ar)
     paths, protocol = under_root(data or [], data_root), Protocol.parse(windows | reading)
-    show_result(evaluate(checkpoint, overrides or [], paths, protocol, where, log_path), as_json=json)
+    models: Sequence[str | None] = checkpoint or [None]
+    result = compare(
+        models,
+        overrides or [],
+        paths,
+        protocol,
+        where,
+        by_position=by_position,
+        plot=plot,
+        log_path=log_path,
+        force=force,
+    )
+    show_result(result, as_json=json)
 
 
 @app.command()
@@ -167,6 +188,105 @@ def sparsity(
         batch_size=batch_size,
         plot=plot,
         device=device,
+        force=force,
+    )
+    show_result(result, as_json=json)
+
+
+@app.command()
+def needle(
+    overrides: Overrides = None,
+    checkpoint: Model = None,
+    length: Annotated[
+        list[int] | None, Option(help="Tokens in a prompt. Repeat it for several. Default: up to the trained length.")
+    ] = None,
+    depth: Annotated[
+        list[float] | None, Option(help="The share of the text before the needle. Repeat it. Default: 0, 0.1, ... 1.")
+    ] = None,
+    trials: Annotated[
+        int | None, Option(help="At each length and depth. Default: 10, or 5 with several needles.")
+    ] = None,
+    needles: Annotated[int, Option(help="Hide this many numbers, and ask for one.")] = 1,
+    passkey: Annotated[bool, Option("--passkey", help="Hide a pass key among a few repeated sentences.")] = False,
+    haystack: Annotated[
+        list[str] | None, Option(metavar="PATH", help="The text to hide them in. Default: Python's help topics.")
+    ] = None,
+    remove_needle: Annotated[bool, Option("--remove-needle", help="A control: leave out the one asked for.")] = False,
+    chat: Annotated[bool | None, Option(help="Ask through the chat template. Default: if there is one.")] = None,
+    threshold: Annotated[float, Option(help="The accuracy that the effective length must hold.")] = 0.9,
+    seed: Annotated[int, Option(help="Of the numbers and the text.")] = 0,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="For the trials and the heat map. Default: in needle/.")
+    ] = None,
+    device: Device = "auto",
+    world_size: WorldSize = 1,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Test retrieval by length and depth. Run again, the command goes on where it stopped.
+
+    Example: longctx eval needle --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --length 512 --length 2048 --trials 1
+    """
+    from longctx.evaluation.needle import Grid, Task, needle_test
+
+    task = Task.parse(
+        {"needles": needles, "passkey": passkey, "remove_needle": remove_needle, "chat": chat, "seed": seed}
+    )
+    grid = Grid.parse({"lengths": length, "depths": depth, "trials": trials, "threshold": threshold})
+    result = needle_test(
+        checkpoint,
+        overrides or [],
+        haystack or [],
+        task,
+        grid,
+        out=out,
+        device=device,
+        world_size=world_size,
+        force=force,
+    )
+    show_result(result, as_json=json)
+
+
+@app.command()
+def harness(
+    tasks: Annotated[list[str], Option("--tasks", help="Names, patterns or YAML files, repeated or with commas.")],
+    overrides: Overrides = None,
+    checkpoint: Model = None,
+    include_path: Annotated[list[Path] | None, Option(metavar="DIR", help="A folder of your own tasks.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Take only the first documents of each task.")] = None,
+    num_fewshot: Annotated[int | None, Option(min=0, help="Examples in each prompt. Default: the task's.")] = None,
+    batch_size: Annotated[int, Option(min=1, help="Requests at once.")] = 8,
+    max_length: Annotated[int | None, Option(min=1, help="Tokens read at once. Default: the trained length.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Ask through the chat template.")] = False,
+    samples: Annotated[
+        Path | None, Option(metavar="FILE", help="Write each document's results, as JSON Lines.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, max=2**31, help="Of the examples, and of sampling.")] = 0,
+    device: Device = "auto",
+    world_size: WorldSize = 1,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Run tasks of lm-evaluation-harness.
+
+    Example: longctx eval harness --checkpoint openai-community/gpt2 --tasks my_task.yaml --samples samples.jsonl
+    """
+    from longctx.evaluation.harness import run_harness
+
+    result = run_harness(
+        checkpoint,
+        overrides or [],
+        tasks,
+        include_paths=include_path or [],
+        limit=limit,
+        num_fewshot=num_fewshot,
+        batch_size=batch_size,
+        max_length=max_length,
+        chat=chat,
+        samples=samples,
+        seed=seed,
+        device=device,
+        world_size=world_size,
         force=force,
     )
     show_result(result, as_json=json)

@@ -12,6 +12,7 @@ from longctx.commands.options import (
     Device,
     DoSample,
     Engine,
+    Force,
     Json,
     Model,
     Overrides,
@@ -52,6 +53,11 @@ def generate(
     system: Annotated[str | None, Option(help="A system message. Implies --chat.")] = None,
     chat_template: ChatTemplate = "hf",
     parse_special: ParseSpecial = False,
+    save_cache: Annotated[Path | None, Option(metavar="FILE", help="Save what the model makes of the prompt.")] = None,
+    cache: Annotated[
+        Path | None, Option(metavar="FILE", help="The prompt follows the text of this saved cache.")
+    ] = None,
+    force: Force = False,
     device: Device = "auto",
     world_size: WorldSize = 1,
     engine: Engine = "longctx",
@@ -64,7 +70,7 @@ def generate(
 
     Example: longctx generate --checkpoint openai-community/gpt2 --prompt "Once upon a time" --top-p 0.9 --seed 1
     """
-    if (prompt is None) == (prompt_file is None):
+    if (prompt is None) == (prompt_file is None) and (prompt is not None or cache is None):
         raise ConfigError("Give the text to continue, with either --prompt TEXT or --prompt-file PATH.")
     from longctx.config.schema import DataConfig
     from longctx.files import read_text
@@ -85,6 +91,9 @@ def generate(
         system=system,
         chat_template=DataConfig.parse({"chat_template": chat_template}).chat_template,
         parse_special=parse_special,
+        cache=cache,
+        save_cache=save_cache,
+        force=force,
     )
     where = placement(engine, device, world_size, 1, vllm_mem, vllm_len, vllm_disable_ar)
     result = generate(checkpoint, overrides or [], request, where, lambda part: json or print(part, end="", flush=True))

@@ -46,6 +46,11 @@ def under_root(paths: list[str], root: str | None) -> list[str]:
     ]
 
 
+class RetrievalConfig(Settings):
+    share: Annotated[float, Field(ge=0, le=1)] = 0.0  # of the samples
+    needles: Annotated[int, Field(ge=1, le=32)] = 1  # the most in a sample
+
+
 class DataConfig(Settings):
     root: str | None = None  # of paths that start with long-llm:
     path: Paths | None = None  # files, folders or globs; None is the Python standard library
@@ -62,6 +67,7 @@ class DataConfig(Settings):
     padding_side: Literal["right", "left"] = "right"
     packing: bool = True
     separate_documents: bool = False
+    retrieval: RetrievalConfig = RetrievalConfig()
     cache_dir: str | None = None
 
     def micro_batch(self, replicas: int = 1) -> int:
@@ -213,6 +219,18 @@ class LoggerConfig(Settings):
         }
 
 
+class LengthStage(Settings):
+    """What is left open is the experiment's own."""
+
+    share: PositiveFloat = 1.0  # of trainer.max_steps, as a weight among the stages
+    seq_len: PositiveInt
+    global_batch_size: PositiveInt | None = None
+    micro_batch_size: PositiveInt | None = None
+    rope_theta: PositiveFloat | None = None
+    lr: PositiveFloat | None = None
+    warmup_steps: NonNegativeInt | None = None
+
+
 class Experiment(Settings):
     model: dict[str, Any]
     checkpoint: str | None = None
@@ -226,6 +244,7 @@ class Experiment(Settings):
     strategy: StrategyConfig = StrategyConfig()
     trainer: TrainerConfig = TrainerConfig()
     logger: LoggerConfig = LoggerConfig()
+    stages: tuple[LengthStage, ...] = ()
 
     @property
     def inputs(self) -> list[str | None]:

@@ -1,12 +1,20 @@
 """A run as a series of stages. Each has its own settings, optimizer and schedule. Steps count on through all."""
 
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from longctx.config.compose import recompose
-from longctx.config.overrides import parse_overrides
+from longctx.config.overrides import Override, parse_overrides
 from longctx.config.schema import Experiment
 
 _MOST_ROUTER_STEPS = 1000
+# Where each setting of a stage belongs.
+_SECTIONS = {
+    **dict.fromkeys(("seq_len", "global_batch_size", "micro_batch_size"), "data"),
+    **dict.fromkeys(("lr", "warmup_steps"), "optim"),
+    "rope_theta": "model",
+}
 
 
 class Stage(NamedTuple):
@@ -15,13 +23,30 @@ class Stage(NamedTuple):
 
 
 def stages_of(experiment: Experiment) -> list[Stage]:
-    """Pretraining a sparse model is followed by training its routers."""
-    steps = experiment.trainer.max_steps
-    first = Stage(experiment, range(steps))
-    if experiment.task.name != "pretrain" or experiment.model.get("sparse") is None:
-        return [first]
-    last = steps + (experiment.task.routers.steps or min(-(-steps // 2), _MOST_ROUTER_STEPS))
+    """Its stages of length, or itself. Pretraining a sparse model is followed by training its routers."""
+    stages = list(_length_stages(experiment)) or [Stage(experiment, range(experiment.trainer.max_steps))]
+    if experiment.task.name == "pretrain" and experiment.model.get("sparse") is not None:
+        stages.append(_router_stage(stages[-1].experiment))
+    return stages
+
+
+def _length_stages(experiment: Experiment) -> Iterator[Stage]:
+    shares = [0, *accumulate(stage.share for stage in experiment.stages)]
+    edges = [round(experiment.trainer.max_steps * share / (shares[-1] or 1)) for share in shares]
+    for stage, (start, stop) in zip(experiment.stages, pairwise(edges), strict=True):
+        changes = [
+            Override(f"{_SECTIONS[name]}.{name}", value)
+            for name, value in stage
+            if name in _SECTIONS and value is not None
+        ]
+        if start < stop:
+            yield Stage(recompose(experiment, changes), range(start, stop))
+
+
+def _router_stage(experiment: Experiment) -> Stage:
+    first = experiment.trainer.max_steps
+    last = first + (experiment.task.routers.steps or min(-(-first // 2), _MOST_ROUTER_STEPS))
     changes = ["task.name=routers", "optim=routers", f"trainer.max_steps={last}"]
     if experiment.mesh.ranks > 1:
         changes += ["strategy=ddp", f"trainer.devices={experiment.devices}"]
-    return [first, Stage(recompose(experiment, parse_overrides(changes)), range(steps, last))]
+    return Stage(recompose(experiment, parse_overrides(changes)), range(first, last))

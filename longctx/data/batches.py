@@ -10,20 +10,20 @@ from torch.utils.data import Dataset
 
 from longctx.config.schema import DataConfig
 from longctx.data.corpus import Corpus
-from longctx.data.mixture import Mixture
-from longctx.data.samples import Ids, Sample, SampleList
+from longctx.data.retrieval import WithRetrieval
+from longctx.data.samples import Ids, Sample, SampleSource
 from longctx.kernels import IGNORE
 
 # The keyword arguments of `model.loss`.
 Batch = dict[str, Tensor]
 _Item = TypeVar("_Item")
 # From a step to some samples, and the places among them of those that it trains on.
-Order = Callable[[int], tuple[Mixture | SampleList, Sequence[int]]]
+Order = Callable[[int], tuple[SampleSource, Sequence[int]]]
 
 
 def shuffled(corpus: Corpus, seed: int) -> Order:
     """Step s trains on samples [s * G, (s + 1) * G) of the mixture."""
-    mixture, size = corpus.mixture(seed), corpus.config.global_batch_size
+    mixture, size = _mixed(corpus.mixture(seed), corpus, str(seed)), corpus.config.global_batch_size
     return lambda step: (mixture, range(step * size, (step + 1) * size))
 
 
@@ -68,7 +68,8 @@ class ValidationBatches(Dataset[Batch]):
 
     def __init__(self, corpus: Corpus, batch_size: int, replica: int = 0, replicas: int = 1) -> None:
         self._config, self._replica, self._replicas = corpus.config, replica, replicas
-        places = [(samples, i) for samples in corpus.validation_samples() for i in range(len(samples))]
+        sources = [(_mixed(samples, corpus, "validation"), len(samples)) for samples in corpus.validation_samples()]
+        places = [(samples, i) for samples, count in sources for i in range(count)]
         self._groups = _groups(places, batch_size)
 
     def __len__(self) -> int:
@@ -81,6 +82,10 @@ class ValidationBatches(Dataset[Batch]):
         if own >= len(self._groups):  # FSDP needs every rank to take as many batches, so this one scores nothing
             batch["targets"].fill_(IGNORE)
         return batch
+
+
+def _mixed(samples: SampleSource, corpus: Corpus, key: str) -> SampleSource:
+    return WithRetrieval(samples, corpus.config, corpus.tokenizer, key) if corpus.config.retrieval.share else samples
 
 
 def _collated(samples: Sequence[Sample], config: DataConfig) -> Batch:

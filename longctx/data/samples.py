@@ -20,10 +20,12 @@ class Sample(NamedTuple):
     document_ids: Ids
 
 
-class SampleList(Protocol):
-    def __len__(self) -> int: ...
-
+class SampleSource(Protocol):
     def __getitem__(self, index: int) -> Sample: ...
+
+
+class SampleList(SampleSource, Protocol):
+    def __len__(self) -> int: ...
 
 
 @dataclass(frozen=True)

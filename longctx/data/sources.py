@@ -89,14 +89,18 @@ def _is_multi_source(path: str) -> bool:
     return any(split_index(Path(path).expanduser(), split) for split in _SPLIT_NAMES)
 
 
-def python_source(cache: Path) -> Source:
-    """Real text that every Python has: its help topics, and the top level of its standard library."""
+def python_help() -> list[str]:
     from pydoc_data.topics import topics
 
+    return [topics[name] for name in sorted(topics)]
+
+
+def python_source(cache: Path) -> Source:
+    """Real text that every Python has: its help topics, and the top level of its standard library."""
     help_file = cache / "python-{}.{}.{}-help.jsonl".format(*sys.version_info)
     if not help_file.exists():
         cache.mkdir(parents=True, exist_ok=True)
-        write_text(help_file, "".join(json.dumps({"text": topics[name]}) + "\n" for name in sorted(topics)))
+        write_text(help_file, "".join(json.dumps({"text": text}) + "\n" for text in python_help()))
     library = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     return Source("Python's library and help", (help_file, *(path for path in library if path.stat().st_size)))
 

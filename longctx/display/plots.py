@@ -5,18 +5,47 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from longctx.files import new_file
+
+Curve = Sequence[tuple[float, float]]
+
+
+@contextmanager
+def _figure(path: Path, width: float = 7, height: float = 4) -> Iterator[Any]:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context({"text.parse_math": False}), new_file(path, force=True) as partial:  # a path may hold a $
+        figure = Figure(figsize=(width, height), dpi=120, layout="constrained")
+        yield figure
+        suffix = path.suffix[1:].lower()
+        figure.savefig(partial, format=suffix if suffix in ("svg", "pdf") else "png")
+
 
 @contextmanager
 def _axes(path: Path, xlabel: str, ylabel: str) -> Iterator[Any]:
-    from matplotlib.figure import Figure
+    with _figure(path) as figure:
+        axes = figure.subplots()
+        yield axes
+        axes.set(xlabel=xlabel, ylabel=ylabel)
+        axes.grid(alpha=0.3)
 
-    figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    yield axes
-    axes.set(xlabel=xlabel, ylabel=ylabel)
+
+def _logarithmic(axes: Any, name: str) -> None:
+    from matplotlib.ticker import FuncFormatter, NullFormatter
+
+    axis = getattr(axes, f"{name}axis")
+    getattr(axes, f"set_{name}scale")("log", base=2)
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:.2g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _draw_curves(axes: Any, curves: Sequence[tuple[str, Curve]], ylabel: str) -> None:
+    for name, points in curves:
+        axes.plot(*zip(*points, strict=True), "o-", label=name, linewidth=1.2, markersize=4)
+    _logarithmic(axes, "x")
+    axes.set(xlabel="tokens of context", ylabel=ylabel)
     axes.grid(alpha=0.3)
-    suffix = path.suffix[1:].lower()
-    figure.savefig(path, format=suffix if suffix in ("svg", "pdf") else "png")
 
 
 def plot_losses(records: Sequence[Mapping[str, float]], path: Path) -> None:
@@ -31,5 +60,35 @@ def plot_tradeoff(points: Mapping[str, tuple[float, float]], path: Path) -> None
     with _axes(path, "decoded tokens a second", "perplexity") as axes:
         for name, point in points.items():
             axes.scatter(*point, label=name)
-        axes.set_yscale("log")
         axes.legend(frameon=False)
+
+
+def plot_comparison(curves: Sequence[tuple[str, Curve]], bars: Mapping[str, Sequence[float]], path: Path) -> None:
+    """Loss by position, and below it one panel of `bars` for each further figure."""
+    with _figure(path, 8, 6 if bars else 4) as figure:
+        panels = figure.subplot_mosaic([["curves"] * len(bars)] * 2 + [list(bars)] if bars else [["curves"]])
+        _draw_curves(panels["curves"], curves, "bits per byte")
+        panels["curves"].legend(frameon=False)
+        for name, values in bars.items():
+            panels[name].bar(range(len(values)), values, color=[f"C{index}" for index in range(len(values))])
+            panels[name].set(title=name, xticks=[])
+
+
+def plot_against_length(panels: Mapping[str, Sequence[tuple[str, Curve]]], path: Path) -> None:
+    with _figure(path, 4 * len(panels), 4) as figure:
+        for axes, (name, curves) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+            _draw_curves(axes, curves, name)
+            _logarithmic(axes, "y")
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
+
+
+def plot_heat_map(
+    accuracy: Sequence[Sequence[float]], lengths: Sequence[int], depths: Sequence[float], path: Path
+) -> None:
+    """`accuracy` has a row for each depth."""
+    with _figure(path) as figure:
+        axes = figure.subplots()
+        figure.colorbar(axes.imshow(accuracy, vmin=0, vmax=1, cmap="viridis", aspect="auto"), label="share found")
+        axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths], rotation=30, ha="right")
+        axes.set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths])
+        axes.set(xlabel="tokens in the prompt", ylabel="depth of the needle")

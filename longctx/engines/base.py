@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, model_validator
 
 from longctx.config.settings import Settings
@@ -64,5 +66,5 @@ class Engine(Protocol):
     def complete(self, prompts: Sequence[list[int]], decoding: Decoding) -> list[list[int]]:
         """The tokens that follow each prompt, less the stop token."""
 
-    def losses(self, samples: Sequence[Sample]) -> list[float]:
-        """The summed cross-entropy of each."""
+    def losses(self, samples: Sequence[Sample]) -> list[NDArray[np.float64]]:
+        """The cross-entropy at each position, with 0 where there is no target."""

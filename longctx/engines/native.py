@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.utils.rnn import pad_sequence
 
 from longctx.data.batches import collate
@@ -11,17 +13,20 @@ from longctx.data.samples import Sample
 from longctx.engines.base import Decoding
 from longctx.hardware import DTYPE_NAMES
 from longctx.models.base import LanguageModel
+from longctx.models.cache import Cache
 
 
 class NativeEngine:
-    """Each call is one batch."""
+    """Each call is one batch. With a `cache`, `stream` goes on from it."""
 
-    def __init__(self, model: LanguageModel) -> None:
-        self._model, self.dtype = model, DTYPE_NAMES[model.compute_dtype]
+    def __init__(self, model: LanguageModel, cache: Cache | None = None) -> None:
+        self._model, self._cache, self.dtype = model, cache, DTYPE_NAMES[model.compute_dtype]
 
     def stream(self, prompt: list[int], decoding: Decoding, progress: Callable[[int], object]) -> Iterator[int]:
         ids = torch.tensor([prompt], device=self._model.device)
-        tokens = self._model.stream(ids, None, decoding.max_new_tokens, sampling=decoding.sampling, progress=progress)
+        tokens = self._model.stream(
+            ids, None, decoding.max_new_tokens, sampling=decoding.sampling, progress=progress, cache=self._cache
+        )
         return map(int, tokens)
 
     def complete(self, prompts: Sequence[list[int]], decoding: Decoding) -> list[list[int]]:
@@ -36,6 +41,7 @@ class NativeEngine:
         return [list(takewhile(lambda token: token not in decoding.stop_ids, row)) for row in new.tolist()]
 
     @torch.no_grad()
-    def losses(self, samples: Sequence[Sample]) -> list[float]:
+    def losses(self, samples: Sequence[Sample]) -> list[NDArray[np.float64]]:
         batch = {name: x.to(self._model.device) for name, x in collate(samples).items()}
-        return self._model.token_losses(batch["input_ids"], batch["targets"], as_decoded=True).double().sum(1).tolist()
+        losses = self._model.token_losses(batch["input_ids"], batch["targets"], as_decoded=True).double().cpu().numpy()
+        return [row[: len(sample.targets)] for row, sample in zip(losses, samples, strict=True)]

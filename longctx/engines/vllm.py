@@ -7,6 +7,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import write_hf
 from longctx.data.samples import Sample
@@ -53,15 +56,16 @@ class VllmEngine:
         rows = self._generate(prompts, decoding)
         return [list(takewhile(lambda token: token not in decoding.stop_ids, row)) for row in rows]
 
-    def losses(self, samples: Sequence[Sample]) -> list[float]:
+    def losses(self, samples: Sequence[Sample]) -> list[NDArray[np.float64]]:
         # The last target is no input, but vLLM scores only what is in the prompt.
         prompts = [[*sample.input_ids.tolist(), max(int(sample.targets[-1]), 0)] for sample in samples]
         outputs = self._run(prompts, max_tokens=1, temperature=0, prompt_logprobs=0)
         return [
-            -sum(
-                found[target].logprob
-                for found, target in zip(output.prompt_logprobs[1:], sample.targets.tolist(), strict=True)
-                if target != IGNORE
+            np.array(
+                [
+                    0.0 if target == IGNORE else -found[target].logprob
+                    for found, target in zip(output.prompt_logprobs[1:], sample.targets.tolist(), strict=True)
+                ]
             )
             for sample, output in zip(samples, outputs, strict=True)
         ]

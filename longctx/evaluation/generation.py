@@ -128,7 +128,13 @@ class Evaluation:
 
             def score(places: list[int]) -> list[tuple[float, int]]:
                 batch = [every[place] for place in places]
-                return list(zip(engine.losses(batch), (int((s.targets != IGNORE).sum()) for s in batch), strict=True))
+                return list(
+                    zip(
+                        map(math.fsum, engine.losses(batch)),
+                        (int((s.targets != IGNORE).sum()) for s in batch),
+                        strict=True,
+                    )
+                )
 
             rows = in_batches(
                 score, range(len(every)), every.lengths.tolist(), self._batch_size, self.placement.devices

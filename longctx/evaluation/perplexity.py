@@ -12,6 +12,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import PositiveInt
 
 from longctx.checkpoints.checkpoint import Checkpoint
@@ -25,9 +26,9 @@ from longctx.display.progress import progress_bar
 from longctx.engines import Engine, Placement, open_engine
 from longctx.errors import ConfigError, DataError
 from longctx.evaluation.metrics_log import append_metrics
+from longctx.evaluation.positions import ByPosition, Stretch, stretches
 from longctx.evaluation.windows import Window, slide
 from longctx.kernels import IGNORE
-from longctx.loading import select
 from longctx.models.config import ModelConfig
 from longctx.models.registry import skeleton
 from longctx.sharding import ranks
@@ -66,17 +67,18 @@ class Perplexity:
     dtype: str
     path: str
     protocol: dict[str, object]
+    by_position: list[Stretch] | None = None
+    plot: Path | None = None
 
 
 def evaluate(
-    checkpoint: str | None,
-    overrides: Sequence[str],
+    chosen: Checkpoint,
     data: Sequence[str],
     protocol: Protocol,
     placement: Placement | None = None,
     log_path: str | None = None,
 ) -> Perplexity:
-    chosen, placement = select(checkpoint, overrides), placement or Placement()
+    placement = placement or Placement()
     text = Text(chosen, data, protocol)
     with open_engine(chosen, placement) as engine:
         result = score(engine, chosen.config, text, placement.devices)
@@ -95,7 +97,10 @@ def score(engine: Engine, config: ModelConfig, text: "Text", devices: int = 1) -
     began, windows = time.perf_counter(), islice(text.windows(), ranks.rank() % devices, None, devices)
     totals: defaultdict[int, float] = defaultdict(float)
     counts: Counter[int] = Counter()
-    own = [(window.document, loss, window.scored) for window, loss in _score(engine, windows, protocol)]
+    own, positions = [], ByPosition(text.window)
+    for window, losses in _score(engine, windows, protocol):
+        own.append((window.document, float(losses.sum()), window.scored))
+        positions.add(losses, window.scored)
     for document, loss, scored in chain.from_iterable(ranks.from_all(own)[:devices]):
         totals[document] += loss
         counts[document] += scored
@@ -121,6 +126,7 @@ def score(engine: Engine, config: ModelConfig, text: "Text", devices: int = 1) -
         dtype=engine.dtype,
         path="sparse, as if decoded token by token in a batch of one" if config.decodes_sparsely else "dense",
         protocol=protocol.to_dict(),
+        by_position=stretches(ranks.from_all(positions)[:devices]),
     )
 
 
@@ -164,7 +170,9 @@ class Text:
                 return
 
 
-def _score(engine: Engine, windows: Iterator[Window], protocol: Protocol) -> Iterator[tuple[Window, float]]:
+def _score(
+    engine: Engine, windows: Iterator[Window], protocol: Protocol
+) -> Iterator[tuple[Window, NDArray[np.float64]]]:
     with progress_bar("Scoring", protocol.max_tokens, unit="tokens") as advance:
         while batch := list(islice(windows, protocol.batch_size)):
             yield from zip(batch, engine.losses([_as_sample(window) for window in batch]), strict=True)

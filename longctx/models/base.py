@@ -8,12 +8,14 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from longctx import kernels
 from longctx.errors import ConfigError
 from longctx.hardware import DTYPES
+from longctx.kernels.cross_entropy import logit_rows
 from longctx.models.cache import Cache, LayerCache
 from longctx.models.config import ModelConfig
 from longctx.models.costs import Costs, StepReads
@@ -147,7 +149,7 @@ class LanguageModel(nn.Module, ABC):
         `cache` is for context parallelism, whose caches pass gradients on.
         """
         targets = self._scored(input_ids, targets, attention_mask, document_ids)
-        hidden = self._hidden(input_ids, attention_mask, document_ids, cache).flatten(0, 1)
+        hidden = self._hidden(input_ids, attention_mask, document_ids, cache, targets=targets).flatten(0, 1)
         return self.head.loss_sum(hidden, targets), (targets != kernels.IGNORE).sum()
 
     def token_losses(
@@ -167,6 +169,18 @@ class LanguageModel(nn.Module, ABC):
         phase = Phase.REPLAYING if as_decoded else Phase.READING
         hidden = self._hidden(input_ids, attention_mask, document_ids, None, phase).flatten(0, 1)
         return self.head.token_losses(hidden, targets).view(input_ids.shape)
+
+    @torch.no_grad()
+    def judge(self, input_ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Per row, the summed loss as decoded, and whether greedy decoding would give all its targets."""
+        targets = self._scored(input_ids, targets, None, None)
+        hidden = self._hidden(input_ids, None, None, None, Phase.REPLAYING, targets).flatten(0, 1)
+        losses, missed = torch.zeros(2, len(targets), dtype=torch.float64, device=targets.device)
+        for rows in (targets != kernels.IGNORE).nonzero()[:, 0].split(logit_rows(self.config.vocab, targets.device)):
+            logits = self.head(hidden[rows]).float()
+            losses[rows] = F.cross_entropy(logits, targets[rows], reduction="none").double()
+            missed[rows] = (logits.argmax(-1) != targets[rows]).double()
+        return losses.view(input_ids.shape).sum(1), missed.view(input_ids.shape).sum(1) == 0
 
     @torch.no_grad()
     def prefill(
@@ -221,8 +235,9 @@ class LanguageModel(nn.Module, ABC):
         *,
         sampling: Sampling | None = None,
         progress: Callable[[int], object] | None = None,
+        cache: Cache | None = None,
     ) -> Iterator[Tensor]:
-        """Yield the next token of every row, [B], `max_new_tokens` times."""
+        """Yield the next token of every row, [B], `max_new_tokens` times. The prompt follows what `cache` holds."""
         if max_new_tokens < 0:
             raise ConfigError(f"max_new_tokens={max_new_tokens} is negative. Ask for 0 or more.")
         if max_new_tokens == 0:
@@ -231,10 +246,10 @@ class LanguageModel(nn.Module, ABC):
         counts = _count_real(input_ids, attention_mask)
         if min(counts) == 0:
             raise ConfigError(f"Row {counts.index(0)} of the prompt is all padding. Give each row at least one token.")
-        prompt = max(counts)
+        cache = self.new_cache() if cache is None else cache
+        prompt = max(cache.lengths_after(counts))
         self.config.check_decodable()
         self.check_length(prompt, max_new_tokens)
-        cache = self.new_cache()
         cache.reserve(prompt + min(max_new_tokens - 1, _MOST_TOKENS_RESERVED))
         choose = Sampler(sampling or Sampling(), input_ids.device)
         token = choose(self.prefill(input_ids, attention_mask, cache=cache, progress=progress))
@@ -255,12 +270,13 @@ class LanguageModel(nn.Module, ABC):
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        cache: Cache | None = None,
     ) -> Tensor:
         """The new ids [B, N]. A row that has stopped repeats its stop token until all rows have."""
         sampling = Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed})
         stops = input_ids.new_tensor([*stop_ids, *(self.config.eos_token_ids if stop_at_eos else ())])
         tokens: list[Tensor] = []
-        for token in self.stream(input_ids, attention_mask, max_new_tokens, sampling=sampling):
+        for token in self.stream(input_ids, attention_mask, max_new_tokens, sampling=sampling, cache=cache):
             tokens.append(tokens[-1].where(torch.isin(tokens[-1], stops), token) if tokens else token)
             if torch.isin(tokens[-1], stops).all():
                 break
@@ -287,11 +303,15 @@ class LanguageModel(nn.Module, ABC):
         document_ids: Tensor | None,
         cache: Cache | None = None,
         phase: Phase = Phase.READING,
+        targets: Tensor | None = None,
     ) -> Tensor:
         self._check_inputs(ids, attention_mask, document_ids)
         if phase is not Phase.READING:
             self.config.check_decodable()
         layout = self._layout(ids, attention_mask, document_ids, cache, phase)
+        if targets is not None:
+            scored = layout.arrange(targets.view(ids.shape) != kernels.IGNORE).any(0)
+            layout = replace(layout, unread=int(scored.byte().argmax()))
         hidden = self.hidden_states(_real_ids(ids, layout), layout, None if cache is None else cache.layers)
         if cache is not None:
             layout.advance(cache, document_ids)

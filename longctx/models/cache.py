@@ -1,6 +1,6 @@
 """Everything that a model remembers of the sequences it has read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -15,6 +15,8 @@ class LayerCache(Protocol):
         """Expect sequences of this length, so that growing to it takes one allocation."""
 
     def state_dict(self) -> dict[str, Tensor]: ...
+
+    def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None: ...
 
     @property
     def nbytes(self) -> int: ...
@@ -36,6 +38,9 @@ class RecurrentState:
 
     def state_dict(self) -> dict[str, Tensor]:
         return {} if self.state is None else {"state": self.state}
+
+    def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
+        self.state = state["state"].to(device, copy=True)
 
     @property
     def nbytes(self) -> int:
@@ -82,6 +87,11 @@ class KeyValueCache:
             return {}
         keys, values = self._buffer[:, :, : max(self.lengths)]
         return {"keys": keys, "values": values, "lengths": torch.tensor(self.lengths)}
+
+    def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
+        keys, self.lengths = state["keys"], state["lengths"].tolist()
+        buffer = self._with_room(keys[:, :0].to(device), keys.shape[1])
+        buffer[0, :, : keys.shape[1]], buffer[1, :, : keys.shape[1]] = keys, state["values"]
 
     @property
     def nbytes(self) -> int:
@@ -151,3 +161,12 @@ class Cache:
         for index, layer in enumerate(self.layers):
             state |= {f"layers.{index}.{name}": tensor for name, tensor in layer.state_dict().items()}
         return state
+
+    def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
+        """Fill an empty cache."""
+        lengths = self.lengths_after(state["lengths"].tolist()) if len(state["lengths"]) else []
+        self.lengths, self.positions, self.documents = lengths, state["positions"].tolist(), state["documents"].tolist()
+        for index, layer in enumerate(self.layers):
+            prefix = f"layers.{index}."
+            if own := {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}:
+                layer.load_state_dict(own, device)

@@ -44,10 +44,14 @@ def prefill_flops(model: LanguageModel, context: int) -> float:
     return (_weight_flops(model) + costs.mixing_flops - once) * context + once
 
 
+def cache_bytes(model: LanguageModel, context: int, dtype: torch.dtype) -> int:
+    costs = model.costs(context)
+    return (costs.cache_per_token * context + costs.cache_in_windows) * dtype.itemsize + costs.cache_in_states * 4
+
+
 def decode_bytes(model: LanguageModel, context: int, batch: int, weights: torch.dtype, cache: torch.dtype) -> int:
     """The least that one decoding step reads: the matrices, and every row's cache, once."""
-    costs, reads = model.costs(context), model.step_reads(batch)
-    held = (costs.cache_per_token * context + costs.cache_in_windows) * cache.itemsize + costs.cache_in_states * 4
+    held, reads = cache_bytes(model, context, cache), model.step_reads(batch)
     skipped = sum((1 - share) * model.get_parameter(f"{name}.weight").numel() for name, share in reads.matrices.items())
     return round((_weight_flops(model) // 2 - skipped) * weights.itemsize + batch * held * reads.cache)
 

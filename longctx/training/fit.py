@@ -56,6 +56,9 @@ def fit(
         # Advice on loader workers, which slices of a memory map do not need, and Lightning's own deprecations.
         warnings.simplefilter("ignore", PossibleUserWarning)
         warnings.filterwarnings("ignore", module="lightning", category=FutureWarning)
+        warnings.filterwarnings(
+            "ignore", "Torchinductor does not support code generation for complex"
+        )  # only views are
         trainer = Trainer(
             accelerator=device.type,
             devices=experiment.devices,

@@ -2,15 +2,13 @@
 
 import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from longctx import __version__
 from longctx.checkpoints.runs import FORMAT_VERSION, RUNS, Run
@@ -18,7 +16,7 @@ from longctx.config.schema import Experiment
 from longctx.data.corpus import Corpus
 from longctx.data.record_corpus import RecordCorpus
 from longctx.errors import CheckpointError, DataError
-from longctx.files import check_writable, new_folder, read_versioned, write_json, write_text
+from longctx.files import check_writable, exclusive, new_folder, read_versioned, write_json, write_text
 
 
 def choose_folder(experiment: Experiment, *, force: bool) -> Run:
@@ -57,20 +55,8 @@ def save_config(run: Run, experiment: Experiment) -> None:
     write_text(run.config, yaml.safe_dump(experiment.to_dict(), sort_keys=False, allow_unicode=True))
 
 
-@contextmanager
-def claim(run: Run) -> Iterator[None]:
-    """Keep other processes out. The system lifts the lock when this one dies."""
-    lock = FileLock(run.folder / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise CheckpointError(
-            f"Another process is training in {run.folder}. Stop it, or name another run_dir."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
+def claim(run: Run) -> AbstractContextManager[None]:
+    return exclusive(run.folder, f"Another process is training in {run.folder}. Stop it, or name another run_dir.")
 
 
 def check_same_data(run: Run, corpus: Corpus) -> None:

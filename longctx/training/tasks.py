@@ -10,6 +10,7 @@ from longctx.config.schema import Experiment, RouterTraining
 from longctx.config.stages import stages_of
 from longctx.data.corpus import Corpus
 from longctx.data.record_corpus import RecordCorpus, validation_limits
+from longctx.data.retrieval import check_room
 from longctx.errors import ConfigError, DataError
 from longctx.evaluation.exam import Exam, set_exam
 from longctx.extras import import_extra
@@ -28,6 +29,12 @@ def check_task(experiment: Experiment, start: Checkpoint, corpus: Corpus) -> Non
     """Whatever is wrong should show before the run has a folder."""
     _check_routers(experiment, corpus)
     order_for(experiment, start.config, corpus)
+    for stage in stages_of(experiment) if experiment.data.retrieval.share else ():
+        check_room(stage.experiment.data, corpus.tokenizer)
+    if experiment.stages and experiment.task.adapter:
+        raise ConfigError(
+            "Each stage would start an adapter of its own. Use task=finetune, or one run for each length."
+        )
     if (limit := start.config.position_limit) is not None and corpus.longest > limit:
         raise DataError(
             f"A sample has {corpus.longest:,} tokens, and the model a table of {limit:,} positions. "
@@ -73,6 +80,8 @@ def fit_for_task(start: Checkpoint, experiment: Experiment) -> Checkpoint:
         start = start.with_settings({"sparse": None})
     if experiment.task.trains(f".{BEACON}"):
         start = start.with_config(with_ratios_trained(start.config))
+    if experiment.stages and "rope_theta" in experiment.model:
+        start = start.with_settings({"rope_theta": experiment.model["rope_theta"]})
     start = start.with_settings(start.config.after_training_at(experiment.data.seq_len))
     return start if experiment.task.adapter is None else with_new_adapter(start, experiment.task, experiment.seed)
 

@@ -73,7 +73,8 @@ def train(experiment: Experiment, *, force: bool = False) -> Trained:
     began = time.monotonic()
     if experiment.task.tunes and experiment.checkpoint is None:
         raise ConfigError(f"task={experiment.task.name} needs a trained model. Name it with checkpoint=MODEL.")
-    _check_trainable(planned_config(experiment), experiment)
+    for stage in stages_of(experiment):
+        _check_trainable(planned_config(stage.experiment.replace(data=experiment.data)), stage.experiment)
     device = _launch(experiment)
     with ExitStack() as stack:
         run = on_first_rank(lambda: run_folder.choose_folder(experiment, force=force))
@@ -110,10 +111,9 @@ def resume(folder: Path, overrides: Sequence[str] = ()) -> Trained:
             stored.trainer.max_steps,
         )
 
-    later_stages = stages_of(stored)[1:]
-    if later_stages and max(run.steps(), default=0) > later_stages[0].steps.start != experiment.trainer.max_steps:
+    if experiment.trainer.max_steps != stored.trainer.max_steps and _moves_a_stage(run, stored, experiment):
         raise ConfigError(
-            f"{run.folder} has left the stage that trainer.max_steps counts. Drop that override, "
+            f"{run.folder} has stages, which trainer.max_steps would move from under it. Drop that override, "
             f"or start a new run from these weights with checkpoint={run.folder}."
         )
     _check_trainable(parse_model_config(experiment.model), experiment)
@@ -130,9 +130,17 @@ def resume(folder: Path, overrides: Sequence[str] = ()) -> Trained:
         return _go_on(run, experiment, start, corpus, exam, step, device, began)
 
 
+def _moves_a_stage(run: Run, before: Experiment, after: Experiment) -> bool:
+    """Whether the steps that are done would fall into other stages."""
+    done = max(run.steps(), default=0)
+    starts = [[stage.steps.start for stage in stages_of(each) if stage.steps.start < done] for each in (before, after)]
+    return starts[0] != starts[1]
+
+
 def _launch(experiment: Experiment) -> torch.device:
     if is_first_rank():
-        check_training_fits(experiment)
+        for stage in stages_of(experiment):
+            check_training_fits(stage.experiment)
     return ranks.launch(experiment.trainer.accelerator, experiment.devices, experiment.trainer.num_nodes)
 
 
@@ -193,6 +201,8 @@ def _go_on(
                 continue
             if step == stage.steps.start:
                 start = fit_for_task(_saved(run, step, experiment) if step else start, stage.experiment)
+            if experiment.stages:
+                corpus = _corpus(stage.experiment, start.config, corpus.tokenizer)
             stored = stored_for_training(start, training_dtype(stage.experiment.trainer.precision, device))
             received = fit(run, stage, stored, corpus, exam, steps, device)
             step = on_first_rank(lambda: run.steps()[-1])

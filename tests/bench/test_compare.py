@@ -1,5 +1,7 @@
 """That the benchmarks run and compare like with like. No time is asserted."""
 
+from pathlib import Path
+
 import pytest
 
 SMALL = [
@@ -64,3 +66,13 @@ def test_an_adapter_is_timed_beside_peft(cli, four_bit):
     settings = ["model=llama_bench", "task=lora", "task.lora.rank=2", f"model.load_in_4_bit={four_bit}"]
     results = cli("bench", "train", *settings, *SMALL).json["results"]
     assert sides(results) == [("longctx", "llama", "fp32"), ("transformers", "llama", "fp32")]
+
+
+def test_the_methods_side_by_side(cli):
+    rows = cli(
+        "bench", "methods", "model.dim=32", "model.vocab_size=99", "--length", 16, "--length", 2016, "--json"
+    ).json
+    held = {row["method"]: row["cache_bytes"] / 4 for row in rows["results"] if row["length"] == 2016}
+    assert held["dense Llama"] == 2048 * 8 * 32 == held["sparse OPT"] / 2
+    assert (held["Beacon"], held["YOCO"]) == ((128 + 1152) * 8 * 32, 2048 * 32 + 4 * 32 * 8)
+    assert Path(rows["plot"]).is_file()

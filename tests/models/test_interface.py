@@ -166,3 +166,10 @@ def test_a_piece_of_a_padded_prompt_may_be_all_padding_in_a_row(variant):
     for piece in (slice(0, 4), slice(4, 20), slice(20, 40)):
         last = model.prefill(ids[:, piece], mask[:, piece], cache=cache)
     assert_close(last, model(ids, mask)[:, -1])
+
+
+def test_a_loss_on_the_last_tokens_alone_has_the_gradients_of_the_whole_pass(variant):
+    model, ids, mask = tiny_model(variant).double(), random_ids(2, 40), torch.arange(40) >= torch.tensor([[0], [6]])
+    targets = ids.masked_fill(torch.arange(40) < 33, IGNORE)
+    losses = model.loss(ids, targets, mask)[0], F.cross_entropy(model(ids, mask).mT, targets, reduction="sum")
+    torch.testing.assert_close(*((loss, *gradients(model, loss)) for loss in losses))

@@ -45,7 +45,7 @@ def test_a_sparse_preset_trains_in_two_stages_and_resumes_in_either(cli, quick):
     assert "no trained routers" in cli("generate", "--checkpoint", "cut", "--prompt", "a").error
     for stop in (6, 8):
         assert "Paused" in cli("train", "--resume", "cut", f"trainer.stop_at={stop}").err
-    assert "has left the stage" in cli("train", "--resume", "cut", "trainer.max_steps=20").error
+    assert "would move from under it" in cli("train", "--resume", "cut", "trainer.max_steps=20").error
     assert cli("train", "--resume", "cut").status == 0
     whole, cut = longctx.load("whole"), longctx.load("cut")
     torch.testing.assert_close(cut.state_dict(), whole.state_dict(), atol=0, rtol=0)

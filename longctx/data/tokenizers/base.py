@@ -68,6 +68,14 @@ class Tokenizer(ABC):
             )
         return render_chat(self.chat_template, messages, self.special_spellings(), prompt=prompt)
 
+    def chat_frame(self, system: str | None = None) -> tuple[str, str]:
+        """What the chat template puts before a user's one message, and between it and the reply."""
+        mark, opening = "\x00message\x00", [] if system is None else [{"role": "system", "content": system}]
+        before, found, after = self.render_chat([*opening, {"role": "user", "content": mark}]).partition(mark)
+        if not found:
+            raise DataError("The chat template does not pass a message on as it is. Use a plain prompt.")
+        return before, after
+
     def special_spellings(self) -> dict[str, str]:
         ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id}
         return {name: self.spelling(token) for name, token in ids.items() if token is not None}

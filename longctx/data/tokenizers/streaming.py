@@ -11,6 +11,7 @@ CONTEXT_CHARS = 64
 _CONTEXT_TOKENS = 8
 _WORD_END = re.compile(r"(?<=\S)\s")
 _CUTS_TO_TRY = 32
+_LONG_CHARS = 1 << 16
 
 
 class Piece(NamedTuple):
@@ -40,6 +41,20 @@ def cut_into_pieces(chunks: Iterable[str], tokenizer: Tokenizer, parse_special: 
             context, pending = (context + pending[:cut])[-CONTEXT_CHARS:], pending[cut:]
     if pending:
         yield Piece(context, pending)
+
+
+def encode_long(tokenizer: Tokenizer, text: str, *, parse_special: bool = False, as_prompt: bool = False) -> list[int]:
+    """`encode` or `encode_prompt`, a piece at a time: in one go, a tokenizer takes a hundred times the text's size."""
+    chunks = (text[start : start + _LONG_CHARS] for start in range(0, len(text), _LONG_CHARS))
+    first, *others = list(cut_into_pieces(chunks, tokenizer, parse_special)) or [Piece("", "")]
+    ids = (tokenizer.encode_prompt if as_prompt else tokenizer.encode)(first.text, parse_special=parse_special)
+    return [*ids, *chain.from_iterable(piece.encode(tokenizer, parse_special) for piece in others)]
+
+
+def split_off_end(text: str, tokenizer: Tokenizer, parse_special: bool) -> tuple[str, Piece]:
+    """Cut where a token ends, whatever may follow the text. A short text is all end."""
+    cut = _token_edge(text, len(text), tokenizer, parse_special) or 0
+    return text[:cut], Piece(text[max(cut - CONTEXT_CHARS, 0) : cut], text[cut:])
 
 
 def _token_edge(text: str, near: int, tokenizer: Tokenizer, parse_special: bool) -> int | None:

@@ -1,6 +1,6 @@
 """The memory of a model with beacons."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -56,6 +56,9 @@ class Cursors:
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"cursors": torch.tensor(self.rows)} if self.rows else {}
+
+    def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
+        self.rows = [Cursor(*row) for row in state["cursors"].tolist()]
 
     @property
     def nbytes(self) -> int:

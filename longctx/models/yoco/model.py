@@ -4,9 +4,11 @@ Parameters have the names of the authors' checkpoints.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longctx import kernels
@@ -100,7 +102,11 @@ class Yoco(LanguageModel):
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
         x, memory, rotation = self._lower_half(ids, layout, caches)
-        return self.layer_norm(self.run_layers(self.cross_decoder.layers, x, memory, rotation))
+        # No cross-decoder layer reads another token's state, so it can skip the tokens before the first target.
+        if skipped := layout.unread if memory.rows is None else 0:
+            x, rotation = x[:, skipped:], replace(rotation, turns=rotation.turns[:, skipped:])
+        x = self.layer_norm(self.run_layers(self.cross_decoder.layers, x, memory, rotation))
+        return F.pad(x, (0, 0, skipped, 0)) if skipped else x
 
     def absorb(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
         """The cross-decoder writes to no cache, so a prompt skips it. That makes prefill linear in the length."""

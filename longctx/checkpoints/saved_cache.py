@@ -1,0 +1,89 @@
+"""A cache in a safetensors file, which knows the model that made it."""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from longctx.errors import CheckpointError, abridge
+from longctx.files import check_version, new_file
+from longctx.hardware import DTYPE_NAMES
+from longctx.models.base import LanguageModel
+from longctx.models.cache import Cache
+
+FORMAT_VERSION = 1
+_HEADER = "longctx_cache"
+_SUMMED_TOGETHER = 256  # a sum of 8-byte words that wraps, so one changed bit always shows
+
+
+def save_cache(
+    model: LanguageModel,
+    cache: Cache,
+    path: str | os.PathLike[str],
+    *,
+    notes: Mapping[str, Any] | None = None,
+    force: bool = False,
+) -> None:
+    """Write `cache`, which `model` has filled. The file appears whole, and replaces another only with `force`."""
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in cache.state_dict().items()}
+    header = {"format_version": FORMAT_VERSION, "model": identity(model), "checksum": _digest(tensors), "notes": notes}
+    with new_file(Path(path), force=force) as partial:
+        save_file({name: _own(tensor) for name, tensor in tensors.items()}, partial, {_HEADER: json.dumps(header)})
+
+
+def load_cache(model: LanguageModel, path: str | os.PathLike[str], capacity: int | None = None) -> Cache:
+    """A cache to go on from. Each call gives a fresh one, and the file never changes."""
+    header, now = read_header(Path(path)), identity(model)
+    if differing := [name for name in now | header["model"] if now.get(name) != header["model"].get(name)]:
+        raise CheckpointError(
+            f"{path} was made by another model: the two differ in {abridge(differing)}. "
+            "Use that model with the same settings, or read the text again with this one."
+        )
+    with safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if _digest(tensors) != header["checksum"]:
+        raise CheckpointError(f"{path} is damaged: it fails its checksum. Copy it again, or read the text again.")
+    cache = model.new_cache(capacity)
+    cache.load_state_dict(tensors, model.device)
+    return cache
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})[_HEADER])
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        cause = "is damaged, or not a saved cache" if path.is_file() else "is not a file"
+        raise CheckpointError(f"{path} {cause}. Make one with `longctx generate --save-cache`.") from error
+    check_version(path, header.get("format_version"), FORMAT_VERSION)
+    return header
+
+
+def identity(model: LanguageModel) -> dict[str, Any]:
+    """All that a model's results depend on. It reads the weights once, on their own device."""
+    settings = {name: value for name, value in model.config.stored().items() if value is not None}
+    return settings | {"compute_dtype": DTYPE_NAMES[model.compute_dtype], "weights": _digest(model.state_dict())}
+
+
+def _digest(tensors: Mapping[str, Tensor]) -> int:
+    """A CRC of short sums, which is bound by reading memory as a CRC of every byte is not."""
+    digest = 0
+    for _, tensor in sorted(tensors.items()):
+        data = tensor.contiguous().view(-1).view(torch.uint8)
+        whole = len(data) - len(data) % (8 * _SUMMED_TOGETHER)
+        body = data[:whole].clone() if data.storage_offset() % 8 else data[:whole]
+        for part in (body.view(torch.int64).view(-1, _SUMMED_TOGETHER).sum(1), data[whole:]):
+            digest = zlib.crc32(part.cpu().numpy().data, digest)
+    return digest
+
+
+def _own(tensor: Tensor) -> Tensor:
+    """safetensors refuses two views of one buffer."""
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()

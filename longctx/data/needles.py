@@ -1,0 +1,127 @@
+"""Prompts that hide numbers in a text and ask for one, to an exact length in tokens."""
+
+import random
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from longctx.data.samples import Ids
+from longctx.data.tokenizers import Tokenizer
+from longctx.errors import ConfigError
+
+Kind = Literal["needle", "passkey"]
+
+# Tests and training share no city and no number, so what a test asks for is always unseen.
+_CITIES = {
+    "test": "Accra Baku Cusco Delhi Essen Fez Geneva Hanoi Izmir Jaipur Kyoto Lisbon Manila Nairobi Oslo Porto Quito "
+    "Riga Seoul Tunis Utrecht Vienna Warsaw Xiamen York Zagreb Bergen Dublin Havana Madrid Perth Tallinn",
+    "train": "Athens Amman Aarhus Berlin Bogota Boston Cairo Cork Chennai Dakar Doha Denver Eugene Erbil Faro Fukuoka "
+    "Ghent Graz Harare Houston Ibadan Ipoh Jakarta Jeddah Kigali Kyiv Lima Lagos Lyon Milan Mumbai Munich Nantes Nice "
+    "Osaka Ottawa Paris Prague Quebec Rabat Rome Sofia Sydney Taipei Tokyo Turin Ulm Uppsala Venice Vilnius Wuhan "
+    "Wichita Xalapa Yangon Yerevan Zurich Zadar",
+}
+_NUMBERS = {"needle": range(1, 50_001), "passkey": range(10_000, 100_000)}
+_ONE_IN_TESTS = 8  # of the numbers
+MOST_NEEDLES = len(_CITIES["test"].split())
+
+
+class _Wording(NamedTuple):
+    instruction: str
+    needle: str
+    question: str
+    answer: str  # its start
+
+
+_WORDINGS = {
+    "needle": _Wording(
+        "Remember the numbers.\n",
+        "\nThe number of {city} is {number}.\n",
+        "\nWhat is the number of {city}?",
+        "The number of {city} is",
+    ),
+    "passkey": _Wording(
+        "A pass key is hidden in this text. Remember it.\n",
+        "\nThe pass key is {number}. Keep it in mind: {number} is the pass key.\n",
+        "\nWhat is the pass key?",
+        "The pass key is",
+    ),
+}
+PASSKEY_FILLER = "The tide comes in. The tide goes out. The gulls fly by. Another day begins. "
+
+
+class Needle(NamedTuple):
+    city: str
+    number: int
+
+
+def mentions(text: str, number: int) -> bool:
+    """As a whole number: 4123 and 12.5 do not mention 12, and 4,123 mentions 4123."""
+    found = re.findall(r"[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+(?:\.[0-9]+)?", text)
+    return str(number) in (each.replace(",", "") for each in found)
+
+
+@dataclass(frozen=True)
+class Needles:
+    tokenizer: Tokenizer
+    split: Literal["train", "test"]
+    kind: Kind = "needle"
+    chat: bool = False
+
+    def draw(self, rng: random.Random, count: int) -> list[Needle]:
+        """No two share a city or a number. The first is the one to ask for."""
+        cities, numbers, needles = _CITIES[self.split].split(), _NUMBERS[self.kind], list[Needle]()
+        while len(needles) < count:
+            number = numbers[below(rng, len(numbers))]
+            in_tests = zlib.crc32(b"%d" % number) % _ONE_IN_TESTS == 0
+            if in_tests == (self.split == "test") and all(number != other.number for other in needles):
+                needles.append(Needle(cities.pop(below(rng, len(cities))), number))
+        return needles
+
+    def longest(self) -> Needle:
+        city = max(_CITIES[self.split].split(), key=lambda name: len(self.tokenizer.encode(f"of {name} is")))
+        return Needle(city, _NUMBERS[self.kind][-2])
+
+    def prompt(self, needles: Sequence[Needle], depths: Sequence[float | None], filler: Ids, length: int) -> Ids:
+        """Each needle goes after its share of the filler, or at a depth of None nowhere. `filler` repeats if short."""
+        wording, encode, asked = _WORDINGS[self.kind], self.tokenizer.encode, needles[0]
+        head, tail = self._frame(asked.city)
+        placed = sorted(
+            (depth, encode(wording.needle.format(**needle._asdict())))
+            for depth, needle in zip(depths, needles, strict=True)
+            if depth is not None
+        )
+        if (room := length - len(head) - len(tail) - sum(len(ids) for _, ids in placed)) < 0:
+            raise ConfigError(
+                f"A length of {length} tokens leaves no room: the needles and the question take {length - room}. "
+                "Use a greater length, or fewer needles."
+            )
+        stretches = np.split(np.resize(filler, room), [round(depth * room) for depth, _ in placed])
+        between = [*(ids for _, ids in placed), tail]
+        ids = np.concatenate([head, *(part for pair in zip(stretches, between, strict=True) for part in pair)])
+        return ids.astype(np.int64)
+
+    def answer(self, needle: Needle) -> list[int]:
+        """The ids that should follow the prompt."""
+        start, encode = _WORDINGS[self.kind].answer.format(city=needle.city), self.tokenizer.encode
+        return encode(f"{start} {needle.number}.")[len(encode(start)) :]
+
+    def _frame(self, city: str) -> tuple[list[int], list[int]]:
+        """What comes before the filler, and what after."""
+        tokenizer = self.tokenizer
+        instruction, _, question, answer = (part.replace("{city}", city) for part in _WORDINGS[self.kind])
+        if not self.chat:
+            return tokenizer.encode_prompt(instruction), tokenizer.encode(f"{question}\n{answer}")
+        before, after = tokenizer.chat_frame()
+        return (
+            tokenizer.encode(before + instruction, parse_special=True),
+            tokenizer.encode(question + after + answer, parse_special=True),
+        )
+
+
+def below(rng: random.Random, count: int) -> int:
+    """Of all its methods, Python promises to keep only `random` the same across versions."""
+    return int(rng.random() * count)

@@ -1,0 +1,95 @@
+"""`eval perplexity` for one model or several, with their losses by position in one plot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from longctx.display.plots import plot_comparison
+from longctx.engines import Placement
+from longctx.evaluation.perplexity import Perplexity, Protocol, Text, evaluate
+from longctx.files import check_new_file
+from longctx.hardware import DTYPES
+from longctx.loading import select
+from longctx.models.registry import skeleton
+from longctx.planning.work import cache_bytes
+from longctx.sharding import ranks
+
+_PLOT = Path("perplexity.png")
+
+
+@dataclass(frozen=True)
+class Entry:
+    model: str
+    window: int
+    perplexity: float
+    bits_per_byte: float
+    scored_tokens: int
+    cache_bytes: int  # at the end of a window
+    tokens_per_second: float  # of scoring
+
+
+@dataclass(frozen=True)
+class Comparison:
+    data: list[str]
+    plot: Path
+    models: list[Entry]
+    by_position: list[dict[str, object]] | None
+
+
+def compare(
+    checkpoints: Sequence[str | None],
+    overrides: Sequence[str],
+    data: Sequence[str],
+    protocol: Protocol,
+    placement: Placement,
+    *,
+    by_position: bool,
+    plot: Path | None,
+    log_path: str | None,
+    force: bool,
+) -> Perplexity | Comparison:
+    """All models read the same text: without `data`, the first one's validation text."""
+    chosen = [select(checkpoint, overrides) for checkpoint in checkpoints]
+    if plot is None and not by_position and len(chosen) == 1:
+        return replace(evaluate(chosen[0], data, protocol, placement, log_path), by_position=None)
+    check_new_file(plot := plot or _PLOT, force=force)
+    data = data or Text(chosen[0], data, protocol).paths
+    windows = [
+        Text(each, data, protocol).window for each in chosen
+    ]  # a mistake in the last need not wait for the first
+    results = [evaluate(each, data, protocol, placement, log_path) for each in chosen]
+    entries = [
+        Entry(
+            name or result.model,
+            window,
+            result.perplexity,
+            result.bits_per_byte,
+            result.scored_tokens,
+            cache_bytes(skeleton(each.config), window, DTYPES.get(result.dtype, DTYPES["bf16"])),
+            result.tokens_per_second,
+        )
+        for name, each, window, result in zip(checkpoints, chosen, windows, results, strict=True)
+    ]
+    if ranks.rank() == 0:
+        bars = {
+            "bits per byte": [entry.bits_per_byte for entry in entries],
+            "cache (MiB)": [entry.cache_bytes / 2**20 for entry in entries],
+            "tokens scored a second": [entry.tokens_per_second for entry in entries],
+        }
+        curves = [(entry.model, _curve(result)) for entry, result in zip(entries, results, strict=True)]
+        plot_comparison(curves, bars if len(entries) > 1 else {}, plot)
+    if len(results) == 1:
+        return replace(results[0], plot=plot)
+    rows = [
+        {"model": entry.model, **vars(stretch)}
+        for entry, result in zip(entries, results, strict=True)
+        for stretch in result.by_position or ()
+    ]
+    return Comparison(list(data), plot, entries, rows if by_position else None)
+
+
+def _curve(result: Perplexity) -> list[tuple[float, float]]:
+    """In bits per byte, at the text's mean bytes a token, so that models with other tokenizers compare."""
+    stretches = result.by_position or []
+    mean = sum(stretch.loss * stretch.scored_tokens for stretch in stretches) / result.scored_tokens
+    return [(stretch.most_context, stretch.loss / (mean or 1) * result.bits_per_byte) for stretch in stretches]

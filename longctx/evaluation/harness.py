@@ -1,0 +1,133 @@
+"""`eval harness`: the tasks of lm-evaluation-harness."""
+
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from longctx.errors import ConfigError, DataError, LongctxError, suggest
+from longctx.extras import import_extra
+from longctx.files import check_new_file, write_text
+from longctx.loading import build_on_ranks, select
+from longctx.sharding import ranks
+
+_LENGTH_OF_UNKNOWN_MODEL = 2048
+
+
+@dataclass(frozen=True)
+class Score:
+    task: str
+    metric: str
+    filter: str | None
+    value: float
+    standard_error: float | None
+
+
+@dataclass(frozen=True)
+class HarnessResult:
+    model: str
+    max_length: int
+    samples: Path | None
+    scores: list[Score]
+
+
+def run_harness(
+    checkpoint: str | None,
+    overrides: Sequence[str],
+    tasks: Sequence[str],
+    *,
+    include_paths: Sequence[Path],
+    limit: int | None,
+    num_fewshot: int | None,
+    batch_size: int,
+    max_length: int | None,
+    chat: bool,
+    samples: Path | None,
+    seed: int,
+    device: str,
+    world_size: int,
+    force: bool,
+) -> HarnessResult:
+    harness = import_extra("lm_eval", "harness", "`eval harness`")
+    from longctx.evaluation.harness_model import HarnessModel
+
+    chosen = select(checkpoint, overrides)
+    if samples is not None:
+        check_new_file(samples, force=force)
+    manager, names = _find_tasks([name.strip() for given in tasks for name in given.split(",")], include_paths)
+    model, length = (
+        build_on_ranks(chosen, device, parts=world_size),
+        max_length or chosen.config.trained_length or _LENGTH_OF_UNKNOWN_MODEL,
+    )
+    model.check_length(length)
+    seeds = dict.fromkeys(
+        ("numpy_random_seed", "torch_random_seed", "fewshot_random_seed"), 1234 + seed
+    )  # its own, at 0
+    try:
+        with redirect_stdout(sys.stderr):
+            found = harness.simple_evaluate(
+                HarnessModel(model, chosen.tokenizer(), length, batch_size, seed),
+                tasks=names,
+                task_manager=manager,
+                limit=limit,
+                num_fewshot=num_fewshot,
+                apply_chat_template=chat,
+                log_samples=samples is not None,
+                random_seed=seed,
+                **seeds,
+            )
+    except LongctxError:
+        raise
+    except Exception as error:  # a task is other people's code and data, and may fail in any way
+        raise DataError(
+            f"The harness could not run {', '.join(tasks)}: {type(error).__name__}: {error}\n"
+            "Check the task's file and, for data from the Hub, the network."
+        ) from error
+    if samples is not None and ranks.rank() == 0:
+        lines = (
+            json.dumps({"task": task, **sample}, default=_plain)
+            for task, own in found["samples"].items()
+            for sample in own
+        )
+        write_text(samples, "".join(f"{line}\n" for line in lines))
+    return HarnessResult(
+        chosen.name, length, samples, [score for item in found["results"].items() for score in _scores(*item)]
+    )
+
+
+def _find_tasks(tasks: Sequence[str], include_paths: Sequence[Path]) -> tuple[Any, list[str]]:
+    """A task is a name, a pattern or a YAML file. Listing the harness's own takes seconds, so local ones come first."""
+    files = [task for task in tasks if task.lower().endswith((".yaml", ".yml"))]
+    if missing := [path for path in (*map(Path, files), *include_paths) if not path.exists()]:
+        raise ConfigError(f"{missing[0]} does not exist. Check the path.")
+    manager_of = import_extra("lm_eval.tasks", "harness", "`eval harness`").TaskManager
+    for with_defaults in (False, True):
+        manager = manager_of(include_path=list(include_paths), include_defaults=with_defaults)
+        matches = {task: [task] if task in files else manager.match_tasks([task]) for task in tasks}
+        if all(matches.values()):
+            return manager, list(dict.fromkeys(name for names in matches.values() for name in names))
+    unknown = next(task for task, names in matches.items() if not names)
+    near = suggest(unknown, manager.all_tasks)
+    raise ConfigError(
+        f"The harness has no task {unknown}. {near if near.startswith('Did') else '`lm-eval ls tasks` lists them.'} "
+        "For your own, give its YAML file, or its folder as --include-path."
+    )
+
+
+def _scores(task: str, values: dict[str, Any]) -> list[Score]:
+    scores = []
+    for key, value in values.items():
+        metric, found, name = key.partition(",")
+        if found and not metric.endswith("_stderr"):
+            error = values.get(f"{metric}_stderr,{name}")
+            known = float(error) if isinstance(error, int | float) else None
+            scores.append(Score(task, metric, None if name == "none" else name, _plain(value), known))
+    return scores
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers as Python's, and what JSON cannot hold as text."""
+    return value.tolist() if hasattr(value, "tolist") else value if isinstance(value, int | float) else str(value)

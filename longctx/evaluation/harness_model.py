@@ -1,0 +1,176 @@
+"""Any longctx model as a model of lm-evaluation-harness. Importing this needs that package."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from torch.nn.utils.rnn import pad_sequence
+
+from longctx.data.batches import collate
+from longctx.data.samples import Sample
+from longctx.data.tokenizers import Tokenizer
+from longctx.display.progress import progress_bar
+from longctx.errors import ConfigError
+from longctx.kernels import IGNORE
+from longctx.models.base import LanguageModel
+from longctx.models.registry import derived_seed
+from longctx.models.sampling import Sampling
+
+log = logging.getLogger(__name__)
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_Pair = tuple[list[int], list[int]]  # a context and its continuation
+
+
+class HarnessModel(TemplateLM):  # type: ignore[misc]
+    """It encodes, cuts and stops as the harness's own Hugging Face model does."""
+
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, max_length: int, batch_size: int, seed: int) -> None:
+        super().__init__()
+        self._model, self._tokenizer, self._max_length, self._seed = model, tokenizer, max_length, seed
+        self._batch_size = 1 if model.config.depends_on_call_length else batch_size
+        self._batches = 0
+
+    @property
+    def eot_token_id(self) -> int | None:
+        return self._tokenizer.eos_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._tokenizer.encode_prompt("")[0]
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._tokenizer.fingerprint
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        encode = self._tokenizer.encode if add_special_tokens is False or not string else self._tokenizer.encode_prompt
+        return encode(string, parse_special=True)
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        if add_generation_prompt:
+            return self._tokenizer.render_chat(chat_history)
+        return self._tokenizer.render_chat(chat_history[:-1]) + chat_history[-1]["content"]  # a reply that has begun
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], **_: Any
+    ) -> list[tuple[float, bool]]:
+        pairs = [(context or [self.prefix_token_id], continuation) for _, context, continuation in requests]
+        if (longest := max((len(continuation) for _, continuation in pairs), default=0)) > self._max_length:
+            raise ConfigError(
+                f"A continuation has {longest:,} tokens, and --max-length is {self._max_length:,}. Raise it."
+            )
+        self._note_cuts(sum(len(context) + len(continuation) > self._max_length + 1 for context, continuation in pairs))
+        return self._in_batches(pairs, lambda pair: len(pair[0]) + len(pair[1]), self._judge, "Scoring")
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        def windows(text: str) -> Iterator[_Pair]:
+            rolling = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self._max_length, 1)
+            return map(make_disjoint_window, rolling)
+
+        documents = [list(windows(*request.args)) for request in requests]
+        scores = iter(self._loglikelihood_tokens([(None, *pair) for document in documents for pair in document]))
+        return [sum(score for score, _ in islice(scores, len(document))) for document in documents]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        alike: defaultdict[str, list[int]] = defaultdict(list)
+        for index, request in enumerate(requests):
+            alike[repr(request.args[1])].append(index)
+        replies: dict[int, str] = {}
+        for indices in alike.values():
+            texts = self._replies([requests[index].args[0] for index in indices], requests[indices[0]].args[1])
+            replies |= zip(indices, texts, strict=True)
+        return [replies[index] for index in range(len(requests))]
+
+    def _replies(self, prompts: Sequence[str], given: dict[str, Any]) -> list[str]:
+        settings = dict(normalize_gen_kwargs(given))
+        stops, most, samples = (
+            list(filter(None, settings.pop("until"))),
+            settings.pop("max_gen_toks"),
+            settings.pop("do_sample"),
+        )
+        drawing = {name: settings.pop(name, None) or None for name in ("temperature", "top_k", "top_p")}
+        if unknown := [
+            name
+            for name, value in settings.items()
+            if (name, value) not in (("num_beams", 1), ("repetition_penalty", 1))
+        ]:
+            raise ConfigError(
+                f"The task's generation_kwargs have {', '.join(unknown)}, which longctx lacks. Take them out."
+            )
+        if (room := self._max_length - most) <= 0:
+            raise ConfigError(
+                f"The task asks for {most:,} new tokens, and --max-length is {self._max_length:,}. Raise it."
+            )
+        sampling = Sampling.parse(drawing | {"temperature": drawing["temperature"] or 1.0} if samples else {})
+        encoded = [self.tok_encode(prompt) or [self.prefix_token_id] for prompt in prompts]
+        self._note_cuts(sum(len(ids) > room for ids in encoded))
+
+        def complete(batch: Sequence[list[int]]) -> list[str]:
+            # The rows of a batch share their noise, and a task may ask for the same prompt again.
+            groups = [batch] if sampling.greedy else [[prompt] for prompt in batch]
+            return [text for group in groups for text in self._complete(group, most, sampling, stops)]
+
+        return self._in_batches([ids[-room:] for ids in encoded], len, complete, "Generating")
+
+    def _judge(self, pairs: Sequence[_Pair]) -> list[tuple[float, bool]]:
+        samples = []
+        for context, continuation in pairs:
+            tokens = np.array((context + continuation + [0] * (not continuation))[-self._max_length - 1 :])
+            scored = np.arange(len(tokens) - 1)[::-1] < len(continuation)
+            samples.append(Sample(tokens[:-1], np.where(scored, tokens[1:], IGNORE), np.zeros_like(tokens[1:])))
+        batch = {name: x.to(self._model.device) for name, x in collate(samples).items()}
+        losses, greedy = self._model.judge(batch["input_ids"], batch["targets"])
+        return list(zip((-losses).tolist(), greedy.tolist(), strict=True))
+
+    def _complete(self, prompts: Sequence[list[int]], most: int, sampling: Sampling, stops: Sequence[str]) -> list[str]:
+        model, decode, ends = (
+            self._model,
+            self._tokenizer.decode,
+            {self.eot_token_id, *self._model.config.eos_token_ids},
+        )
+        ids = pad_sequence([torch.tensor(prompt, device=model.device) for prompt in prompts], True, -1)
+        self._batches += 1
+        sampling = sampling.replace(seed=derived_seed(self._seed, self._batches))
+        replies: list[list[int]] = [[] for _ in prompts]
+        open_rows = set(range(len(prompts)))
+        for tokens in model.stream(ids, ids >= 0, most, sampling=sampling):
+            for row, token in enumerate(tokens.tolist()):
+                if row in open_rows and token not in ends:
+                    replies[row].append(token)
+                if row in open_rows and (token in ends or any(stop in decode(replies[row]) for stop in stops)):
+                    open_rows.remove(row)
+            if not open_rows:
+                break
+        return [
+            text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+            for text in map(decode, replies)
+        ]
+
+    def _in_batches(
+        self,
+        items: Sequence[_Item],
+        size: Callable[[_Item], int],
+        work: Callable[[Sequence[_Item]], list[_Result]],
+        doing: str,
+    ) -> list[_Result]:
+        """Longest first: like lengths waste no padding, and a lack of memory shows at once."""
+        order, results = sorted(range(len(items)), key=lambda index: -size(items[index])), dict[int, _Result]()
+        with progress_bar(doing, len(items), unit="requests") as advance:
+            for start in range(0, len(order), self._batch_size):
+                batch = order[start : start + self._batch_size]
+                results |= zip(batch, work([items[index] for index in batch]), strict=True)
+                advance(len(batch))
+        return [results[index] for index in range(len(items))]
+
+    def _note_cuts(self, count: int) -> None:
+        if count:
+            log.warning("%d prompts lose their start, to fit in %d tokens (--max-length).", count, self._max_length)

@@ -1,0 +1,38 @@
+"""Loss by the amount of context before a token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The tokens that had this much context, both ends included."""
+
+    least_context: int
+    most_context: int
+    loss: float
+    scored_tokens: int
+
+
+class ByPosition:
+    """Sums for stretches that double in length, since what more context gives falls off about as fast."""
+
+    def __init__(self, window: int) -> None:
+        self.window = window
+        self.starts = np.array([0, *(2**n for n in range(4, (window - 1).bit_length()))])
+        self.sums = np.zeros((2, len(self.starts)))
+
+    def add(self, losses: NDArray[np.float64], scored: int) -> None:
+        """The last `scored` of a window's losses count."""
+        places = np.arange(len(losses) - scored, len(losses))
+        stretch = np.searchsorted(self.starts, places, "right") - 1
+        self.sums += [np.bincount(stretch, weights, len(self.starts)) for weights in (losses[places], None)]
+
+
+def stretches(parts: Sequence[ByPosition]) -> list[Stretch]:
+    starts, (totals, counts) = parts[0].starts.tolist(), np.sum([part.sums for part in parts], 0).tolist()
+    rows = zip(starts, [*starts[1:], parts[0].window], totals, counts, strict=True)
+    return [Stretch(start + 1, stop, total / count, int(count)) for start, stop, total, count in rows if count]

@@ -1,0 +1,69 @@
+"""The finished trials of a needle test, kept on disk so that an interrupted test goes on."""
+
+import json
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from longctx.errors import CheckpointError, abridge
+from longctx.files import exclusive, new_folder, read_text, read_versioned, write_json, write_text
+from longctx.sharding import ranks
+
+FORMAT_VERSION = 1
+Cell = tuple[int, float, int]
+
+
+class Trial(NamedTuple):
+    length: int
+    depth: float
+    trial: int
+    number: int
+    reply: str
+    found: bool
+
+
+class TrialLog(dict[Cell, Trial]):
+    """`setup` is all that a trial's outcome depends on. The first rank alone touches the folder."""
+
+    def __init__(self, folder: Path, setup: Mapping[str, Any], *, force: bool) -> None:
+        self._folder, self._setup, self._force, self._lock = folder, dict(setup), force, ExitStack()
+        self._header, self._lines = folder / "needle.json", folder / "trials.jsonl"
+
+    def __enter__(self) -> Self:
+        self.update({trial[:3]: trial for trial in ranks.on_first_rank(self._open)})
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+
+    def add(self, trial: Trial) -> None:
+        self[trial[:3]] = trial
+        if ranks.rank() == 0:
+            with self._lines.open("a", encoding="utf-8") as file:
+                file.write(_line(trial))
+
+    def _open(self) -> list[Trial]:
+        if self._force or not self._header.is_file():
+            with new_folder(self._folder, force=self._force) as folder:
+                write_json(folder / self._header.name, {"format_version": FORMAT_VERSION, **self._setup})
+        stored = read_versioned(self._header, FORMAT_VERSION)
+        if differing := [name for name, value in self._setup.items() if stored.get(name) != value]:
+            raise CheckpointError(
+                f"{self._folder} holds a test that differs in its {abridge(differing)}. "
+                "Name another folder with --out, or pass --force to replace it."
+            )
+        self._lock.enter_context(
+            exclusive(self._folder, f"Another test is running in {self._folder}. Stop it, or name another folder.")
+        )
+        lines = read_text(self._lines).split("\n")[:-1] if self._lines.exists() else []  # a kill may leave half a line
+        try:
+            trials = [Trial(**json.loads(line)) for line in lines]
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"{self._lines} is damaged. Mend it, or pass --force to start again.") from error
+        write_text(self._lines, "".join(map(_line, trials)))
+        return trials
+
+
+def _line(trial: Trial) -> str:
+    return json.dumps(trial._asdict()) + "\n"

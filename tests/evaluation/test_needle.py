@@ -1,0 +1,92 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from longctx.data.tokenizers import open_tokenizer
+from longctx.models.base import LanguageModel
+from tests.helpers import VARIANTS, prose, saved, tiny_model
+from tests.tuning import base_model, read_lines
+
+BYTES = open_tokenizer("bytes")
+SMALL = ["eval", "needle", "--checkpoint", "model", "--depth", 0, "--depth", 1, "--trials", 2, "--json"]
+
+
+@pytest.fixture
+def reader(monkeypatch):
+    """A stand-in that looks up the number asked for in the last 400 tokens. It lists the prompts that it has read."""
+    saved(tiny_model("yoco", vocab_size=BYTES.vocab_size), "model", BYTES)
+    prompts, reply = [], []
+
+    def speak(*_, **__):
+        logits = torch.zeros(1, 1, BYTES.vocab_size)
+        logits[..., BYTES.pad_id], logits[..., reply.pop(0)] = 2, 1  # PAD is banned
+        return logits
+
+    def prefill(_, ids, **__):
+        prompts.append(ids[0].tolist())
+        seen, _, start = BYTES.decode(ids[0, -400:]).rpartition("\n")
+        found = re.search(rf"{start}( \d+)", seen)
+        reply[:] = [*BYTES.encode(found[1] if found else " unknown"), BYTES.eos_id]
+        return speak()[0]
+
+    monkeypatch.setattr(LanguageModel, "prefill", prefill)
+    monkeypatch.setattr(LanguageModel, "forward", speak)
+    return prompts
+
+
+@pytest.mark.parametrize("task", [[], ["--needles", 3], ["--passkey"], ["--haystack", "book.txt"]])
+def test_the_table_shows_where_a_model_stops_finding(cli, reader, task):
+    Path("book.txt").write_text(prose(40))
+    result = cli(*SMALL, "--length", 900, "--length", 300, "--length", 400, *task).json
+    assert result["by_length"] == [
+        {"length": 300, "accuracy": 1, "0%": 1, "100%": 1},
+        {"length": 400, "accuracy": 1, "0%": 1, "100%": 1},
+        {"length": 900, "accuracy": 0.5, "0%": 0, "100%": 1},
+    ]
+    assert result["effective_length"] == 400
+    assert list(map(len, reader)) == [300] * 4 + [400] * 4 + [900] * 4
+    assert json.loads(Path(result["out"], "results.json").read_text()) == result
+    assert Path(result["out"], "heatmap.png").read_bytes().startswith(b"\x89PNG")
+    assert ("whale" in BYTES.decode(reader[-1])) == ("--haystack" in task)
+
+
+def test_without_the_needle_nothing_is_found(cli, reader):
+    result = cli(*SMALL, "--length", 300, "--needles", 3, "--remove-needle").json
+    assert (result["accuracy"], result["effective_length"], len(reader[0])) == (0, 0, 300)
+
+
+def test_an_interrupted_test_goes_on_and_a_seed_fixes_the_prompts(cli, reader):
+    command = [*SMALL, "--length", 300, "--out", "out"]
+    whole, lines = cli(*command).json, Path("out/trials.jsonl").read_text()
+    Path("out/trials.jsonl").write_text(lines[: lines.index("\n") + 20])
+    assert cli(*command).json == whole
+    assert (reader[4:], Path("out/trials.jsonl").read_text()) == (reader[1:4], lines)
+    assert "differs in its seed" in cli(*command, "--seed", 1).error
+    assert "differs in its model" in cli(*command, "model.rope_theta=5").error
+    assert cli(*command, "--seed", 1, "--force").status == 0
+    assert not {line["number"] for line in read_lines("out/trials.jsonl")} & {
+        json.loads(x)["number"] for x in lines.splitlines()
+    }
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_family_takes_it(cli, variant):
+    base_model(variant, "model")
+    result = cli(
+        "eval", "needle", "--checkpoint", "model", "--length", 200, "--depth", 0.5, "--trials", 1, "--json"
+    ).json
+    assert (result["accuracy"], result["task"]["chat"]) == (0, True)
+
+
+def test_tests_that_cannot_run(cli):
+    base_model("gpt2", "model")
+    Path("empty.txt").write_text(" ")
+    assert "leaves no room" in cli(*SMALL, "--length", 20).error
+    assert "table of 512 positions" in cli(*SMALL, "--length", 512).error
+    assert "one pass key" in cli(*SMALL, "--passkey", "--needles", 2).error
+    assert "no text" in cli(*SMALL, "--haystack", "empty.txt").error
+    assert "depths.2=50" in cli(*SMALL, "--depth", 50).error
+    assert not Path("needle").exists()

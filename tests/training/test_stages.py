@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+import longctx
+from tests.tuning import curve
+
+STAGES = "stages=[{seq_len: 16}, {seq_len: 64, share: 2, global_batch_size: 2, rope_theta: 1e6, lr: 1e-4}]"
+
+
+def test_stages_lengthen_one_run_that_resumes_in_any_of_them(cli, quick):
+    assert cli("train", *quick, STAGES, "run_dir=whole").status == 0
+    assert cli("train", *quick, STAGES, "run_dir=cut", "trainer.stop_at=1").status == 0
+    for stop, length, theta in ((2, 32, 1e4), (3, 64, 1e6), (6, 64, 1e6)):
+        assert cli("train", "--resume", "cut", f"trainer.stop_at={stop}").status == 0
+        config = longctx.load("cut").config
+        assert (config.max_position_embeddings, config.rope_theta) == (length, theta)
+    torch.testing.assert_close(longctx.load("cut").state_dict(), longctx.load("whole").state_dict(), atol=0, rtol=0)
+    assert curve("cut", "tokens") == pytest.approx([64] * 2 + [128] * 4, abs=4)
+    assert curve("cut", "lr")[:4] == pytest.approx([1.5e-3, 3e-3, 5e-5, 1e-4])
+    assert "would move from under it" in cli("train", "--resume", "cut", "trainer.max_steps=12").error
+
+
+def test_a_mistake_in_a_later_stage_shows_before_the_first(cli, quick):
+    assert (
+        "table of 32 positions" in cli("train", "model=gpt2_tiny", *quick, "stages=[{seq_len: 8}, {seq_len: 64}]").error
+    )
+    assert (
+        "leaves no room"
+        in cli("train", *quick, "data.retrieval.share=0.1", "stages=[{seq_len: 200}, {seq_len: 99}]").error
+    )
+    assert "stages.0.length" in cli("train", *quick, "stages=[{length: 8}]").error
+
+
+def test_the_needle_recipe_runs_at_any_number_of_steps(cli):
+    small = ["model.dim=16", "model.hidden_dim=16", "model.n_layers=2", "trainer.max_steps=12", "trainer.log_every=1"]
+    assert cli("train", "experiment=yoco_needle", *small, "run_dir=run").status == 0
+    assert longctx.load("run").config.max_position_embeddings == 32768
+    assert curve("run", "tokens")[-1] <= len(" 50000.")
