@@ -21,8 +21,7 @@ from longctx.models.registry import initial_weight, materialize, parse_model_con
 _YOCO = {"family": "yoco", "hidden_dim": 128, "n_self_heads": 2, "n_attn_heads": 2, "n_attn_kv_heads": 1}
 _LLAMA = {"family": "llama", "hidden_dim": 128, "n_heads": 2, "n_kv_heads": 1}
 _GPT = {"family": "gpt", "n_heads": 2, "dropout": 0.0, "attention_dropout": 0.0}
-# Fixed heads, because rounding could change a router's choice between two.
-_ROUTERS = {"trained": True, "attn_topk": 0.5, "attn_rule": "fixed", "mlp_density": 0.5}
+_ROUTERS = {"trained": True, "attn_topk": 0.5, "mlp_density": 0.5}
 MODELS: dict[str, dict[str, Any]] = {
     "YOCO": _YOCO,
     "YOCO with a window": _YOCO | {"sliding_window": 24},
@@ -33,7 +32,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "sparse OPT": _GPT | {"variant": "opt", "sparse": _ROUTERS},
 }
 _VOCAB, _LENGTH, _DECODED = 64, 80, 4
-# Two layers, forward and backward. In bf16 a ReLU or a neuron's selection may also go the other way.
+# Two layers, forward and backward. In bf16 a ReLU may also go the other way.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 
 
@@ -73,8 +72,9 @@ def _differences(plan: Plan, settings: dict[str, Any], dtype: torch.dtype, compi
         losses.append(backward(model, dtype))
 
     if not compiled:
-        decoded = [_decode(each, ids[:, 1:], mask) for each in (ours(compute_dtype=DTYPE_NAMES[dtype]), exact)]
-        errors["decoding"] = error(*decoded)
+        untrained = ours(compute_dtype=DTYPE_NAMES[dtype])
+        _share_choices(untrained, exact)
+        errors["decoding"] = error(_decode(untrained, ids[:, 1:], mask), _decode(exact, ids[:, 1:], mask))
     wrong = [f"{name} is off by {size:.1e}" for name, size in errors.items() if size > _TOLERANCE[dtype]]
     return ", ".join(wrong if losses[-1] < losses[0] else [*wrong, f"the loss went from {losses[0]} to {losses[-1]}"])
 
@@ -93,6 +93,15 @@ def _model(plan: Plan, settings: dict[str, Any], **runtime: str) -> LanguageMode
 
 def _gradient(model: LanguageModel) -> Tensor:
     return torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
+
+
+def _share_choices(leader: LanguageModel, follower: LanguageModel) -> None:
+    """Rounding changes which neurons and heads a router chooses, so the follower repeats the leader's choices."""
+    choices: list[Tensor | None] = []
+    for name, router in leader.named_modules():
+        if name.endswith("_router"):
+            router.register_forward_hook(lambda _, inputs, chosen: choices.append(chosen))
+            follower.get_submodule(name).register_forward_hook(lambda *_: choices.pop(0))
 
 
 def _decode(model: LanguageModel, ids: Tensor, mask: Tensor) -> Tensor:
