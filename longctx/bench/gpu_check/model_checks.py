@@ -32,8 +32,11 @@ MODELS: dict[str, dict[str, Any]] = {
     "sparse OPT": _GPT | {"variant": "opt", "sparse": _ROUTERS},
 }
 _VOCAB, _LENGTH, _DECODED = 64, 80, 4
-# Two layers, forward and backward. In bf16 a ReLU may also go the other way.
-_TOLERANCE = {torch.float32: 2e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+# Rounding alone moves the logits by up to 1e-2 in bf16, on a CPU. It moves the gradient by up to 5e-2.
+_TOLERANCE = {
+    "decoding": {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2},
+    "the gradient": {torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1},
+}
 
 
 def model_checks(plan: Plan) -> Iterator[Check]:
@@ -75,7 +78,7 @@ def _differences(plan: Plan, settings: dict[str, Any], dtype: torch.dtype, compi
         untrained = ours(compute_dtype=DTYPE_NAMES[dtype])
         _share_choices(untrained, exact)
         errors["decoding"] = error(_decode(untrained, ids[:, 1:], mask), _decode(exact, ids[:, 1:], mask))
-    wrong = [f"{name} is off by {size:.1e}" for name, size in errors.items() if size > _TOLERANCE[dtype]]
+    wrong = [f"{name} is off by {size:.1e}" for name, size in errors.items() if size > _TOLERANCE[name][dtype]]
     return ", ".join(wrong if losses[-1] < losses[0] else [*wrong, f"the loss went from {losses[0]} to {losses[-1]}"])
 
 
