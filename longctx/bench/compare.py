@@ -128,7 +128,7 @@ def _results(
     results = []
     for side, job, (own, peak) in zip(sides, jobs, measured, strict=True):
         sparse, least = side.config.decodes_sparsely, _least_work(side, job)
-        comparable = has_peer and own.tokens is not None and side.config.family == sides[-1].config.family
+        comparable = has_peer and own.tokens is not None and side.config.stored() == sides[-1].config.stored()
         result = Result(
             engine=side.engine,
             family=side.config.family,
@@ -141,7 +141,7 @@ def _results(
             peak_bytes=peak,
             memory_ratio=peak / max(peer_peak, 1) if has_peer else None,
             share_of_limit=least / own.seconds / limit,
-            same_tokens=own.tokens == peer.tokens if comparable and not sparse else None,
+            same_tokens=own.tokens == peer.tokens if comparable else None,
             over_dense=dense[side.weights][0] / own.seconds if sparse else None,
             traffic_allows=dense[side.weights][1] / least if sparse else None,
         )

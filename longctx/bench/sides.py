@@ -17,6 +17,7 @@ from longctx.conversion import save
 from longctx.errors import ConfigError, ResourceError
 from longctx.hardware import DTYPE_NAMES
 from longctx.loading import select, untrained
+from longctx.models.beacon.config import beacon_of
 from longctx.models.config import ModelConfig
 from longctx.models.registry import parse_model_config
 from longctx.models.sparse.config import is_routable, sparse_of
@@ -84,6 +85,8 @@ def write_sides(
         sides, chosen = [*sides, *(replace(side, config=dense.config) for side in sides)], dense
     if not peer:
         return sides
+    if beacon_of(chosen.config):
+        chosen = chosen.with_settings({"beacon": None})
     if (shape := chosen.config.dense_counterpart()) is not None:
         runtime = {name: getattr(chosen.config, name) for name in chosen.config.RUNTIME_KEYS}
         chosen = untrained(parse_model_config(shape | runtime), seed=0)
