@@ -136,9 +136,13 @@ def starting_point(experiment: Experiment, tokenizer: Tokenizer | None = None) -
     """The model that an experiment starts from: its `checkpoint`, or its preset with seeded random weights."""
     if experiment.checkpoint is not None:
         overrides = [] if experiment.tokenizer.path is None else [f"tokenizer.path={experiment.tokenizer.path}"]
-        start = open_with(experiment.checkpoint, overrides).merged().with_settings(experiment.model)
+        start = open_with(experiment.checkpoint, overrides).merged()
+        if experiment.task.name == "routers" and start.config.decodes_sparsely:
+            log.warning("The routers of %s, and their settings, give way to new ones.", start.name)
+            start = start.with_settings({"sparse": None})
+        start = start.with_settings(experiment.model)
         return start.with_config(with_beacons(start.config)) if experiment.task.name == "beacon" else start
-    config = parse_model_config(experiment.model).with_defaults(max_position_embeddings=experiment.data.seq_len)
+    config = parse_model_config(experiment.model).with_defaults(max_position_embeddings=experiment.longest_seq_len)
     tokenizer = tokenizer or tokenizer_for(experiment.tokenizer, experiment.data)
     return untrained(fit_to_tokenizer(without_routers(config), tokenizer), experiment.seed, tokenizer)
 

@@ -15,6 +15,7 @@ from longctx.bench.worker import Worker
 from longctx.bench.workloads import Job, Measurement
 from longctx.errors import ConfigError
 from longctx.hardware import DTYPE_NAMES, DTYPES, available_memory, describe, pick_device, training_dtype
+from longctx.models.beacon.config import beacon_of
 from longctx.models.registry import skeleton
 from longctx.planning.work import decode_bytes, prefill_flops, training_flops_per_token
 
@@ -73,6 +74,10 @@ def compare(
     chosen = benchmarked_model(checkpoint, overrides, longest)
     if work == "train" and chosen.config.load_in_4_bit and task.adapter is None:
         raise ConfigError("Weights in four bits cannot learn. Use task=lora, or drop model.load_in_4_bit.")
+    if synthetic_cache and beacon_of(chosen.config):
+        raise ConfigError(
+            "What beacons hold depends on their windows, so noise cannot stand in. Drop --synthetic-cache."
+        )
     skeleton(chosen.config).check_length(longest)
     dtype: str = chosen.config.compute_dtype
     if dtype == "auto":

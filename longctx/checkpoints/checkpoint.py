@@ -92,7 +92,7 @@ class Checkpoint:
         """Replace some of the model's settings. `dtype` converts the weights as they are read."""
         if not settings:
             return self
-        return self.with_config(parse_model_config(merged(self.config.to_dict(), settings)))
+        return self.with_config(parse_model_config(merged(self.config.to_dict(), settings)).in_place_of(self.config))
 
     def with_config(self, config: ModelConfig, added: Weights | None = None) -> Self:
         """The same weights and any `added` ones under other settings, less the add-ons that those turn off."""

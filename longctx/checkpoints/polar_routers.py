@@ -113,13 +113,15 @@ def _read_table(path: Path, batch: int, layers: int) -> list[int]:
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
     except csv.Error as error:
         raise DataError(f"{path}:{reader.line_num}: not valid CSV ({error}). Mend that line.") from error
-    rows = [row for row in rows if not row[1][0].lower().startswith("sep=")]  # Excel's hint
-    line, header = rows[0] if rows else (1, [])
-    names = [re.sub(r"[\s-]+", "_", name.lower()) for name in header]
-    if any(names.count(name) != 1 for name in ("layer", "optimal_k")):
-        raise DataError(f"{path}:{line}: the header is {','.join(header)!r}. It should be {','.join(_COLUMNS)}.")
+    named = ([re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells] for _, cells in rows)
+    headers = (each for each in enumerate(named) if each[1].count("layer") == each[1].count("optimal_k") == 1)
+    first, names = next(headers, (None, []))
+    if first is None:
+        raise DataError(f"{path}:1: the header is missing. It should be {','.join(_COLUMNS)}.")
+    if first:
+        log.info("%s: the table starts at line %d", path, rows[first][0])
     counts: dict[int, int] = {}
-    for line, cells in rows[1:]:
+    for line, cells in rows[first + 1 :]:
         if any(cells[len(names) :]):
             raise DataError(f"{path}:{line}: {len(cells)} values under {len(names)} names. Mend that line.")
         row = dict(zip(names, cells, strict=False))

@@ -41,7 +41,8 @@ def save_cache(
 def load_cache(model: LanguageModel, path: str | os.PathLike[str], capacity: int | None = None) -> Cache:
     """A cache to go on from. Each call gives a fresh one, and the file never changes."""
     header, now = read_header(Path(path)), identity(model)
-    if differing := [name for name in now | header["model"] if now.get(name) != header["model"].get(name)]:
+    names = (now.keys() | header["model"].keys()) - {"sparse"}  # it says how to decode, and any cache suits that
+    if differing := [name for name in names if now.get(name) != header["model"].get(name)]:
         raise CheckpointError(
             f"{path} was made by another model: the two differ in {abridge(differing)}. "
             "Use that model with the same settings, or read the text again with this one."

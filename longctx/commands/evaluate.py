@@ -213,6 +213,7 @@ def needle(
     ] = None,
     remove_needle: Annotated[bool, Option("--remove-needle", help="A control: leave out the one asked for.")] = False,
     chat: Annotated[bool | None, Option(help="Ask through the chat template. Default: if there is one.")] = None,
+    chat_template: ChatTemplate = "hf",
     threshold: Annotated[float, Option(help="The accuracy that the effective length must hold.")] = 0.9,
     seed: Annotated[int, Option(help="Of the numbers and the text.")] = 0,
     out: Annotated[
@@ -230,7 +231,14 @@ def needle(
     from longctx.evaluation.needle import Grid, Task, needle_test
 
     task = Task.parse(
-        {"needles": needles, "passkey": passkey, "remove_needle": remove_needle, "chat": chat, "seed": seed}
+        {
+            "needles": needles,
+            "passkey": passkey,
+            "remove_needle": remove_needle,
+            "chat": chat,
+            "chat_template": chat_template,
+            "seed": seed,
+        }
     )
     grid = Grid.parse({"lengths": length, "depths": depth, "trials": trials, "threshold": threshold})
     result = needle_test(
@@ -258,6 +266,7 @@ def harness(
     batch_size: Annotated[int, Option(min=1, help="Requests at once.")] = 8,
     max_length: Annotated[int | None, Option(min=1, help="Tokens read at once. Default: the trained length.")] = None,
     chat: Annotated[bool, Option("--chat", help="Ask through the chat template.")] = False,
+    chat_template: ChatTemplate = "hf",
     samples: Annotated[
         Path | None, Option(metavar="FILE", help="Write each document's results, as JSON Lines.")
     ] = None,
@@ -271,6 +280,7 @@ def harness(
 
     Example: longctx eval harness --checkpoint openai-community/gpt2 --tasks my_task.yaml --samples samples.jsonl
     """
+    from longctx.config.schema import DataConfig
     from longctx.evaluation.harness import run_harness
 
     result = run_harness(
@@ -282,7 +292,9 @@ def harness(
         num_fewshot=num_fewshot,
         batch_size=batch_size,
         max_length=max_length,
-        chat=chat,
+        chat_template=DataConfig.parse({"chat_template": chat_template}).chat_template
+        if chat or chat_template != "hf"
+        else None,
         samples=samples,
         seed=seed,
         device=device,

@@ -10,7 +10,7 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
 from longctx.config.overrides import Override, apply_overrides
-from longctx.config.schema import Experiment
+from longctx.config.schema import Experiment, LengthStage
 from longctx.errors import ConfigError, suggest
 from longctx.files import read_text
 
@@ -37,7 +37,20 @@ def compose(overrides: Sequence[Override] = (), file: Path | None = None) -> Exp
     if from_checkpoint or ("model.family" in given and "model" not in choices):
         # The default model does not apply, and neither does the high learning rate that it brings.
         values = {"model": {}} | _compose_presets(choices, "~model")
-    return Experiment.parse(apply_overrides(values, [setting for setting in settings if not setting.picks_preset]))
+    experiment = Experiment.parse(
+        apply_overrides(values, [setting for setting in settings if not setting.picks_preset])
+    )
+    if "stages" not in dict(overrides):  # whoever types the stages sees what they set
+        _refuse_shadowed(experiment, dict(overrides))
+    return experiment
+
+
+def _refuse_shadowed(experiment: Experiment, given: Mapping[str, Any]) -> None:
+    for name, key in LengthStage.KEYS.items() if experiment.stages else ():
+        if key in given and all(getattr(stage, name) is not None for stage in experiment.stages):
+            raise ConfigError(
+                f"{key} would do nothing, as each stage has its own. Override `stages`, or set stages=[]."
+            )
 
 
 def recompose(experiment: Experiment, overrides: Sequence[Override]) -> Experiment:

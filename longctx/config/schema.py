@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
 from pydantic import (
@@ -222,6 +222,13 @@ class LoggerConfig(Settings):
 class LengthStage(Settings):
     """What is left open is the experiment's own."""
 
+    # The setting that each one stands in for.
+    KEYS: ClassVar = {
+        **{name: f"data.{name}" for name in ("seq_len", "global_batch_size", "micro_batch_size")},
+        **{name: f"optim.{name}" for name in ("lr", "warmup_steps")},
+        "rope_theta": "model.rope_theta",
+    }
+
     share: PositiveFloat = 1.0  # of trainer.max_steps, as a weight among the stages
     seq_len: PositiveInt
     global_batch_size: PositiveInt | None = None
@@ -250,6 +257,10 @@ class Experiment(Settings):
     def inputs(self) -> list[str | None]:
         """The paths that the experiment reads."""
         return [self.checkpoint, self.tokenizer.path, *(self.data.path or ()), *(self.data.val_path or ())]
+
+    @property
+    def longest_seq_len(self) -> int:
+        return max((stage.seq_len for stage in self.stages), default=self.data.seq_len)
 
     @property
     def only_evaluates(self) -> bool:

@@ -9,12 +9,6 @@ from longctx.config.overrides import Override, parse_overrides
 from longctx.config.schema import Experiment
 
 _MOST_ROUTER_STEPS = 1000
-# Where each setting of a stage belongs.
-_SECTIONS = {
-    **dict.fromkeys(("seq_len", "global_batch_size", "micro_batch_size"), "data"),
-    **dict.fromkeys(("lr", "warmup_steps"), "optim"),
-    "rope_theta": "model",
-}
 
 
 class Stage(NamedTuple):
@@ -33,12 +27,11 @@ def stages_of(experiment: Experiment) -> list[Stage]:
 def _length_stages(experiment: Experiment) -> Iterator[Stage]:
     shares = [0, *accumulate(stage.share for stage in experiment.stages)]
     edges = [round(experiment.trainer.max_steps * share / (shares[-1] or 1)) for share in shares]
+    theta = None  # unlike the other settings, it is the model's, and stays as the last stage left it
     for stage, (start, stop) in zip(experiment.stages, pairwise(edges), strict=True):
-        changes = [
-            Override(f"{_SECTIONS[name]}.{name}", value)
-            for name, value in stage
-            if name in _SECTIONS and value is not None
-        ]
+        theta = stage.rope_theta or theta
+        given = dict(stage) | {"rope_theta": theta}
+        changes = [Override(key, given[name]) for name, key in stage.KEYS.items() if given[name] is not None]
         if start < stop:
             yield Stage(recompose(experiment, changes), range(start, stop))
 

@@ -43,5 +43,5 @@ class NativeEngine:
     @torch.no_grad()
     def losses(self, samples: Sequence[Sample]) -> list[NDArray[np.float64]]:
         batch = {name: x.to(self._model.device) for name, x in collate(samples).items()}
-        losses = self._model.token_losses(batch["input_ids"], batch["targets"], as_decoded=True).double().cpu().numpy()
+        losses = self._model.token_losses(**batch, as_decoded=True).double().cpu().numpy()
         return [row[: len(sample.targets)] for row, sample in zip(losses, samples, strict=True)]

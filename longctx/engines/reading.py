@@ -1,5 +1,6 @@
 """Reading a document once, to continue it many times."""
 
+import logging
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,10 @@ from longctx.data.tokenizers.streaming import Piece, encode_long, split_off_end
 from longctx.display.progress import progress_bar
 from longctx.errors import CheckpointError, ConfigError
 from longctx.models.base import LanguageModel
+from longctx.models.beacon.config import beacon_of
 from longctx.models.cache import Cache
+
+log = logging.getLogger(__name__)
 
 
 class Unread(NamedTuple):
@@ -44,6 +48,8 @@ def reopen(model: LanguageModel, tokenizer: Tokenizer, path: Path, *, chat: bool
     unread = Unread(*notes["unread"])
     if chat != (unread.closing is not None):
         raise ConfigError(f"{path} was saved {'without' if chat else 'with'} --chat. Continue it in the same way.")
+    if model.config.depends_on_call_length or ((beacon := beacon_of(model.config)) and beacon.headroom is not None):
+        log.warning("This model adapts to a prompt's length, and the cache keeps what it chose for the document alone.")
     return cache, unread
 
 

@@ -1,5 +1,6 @@
 """`eval perplexity` for one model or several, with their losses by position in one plot."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from longctx.models.registry import skeleton
 from longctx.planning.work import cache_bytes
 from longctx.sharding import ranks
 
+log = logging.getLogger(__name__)
+
 _PLOT = Path("perplexity.png")
 
 
@@ -23,7 +26,8 @@ class Entry:
     window: int
     perplexity: float
     bits_per_byte: float
-    scored_tokens: int
+    scored_bytes: int
+    sparse: bool | None
     cache_bytes: int  # at the end of a window
     tokens_per_second: float  # of scoring
 
@@ -64,12 +68,15 @@ def compare(
             window,
             result.perplexity,
             result.bits_per_byte,
-            result.scored_tokens,
+            result.scored_bytes,
+            each.config.decodes_sparsely or None,
             cache_bytes(skeleton(each.config), window, DTYPES.get(result.dtype, DTYPES["bf16"])),
             result.tokens_per_second,
         )
         for name, each, window, result in zip(checkpoints, chosen, windows, results, strict=True)
     ]
+    if protocol.max_tokens and max(sizes := [entry.scored_bytes for entry in entries]) > 1.01 * min(sizes):
+        log.warning("--max-tokens gives these tokenizers different amounts of text. To compare them, shorten the file.")
     if ranks.rank() == 0:
         bars = {
             "bits per byte": [entry.bits_per_byte for entry in entries],

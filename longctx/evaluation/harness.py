@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from longctx.config.schema import ChatTemplate
+from longctx.data.chat_templates import with_chat_template
 from longctx.errors import ConfigError, DataError, LongctxError, suggest
 from longctx.extras import import_extra
 from longctx.files import check_new_file, write_text
@@ -29,6 +31,7 @@ class Score:
 @dataclass(frozen=True)
 class HarnessResult:
     model: str
+    sparse: bool | None  # after each prompt, in a batch of one
     max_length: int
     samples: Path | None
     scores: list[Score]
@@ -44,7 +47,7 @@ def run_harness(
     num_fewshot: int | None,
     batch_size: int,
     max_length: int | None,
-    chat: bool,
+    chat_template: ChatTemplate | None,
     samples: Path | None,
     seed: int,
     device: str,
@@ -55,6 +58,7 @@ def run_harness(
     from longctx.evaluation.harness_model import HarnessModel
 
     chosen = select(checkpoint, overrides)
+    tokenizer = with_chat_template(chosen.tokenizer(), chat_template or "hf")
     if samples is not None:
         check_new_file(samples, force=force)
     manager, names = _find_tasks([name.strip() for given in tasks for name in given.split(",")], include_paths)
@@ -69,12 +73,12 @@ def run_harness(
     try:
         with redirect_stdout(sys.stderr):
             found = harness.simple_evaluate(
-                HarnessModel(model, chosen.tokenizer(), length, batch_size, seed),
+                HarnessModel(model, tokenizer, length, batch_size, seed),
                 tasks=names,
                 task_manager=manager,
                 limit=limit,
                 num_fewshot=num_fewshot,
-                apply_chat_template=chat,
+                apply_chat_template=chat_template is not None,
                 log_samples=samples is not None,
                 random_seed=seed,
                 **seeds,
@@ -94,7 +98,11 @@ def run_harness(
         )
         write_text(samples, "".join(f"{line}\n" for line in lines))
     return HarnessResult(
-        chosen.name, length, samples, [score for item in found["results"].items() for score in _scores(*item)]
+        chosen.name,
+        chosen.config.decodes_sparsely or None,
+        length,
+        samples,
+        [score for item in found["results"].items() for score in _scores(*item)],
     )
 
 

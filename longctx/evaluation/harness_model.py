@@ -115,8 +115,12 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         self._note_cuts(sum(len(ids) > room for ids in encoded))
 
         def complete(batch: Sequence[list[int]]) -> list[str]:
-            # The rows of a batch share their noise, and a task may ask for the same prompt again.
-            groups = [batch] if sampling.greedy else [[prompt] for prompt in batch]
+            # The rows of a batch share their noise, and a sparse model's neurons.
+            groups = (
+                [batch]
+                if sampling.greedy and not self._model.config.decodes_sparsely
+                else [[prompt] for prompt in batch]
+            )
             return [text for group in groups for text in self._complete(group, most, sampling, stops)]
 
         return self._in_batches([ids[-room:] for ids in encoded], len, complete, "Generating")
@@ -128,7 +132,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             scored = np.arange(len(tokens) - 1)[::-1] < len(continuation)
             samples.append(Sample(tokens[:-1], np.where(scored, tokens[1:], IGNORE), np.zeros_like(tokens[1:])))
         batch = {name: x.to(self._model.device) for name, x in collate(samples).items()}
-        losses, greedy = self._model.judge(batch["input_ids"], batch["targets"])
+        losses, greedy = self._model.judge(**batch)
         return list(zip((-losses).tolist(), greedy.tolist(), strict=True))
 
     def _complete(self, prompts: Sequence[list[int]], most: int, sampling: Sampling, stops: Sequence[str]) -> list[str]:

@@ -16,8 +16,9 @@ import torch
 from pydantic import Field, PositiveInt, model_validator
 
 from longctx.checkpoints.saved_cache import identity
-from longctx.config.schema import Seed
+from longctx.config.schema import ChatTemplate, Seed
 from longctx.config.settings import Settings
+from longctx.data.chat_templates import with_chat_template
 from longctx.data.needles import MOST_NEEDLES, PASSKEY_FILLER, Needles, below, mentions
 from longctx.data.samples import Ids
 from longctx.data.sources import find_sources, python_help
@@ -26,7 +27,7 @@ from longctx.data.tokenizers.streaming import cut_into_pieces, decode_stream
 from longctx.display.plots import plot_heat_map
 from longctx.display.progress import progress_bar
 from longctx.errors import DataError
-from longctx.evaluation.trial_log import Trial, TrialLog
+from longctx.evaluation.trial_log import PLOT_FILE, RESULTS_FILE, Trial, TrialLog
 from longctx.files import write_json
 from longctx.loading import build_on_ranks, select
 from longctx.models.base import LanguageModel
@@ -55,6 +56,7 @@ class Task(Settings):
     passkey: bool = False
     remove_needle: bool = False
     chat: bool | None = None  # None uses a chat template if there is one
+    chat_template: ChatTemplate = "hf"
     seed: Seed = 0
 
     @model_validator(mode="after")
@@ -89,7 +91,7 @@ def needle_test(
     force: bool,
 ) -> Retrieval:
     chosen = select(checkpoint, overrides)
-    tokenizer = chosen.tokenizer()
+    tokenizer = with_chat_template(chosen.tokenizer(), task.chat_template)
     task = task.replace(chat=tokenizer.chat_template is not None) if task.chat is None else task
     trials = _Trials(tokenizer, task, _haystack(haystack, tokenizer, task))
     lengths, depths, repeats = _settled(grid, task, chosen.config.trained_length)
@@ -103,7 +105,11 @@ def needle_test(
         "tokenizer": tokenizer.fingerprint,
         "haystack": digest,
     }
-    out = out or Path("needle") / hashlib.sha256(json.dumps(setup, sort_keys=True).encode()).hexdigest()[:8]
+    out = (
+        out.expanduser()
+        if out
+        else Path("needle") / hashlib.sha256(json.dumps(setup, sort_keys=True).encode()).hexdigest()[:8]
+    )
     cells = list(product(lengths, depths, range(repeats)))
     with TrialLog(out, setup, force=force) as done:
         left = [cell for cell in cells if cell not in done]
@@ -127,8 +133,8 @@ def needle_test(
         effective = lengths[holding[-1]] if holding else 0
         result = Retrieval(chosen.name, task.to_dict(), repeats, fmean(means), effective, grid.threshold, out, rows)
         if ranks.rank() == 0:
-            write_json(out / "results.json", asdict(result) | {"out": str(out)})
-            plot_heat_map(table, lengths, depths, out / "heatmap.png")
+            write_json(out / RESULTS_FILE, asdict(result) | {"out": str(out)})
+            plot_heat_map(table, lengths, depths, out / PLOT_FILE)
     return result
 
 

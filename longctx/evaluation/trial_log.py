@@ -11,6 +11,7 @@ from longctx.files import exclusive, new_folder, read_text, read_versioned, writ
 from longctx.sharding import ranks
 
 FORMAT_VERSION = 1
+RESULTS_FILE, PLOT_FILE = "results.json", "heatmap.png"
 Cell = tuple[int, float, int]
 
 
@@ -31,7 +32,10 @@ class TrialLog(dict[Cell, Trial]):
         self._header, self._lines = folder / "needle.json", folder / "trials.jsonl"
 
     def __enter__(self) -> Self:
-        self.update({trial[:3]: trial for trial in ranks.on_first_rank(self._open)})
+        with ExitStack() as on_failure:
+            on_failure.push(self._lock)
+            self.update({trial[:3]: trial for trial in ranks.on_first_rank(self._open)})
+            on_failure.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -44,18 +48,27 @@ class TrialLog(dict[Cell, Trial]):
                 file.write(_line(trial))
 
     def _open(self) -> list[Trial]:
-        if self._force or not self._header.is_file():
-            with new_folder(self._folder, force=self._force) as folder:
-                write_json(folder / self._header.name, {"format_version": FORMAT_VERSION, **self._setup})
+        folder, header = self._folder, {"format_version": FORMAT_VERSION, **self._setup}
+        if not self._header.is_file():
+            if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+                raise CheckpointError(
+                    f"{folder} holds something other than a needle test. Name a new folder with --out."
+                )
+            with new_folder(folder) as new:
+                write_json(new / self._header.name, header)
+        self._lock.enter_context(
+            exclusive(folder, f"Another test is running in {folder}. Stop it, or name another folder.")
+        )
+        if self._force:
+            for name in (self._lines.name, RESULTS_FILE, PLOT_FILE):
+                (folder / name).unlink(missing_ok=True)
+            write_json(self._header, header)
         stored = read_versioned(self._header, FORMAT_VERSION)
         if differing := [name for name, value in self._setup.items() if stored.get(name) != value]:
             raise CheckpointError(
                 f"{self._folder} holds a test that differs in its {abridge(differing)}. "
                 "Name another folder with --out, or pass --force to replace it."
             )
-        self._lock.enter_context(
-            exclusive(self._folder, f"Another test is running in {self._folder}. Stop it, or name another folder.")
-        )
         lines = read_text(self._lines).split("\n")[:-1] if self._lines.exists() else []  # a kill may leave half a line
         try:
             trials = [Trial(**json.loads(line)) for line in lines]

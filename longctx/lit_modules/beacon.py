@@ -1,11 +1,25 @@
-"""Training with beacons. The model itself knows how its loss differs; a run adds the ratios that it validates at."""
+"""Training with beacons. The model itself knows how its loss differs; a run sees to its ratios."""
 
+from dataclasses import replace
+
+from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.lit_modules.language_model import LanguageModelModule
+from longctx.models.beacon.config import BEACON
 from longctx.models.beacon.model import BeaconLlama
+from longctx.sharding import ranks
 
 
 class BeaconModule(LanguageModelModule):
+    model: BeaconLlama
+
     def configure_model(self) -> None:
         super().configure_model()
-        assert isinstance(self.model, BeaconLlama)
         self.model.outside_training = self.model.beacon.for_validation(self.experiment.task.beacon)
+
+    def checkpoint(self) -> Checkpoint:
+        """It records the ratios that were drawn, which may be fewer than the candidates."""
+        saved, beacon = super().checkpoint(), self.model.beacon
+        if not self.experiment.task.trains(f".{BEACON}"):
+            return saved
+        ratios = sorted(set(beacon.trained_ratios).union(*ranks.from_all(self.model.ratios_drawn)))
+        return replace(saved, config=saved.config.replace(beacon=beacon.replace(trained_ratios=ratios)))

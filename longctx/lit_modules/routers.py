@@ -79,7 +79,13 @@ class RoutersModule(LanguageModelModule):
 
     def _observe(self, batch: Batch) -> list[Activity]:
         batch = {name: tensor.to(self.device) for name, tensor in batch.items()}
-        return observe(self.model, batch["input_ids"], batch["targets"] != IGNORE, batch.get("document_ids"))
+        return observe(
+            self.model,
+            batch["input_ids"],
+            batch["targets"] != IGNORE,
+            batch.get("attention_mask"),
+            batch.get("document_ids"),
+        )
 
 
 def _over_layers(tallies: list[Tally], batch: int, counts: list[int]) -> dict[str, float]:

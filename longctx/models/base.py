@@ -171,10 +171,10 @@ class LanguageModel(nn.Module, ABC):
         return self.head.token_losses(hidden, targets).view(input_ids.shape)
 
     @torch.no_grad()
-    def judge(self, input_ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Per row, the summed loss as decoded, and whether greedy decoding would give all its targets."""
-        targets = self._scored(input_ids, targets, None, None)
-        hidden = self._hidden(input_ids, None, None, None, Phase.REPLAYING, targets).flatten(0, 1)
+    def judge(self, input_ids: Tensor, targets: Tensor, attention_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Per row, the loss of decoding its targets after what comes before, and whether greedy decoding gives them."""
+        targets = self._scored(input_ids, targets, attention_mask, None)
+        hidden = self._hidden(input_ids, attention_mask, None, None, Phase.REPLAYING, targets).flatten(0, 1)
         losses, missed = torch.zeros(2, len(targets), dtype=torch.float64, device=targets.device)
         for rows in (targets != kernels.IGNORE).nonzero()[:, 0].split(logit_rows(self.config.vocab, targets.device)):
             logits = self.head(hidden[rows]).float()
@@ -310,8 +310,8 @@ class LanguageModel(nn.Module, ABC):
             self.config.check_decodable()
         layout = self._layout(ids, attention_mask, document_ids, cache, phase)
         if targets is not None:
-            scored = layout.arrange(targets.view(ids.shape) != kernels.IGNORE).any(0)
-            layout = replace(layout, unread=int(scored.byte().argmax()))
+            scored = layout.arrange(targets.view(ids.shape) != kernels.IGNORE)
+            layout = replace(layout, first_targets=scored.byte().argmax(1, keepdim=True))
         hidden = self.hidden_states(_real_ids(ids, layout), layout, None if cache is None else cache.layers)
         if cache is not None:
             layout.advance(cache, document_ids)

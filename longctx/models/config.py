@@ -65,6 +65,10 @@ class ModelConfig(Settings):
     def decodes_sparsely(self) -> bool:
         return False
 
+    def in_place_of(self, before: "ModelConfig") -> Self:
+        """These settings for weights that had other ones, less any record of training that no longer holds."""
+        return self
+
     def starting_values(self) -> dict[str, tuple[str, slice]]:
         """The parameters that a checkpoint may lack, each with the parameter, and its rows, that it then copies."""
         return {}

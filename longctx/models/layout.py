@@ -33,7 +33,7 @@ class Layout:
     order: Tensor | None = None  # [B, T], the caller's column of each token; None if none had to move
     has_documents: bool = False
     phase: Phase = Phase.READING
-    unread: int = 0  # the first columns, whose outputs nobody reads
+    first_targets: Tensor | None = None  # [B, 1], if nobody reads a row's outputs before that column
     upcoming: Sequence[int] = ()  # per row, the tokens of its last document that later pieces of this prompt bring
 
     @classmethod

@@ -13,8 +13,10 @@ from longctx.opening import peek_config
 def planned_config(experiment: Experiment) -> ModelConfig:
     """The experiment's model with its sizes settled, if possible without opening the tokenizer."""
     stored = {} if experiment.checkpoint is None else peek_config(experiment.checkpoint).to_dict()
+    if experiment.task.name == "routers" and (stored.get("sparse") or {}).get("trained"):
+        stored["sparse"] = None
     config = parse_model_config(merged(stored, experiment.model)).with_defaults(
-        max_position_embeddings=experiment.data.seq_len
+        max_position_embeddings=experiment.longest_seq_len
     )
     if sparse_of(config) and experiment.task.tunes:
         config = config.replace(sparse=None)

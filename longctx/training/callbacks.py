@@ -44,16 +44,13 @@ class Schedule(RunCallback):
     SIGTERM and Ctrl-C only ask for a stop, so that the step ends and is saved. A second Ctrl-C stops at once.
     """
 
-    def __init__(self, last_step: int) -> None:
-        self._last_step = last_step
-        self._deadline = float("inf")
+    def __init__(self, last_step: int, deadline: float) -> None:
+        self._last_step, self._deadline = last_step, deadline
         self._handlers: dict[signal.Signals, Any] = {}
         self._asked = 0
         self.received: int | None = None
 
     def begin(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        if minutes := module.experiment.trainer.max_minutes:
-            self._deadline = time.monotonic() + 60 * minutes
         if threading.current_thread() is threading.main_thread():
             self._handlers = {number: signal.signal(number, self._ask) for number in (signal.SIGINT, signal.SIGTERM)}
 

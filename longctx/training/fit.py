@@ -19,6 +19,7 @@ from longctx.data.record_corpus import RecordCorpus
 from longctx.evaluation.exam import Exam
 from longctx.hardware import DTYPE_NAMES, describe, training_dtype
 from longctx.lit_modules import BeaconModule, LanguageModelModule, RoutersModule
+from longctx.models.beacon.config import beacon_of
 from longctx.models.registry import skeleton
 from longctx.planning.work import count_trained
 from longctx.sharding import ranks
@@ -33,7 +34,14 @@ log = logging.getLogger(__name__)
 
 
 def fit(
-    run: Run, stage: Stage, start: Checkpoint, corpus: Corpus, exam: Exam | None, steps: range, device: torch.device
+    run: Run,
+    stage: Stage,
+    start: Checkpoint,
+    corpus: Corpus,
+    exam: Exam | None,
+    steps: range,
+    deadline: float,
+    device: torch.device,
 ) -> int | None:
     """Train, and return the signal that ended training early, if one did."""
     experiment = stage.experiment
@@ -47,7 +55,7 @@ def fit(
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     share, first = (mesh.data_rank(ranks.rank()), mesh.data), ranks.rank() == 0
-    schedule, validation = Schedule(steps.stop), ValidationBatches(corpus, experiment.eval_batch_size, *share)
+    schedule, validation = Schedule(steps.stop, deadline), ValidationBatches(corpus, experiment.eval_batch_size, *share)
     order = order_for(experiment, start.config, corpus)
     if not validation and exam is None:
         log.warning("No text is held out, so the run is not validated. See data.val_fraction and data.val_path.")
@@ -92,7 +100,7 @@ def _module(
 ) -> LanguageModelModule:
     if stage.experiment.task.name == "routers":
         return RoutersModule(start, stage, step, held_out)
-    kind = BeaconModule if stage.experiment.task.name == "beacon" else LanguageModelModule
+    kind = BeaconModule if beacon_of(start.config) else LanguageModelModule
     return kind(start, stage, step, by_record=isinstance(corpus, RecordCorpus))
 
 

@@ -16,11 +16,10 @@ from longctx.evaluation.exam import Exam, set_exam
 from longctx.extras import import_extra
 from longctx.hardware import DTYPES
 from longctx.loading import untrained
-from longctx.models.beacon.config import BEACON, with_ratios_trained
 from longctx.models.registry import parse_model_config
 from longctx.models.sparse.config import ROUTER, check_routable, sparse_of, with_routers, without_routers
 from longctx.opening import with_new_adapter
-from longctx.training.beacons import order_for
+from longctx.training.beacons import check_documents, order_for
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +27,18 @@ log = logging.getLogger(__name__)
 def check_task(experiment: Experiment, start: Checkpoint, corpus: Corpus) -> None:
     """Whatever is wrong should show before the run has a folder."""
     _check_routers(experiment, corpus)
+    check_documents(experiment, start.config, corpus)
     order_for(experiment, start.config, corpus)
     for stage in stages_of(experiment) if experiment.data.retrieval.share else ():
         check_room(stage.experiment.data, corpus.tokenizer)
-    if experiment.stages and experiment.task.adapter:
+    lengths = {stage.experiment.data.seq_len for stage in stages_of(experiment)}
+    if missed := [stage.seq_len for stage in experiment.stages if stage.seq_len not in lengths]:
+        log.warning(
+            "trainer.max_steps=%d leaves no step for the stages of %s tokens.", experiment.trainer.max_steps, missed
+        )
+    if experiment.stages and (experiment.task.adapter or experiment.task.name == "routers"):
         raise ConfigError(
-            "Each stage would start an adapter of its own. Use task=finetune, or one run for each length."
+            "Each stage would start the adapter or the routers anew. Drop `stages`, or use task=finetune."
         )
     if (limit := start.config.position_limit) is not None and corpus.longest > limit:
         raise DataError(
@@ -78,8 +83,6 @@ def fit_for_task(start: Checkpoint, experiment: Experiment) -> Checkpoint:
         return start.with_config(config, {name: lazy for name, lazy in fresh.items() if ROUTER in name})
     if experiment.task.tunes and sparse_of(start.config):
         start = start.with_settings({"sparse": None})
-    if experiment.task.trains(f".{BEACON}"):
-        start = start.with_config(with_ratios_trained(start.config))
     if experiment.stages and "rope_theta" in experiment.model:
         start = start.with_settings({"rope_theta": experiment.model["rope_theta"]})
     start = start.with_settings(start.config.after_training_at(experiment.data.seq_len))

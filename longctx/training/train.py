@@ -1,6 +1,7 @@
 """Starting a run and resuming one."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -74,7 +75,7 @@ def train(experiment: Experiment, *, force: bool = False) -> Trained:
     if experiment.task.tunes and experiment.checkpoint is None:
         raise ConfigError(f"task={experiment.task.name} needs a trained model. Name it with checkpoint=MODEL.")
     for stage in stages_of(experiment):
-        _check_trainable(planned_config(stage.experiment.replace(data=experiment.data)), stage.experiment)
+        _check_trainable(planned_config(stage.experiment), stage.experiment)
     device = _launch(experiment)
     with ExitStack() as stack:
         run = on_first_rank(lambda: run_folder.choose_folder(experiment, force=force))
@@ -194,7 +195,7 @@ def _go_on(
 ) -> Trained:
     from longctx.training.fit import fit  # Lightning takes seconds to import, and a mistake should not wait for it
 
-    received = None
+    received, deadline = None, time.monotonic() + 60 * (experiment.trainer.max_minutes or math.inf)
     try:
         for stage in stages_of(experiment):
             if not (steps := range(step, min(stage.steps.stop, _last_step(experiment)))):
@@ -204,9 +205,9 @@ def _go_on(
             if experiment.stages:
                 corpus = _corpus(stage.experiment, start.config, corpus.tokenizer)
             stored = stored_for_training(start, training_dtype(stage.experiment.trainer.precision, device))
-            received = fit(run, stage, stored, corpus, exam, steps, device)
-            step = on_first_rank(lambda: run.steps()[-1])
-            if received or step < stage.steps.stop:
+            received = fit(run, stage, stored, corpus, exam, steps, deadline, device)
+            step, late = on_first_rank(lambda: (run.steps()[-1], time.monotonic() > deadline))
+            if received or late or step < stage.steps.stop:
                 break
     finally:
         if ranks.rank() == 0:

@@ -59,7 +59,7 @@ def test_an_export_is_the_dense_model(cli):
     [
         (TABLE.replace("\n", "\r\n").rstrip(), "utf-8-sig"),
         (TABLE.replace(",", "\t"), "utf-16"),
-        ("sep=;\n" + TABLE.replace(",", ";") + ";;\n", "utf-8"),
+        ("sep=;\nCalibrated k;;\n" + TABLE.replace(",", ";") + ";;\n", "utf-8"),
         ('\n"Optimal K", Layer\n64.0, 1\n\n"48", 0\n', "utf-8"),
     ],
 )

@@ -48,3 +48,13 @@ def test_several_models_give_one_table_and_one_plot(cli):
         assert (entry["model"], entry["bits_per_byte"], alone["by_position"]) == (name, alone["bits_per_byte"], None)
         assert entry["cache_bytes"] == cli(*plan, "--checkpoint", name).json["cache_bytes_at_context"]
     assert Path(result["plot"]).is_file()
+
+
+def test_adapting_beacons_do_not_count_padding_as_text(cli):
+    folder = base_model(
+        "beacon", beacon={"window": 8, "ratio": [2, 4], "ratio_mix": "adapt-0"}, max_position_embeddings=20
+    )
+    scores = [
+        cli(*SCORE, "--checkpoint", folder, "--max-tokens", 70, "--batch-size", size).json["loss"] for size in (1, 2)
+    ]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-6)

@@ -90,3 +90,8 @@ def test_tests_that_cannot_run(cli):
     assert "no text" in cli(*SMALL, "--haystack", "empty.txt").error
     assert "depths.2=50" in cli(*SMALL, "--depth", 50).error
     assert not Path("needle").exists()
+
+
+def test_force_never_replaces_what_is_not_a_needle_test(cli, reader):
+    assert "something other" in cli(*SMALL, "--length", 300, "--out", "model", "--force").error
+    assert Path("model/config.json").is_file()

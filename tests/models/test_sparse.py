@@ -185,3 +185,12 @@ def test_decoding_without_trained_routers_is_refused(cli):
 def test_settings_that_cannot_work(variant, settings, message):
     with pytest.raises(ConfigError, match=message):
         tiny_config(variant, sparse=settings)
+
+
+def test_a_continuation_is_judged_after_a_dense_prompt():
+    model, ids = sparse_model("top-k"), random_ids(2, 13)
+    targets = ids[:, 1:].masked_fill(torch.arange(12) < torch.tensor([[7], [2]]), -100)
+    logits = torch.cat([decoded(model, ids[:1, :-1], prompt=8), decoded(model, ids[1:, :-1], prompt=3)])
+    assert_close(
+        model.judge(ids[:, :-1], targets)[0].float(), F.cross_entropy(logits.mT, targets, reduction="none").sum(1)
+    )

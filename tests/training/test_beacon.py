@@ -64,6 +64,12 @@ def test_validation_has_its_own_ratios(train):
     assert "not at ratio 8" in train("task.beacon.eval_ratio=8").err
 
 
+def test_only_the_ratios_drawn_count_as_trained_and_only_in_that_form(train):
+    assert train("model.beacon.ratio_mix=adapt-0", "run_dir=run").status == 0
+    assert longctx.load("run").config.beacon.trained_ratios == (2,)
+    assert longctx.load("run", ["model.beacon.pos=append"]).config.beacon.trained_ratios == ()
+
+
 def test_every_command_takes_the_result(cli, train):
     assert train("run_dir=runs/beacon", "model.beacon.ratio=4").status == 0
     plan, dense = (cli("plan", *more, "--json").json for more in ([], ["--checkpoint", "base"]))
@@ -82,7 +88,10 @@ def test_runs_that_cannot_teach_beacons(cli, train):
     assert "past one window of 8" in train("data.seq_len=8").error
     assert "kept 0 of" in train("model.beacon.window=400", "data.seq_len=500").error
     assert "makes no beacon" in train("model.beacon.ratio=0").error
-    assert "does not divide" in train("task.beacon.eval_ratio=3").error
+    assert "task.beacon.eval_ratio has [3]" in train("task.beacon.eval_ratio=3").error
+    apart = ["data.samples=stream", "data.packing=false", "model.beacon.window=400", "data.seq_len=500"]
+    assert "teach beacons nothing" in train(*apart).error
+    assert "cannot be grouped" in train("data.retrieval.share=1", "task.beacon.sort_by_stride=ascend").error
     assert "cannot be split" in train("strategy=cp").error
     assert "data.samples=records" in train("data.samples=stream", "task.beacon.sort_by_stride=ascend").error
     assert "Llama, Mistral and Qwen2" in cli("train", "task=beacon", f"checkpoint={base_model('gpt2', 'gpt2')}").error

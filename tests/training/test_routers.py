@@ -88,3 +88,18 @@ def test_runs_that_cannot_train_routers(cli, quick, on_dense):
     assert "held-out" in cli("train", *on_dense, "data.val_fraction=0").error
     assert "single or ddp" in cli("train", *on_dense, "strategy=fsdp").error
     assert "trains no routers" in cli("train", *quick, "task.routers.target_recall=0.5").error
+
+
+def test_the_side_of_the_padding_changes_nothing(cli, on_dense):
+    train = ["train", *on_dense, "data.packing=false", "--json"]
+    right, left = (cli(*train, f"data.padding_side={side}").json for side in ("right", "left"))
+    assert left["train_loss"] == pytest.approx(right["train_loss"], rel=1e-5)
+
+
+def test_new_routers_do_not_inherit_the_old_ones_recipe_and_work_in_four_bits(cli, on_dense):
+    old = ["model.sparse.attn_recipe=published", "model.sparse.mlp_router=false", "run_dir=old"]
+    assert cli("train", *on_dense, *old).status == cli("train", *on_dense, "checkpoint=old", "run_dir=new").status == 0
+    config = longctx.load("new").config
+    assert (config.sparse.attn_recipe, config.routes_neurons) == ("farthest", True)
+    assert cli("eval", "sparsity", "--checkpoint", "new", "--density", 1, "model.load_in_4_bit=true").status == 0
+    assert "anew" in cli("train", *on_dense, "stages=[{seq_len: 8}]").error

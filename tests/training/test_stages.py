@@ -10,10 +10,10 @@ STAGES = "stages=[{seq_len: 16}, {seq_len: 64, share: 2, global_batch_size: 2, r
 def test_stages_lengthen_one_run_that_resumes_in_any_of_them(cli, quick):
     assert cli("train", *quick, STAGES, "run_dir=whole").status == 0
     assert cli("train", *quick, STAGES, "run_dir=cut", "trainer.stop_at=1").status == 0
-    for stop, length, theta in ((2, 32, 1e4), (3, 64, 1e6), (6, 64, 1e6)):
+    for stop, theta in ((2, 1e4), (3, 1e6), (6, 1e6)):
         assert cli("train", "--resume", "cut", f"trainer.stop_at={stop}").status == 0
-        config = longctx.load("cut").config
-        assert (config.max_position_embeddings, config.rope_theta) == (length, theta)
+        assert longctx.load("cut").config.rope_theta == theta
+    assert longctx.load("cut").config.max_position_embeddings == 64
     torch.testing.assert_close(longctx.load("cut").state_dict(), longctx.load("whole").state_dict(), atol=0, rtol=0)
     assert curve("cut", "tokens") == pytest.approx([64] * 2 + [128] * 4, abs=4)
     assert curve("cut", "lr")[:4] == pytest.approx([1.5e-3, 3e-3, 5e-5, 1e-4])
@@ -22,12 +22,20 @@ def test_stages_lengthen_one_run_that_resumes_in_any_of_them(cli, quick):
 
 def test_a_mistake_in_a_later_stage_shows_before_the_first(cli, quick):
     assert (
-        "table of 32 positions" in cli("train", "model=gpt2_tiny", *quick, "stages=[{seq_len: 8}, {seq_len: 64}]").error
+        "table of 32 positions"
+        in cli(
+            "train",
+            "model=gpt2_tiny",
+            "model.max_position_embeddings=32",
+            *quick,
+            "stages=[{seq_len: 8}, {seq_len: 64}]",
+        ).error
     )
     assert (
         "leaves no room"
         in cli("train", *quick, "data.retrieval.share=0.1", "stages=[{seq_len: 200}, {seq_len: 99}]").error
     )
+    assert "optim.lr would do nothing" in cli("train", "experiment=yoco_needle", "optim.lr=1").error
     assert "stages.0.length" in cli("train", *quick, "stages=[{length: 8}]").error
 
 
@@ -36,3 +44,10 @@ def test_the_needle_recipe_runs_at_any_number_of_steps(cli):
     assert cli("train", "experiment=yoco_needle", *small, "run_dir=run").status == 0
     assert longctx.load("run").config.max_position_embeddings == 32768
     assert curve("run", "tokens")[-1] <= len(" 50000.")
+
+
+def test_a_pause_and_a_rope_theta_outlast_their_stage(cli, quick):
+    stages = ["trainer.max_steps=2", "stages=[{seq_len: 8, rope_theta: 1e6}, {seq_len: 16}]"]
+    assert cli("train", *quick, *stages, "run_dir=run", "trainer.max_minutes=1e-9", "--json").json["step"] == 1
+    assert cli("train", "--resume", "run", "--json").json["step"] == 2
+    assert longctx.load("run").config.rope_theta == 1e6

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -28,6 +28,8 @@ def _known_mix(mix: str) -> str:
 
 
 class BeaconConfig(Settings):
+    FORM: ClassVar = ("pos", "attn", "attend_prev", "param")  # beacons know only the one that they were trained in
+
     window: PositiveInt = 1024
     stride: PositiveInt | None = None  # None is the window
     ratio: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_listed), Field(min_length=1)] = (2, 4, 8, 16, 32)
@@ -105,10 +107,3 @@ def with_beacons(config: ModelConfig) -> ModelConfig:
             f"Beacons are for Llama, Mistral and Qwen2, and this is a {config.family} model. Choose one of those."
         )
     return config.replace(beacon=beacon_of(config) or BeaconConfig())
-
-
-def with_ratios_trained(config: ModelConfig) -> ModelConfig:
-    """The model once it has been trained at its ratios."""
-    if (beacon := beacon_of(config)) is None:
-        return config
-    return config.replace(beacon=beacon.replace(trained_ratios=sorted({*beacon.trained_ratios, *beacon.ratios})))

@@ -53,6 +53,7 @@ class BeaconLlama(Llama):
         assert config.beacon is not None
         self.beacon = config.beacon
         self.outside_training = config.beacon  # a run may validate at other ratios than it trains at
+        self.ratios_drawn: set[int] = set()  # in training, for the checkpoint to record
         self.model.layers = nn.ModuleList(BeaconLayer(config) for _ in range(config.n_layers))
         self.model.beacon_embed_tokens = Embedding(1, config.dim)
         windows = max(self.beacon.parallel_window, -(-_LEAST_PREFILL_PIECE // self.beacon.window))
@@ -129,9 +130,16 @@ class BeaconLlama(Llama):
             past = 0 if index else layout.pasts[row]
             upcoming = layout.upcoming[row] if layout.upcoming and index == len(sizes) - 1 else 0
             segments += walk.segments(cursor if past else Cursor(), size, past + size + upcoming)
-        known = self.beacon.trained_ratios
-        for ratio in () if walk.training else {segment.ratio for segment in segments} - {0, *known}:
-            trained = f"were trained at {list(known)}, not at ratio {ratio}" if known else "are untrained"
+        used, known = {segment.ratio for segment in segments} - {0}, self.beacon.trained_ratios
+        if walk.training:
+            self.ratios_drawn |= used
+        in_progress = self.beacon.ratios if self.ratios_drawn else ()
+        for ratio in () if walk.training else used - {*known, *in_progress}:
+            trained = (
+                f"were trained at {sorted({*known, *self.ratios_drawn})}, not at ratio {ratio}"
+                if known or in_progress
+                else "are untrained for these settings"
+            )
             warnings.warn(
                 f"The beacons {trained}, so they may lose much. Train them with task=beacon.", RatioWarning, 1
             )

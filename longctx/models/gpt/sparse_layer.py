@@ -85,9 +85,7 @@ class SparseLayer(Layer, Routed):
             seen.append(inputs[0][tokens])
             if len(seen) == 3:
                 u, heads, neurons = seen
-                found.append(
-                    Activity(u, split_heads(heads, attention.head_dim), attention.out_proj.weight, neurons > 0)
-                )
+                found.append(Activity(u, split_heads(heads, attention.head_dim), attention.out_proj, neurons > 0))
                 seen.clear()
 
         with ExitStack() as hooks:
@@ -97,5 +95,5 @@ class SparseLayer(Layer, Routed):
 
 
 def _is_prompt(layout: Layout) -> Tensor:
-    """A replay takes each document's first token for its prompt, which is dense."""
-    return layout.positions[..., None] == 0
+    """The tokens of a replay that are dense: those up to the first target, or else each document's first."""
+    return (layout.positions <= (0 if layout.first_targets is None else layout.first_targets))[..., None]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from longctx.models.beacon.config import BEACON, BeaconConfig
+from longctx.models.beacon.config import BEACON, BeaconConfig, beacon_of
 from longctx.models.config import ModelConfig
 
 
@@ -89,6 +89,12 @@ class LlamaConfig(ModelConfig):
     @property
     def depends_on_call_length(self) -> bool:
         return self.rope_method == "dynamic" and not self.beacon  # whose frequencies change by the window
+
+    def in_place_of(self, before: ModelConfig) -> Self:
+        old, new = beacon_of(before), self.beacon
+        if old is None or new is None or all(getattr(old, name) == getattr(new, name) for name in old.FORM):
+            return self
+        return self.replace(beacon=new.replace(trained_ratios=()))
 
     def starting_values(self) -> dict[str, tuple[str, slice]]:
         if self.beacon is None:

@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from longctx.models.base import LanguageModel
+from longctx.models.layers import Linear
 from longctx.models.layout import Layout
 from longctx.models.sparse.routers import HeadRouter, NeuronRouter
 
@@ -17,7 +18,7 @@ class Activity(NamedTuple):
 
     inputs: Tensor  # [N, D], as the routers read them
     heads: Tensor  # [N, H, d], each head's output
-    out_weight: Tensor  # [D, H * d], which projects those
+    out_proj: nn.Module  # which takes those
     firing: Tensor  # [N, F], whether each neuron is above zero
 
     @property
@@ -27,9 +28,18 @@ class Activity(NamedTuple):
     def squared_distances(self, means: Tensor) -> Tensor:
         """How far the layer's output would move if a head gave its mean instead, squared: [N, H]."""
         with torch.autocast(means.device.type, enabled=False):
-            blocks = self.out_weight.float().T.unflatten(0, means.shape)
+            blocks = _matrix(self.out_proj, self.heads.flatten(1)).float().unflatten(0, means.shape)
             offsets = (self.heads.float() - means).transpose(0, 1)
             return (offsets @ (blocks @ blocks.mT) * offsets).sum(-1).T.clamp(min=0)
+
+
+@torch.no_grad()
+def _matrix(projection: nn.Module, like: Tensor) -> Tensor:
+    """[inputs, outputs]. A wrapped or quantised projection has to show what it does."""
+    if isinstance(projection, Linear):
+        return projection.weight.T
+    inputs = torch.eye(like.shape[1], dtype=like.dtype, device=like.device)
+    return projection(inputs) - projection(0 * inputs[:1])
 
 
 class Routed(ABC):
@@ -48,11 +58,18 @@ def routed_layers(model: LanguageModel) -> list[Routed]:
 
 
 @torch.no_grad()
-def observe(model: LanguageModel, ids: Tensor, tokens: Tensor, document_ids: Tensor | None = None) -> list[Activity]:
+def observe(
+    model: LanguageModel,
+    ids: Tensor,
+    tokens: Tensor,
+    attention_mask: Tensor | None = None,
+    document_ids: Tensor | None = None,
+) -> list[Activity]:
     """Each routed layer's activity at `tokens`, booleans [B, T]."""
     found: list[Activity] = []
+    layout = Layout.of(ids, attention_mask, document_ids, None)
     with ExitStack() as stack:
         for layer in routed_layers(model):
-            stack.enter_context(layer.watched(tokens, found))
-        model.hidden_states(ids, Layout.of(ids, None, document_ids, None), None)
+            stack.enter_context(layer.watched(layout.arrange(tokens), found))
+        model.hidden_states(layout.arrange(ids), layout, None)
     return found

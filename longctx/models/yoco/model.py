@@ -103,7 +103,8 @@ class Yoco(LanguageModel):
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
         x, memory, rotation = self._lower_half(ids, layout, caches)
         # No cross-decoder layer reads another token's state, so it can skip the tokens before the first target.
-        if skipped := layout.unread if memory.rows is None else 0:
+        skipped = 0 if layout.first_targets is None or memory.rows is not None else int(layout.first_targets.min())
+        if skipped:
             x, rotation = x[:, skipped:], replace(rotation, turns=rotation.turns[:, skipped:])
         x = self.layer_norm(self.run_layers(self.cross_decoder.layers, x, memory, rotation))
         return F.pad(x, (0, 0, skipped, 0)) if skipped else x
