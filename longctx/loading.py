@@ -136,7 +136,14 @@ def starting_point(experiment: Experiment, tokenizer: Tokenizer | None = None) -
     """The model that an experiment starts from: its `checkpoint`, or its preset with seeded random weights."""
     if experiment.checkpoint is not None:
         overrides = [] if experiment.tokenizer.path is None else [f"tokenizer.path={experiment.tokenizer.path}"]
-        start = open_with(experiment.checkpoint, overrides).merged()
+        start = open_with(experiment.checkpoint, overrides)
+        if start.adapter is not None and start.config.load_in_4_bit:
+            log.warning(
+                "This starts from the adapter and its rounded base. For the exact base, "
+                "first convert %s with model.load_in_4_bit=false.",
+                start.name,
+            )
+        start = start.merged()
         if experiment.task.name == "routers" and start.config.decodes_sparsely:
             log.warning("The routers of %s, and their settings, give way to new ones.", start.name)
             start = start.with_settings({"sparse": None})

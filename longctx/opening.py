@@ -54,7 +54,7 @@ def open_with(source: ModelSource, overrides: Sequence[str], hub: Hub | None = N
     if (path := dict(parsed).get("adapter.path")) is not None:
         if not ((folder := _folder_of(path, hub)) / PEFT_CONFIG).is_file():
             raise CheckpointError(f"adapter.path={path} has no {PEFT_CONFIG}. Give a LoRA run, or a folder of peft's.")
-        opened = read_adapter(folder, opened.merged(), path if is_remote(path) else str(folder))
+        opened = read_adapter(folder, opened.merged(), path if is_remote(path) else str(folder), transplanted=True)
     return opened.with_overrides(
         [text for text, (key, _) in zip(overrides, parsed, strict=True) if key != "adapter.path"]
     )
@@ -64,7 +64,9 @@ def with_new_adapter(base: Checkpoint, task: TaskConfig, seed: int) -> Checkpoin
     """The adapter names its base such that `open_checkpoint` finds it again."""
     adapter = new_adapter(skeleton(base.config), task, lasting_name(base.name), seed)
     check_exportable(adapter, peft_names(base.config))
-    return replace(base, adapter=adapter)
+    before = peek_config(base.name).stored()
+    changed = tuple(name for name, value in base.config.stored().items() if value != before[name])
+    return replace(base, adapter=replace(adapter, changed=changed))
 
 
 def peek_config(source: ModelSource) -> ModelConfig:

@@ -34,6 +34,7 @@ class Adapter:
     factors: Mapping[str, Factors]  # by module
     trained: tuple[str, ...] = ()  # the weights that are the adapter's own, and no longer the base's
     dropout: float = 0.0
+    changed: tuple[str, ...] = ()  # the model's settings that its run changed from the base's
     merge: bool | None = None  # on loading; None merges, unless the base is in four bits
 
 

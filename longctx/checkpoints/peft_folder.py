@@ -95,6 +95,7 @@ def write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
         "generation": checkpoint.generation,
         "modules": list(adapter.factors),
         "trained": adapter.trained,
+        "changed": adapter.changed,
         "base_mark": _mark(checkpoint.weights, adapter),
     }
     write_json(folder / PEFT_HEADER, header)
@@ -102,10 +103,12 @@ def write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
         tokenizer.save(folder)
 
 
-def read_adapter(folder: Path, base: Checkpoint, name: str) -> Checkpoint:
-    """`base` with the folder's adapter on it."""
+def read_adapter(folder: Path, base: Checkpoint, name: str, *, transplanted: bool = False) -> Checkpoint:
+    """`base` with the folder's adapter on it. A base that is not its own keeps the settings that the run left alone."""
     settings, header = _read_settings(folder), _read_header(folder)
-    config = parse_model_config(header["model"]) if header else base.config
+    stored, changed = header.get("model", {}), tuple(header.get("changed", ()))
+    taken = {key: value for key, value in stored.items() if not transplanted or key in (*changed, "load_in_4_bit")}
+    config = parse_model_config(base.config.to_dict() | taken)
     path = next((folder / file for file in PEFT_WEIGHTS if (folder / file).exists()), folder / PEFT_WEIGHTS[0])
     factors, replaced = import_tensors(
         read_weights(path),
@@ -130,9 +133,9 @@ def read_adapter(folder: Path, base: Checkpoint, name: str) -> Checkpoint:
     return replace(
         base.with_config(config, {each: replaced[each] for each in trained}),
         name=name,
-        adapter=Adapter(base.name, factors, trained, settings.lora_dropout),
+        adapter=Adapter(base.name, factors, trained, settings.lora_dropout, changed),
         open_tokenizer=lambda: tokenizer_in(folder) or base.open_tokenizer(),
-        generation=header.get("generation", base.generation),
+        generation=base.generation if transplanted else header.get("generation", base.generation),
     )
 
 

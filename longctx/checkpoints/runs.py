@@ -1,5 +1,6 @@
 """The layout of a run folder."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from longctx.files import read_versioned
 
 FORMAT_VERSION = 1
 RUNS = Path("runs")
+KEEP_FILE = "keep.txt"
 REPORT_FILE = "report.json"  # in a checkpoint, if its task has findings
 
 
@@ -73,6 +75,13 @@ def run_of(path: Path) -> Run | None:
     """The run that `path` is, or is a checkpoint of."""
     folders = [path, path.resolve().parent.parent] if path.resolve().parent.name == "checkpoints" else [path]
     return next((Run(folder) for folder in folders if Run(folder).manifest.is_file()), None)
+
+
+def keep(checkpoint: Path) -> None:
+    """If this is a run's checkpoint, spare it from that run's `keep_last`."""
+    if run_of(checkpoint) is not None:
+        with suppress(OSError):  # a run that cannot be written to is not pruned either
+            (checkpoint / KEEP_FILE).write_text("An adapter was trained on this checkpoint, and needs it.\n")
 
 
 def newest_run() -> Run | None:

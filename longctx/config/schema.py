@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -199,6 +200,15 @@ class TrainerConfig(Settings):
     check_memory: bool = True
 
 
+def _secrets(values: dict[str, Any]) -> Iterator[str]:
+    """The keys that look like credentials, or hold a URL with one."""
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from (f"{name}.{inner}" for inner in _secrets(value))
+        elif re.search("(?i)(key|token|secret|password)$", name) or re.search("://[^/]*@", str(value)):
+            yield name
+
+
 class LoggerConfig(Settings):
     name: str = "none"  # or a Lightning logger, as in csv, WandbLogger or my.package.MyLogger
     args: dict[str, Any] = Field({})  # for its constructor
@@ -207,7 +217,7 @@ class LoggerConfig(Settings):
     @classmethod
     def _typed_and_not_secret(cls, args: dict[str, Any]) -> dict[str, Any]:
         """No schema knows their types, so a number or a truth value is taken for what it looks like."""
-        if secrets := [name for name in args if re.search("(^|_)(key|token|secret|password)$", name)]:
+        if secrets := list(_secrets(args)):
             raise ValueError(
                 f"logger.args.{secrets[0]} would be stored in the run's config.yaml. "
                 "Give it in the logger's environment variable instead."

@@ -13,7 +13,7 @@ from longctx.config.schema import DataConfig, EvalConfig, Experiment
 from longctx.data.chat_templates import with_chat_template
 from longctx.data.corpus import Corpus, open_corpus, training_sources, validation_budgets, validation_sources
 from longctx.data.mixture import Mixture
-from longctx.data.record_cache import RecordCache, cached_records
+from longctx.data.record_cache import Kind, RecordCache, cached_records
 from longctx.data.record_samples import Concatenation, Counts, Limits, RecordSamples, within_limits
 from longctx.data.records import Record, records_of
 from longctx.data.sources import Source, cache_root, separate_sources
@@ -49,6 +49,10 @@ class RecordCorpus(Corpus):
     @property
     def longest(self) -> int:
         return max(int(samples.lengths.max()) - 1 for samples in self.train + self.validation)
+
+    @property
+    def has_conversations(self) -> bool:
+        return any((samples.cache.entries["kind"] == Kind.CONVERSATION).any() for samples in self.train)
 
     def mixture(self, seed: int) -> Mixture:
         if self.sources[0].sharded:

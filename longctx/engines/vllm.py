@@ -89,7 +89,8 @@ class VllmEngine:
     def _run(self, prompts: Sequence[list[int]], **settings: Any) -> list[Any]:
         if (needed := max(map(len, prompts)) + settings["max_tokens"]) > self._longest:  # it would cut the answer short
             raise ConfigError(
-                f"This needs {needed:,} positions, and vLLM has {self._longest:,}. Raise --vllm-len, or ask for less."
+                f"This needs {needed:,} positions, and vLLM has {self._longest:,}. "
+                "Lower --window, --max-length or --max-new-tokens, or raise --vllm-len."
             )
         parameters = self._vllm.SamplingParams(detokenize=False, **settings)
         return self._llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], parameters, use_tqdm=False)

@@ -58,10 +58,10 @@ def compare(
         return replace(evaluate(chosen[0], data, protocol, placement, log_path), by_position=None)
     check_new_file(plot := plot or _PLOT, force=force)
     data = data or Text(chosen[0], data, protocol).paths
-    windows = [
-        Text(each, data, protocol).window for each in chosen
-    ]  # a mistake in the last need not wait for the first
+    for each in chosen:  # a mistake in the last need not wait for the first
+        Text(each, data, protocol)
     results = [evaluate(each, data, protocol, placement, log_path) for each in chosen]
+    windows = [result.protocol["window"] for result in results]
     entries = [
         Entry(
             name or result.model,

@@ -20,7 +20,7 @@ from longctx.engines import Decoding, Engine
 from longctx.errors import DataError
 from longctx.evaluation.overlap import mean_scores
 from longctx.files import write_text
-from longctx.models.registry import skeleton
+from longctx.models.registry import derived_seed, skeleton
 from longctx.models.sampling import Sampling
 from longctx.sharding import ranks
 
@@ -47,13 +47,15 @@ class Exam:
 
     def predictions(self, engine: Engine, batch_size: int, copies: int = 1) -> list[str]:
         """If the ranks hold `copies` of the model, each takes a share of the questions."""
-        rows = in_batches(
-            lambda batch: engine.complete(batch, self.decoding),
-            [question.prompt for question in self.questions],
-            [len(question.prompt) for question in self.questions],
-            batch_size,
-            copies,
-        )
+        sampling = self.decoding.sampling
+
+        def answer(batch: list[Question]) -> list[list[int]]:
+            own = sampling.replace(seed=derived_seed(sampling.seed, batch[0].number))
+            return engine.complete([question.prompt for question in batch], self.decoding._replace(sampling=own))
+
+        # The rows of a batch share their noise, which would then not average out over the questions.
+        lengths = [len(question.prompt) for question in self.questions]
+        rows = in_batches(answer, self.questions, lengths, batch_size if sampling.greedy else 1, copies)
         texts = [self.tokenizer.decode(row) for row in rows]
         for stop in self.stop_strings:
             texts = [text.partition(stop)[0] for text in texts]

@@ -21,10 +21,11 @@ from longctx.data.tokenizers import Tokenizer
 from longctx.engines import Placement, open_engine
 from longctx.errors import ConfigError, DataError
 from longctx.evaluation.exam import in_batches, result_name, set_exam
-from longctx.evaluation.metrics_log import append_metrics
+from longctx.evaluation.metrics_log import append_metrics, check_log
 from longctx.files import check_new_file
 from longctx.kernels import IGNORE
 from longctx.loading import starting_point
+from longctx.models.beacon.config import beacon_of
 from longctx.models.registry import skeleton
 from longctx.sharding import ranks
 
@@ -61,8 +62,17 @@ class Evaluation:
         log.info("There is no data.path, so nothing is trained")
         data, settings = experiment.data, experiment.eval
         saves = experiment.run_dir is not None and settings.method == "generation"
+        if data.samples == "stream":
+            raise ConfigError(
+                "With data.val_path alone, train scores records. For a stream, use `longctx eval perplexity`."
+            )
+        model = starting_point(experiment)
+        if beacon := beacon_of(model.config):
+            model = model.with_settings({"beacon": beacon.for_validation(experiment.task.beacon).to_dict()})
+        if experiment.trainer.precision != "auto":
+            model = model.with_settings({"compute_dtype": experiment.trainer.precision})
         return cls(
-            starting_point(experiment),
+            model,
             data,
             settings.replace(max_length=settings.max_length or data.seq_len),
             Placement(device=experiment.trainer.accelerator, devices=experiment.devices),
@@ -75,7 +85,9 @@ class Evaluation:
     def run(self, limit_names: tuple[str, str] = ("eval.min_length", "eval.max_length")) -> Evaluated:
         settings, paths = self.settings, self.data.val_path or [str(_held_out_by(self.model.name))]
         tokenizer = with_chat_template(self.model.tokenizer(), self.data.chat_template)
-        most = settings.max_length or self.model.config.trained_length or sys.maxsize
+        check_log(settings.log_path)
+        spare = self.placement.engine == "vllm"  # it adds a token, even to score
+        most = settings.max_length or (self.model.config.trained_length or sys.maxsize) - spare
         measure = self._generation if settings.method == "generation" else self._perplexity
         result = measure(paths, tokenizer, Limits(settings.min_length, most, *limit_names))
         if settings.log_path is not None and ranks.rank() == 0:

@@ -6,7 +6,18 @@ import sys
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
+
+
+def check_log(path: str | None) -> None:
+    """Fail before the work, not after it."""
+    if path is not None:
+        _open(Path(path)).close()
+
+
+def _open(path: Path) -> TextIO:
+    path.expanduser().parent.mkdir(parents=True, exist_ok=True)
+    return path.expanduser().open("a", encoding="utf-8")
 
 
 def append_metrics(path: Path, options: Mapping[str, Any], step: int | None, metrics: Mapping[str, Any]) -> None:
@@ -18,7 +29,5 @@ def append_metrics(path: Path, options: Mapping[str, Any], step: int | None, met
         "step": step,
         "metrics": metrics,
     }
-    path = path.expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", encoding="utf-8") as file:
+    with _open(path) as file:
         file.write(json.dumps(entry, default=str) + "\n")

@@ -28,9 +28,9 @@ def mean_scores(
 
 
 def word_f1(prediction: str, answer: str) -> float:
-    predicted, wanted = (
-        Counter(word for word in _words(text) if word not in _ARTICLES) for text in (prediction, answer)
-    )
+    bags = [Counter(word for word in _words(text) if word not in _ARTICLES) for text in (prediction, answer)]
+    # A choice may be called A.
+    predicted, wanted = bags if any(bags) else (Counter(_words(text)) for text in (prediction, answer))
     return 2 * (predicted & wanted).total() / max(predicted.total() + wanted.total(), 1)
 
 

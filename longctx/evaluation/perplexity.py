@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from longctx.data.tokenizers.streaming import cut_into_pieces
 from longctx.display.progress import progress_bar
 from longctx.engines import Engine, Placement, open_engine
 from longctx.errors import ConfigError, DataError
-from longctx.evaluation.metrics_log import append_metrics
+from longctx.evaluation.metrics_log import append_metrics, check_log
 from longctx.evaluation.positions import ByPosition, Stretch, stretches
 from longctx.evaluation.windows import Window, slide
 from longctx.kernels import IGNORE
@@ -66,7 +66,7 @@ class Perplexity:
     data: list[str]
     dtype: str
     path: str
-    protocol: dict[str, object]
+    protocol: dict[str, Any]
     by_position: list[Stretch] | None = None
     plot: Path | None = None
 
@@ -79,6 +79,10 @@ def evaluate(
     log_path: str | None = None,
 ) -> Perplexity:
     placement = placement or Placement()
+    if placement.engine == "vllm" and protocol.window is None and (trained := chosen.config.trained_length):
+        # It scores what is in a prompt, the last target too, and always adds a token.
+        protocol = protocol.replace(window=min(trained - 2, _LONGEST_DEFAULT_WINDOW))
+    check_log(log_path)
     text = Text(chosen, data, protocol)
     with open_engine(chosen, placement) as engine:
         result = score(engine, chosen.config, text, placement.devices)

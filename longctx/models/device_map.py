@@ -59,4 +59,6 @@ def _moved(value: Any, device: torch.device) -> Any:
         return replace(value, **{field.name: _moved(getattr(value, field.name), device) for field in fields(value)})
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*(_moved(item, device) for item in value))
-    return value
+    if isinstance(value, tuple | list):
+        return type(value)(_moved(item, device) for item in value)
+    return {key: _moved(item, device) for key, item in value.items()} if isinstance(value, dict) else value

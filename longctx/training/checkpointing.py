@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from longctx.checkpoints.native import write_native
 from longctx.checkpoints.peft_folder import write_adapter
-from longctx.checkpoints.runs import REPORT_FILE, Run
+from longctx.checkpoints.runs import KEEP_FILE, REPORT_FILE, Run
 from longctx.data.tokenizers import Tokenizer
 from longctx.errors import CheckpointError
 from longctx.files import new_folder, read_json_object, remove, write_json
@@ -60,7 +60,8 @@ class Checkpoints(RunCallback):
                 write_json(folder / RESUME_FOLDER / _SCALER_FILE, module.scaler.state_dict())
         if trainer.is_global_zero:
             for step in self._run.steps()[: -settings.keep_last]:
-                remove(self._run.checkpoint(step))
+                if not (self._run.checkpoint(step) / KEEP_FILE).exists():
+                    remove(self._run.checkpoint(step))
 
 
 @contextmanager

@@ -2,10 +2,12 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.runs import keep
 from longctx.config.schema import Experiment, RouterTraining
 from longctx.config.stages import stages_of
 from longctx.data.corpus import Corpus
@@ -13,6 +15,7 @@ from longctx.data.record_corpus import RecordCorpus, validation_limits
 from longctx.data.retrieval import check_room
 from longctx.errors import ConfigError, DataError
 from longctx.evaluation.exam import Exam, set_exam
+from longctx.evaluation.metrics_log import check_log
 from longctx.extras import import_extra
 from longctx.hardware import DTYPES
 from longctx.loading import untrained
@@ -27,6 +30,7 @@ log = logging.getLogger(__name__)
 def check_task(experiment: Experiment, start: Checkpoint, corpus: Corpus) -> None:
     """Whatever is wrong should show before the run has a folder."""
     _check_routers(experiment, corpus)
+    check_log(experiment.eval.log_path)
     check_documents(experiment, start.config, corpus)
     order_for(experiment, start.config, corpus)
     for stage in stages_of(experiment) if experiment.data.retrieval.share else ():
@@ -72,7 +76,7 @@ def _check_routers(experiment: Experiment, corpus: Corpus) -> None:
         )
 
 
-def fit_for_task(start: Checkpoint, experiment: Experiment) -> Checkpoint:
+def fit_for_task(start: Checkpoint, experiment: Experiment, corpus: Corpus) -> Checkpoint:
     """The model at the first step of a stage."""
     if start.config.decodes_sparsely:
         log.warning("The routers of %s are left behind: they would not fit what this run trains.", start.name)
@@ -85,8 +89,11 @@ def fit_for_task(start: Checkpoint, experiment: Experiment) -> Checkpoint:
         start = start.with_settings({"sparse": None})
     if experiment.stages and "rope_theta" in experiment.model:
         start = start.with_settings({"rope_theta": experiment.model["rope_theta"]})
-    start = start.with_settings(start.config.after_training_at(experiment.data.seq_len))
-    return start if experiment.task.adapter is None else with_new_adapter(start, experiment.task, experiment.seed)
+    start = start.with_settings(start.config.after_training_at(min(experiment.data.seq_len, corpus.longest + 1)))
+    if experiment.task.adapter is None:
+        return start
+    keep(Path(start.name))
+    return with_new_adapter(start, experiment.task, experiment.seed)
 
 
 def stored_for_training(start: Checkpoint, arithmetic: torch.dtype) -> Checkpoint:

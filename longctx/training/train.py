@@ -19,7 +19,7 @@ from longctx.config.schema import Experiment
 from longctx.config.stages import stages_of
 from longctx.data.chat_labels import ChatLabeller
 from longctx.data.corpus import Corpus
-from longctx.data.record_corpus import corpus_for
+from longctx.data.record_corpus import RecordCorpus, corpus_for
 from longctx.data.tokenizers import Tokenizer, open_tokenizer
 from longctx.display.console import is_first_rank
 from longctx.display.plots import plot_losses
@@ -161,7 +161,8 @@ def _corpus(experiment: Experiment, config: ModelConfig, tokenizer: Tokenizer) -
 def _open_inputs(experiment: Experiment) -> tuple[Checkpoint, Corpus]:
     start = starting_point(experiment)
     corpus, stops = _corpus(experiment, start.config, start.tokenizer()), start.config.eos_token_ids
-    if experiment.data.chat_template != "hf" and (end := ChatLabeller(corpus.tokenizer).end_id) not in (None, *stops):
+    chats = experiment.data.chat_template != "hf" or (isinstance(corpus, RecordCorpus) and corpus.has_conversations)
+    if chats and (end := ChatLabeller(corpus.tokenizer).end_id) not in (None, *stops):
         start = start.with_settings({"eos_token_ids": [*stops, end]})  # so that an export stops where replies end
     return start, corpus
 
@@ -200,10 +201,10 @@ def _go_on(
         for stage in stages_of(experiment):
             if not (steps := range(step, min(stage.steps.stop, _last_step(experiment)))):
                 continue
-            if step == stage.steps.start:
-                start = fit_for_task(_saved(run, step, experiment) if step else start, stage.experiment)
             if experiment.stages:
                 corpus = _corpus(stage.experiment, start.config, corpus.tokenizer)
+            if step == stage.steps.start:
+                start = fit_for_task(_saved(run, step, experiment) if step else start, stage.experiment, corpus)
             stored = stored_for_training(start, training_dtype(stage.experiment.trainer.precision, device))
             received = fit(run, stage, stored, corpus, exam, steps, deadline, device)
             step, late = on_first_rank(lambda: (run.steps()[-1], time.monotonic() > deadline))

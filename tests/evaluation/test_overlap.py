@@ -32,3 +32,7 @@ def test_a_missing_package_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "rouge", None)
     with pytest.raises(ResourceError, match=r"longctx\[finetune\]"):
         rouge("a", "b")
+
+
+def test_an_answer_may_be_an_article():
+    assert (word_f1("A.", "a"), word_f1("the", "A"), word_f1("", "")) == (1, 0, 0)

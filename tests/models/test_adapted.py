@@ -95,14 +95,14 @@ class _OneDeviceAtATime(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("variant", ["llama", "yoco_window", "gpt2"])
+@pytest.mark.parametrize("variant", ["llama", "yoco_window", "gpt2", "beacon", "beacon_append"])
 def test_all_that_a_layer_reads_follows_it_to_its_device(variant, monkeypatch):
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)  # which knows no meta device
     model, meta = tiny_model(variant), torch.device("meta")
     others = model.layers_in_order()[1:]
     follow_layers(model, [CPU, *(meta for layer in others if layer.to(meta))], CPU)
-    cache, mask = model.new_cache(), torch.tensor([[1, 1, 1], [0, 1, 1]])
+    cache, mask = model.new_cache(), torch.arange(30) >= torch.tensor([[0], [1]])
     with _OneDeviceAtATime():
-        model.prefill(random_ids(2, 3), mask, cache=cache)
+        model.prefill(random_ids(2, 30), mask, cache=cache)
         assert model(random_ids(2, 1), cache=cache).is_cpu
     assert [next(iter(layer.state_dict().values())).device for layer in cache.layers[:2]] == [CPU, meta]

@@ -61,6 +61,12 @@ def test_validation_has_its_own_ratios(train):
     assert train("task.beacon.eval_ratio=[4,2]", "task.beacon.eval_ratio_mix=adapt-9999", "run_dir=adapt").status == 0
     assert curve("same", "train_loss") == curve("four", "train_loss")
     assert curve("same", "val_loss") != curve("four", "val_loss") == curve("adapt", "val_loss")
+    alone = ["data.path=null", "data.val_path=texts.jsonl", "--json"]
+    assert (
+        train(*alone, "task.beacon.eval_ratio=4").json
+        == train(*alone, "model.beacon.ratio=4").json
+        != train(*alone).json
+    )
     assert "not at ratio 8" in train("task.beacon.eval_ratio=8").err
 
 

@@ -11,7 +11,7 @@ from longctx.config.compose import compose
 from longctx.config.overrides import parse_overrides
 from longctx.planning import memory
 from tests.helpers import assert_close, prose
-from tests.tuning import QUICK, base_model, chats, curve, logits_of, newest, write_records
+from tests.tuning import QUICK, base_model, chats, curve, logits_of, newest, read_lines, write_records
 from tests.tuning import brisk as brisk
 
 FOUR_BIT = "model.load_in_4_bit=true"
@@ -151,3 +151,39 @@ def test_a_mistake_is_named_before_there_is_a_run(tune, overrides, advice):
     write_records("long.jsonl", [{"input_ids": [9] * 600}])
     assert advice in tune(*overrides.split(), "run_dir=run").error
     assert not Path("run").exists()
+
+
+def test_an_adapter_on_another_model_brings_only_the_settings_that_its_run_changed(cli):
+    write_records("chats.jsonl", chats())
+    tune = ["train", *QUICK, "task=lora", f"checkpoint={base_model(folder='own')}", "data.path=chats.jsonl"]
+    assert cli(*tune, "model.norm_eps=1e-3", "data.seq_len=4096", "run_dir=run").status == 0
+    config = longctx.load(base_model(folder="sibling", rope_theta=5e5), ["adapter.path=run"]).config
+    assert (config.rope_theta, config.norm_eps) == (5e5, 1e-3)
+    assert config.max_position_embeddings == 512  # no sample was longer
+    assert longctx.load_tokenizer("run").encode("<|im_end|>", parse_special=True)[0] in config.eos_token_ids
+
+
+def test_a_run_does_not_prune_the_base_of_an_adapter(cli):
+    common = ["train", *QUICK, f"data.path={write_records('chats.jsonl', chats())}"]
+    paused = ["trainer.stop_at=1", "trainer.save_every=1", "trainer.keep_last=1", "run_dir=full"]
+    assert cli(*common, "task=finetune", f"checkpoint={base_model(folder='own')}", *paused).status == 0
+    assert cli(*common, "task=lora", "checkpoint=full", "run_dir=adapter").status == 0
+    before = logits_of(longctx.load("adapter"))
+    assert cli("train", "--resume", "full").status == 0
+    assert logits_of(longctx.load("adapter")).equal(before)
+    assert sorted(path.name[-1] for path in Path("full/checkpoints").iterdir()) == ["1", "3"]
+
+
+def test_sampled_replies_each_have_their_own_noise(cli):
+    ask = ["eval", "generation", "--checkpoint", base_model(folder="own"), "--temperature", 1, "--max-new-tokens", 6]
+    data = ["--data", write_records("same.jsonl", chats(1) * 4), "--batch-size", 4, "--result-dir", "out"]
+    assert cli(*ask, *data).status == 0
+    assert len({line["prediction"] for line in read_lines("out/same.result.jsonl")}) == 4
+    assert "Is a directory" in cli(*ask, "--data", "missing", "--log-path", "out").error
+
+
+@pytest.mark.parametrize(
+    "argument", ["settings.api_key=x", "apiKey=x", "tracking_uri=https://user:word@example.invalid"]
+)
+def test_a_loggers_secret_is_never_stored(cli, argument):
+    assert "would be stored" in cli("train", "logger=csv", f"logger.args.{argument}").error
