@@ -20,8 +20,9 @@ demo: install
 	$(BIN)/longctx generate --prompt 'def read(self, ' --max-new-tokens 120 --temperature 0.8 --top-p 0.9 --seed 0
 	@echo
 
+# The models are tiny, so a file for each core is faster than a thread for each.
 test: install
-	$(BIN)/pytest -m 'not slow'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # Also downloads three small models, and installs the package from a wheel and from git.
 test-all: install

@@ -1,7 +1,7 @@
 """The base of every schema, and the messages for settings that break one."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Self, get_args
+from typing import Any, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
@@ -38,7 +38,8 @@ class Settings(BaseModel):
     def keys_below(cls, prefix: str = "") -> Iterator[str]:
         for name, field in cls.model_fields.items():
             yield prefix + name
-            for kind in (field.annotation, *get_args(field.annotation)):
+            is_list = get_origin(field.annotation) is tuple  # no override reaches into one
+            for kind in () if is_list else (field.annotation, *get_args(field.annotation)):
                 if isinstance(kind, type) and issubclass(kind, Settings):
                     yield from kind.keys_below(f"{prefix}{name}.")
 

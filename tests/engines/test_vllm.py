@@ -108,7 +108,7 @@ def test_vllm_mem_vllm_tp_vllm_len_vllm_disable_ar_and_sampling_reach_it(cli):
     ("options", "advice"),
     [
         ("--checkpoint base --vllm-mem 0.5", "without --engine vllm"),
-        ("--checkpoint base --engine vllm --vllm-len 8", "Raise --vllm-len"),
+        ("--checkpoint base --engine vllm --vllm-len 8", "raise --vllm-len"),
         ("--checkpoint base --engine vllm --device cpu", "vLLM places itself"),
         ("--checkpoint base --engine vllm model.load_in_4_bit=true", "vLLM would ignore"),
         ("model=yoco_tiny tokenizer=bytes --engine vllm", "no class for this yoco model"),
