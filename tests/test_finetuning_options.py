@@ -151,8 +151,9 @@ def test_chat_template(cli, tune, calls):
 def test_padding_side(tune, calls):
     batches = calls("loss")
     right, left = (tune(f"data.padding_side={side}") for side in ("right", "left"))
-    (right_ids, no_mask), (left_ids, mask) = batches
-    assert (no_mask, mask[:, 0].all(), mask[:, -1].all()) == (None, False, True)
+    (right_ids, right_mask), (left_ids, mask) = batches
+    assert (mask[:, 0].all(), mask[:, -1].all()) == (False, True)
+    assert right_mask.equal(mask.flip(1))
     assert right_ids[mask.flip(1).bool()].equal(left_ids[mask.bool()])
     assert (left["train_loss"], left["val_loss"]) == pytest.approx((right["train_loss"], right["val_loss"]), rel=1e-4)
 

@@ -247,7 +247,7 @@ def test_a_ratio_that_was_never_trained_is_flagged():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         case("mix_sequence", "model.beacon.ratio=8")[0](random_ids(1, 20))
-    with pytest.warns(RatioWarning, match=r"trained at \[2, 8, 4\], not at ratio 16"):
+    with pytest.warns(RatioWarning, match=r"trained at \[2, 4, 8\], not at ratio 16"):
         case("mix_sequence", "model.beacon.ratio=16")[0](random_ids(1, 20))
 
 

@@ -60,7 +60,7 @@ class BeaconAttention(Attention):
                 cache.write(rows, *held, batch=len(q))
             outputs[rows] = torch.cat([*attended, torch.zeros_like(padding)], 1)
         joined = torch.cat(list(outputs.values()))
-        return joined if len(outputs) == 1 else joined[torch.tensor(sum(outputs, ())).argsort()]
+        return joined if len(outputs) == 1 else joined[torch.tensor(sum(outputs, ()), device=q.device).argsort()]
 
     def _window(
         self, step: Step, q: Tensor, k: Tensor, v: Tensor, held: tuple[Tensor, Tensor]
