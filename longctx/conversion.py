@@ -11,8 +11,10 @@ from longctx.checkpoints.native import write_native
 from longctx.checkpoints.polar_routers import RouterFolders, import_routers
 from longctx.checkpoints.yoco_original import PARAMS_FILE, read_yoco
 from longctx.data.hub import Hub
-from longctx.errors import CheckpointError
+from longctx.display.units import format_bytes
+from longctx.errors import CheckpointError, ResourceError
 from longctx.files import check_writable, new_folder
+from longctx.hardware import free_disk
 from longctx.loading import select
 from longctx.models.registry import skeleton
 from longctx.opening import open_checkpoint, open_with
@@ -82,10 +84,14 @@ def save(
     checkpoint: Checkpoint, destination: Path, *, force: bool, write: Callable[[Checkpoint, Path], None] = write_native
 ) -> Written:
     checkpoint = checkpoint.merged()
+    if checkpoint.nbytes > (free := free_disk(destination)):
+        raise ResourceError(
+            f"{destination} needs {format_bytes(checkpoint.nbytes)} of disk, and {format_bytes(free)} is free there. "
+            "Free some space, or name a folder on another disk."
+        )
     with new_folder(destination, force=force) as folder:
         write(checkpoint, folder)
-    weights = checkpoint.weights.values()
-    return Written(destination, checkpoint.config.family, len(weights), sum(lazy.nbytes for lazy in weights))
+    return Written(destination, checkpoint.config.family, len(checkpoint.weights), checkpoint.nbytes)
 
 
 def _checked(source: str, destination: Path | None, suffix: str, force: bool, *inputs: str | Path | None) -> Path:

@@ -24,8 +24,26 @@ class ResourceError(LongctxError):
     """The machine lacks the memory, device or package that the job needs."""
 
 
+class NoRoomError(ResourceError):
+    """A write has met a full disk or a quota."""
+
+    def __init__(self, path: object, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, cause
+
+    def __str__(self) -> str:
+        return f"Cannot write {self.path}: {self.cause}. Nothing that was there is lost. Free some space."
+
+
 class TrainingError(LongctxError):
     """A run cannot go on."""
+
+
+def not_finite(what: str) -> CheckpointError:
+    return CheckpointError(
+        f"The model's {what} are not finite: its weights are damaged, or they overflow. "
+        "Use an earlier checkpoint, or model.compute_dtype=fp32."
+    )
 
 
 def suggest(wrong: str, valid: Iterable[str], prefix: str = "") -> str:

@@ -70,6 +70,9 @@ def generate(
         ) from None
     chosen = select(checkpoint, overrides)
     tokenizer = with_chat_template(chosen.tokenizer(), request.chat_template)
+    if request.chat and not request.parse_special:
+        system = request.system and tokenizer.shield(request.system)
+        request = replace(request, prompt=tokenizer.shield(request.prompt), system=system)
     ends, stops = [*chosen.config.eos_token_ids, tokenizer.eos_id], [*request.stop]
     if request.chat and request.stop_at_eos:
         labeller = ChatLabeller(tokenizer)
@@ -174,4 +177,4 @@ def _encode(tokenizer: Tokenizer, request: Request) -> list[int]:
     if not request.chat:
         return encode_long(tokenizer, request.prompt, parse_special=request.parse_special, as_prompt=True)
     system = [] if request.system is None else [{"role": "system", "content": request.system}]
-    return tokenizer.encode_chat([*system, {"role": "user", "content": request.prompt}])
+    return tokenizer.encode_chat([*system, {"role": "user", "content": request.prompt}], parse_special=True)

@@ -1,6 +1,8 @@
 """What this machine has."""
 
 import os
+import shutil
+import sys
 from pathlib import Path
 
 import psutil
@@ -45,6 +47,13 @@ def available_memory(device: torch.device) -> int:
     available = psutil.virtual_memory().available + psutil.Process().memory_info().rss
     limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
     return min([available, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def free_disk(path: Path) -> int:
+    """Bytes that can be written where `path` is, or will be."""
+    target = path.expanduser().resolve()
+    usage = shutil.disk_usage(next(each for each in (target, *target.parents) if each.exists()))
+    return usage.free if usage.total else sys.maxsize  # a mounted bucket has no size
 
 
 def describe(device: torch.device) -> str:

@@ -9,14 +9,12 @@ import torch
 
 from longctx.checkpoints.assembly import Assembly, assemble
 from longctx.checkpoints.checkpoint import Checkpoint
-from longctx.checkpoints.huggingface import PEFT_CONFIG, download
 from longctx.checkpoints.runs import RUNS, newest_run
 from longctx.checkpoints.weights import LazyTensor
 from longctx.config.compose import compose
 from longctx.config.overrides import parse_overrides
 from longctx.config.schema import Experiment
 from longctx.data.corpus import tokenizer_for
-from longctx.data.hub import Hub
 from longctx.data.tokenizers import Tokenizer, open_tokenizer
 from longctx.display.console import is_first_rank
 from longctx.display.units import format_bytes
@@ -29,7 +27,7 @@ from longctx.models.device_map import CPU, follow_layers, spread
 from longctx.models.registry import initial_weight, materialize, parse_model_config, skeleton
 from longctx.models.sparse.config import without_routers
 from longctx.models.vocabulary import fit_to_tokenizer
-from longctx.opening import ModelSource, is_remote, open_checkpoint, open_with
+from longctx.opening import ModelSource, open_checkpoint, open_with, without_weights
 from longctx.sharding import ranks
 from longctx.sharding.cuts import check_divides
 
@@ -46,9 +44,8 @@ def load(source: ModelSource, overrides: Sequence[str] = (), *, device: str | to
 
 def load_tokenizer(source: ModelSource) -> Tokenizer:
     """Load the tokenizer of anything that `load` takes."""
-    if is_remote(source) and not ((folder := download(str(source), Hub(), weights=False)) / PEFT_CONFIG).is_file():
-        return open_tokenizer(str(folder))
-    return open_checkpoint(source).tokenizer()
+    folder = without_weights(source)
+    return open_tokenizer(str(folder)) if folder else open_checkpoint(source).tokenizer()
 
 
 def build(checkpoint: Checkpoint, device: torch.device) -> LanguageModel:

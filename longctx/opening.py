@@ -16,7 +16,7 @@ from longctx.checkpoints.yoco_original import PARAMS_FILE, read_yoco
 from longctx.config.overrides import parse_overrides
 from longctx.config.schema import TaskConfig
 from longctx.data.hub import Hub, looks_like_hub_id
-from longctx.errors import CheckpointError
+from longctx.errors import CheckpointError, DataError
 from longctx.files import read_json_object
 from longctx.models.config import ModelConfig
 from longctx.models.registry import skeleton
@@ -31,6 +31,16 @@ def open_checkpoint(source: ModelSource, hub: Hub | None = None, *, bases: tuple
     `bases` are the adapters that have led here, each by naming its base.
     """
     folder = _folder_of(source, hub)
+    try:
+        return _open_folder(source, folder, hub, bases)
+    except (CheckpointError, DataError) as error:
+        run = Run(Path(source).expanduser())
+        if len(steps := run.steps()) < 2:
+            raise
+        raise CheckpointError(f"{error}\nThe checkpoint before it is {run.checkpoint(steps[-2])}.") from error
+
+
+def _open_folder(source: ModelSource, folder: Path, hub: Hub | None, bases: tuple[Path, ...]) -> Checkpoint:
     name = str(source if is_remote(source) else folder)
     if (folder / PEFT_CONFIG).is_file() and folder.resolve() not in bases:
         return _adapter_on_its_base(folder, name, hub, (*bases, folder.resolve()))
@@ -71,9 +81,14 @@ def with_new_adapter(base: Checkpoint, task: TaskConfig, seed: int) -> Checkpoin
 
 def peek_config(source: ModelSource) -> ModelConfig:
     """A model's settings, without downloading its weights."""
-    if is_remote(source) and not ((folder := download(str(source), Hub(), weights=False)) / PEFT_CONFIG).is_file():
-        return read_hf_config(folder)[0]
-    return open_checkpoint(source).merged().config
+    folder = without_weights(source)
+    return read_hf_config(folder)[0] if folder else open_checkpoint(source).merged().config
+
+
+def without_weights(source: ModelSource) -> Path | None:
+    """The settings and the tokenizer of a model on the Hub. None for a folder here, and for an adapter."""
+    folder = download(str(source), Hub(), weights=False) if is_remote(source) else None
+    return None if folder is None or (folder / PEFT_CONFIG).is_file() else folder
 
 
 def is_remote(source: ModelSource) -> bool:

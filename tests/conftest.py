@@ -9,15 +9,17 @@ import torch
 from hypothesis import settings
 
 from tests.helpers import prose
+from tests.shortcuts import take_shortcuts
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
+def _private_cache_and_shortcuts(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LONGCTX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        take_shortcuts(patch)
         yield
 
 

@@ -6,6 +6,7 @@ import torch
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.weights import LazyTensor
 from longctx.conversion import save
+from longctx.files import read_lines
 from longctx.loading import build, untrained
 from longctx.models.registry import parse_model_config
 
@@ -80,3 +81,7 @@ def with_gradients(function, *inputs):
     generator = torch.Generator().manual_seed(0)
     weights = [torch.randn(out.shape, generator=generator).to(out.dtype) for out in outputs]
     return *outputs, *torch.autograd.grad(outputs, inputs, weights)
+
+
+def read_metrics(run):
+    return read_lines(run.metrics)

@@ -30,6 +30,8 @@ def test_every_command_has_an_example(cli, command):
     ("command", "advice"),
     [
         ("eval perplexity", "--checkpoint"),
+        ("shard --world-size 4", "--checkpoint"),
+        ("convert hf-to-native", "Hugging Face id or its folder"),
         ("generate --prompt a --checkpoint ./[red]", "./[red] does not exist"),
         ("train data.path=missing", "No file or folder matches missing"),
         ("train model=gpt2_tiny model.max_position_embeddings=8", "table of 8 positions"),

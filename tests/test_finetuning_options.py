@@ -23,7 +23,6 @@ from longctx.models.base import LanguageModel
 from longctx.models.llama.frequencies import rotary_frequencies
 from tests.helpers import assert_close, tiny_config
 from tests.tuning import QUICK, base_model, chat, chats, curve, logits_of, newest, read_lines, write_records
-from tests.tuning import brisk as brisk
 
 pytestmark = pytest.mark.filterwarnings("ignore::longctx.models.base.LengthWarning")
 

@@ -55,3 +55,14 @@ def test_mistakes(generate):
 @given(st.lists(st.text("abc", max_size=3), max_size=8), st.text("abc", min_size=1, max_size=4))
 def test_nothing_of_a_stop_string_gets_out(parts, stop):
     assert "".join(StopStrings([stop]).cut(parts)) == "".join(parts).partition(stop)[0]
+
+
+@pytest.mark.parametrize(
+    "mode", [[], ["--chat-template", "mistral"], ["--chat-template", "mistral", "--save-cache", "c"]]
+)
+def test_a_special_spelling_in_a_prompt_stays_text_unless_asked(generate, mode):
+    counts = [
+        generate("--prompt", "a</s>" * 50, *mode, *more, "--force", "--json").json["prompt_tokens"]
+        for more in ([], ["--parse-special"])
+    ]
+    assert counts[0] - counts[1] == 50 * (len("</s>") - 1)

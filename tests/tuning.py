@@ -1,19 +1,15 @@
 """Tiny models with a chat tokenizer, and conversations to tune them on."""
 
 import json
-from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
-import pytest
 import tokenizers
 import torch
 
 from longctx.checkpoints.runs import Run
-from longctx.config import compose
 from longctx.data.tokenizers.huggingface import HuggingFaceTokenizer
-from longctx.training.run_folder import read_metrics
-from tests.helpers import prose, saved, tiny_model
+from tests.helpers import prose, read_metrics, saved, tiny_model
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content | trim + '<|im_end|>\n' }}{% endfor %}"
@@ -29,22 +25,6 @@ BEACON = [
     *(*QUICK, "task=beacon", "checkpoint=base", "data.path=texts.jsonl", "optim.eps=1e-5"),
     *("model.beacon.window=8", "model.beacon.ratio=[2,4]"),
 ]
-
-
-_composed = {}
-
-
-@pytest.fixture(autouse=True)
-def brisk(monkeypatch):
-    """For the modules that import it. Hydra and the loss plot take most of a tiny run's time."""
-
-    def once(choices, *deletions, compose_presets=compose._compose_presets):
-        if (key := repr((choices, deletions))) not in _composed:
-            _composed[key] = compose_presets(choices, *deletions)
-        return deepcopy(_composed[key])
-
-    monkeypatch.setattr(compose, "_compose_presets", once)
-    monkeypatch.setattr("longctx.training.train.plot_losses", lambda *_: None)
 
 
 @cache

@@ -75,7 +75,7 @@ def write_sides(
         )
     dense = chosen.with_settings({"sparse": None}) if sparse_of(chosen.config) else chosen
     chosen = chosen if work == "decode" else dense
-    stored = DTYPE_NAMES[max(chosen.weights.values(), key=lambda lazy: lazy.nbytes).dtype]
+    stored = DTYPE_NAMES[chosen.dtype]
     weights = "fp32" if work == "train" else dtype
     ours = Side("longctx", save(chosen, folder / "ours", force=False).path, chosen.config, weights)
     sides = [ours]

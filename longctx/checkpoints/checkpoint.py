@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
+from pydantic import ConfigDict, NonNegativeFloat, NonNegativeInt
 
 from longctx.checkpoints.adapter import Adapter, merge
 from longctx.checkpoints.weights import Weights, check_weights
@@ -26,6 +27,22 @@ class _AdapterOverrides(Settings):
     merge: bool | None = None
 
 
+class _Generation(Settings):
+    """Those of a publisher's generation settings that decoding reads."""
+
+    model_config = ConfigDict(extra="ignore", strict=True)
+
+    max_new_tokens: NonNegativeInt | None = None
+    temperature: NonNegativeFloat | None = None
+    top_k: int | None = None
+    top_p: NonNegativeFloat | None = None
+
+
+def checked_generation(settings: Mapping[str, Any]) -> dict[str, Any]:
+    _Generation.parse(settings, "generation.")
+    return dict(settings)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """Opening one reads headers only. The weights have native names, and a tied matrix is there once."""
@@ -39,7 +56,16 @@ class Checkpoint:
     adapter: Adapter | None = None  # its factors are not in `weights`; see `merged`
 
     def __post_init__(self) -> None:
-        check_weights(self.weights, parameter_shapes(self.config, len(self.weights)), self.name)
+        check_weights(self.weights, parameter_shapes(self.config), self.name)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the largest tensor."""
+        return max(self.weights.values(), key=lambda lazy: lazy.nbytes).dtype
+
+    @property
+    def nbytes(self) -> int:
+        return sum(lazy.nbytes for lazy in self.weights.values())
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = self.open_tokenizer()
@@ -96,7 +122,7 @@ class Checkpoint:
 
     def with_config(self, config: ModelConfig, added: Weights | None = None) -> Self:
         """The same weights and any `added` ones under other settings, less the add-ons that those turn off."""
-        shapes = parameter_shapes(config, len(self.weights))
+        shapes = parameter_shapes(config)
         adapters_own = self.adapter.trained if self.adapter else ()  # they stay as precise as its factors
         weights = {
             name: lazy if name in adapters_own else lazy.to(DTYPES.get(config.dtype))
@@ -113,12 +139,7 @@ def with_starting_values(weights: Weights, config: ModelConfig) -> Weights:
     }
 
 
-def parameter_shapes(config: ModelConfig, tensors_found: int | None = None) -> dict[str, tuple[int, ...]]:
+def parameter_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     if config.vocab_size is None:
         raise CheckpointError("The checkpoint's config has no vocab_size. Add it there.")
-    # Even a skeleton takes time for each layer, and the count comes from a file.
-    if tensors_found is not None and config.n_layers > max(tensors_found, 1024):
-        raise CheckpointError(
-            f"The config claims {config.n_layers:,} layers, but there are only {tensors_found} tensors."
-        )
     return {name: tuple(parameter.shape) for name, parameter in skeleton(config).named_parameters()}

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from longctx.checkpoints.checkpoint import Checkpoint, parameter_shapes, with_starting_values
+from longctx.checkpoints.checkpoint import Checkpoint, checked_generation, parameter_shapes, with_starting_values
 from longctx.checkpoints.key_tables import export_weights, foreign_names, import_weights
 from longctx.checkpoints.weights import Weights, read_weights, write_weights
 from longctx.data.hub import Hub
 from longctx.data.tokenizers import TOKENIZER_FILES, tokenizer_in
-from longctx.errors import CheckpointError, ConfigError, abridge
-from longctx.files import read_json_object, write_json
+from longctx.errors import CheckpointError, abridge
+from longctx.files import interpreting, plain_names, read_json_object, write_json
 from longctx.models.config import ModelConfig
 from longctx.models.keys import HfFormat, KeyTable
 from longctx.models.registry import FAMILIES, parse_model_config
@@ -53,19 +53,20 @@ def read_hf_config(folder: Path) -> tuple[ModelConfig, HfFormat, dict[str, Any]]
         raise CheckpointError(f"The model type {model_type} is not supported. These are: {', '.join(_FORMATS)}.")
     if source.get("quantization_config"):
         raise CheckpointError(f"{folder} is quantised. Use the model that it was made from.")
-    generation = read_json_object(folder / _GENERATION_FILE) if (folder / _GENERATION_FILE).is_file() else {}
+    with interpreting(path := folder / _GENERATION_FILE):
+        generation = checked_generation(read_json_object(path)) if path.is_file() else {}
     form = _FORMATS[model_type]
-    try:
-        return parse_model_config(form.read_config(source) | _special_ids(source, generation)), form, generation
-    except ConfigError as error:
-        raise CheckpointError(f"{folder / 'config.json'}: {error}") from None
+    with interpreting(folder / "config.json"):
+        config = parse_model_config(form.read_config(source) | _special_ids(source, generation))
+        parameter_shapes(config)
+    return config, form, generation
 
 
 def read_hf(folder: Path, name: str | None = None) -> Checkpoint:
     name = name or str(folder)
     config, form, generation = read_hf_config(folder)
     found = _read_all_weights(folder)
-    shapes = parameter_shapes(config, len(found))
+    shapes = parameter_shapes(config)
     names = foreign_names(form.table, shapes, config.n_layers)
     found = _canonical(found, form.table, set(names.values()))
     if config.tie_embeddings and _HEAD in found:
@@ -105,7 +106,7 @@ def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
                 form.model_type,
             )
     write_weights(folder / _WEIGHT_FILES[0], export_weights(checkpoint.weights, form.table, config.n_layers))
-    dtype = str(max(checkpoint.weights.values(), key=lambda lazy: lazy.nbytes).dtype).removeprefix("torch.")
+    dtype = str(checkpoint.dtype).removeprefix("torch.")
     identity = {"model_type": form.model_type, "architectures": [form.architecture], "dtype": dtype}
     write_json(folder / "config.json", identity | form.write_config(config) | ids)
     given_ids = {name: value for name, value in ids.items() if value is not None}
@@ -127,7 +128,7 @@ def _format_for(config: ModelConfig) -> HfFormat:
             f"transformers has no class for this {config.family} model.{reasons} "
             "Keep it in the native format, and open it with longctx.load."
         )
-    return next((form for form in fitting if form.model_type == getattr(config, "hf_model_type", None)), fitting[0])
+    return next((form for form in fitting if form.model_type == config.preferred_hf_type), fitting[0])
 
 
 def _special_ids(source: Mapping[str, Any], generation: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,10 +148,7 @@ def _weight_files(folder: Path, name: str) -> list[str]:
     listed = read_json_object(index).get("weight_map")
     if not isinstance(listed, dict) or not listed:
         raise CheckpointError(f"{index} has no weight_map. Fetch the file again.")
-    files = sorted(set(map(str, listed.values())))
-    if outside := [file for file in files if Path(file).name != file]:
-        raise CheckpointError(f"{index} points outside its folder, to {abridge(outside)}. Keep the shards beside it.")
-    return files
+    return plain_names(sorted(set(map(str, listed.values()))), index)
 
 
 def _read_all_weights(folder: Path) -> Weights:

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.checkpoint import Checkpoint, checked_generation
 from longctx.checkpoints.weights import read_weights, write_weights
 from longctx.data.tokenizers import tokenizer_in
-from longctx.errors import CheckpointError
-from longctx.files import read_versioned, write_json
+from longctx.files import interpreting, read_versioned, write_json
 from longctx.models.registry import parse_model_config
 
 FORMAT_VERSION = 1
@@ -16,10 +15,11 @@ WEIGHTS_FILE = "model.safetensors"
 
 def read_native(folder: Path) -> Checkpoint:
     header = read_versioned(folder / CONFIG_FILE, FORMAT_VERSION)
-    if not isinstance(header.get("model"), dict):
-        raise CheckpointError(f'{folder / CONFIG_FILE} has no "model" settings. Copy the checkpoint again.')
-    config, weights = parse_model_config(header["model"]), read_weights(folder / WEIGHTS_FILE)
-    return Checkpoint(str(folder), config, weights, lambda: tokenizer_in(folder), header.get("generation", {}))
+    with interpreting(folder / CONFIG_FILE):
+        config, generation = parse_model_config(header["model"]), checked_generation(header.get("generation", {}))
+        return Checkpoint(
+            str(folder), config, read_weights(folder / WEIGHTS_FILE), lambda: tokenizer_in(folder), generation
+        )
 
 
 def write_native(checkpoint: Checkpoint, folder: Path) -> None:

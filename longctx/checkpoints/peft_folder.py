@@ -4,20 +4,20 @@ import math
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ConfigDict
+from pydantic import AfterValidator, ConfigDict, Field
 
 from longctx.checkpoints.adapter import Adapter
-from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.checkpoint import Checkpoint, checked_generation
 from longctx.checkpoints.huggingface import PEFT_CONFIG, PEFT_HEADER, PEFT_WEIGHTS, key_table_for
 from longctx.checkpoints.peft_keys import PeftNames, as_file, export_factors, export_saved, import_tensors
 from longctx.checkpoints.weights import Weights, read_weights, write_weights
 from longctx.config.schema import Fraction
 from longctx.config.settings import Settings
 from longctx.data.tokenizers import tokenizer_in
-from longctx.errors import CheckpointError, ConfigError
-from longctx.files import read_json_object, read_versioned, write_json
+from longctx.errors import CheckpointError
+from longctx.files import interpreting, read_json_object, read_versioned, write_json
 from longctx.models.config import ModelConfig
 from longctx.models.lora import projections
 from longctx.models.registry import parse_model_config, skeleton
@@ -47,6 +47,15 @@ class _LoraSettings(Settings):
         patterns = (self.alpha_pattern or {}).items()
         own = (alpha for ending, alpha in patterns if re.fullmatch(rf"(.*\.)?({ending.pattern})", module))
         return next(own, self.lora_alpha) * (math.sqrt(rank) if self.use_rslora else 1)  # it divides by the root
+
+
+class _Header(Settings):
+    model: dict[str, Any]
+    generation: Annotated[dict[str, Any], AfterValidator(checked_generation)]
+    modules: list[str]
+    trained: tuple[str, ...]
+    changed_settings: tuple[str, ...] = Field(alias="changed")
+    base_mark: list[float]
 
 
 def peft_names(config: ModelConfig) -> PeftNames:
@@ -106,15 +115,16 @@ def write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
 def read_adapter(folder: Path, base: Checkpoint, name: str, *, transplanted: bool = False) -> Checkpoint:
     """`base` with the folder's adapter on it. A base that is not its own keeps the settings that the run left alone."""
     settings, header = _read_settings(folder), _read_header(folder)
-    stored, changed = header.get("model", {}), tuple(header.get("changed", ()))
+    stored, changed = (header.model, header.changed_settings) if header else ({}, ())
     taken = {key: value for key, value in stored.items() if not transplanted or key in (*changed, "load_in_4_bit")}
-    config = parse_model_config(base.config.to_dict() | taken)
+    with interpreting(folder / PEFT_HEADER):
+        config = parse_model_config(base.config.to_dict() | taken)
     path = next((folder / file for file in PEFT_WEIGHTS if (folder / file).exists()), folder / PEFT_WEIGHTS[0])
     factors, replaced = import_tensors(
         read_weights(path),
         peft_names(config),
         settings.alpha,
-        header["modules"] if header else projections(skeleton(config)),
+        header.modules if header else projections(skeleton(config)),
         trained_apart=bool(header),
         source=path,
     )
@@ -127,7 +137,7 @@ def read_adapter(folder: Path, base: Checkpoint, name: str, *, transplanted: boo
         else:  # unless told otherwise, peft trains the two apart
             config = config.replace(tie_embeddings=False)
 
-    trained = tuple(header["trained"] if header else replaced)
+    trained = header.trained if header else tuple(replaced)
     if missing := set(trained) - replaced.keys():
         raise CheckpointError(f"{path} lacks {min(missing)}. Fetch or copy the adapter again.")
     return replace(
@@ -135,18 +145,18 @@ def read_adapter(folder: Path, base: Checkpoint, name: str, *, transplanted: boo
         name=name,
         adapter=Adapter(base.name, factors, trained, settings.lora_dropout, changed),
         open_tokenizer=lambda: tokenizer_in(folder) or base.open_tokenizer(),
-        generation=base.generation if transplanted else header.get("generation", base.generation),
+        generation=header.generation if header and not transplanted else base.generation,
     )
 
 
 def is_own_base(folder: Path, adapted: Checkpoint) -> bool:
     """Whether the base has the weights that the adapter was trained on, as far as its folder can tell."""
     assert adapted.adapter is not None
-    then = _read_header(folder).get("base_mark")
+    header = _read_header(folder)
     # Loosely, because the base may have been read in bf16 then.
-    return then is None or all(
+    return header is None or all(
         math.isclose(old, new, rel_tol=1e-2, abs_tol=1e-6)
-        for old, new in zip(then, _mark(adapted.weights, adapted.adapter), strict=False)
+        for old, new in zip(header.base_mark, _mark(adapted.weights, adapted.adapter), strict=False)
     )
 
 
@@ -163,14 +173,11 @@ def _ties(config: ModelConfig) -> dict[str, str]:
     return {name: first[parameter] for name, parameter in every if name != first[parameter]}
 
 
-def _read_header(folder: Path) -> dict[str, Any]:
+def _read_header(folder: Path) -> _Header | None:
     if not (folder / PEFT_HEADER).is_file():
-        return {}
-    header = read_versioned(folder / PEFT_HEADER, FORMAT_VERSION)
-    for key, kind in {"model": dict, "modules": list, "trained": list}.items():
-        if not isinstance(header.get(key), kind):
-            raise CheckpointError(f'{folder / PEFT_HEADER} has no "{key}". Copy the adapter again.')
-    return header
+        return None
+    with interpreting(folder / PEFT_HEADER):
+        return _Header.parse(read_versioned(folder / PEFT_HEADER, FORMAT_VERSION))
 
 
 def _read_settings(folder: Path) -> _LoraSettings:
@@ -186,7 +193,5 @@ def _read_settings(folder: Path) -> _LoraSettings:
             f"{path} has {unsupported[0]}={settings[unsupported[0]]}, and longctx reads only plain LoRA. "
             "Merge the adapter with peft, and give the merged model."
         )
-    try:
+    with interpreting(path):
         return _LoraSettings.parse(settings)
-    except ConfigError as error:
-        raise CheckpointError(f"{path}: {error}") from None

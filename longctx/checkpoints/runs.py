@@ -1,11 +1,12 @@
 """The layout of a run folder."""
 
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from longctx.config.compose import read_yaml
 from longctx.config.schema import Experiment
+from longctx.config.yaml_file import read_yaml
 from longctx.errors import CheckpointError
 from longctx.files import read_versioned
 
@@ -56,18 +57,21 @@ class Run:
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, in order."""
         numbers = (path.name.removeprefix("step-") for path in self.folder.glob("checkpoints/step-*"))
-        return sorted(int(number) for number in numbers if number.isdigit())
+        return sorted(int(number) for number in numbers if number.isdecimal() and f"{int(number):07d}" == number)
+
+    def resume_command(self, step: int | None = None) -> str:
+        return shlex.join(["longctx", "train", "--resume", str(self.folder if step is None else self.checkpoint(step))])
 
     def experiment(self) -> Experiment:
         read_versioned(self.manifest, FORMAT_VERSION)
-        return Experiment.parse(read_yaml(self.config))
+        file = read_yaml(self.config)
+        with file.naming_lines():
+            return Experiment.parse(file.values)
 
     def newest_checkpoint(self) -> Path:
         read_versioned(self.manifest, FORMAT_VERSION)
         if not (steps := self.steps()):
-            raise CheckpointError(
-                f"{self.folder} has no checkpoint yet. Go on with `longctx train --resume {self.folder}`."
-            )
+            raise CheckpointError(f"{self.folder} has no checkpoint yet. Go on with `{self.resume_command()}`.")
         return self.checkpoint(steps[-1])
 
 

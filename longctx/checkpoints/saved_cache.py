@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import safe_open
 from torch import Tensor
 
+from longctx.checkpoints.weights import LazyTensor, read_metadata, write_weights
 from longctx.errors import CheckpointError, abridge
-from longctx.files import check_version, new_file
+from longctx.files import check_version, interpreting, new_file, parse_json
 from longctx.hardware import DTYPE_NAMES
 from longctx.models.base import LanguageModel
 from longctx.models.cache import Cache
@@ -35,7 +35,7 @@ def save_cache(
     tensors = {name: tensor.cpu().contiguous() for name, tensor in cache.state_dict().items()}
     header = {"format_version": FORMAT_VERSION, "model": identity(model), "checksum": _digest(tensors), "notes": notes}
     with new_file(Path(path), force=force) as partial:
-        save_file({name: _own(tensor) for name, tensor in tensors.items()}, partial, {_HEADER: json.dumps(header)})
+        write_weights(partial, {name: LazyTensor.of(x) for name, x in tensors.items()}, {_HEADER: json.dumps(header)})
 
 
 def load_cache(model: LanguageModel, path: str | os.PathLike[str], capacity: int | None = None) -> Cache:
@@ -57,14 +57,12 @@ def load_cache(model: LanguageModel, path: str | os.PathLike[str], capacity: int
 
 
 def read_header(path: Path) -> dict[str, Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})[_HEADER])
-    except (OSError, SafetensorError, KeyError, ValueError) as error:
-        cause = "is damaged, or not a saved cache" if path.is_file() else "is not a file"
-        raise CheckpointError(f"{path} {cause}. Make one with `longctx generate --save-cache`.") from error
-    check_version(path, header.get("format_version"), FORMAT_VERSION)
-    return header
+    if (text := read_metadata(path).get(_HEADER)) is None:
+        raise CheckpointError(f"{path} is not a saved cache. Make one with `longctx generate --save-cache`.")
+    header = parse_json(text, path)
+    with interpreting(path):
+        check_version(path, header.get("format_version"), FORMAT_VERSION)
+        return {"model": dict(header["model"]), "checksum": header["checksum"], "notes": header["notes"]}
 
 
 def identity(model: LanguageModel) -> dict[str, Any]:
@@ -83,8 +81,3 @@ def _digest(tensors: Mapping[str, Tensor]) -> int:
         for part in (body.view(torch.int64).view(-1, _SUMMED_TOGETHER).sum(1), data[whole:]):
             digest = zlib.crc32(part.cpu().numpy().data, digest)
     return digest
-
-
-def _own(tensor: Tensor) -> Tensor:
-    """safetensors refuses two views of one buffer."""
-    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()

@@ -68,7 +68,7 @@ def write_weights(path: Path, weights: Mapping[str, LazyTensor], metadata: Mappi
     offset = 0
     for name, lazy in ordered:
         header[name] = {
-            "dtype": _DTYPE_CODES[lazy.dtype],
+            "dtype": (_DTYPE_CODES | {torch.int64: "I64"})[lazy.dtype],
             "shape": lazy.shape,
             "data_offsets": [offset, offset + lazy.nbytes],
         }
@@ -86,8 +86,12 @@ def tensor_bytes(tensor: Tensor) -> memoryview:
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    with safe_open(path, "pt") as file:
-        return file.metadata() or {}
+    try:
+        with safe_open(path, "pt") as file:
+            return file.metadata() or {}
+    except (OSError, SafetensorError) as error:
+        cause = "is damaged, or not a safetensors file" if path.is_file() else "is not a file"
+        raise CheckpointError(f"{path} {cause}. Fetch or make it again.") from error
 
 
 def check_weights(found: Mapping[str, LazyTensor], shapes: Mapping[str, Iterable[int]], source: object) -> None:
@@ -129,7 +133,7 @@ def _read_pickled(path: Path) -> Weights:
     mappable = zipfile.is_zipfile(path)  # files from before PyTorch 1.6 can only be read whole
     load = partial(torch.load, path, map_location="cpu", weights_only=True, mmap=mappable)
     tensors = load()
-    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+    if not isinstance(tensors, dict) or not all(map(_is_named_tensor, tensors.items())):
         raise CheckpointError(f"{path} is not a flat dict of tensors. Save the model's state dict alone.")
     if not mappable:
         return {name: LazyTensor.of(tensor) for name, tensor in tensors.items()}
@@ -140,3 +144,8 @@ def _read_pickled(path: Path) -> Weights:
     return {
         name: LazyTensor(tuple(tensor.shape), tensor.dtype, partial(read, name)) for name, tensor in tensors.items()
     }
+
+
+def _is_named_tensor(item: tuple[object, object]) -> bool:
+    name, tensor = item
+    return isinstance(name, str) and isinstance(tensor, Tensor) and tensor.layout == torch.strided and tensor.is_cpu

@@ -6,7 +6,7 @@ from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.weights import read_weights
 from longctx.data.tokenizers import open_tokenizer
 from longctx.errors import ConfigError
-from longctx.files import read_json_object
+from longctx.files import interpreting, read_json_object
 from longctx.models.registry import parse_model_config
 from longctx.models.vocabulary import fit_to_tokenizer
 
@@ -17,12 +17,10 @@ _RUNTIME_SETTINGS = ("max_batch_size", "max_seq_len", "model_parallel_size", "lo
 def read_yoco(folder: Path, weights: Path | None = None, tokenizer: str | None = None) -> Checkpoint:
     params = read_json_object(folder / PARAMS_FILE)
     settings = {name: value for name, value in params.items() if name not in _RUNTIME_SETTINGS}
-    if isinstance(settings.get("sliding_window"), bool):
-        raise ConfigError(f"{folder / PARAMS_FILE}: sliding_window is a boolean. Give a number of tokens, or null.")
-    try:
+    with interpreting(folder / PARAMS_FILE):
+        if isinstance(settings.get("sliding_window"), bool):
+            raise ConfigError("sliding_window is a boolean. Give a number of tokens, or null.")
         config = parse_model_config(settings | {"family": "yoco"})
-    except ConfigError as error:
-        raise ConfigError(f"{folder / PARAMS_FILE}: {error}") from None
     # The authors start every sample, and every prompt, with BOS.
     opened = None if tokenizer is None else open_tokenizer(tokenizer, starts_with_bos=True)
     if opened is not None:

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from longctx.commands.options import Force, Json, Overrides, group
 from longctx.display.results import show_result
+from longctx.errors import ConfigError
 
 app = group("Convert checkpoints to and from the native format.")
 
@@ -16,7 +17,7 @@ Destination = Annotated[str | None, Argument(metavar="DEST", help="The folder to
 
 @app.command()
 def hf_to_native(
-    source: Annotated[str, Argument(help="A Hugging Face id or folder.")],
+    source: Annotated[str | None, Argument(metavar="SOURCE", help="A Hugging Face id or folder.")] = None,
     dest: Destination = None,
     overrides: Overrides = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit.")] = None,
@@ -32,6 +33,11 @@ def hf_to_native(
 
     Example: longctx convert hf-to-native HuggingFaceTB/SmolLM2-135M smollm2
     """
+    if source is None:
+        raise ConfigError(
+            "Name the model to import, by its Hugging Face id or its folder, and if you like the folder to write.\n"
+            "For example: longctx convert hf-to-native openai-community/gpt2 gpt2"
+        )
     from longctx.checkpoints.polar_routers import RouterFolders
     from longctx.conversion import hf_to_native
     from longctx.data.hub import Hub

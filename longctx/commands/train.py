@@ -1,5 +1,7 @@
 """Training, and what comes before it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,17 +35,19 @@ def train(
     """
     if resume is not None and (config is not None or force):
         raise ConfigError("--resume goes on with the run's own config.yaml. Drop --config and --force.")
-    experiment = None if resume else _compose(overrides, config)
-    if experiment is not None and experiment.only_evaluates:
-        from longctx.evaluation.generation import Evaluation
+    if resume is not None:
+        from longctx.training.train import resume as resume_run
 
-        show_result(Evaluation.of(experiment, force=force).run(), as_json=json)
-        return
-    from longctx.training import train as training
+        result = resume_run(resume, overrides or [])
+    else:
+        with _composed(overrides, config) as experiment:
+            from longctx.evaluation.generation import Evaluation
+            from longctx.training.train import train
 
-    result = (
-        training.train(experiment, force=force) if experiment else training.resume(Path(str(resume)), overrides or [])
-    )
+            if experiment.only_evaluates:
+                show_result(Evaluation.of(experiment, force=force).run(), as_json=json)
+                return
+            result = train(experiment, force=force)
     show_result(result, as_json=json)
     if result.stopped_by_signal and is_first_rank():  # the launcher would take the others' status for a crash
         raise typer.Exit(128 + result.stopped_by_signal)
@@ -55,10 +59,10 @@ def prepare(overrides: Overrides = None, config: ConfigFile = None, json: Json =
 
     Example: longctx prepare data.path='corpus/*.jsonl.gz' tokenizer=gpt2
     """
-    experiment = _compose(overrides, config)
-    from longctx.training.prepare import prepare
+    with _composed(overrides, config) as experiment:
+        from longctx.training.prepare import prepare
 
-    show_result(prepare(experiment), as_json=json)
+        show_result(prepare(experiment), as_json=json)
 
 
 @app.command()
@@ -76,9 +80,11 @@ def plan(
 
     Example: longctx plan model=yoco_3b --context 1000000
     """
+    from longctx.config.compose import settings_file
     from longctx.planning.report import plan
 
-    show_result(plan(overrides or [], checkpoint, context, config, device_memory), as_json=json)
+    with settings_file(config, overrides or []) as file:
+        show_result(plan(overrides or [], checkpoint, context, file, device_memory), as_json=json)
 
 
 @app.command()
@@ -93,14 +99,16 @@ def init(
 
     Example: longctx init --out untrained model=yoco_bench
     """
-    experiment = _compose(overrides, config)
-    from longctx.training.prepare import initialize
+    with _composed(overrides, config) as experiment:
+        from longctx.training.prepare import initialize
 
-    show_result(initialize(experiment, out, force=force), as_json=json)
+        show_result(initialize(experiment, out, force=force), as_json=json)
 
 
-def _compose(overrides: list[str] | None, file: Path | None) -> "Experiment":
-    from longctx.config.compose import compose
+@contextmanager
+def _composed(overrides: list[str] | None, path: Path | None) -> Iterator["Experiment"]:
+    from longctx.config.compose import compose, settings_file
     from longctx.config.overrides import parse_overrides
 
-    return compose(parse_overrides(overrides or []), file)
+    with settings_file(path, overrides or []) as file:
+        yield compose(parse_overrides(overrides or []), file)

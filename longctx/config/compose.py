@@ -1,18 +1,18 @@
 """From presets, a user's YAML file and overrides, in rising priority, to one checked `Experiment`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
-import yaml
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
-from longctx.config.overrides import Override, apply_overrides
+from longctx.config.overrides import Override, apply_overrides, flattened, parse_overrides
 from longctx.config.schema import Experiment, LengthStage
+from longctx.config.yaml_file import YamlFile, read_yaml
 from longctx.errors import ConfigError, suggest
-from longctx.files import read_text
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ inside the package; an editable install reads the checkout's.
@@ -23,11 +23,11 @@ def presets(group: str) -> list[str]:
     return sorted(path.stem for path in (CONF_DIR / group).glob("*.yaml"))
 
 
-def compose(overrides: Sequence[Override] = (), file: Path | None = None) -> Experiment:
-    from_file = read_yaml(file) if file else {}
+def compose(overrides: Sequence[Override] = (), file: YamlFile | None = None) -> Experiment:
+    from_file = file.values if file else {}
     # A preset on the command line replaces the file's whole section.
     chosen_here = {choice.key for choice in overrides if choice.picks_preset}
-    settings = [*(setting for setting in _as_overrides(from_file) if setting.section not in chosen_here), *overrides]
+    settings = [*(setting for setting in flattened(from_file) if setting.section not in chosen_here), *overrides]
     choices, given = {choice.key: choice.value for choice in settings if choice.picks_preset}, dict(settings)
     values = _compose_presets(choices)
 
@@ -45,6 +45,14 @@ def compose(overrides: Sequence[Override] = (), file: Path | None = None) -> Exp
     return experiment
 
 
+@contextmanager
+def settings_file(path: Path | None, overrides: Sequence[str]) -> Iterator[YamlFile | None]:
+    """A setting of the file that proves wrong inside the block is named with its line."""
+    file = read_yaml(path) if path else None
+    with file.naming_lines(dict(parse_overrides(overrides))) if file else nullcontext():
+        yield file
+
+
 def _refuse_shadowed(experiment: Experiment, given: Mapping[str, Any]) -> None:
     for name, key in LengthStage.KEYS.items() if experiment.stages else ():
         if key in given and all(getattr(stage, name) is not None for stage in experiment.stages):
@@ -59,37 +67,6 @@ def recompose(experiment: Experiment, overrides: Sequence[Override]) -> Experime
     chosen = _compose_presets(choices) if choices else {}
     values = experiment.to_dict() | {group: chosen[group] for group in choices}
     return Experiment.parse(apply_overrides(values, [setting for setting in overrides if not setting.picks_preset]))
-
-
-class _StrictLoader(yaml.SafeLoader):
-    """PyYAML keeps only the last of two equal keys, which would drop a whole section in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in names[:index]:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        values = yaml.load(read_text(path), _StrictLoader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}:{mark.line + 1}" if mark else path
-        raise ConfigError(f"{place}: not valid YAML ({getattr(error, 'problem', error)}). Mend that line.") from error
-    if not isinstance(values, dict):
-        raise ConfigError(f"{path} should map settings to values, as a run's config.yaml does.")
-    return values
-
-
-def _as_overrides(values: Mapping[str, Any], prefix: str = "") -> Iterator[Override]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _as_overrides(value, f"{prefix}{name}.")
-        else:
-            yield Override(f"{prefix}{name}", value)
 
 
 def _compose_presets(choices: Mapping[str, Any], *deletions: str) -> dict[str, Any]:

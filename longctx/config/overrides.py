@@ -1,7 +1,8 @@
 """`key=value` arguments. Values stay as typed, and the schema converts them: a path may hold any character."""
 
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import yaml
@@ -11,6 +12,9 @@ from longctx.errors import ConfigError
 GROUPS = ("model", "data", "tokenizer", "task", "optim", "strategy", "trainer", "logger", "experiment")
 # An item of a list such as [a.jsonl[100],b.jsonl], which YAML takes only in quotes.
 _WITH_A_COUNT = re.compile(r"""([\[,]\s*)([^\[\],'"\\]+\[\d+\])(?=\s*[,\]])""")
+_SINGLE_PATHS = (
+    *("run_dir", "checkpoint", "tokenizer.path", "adapter.path", "data.root", "data.cache_dir", "eval.log_path"),
+)
 
 
 class Override(NamedTuple):
@@ -42,10 +46,10 @@ def _parse(argument: str) -> Override:
         return Override(key, None)
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         return Override(key, text[1:-1])
-    if text.startswith("[") and text.endswith("]"):
+    if text.startswith("[") and text.endswith("]") and key not in _SINGLE_PATHS and not os.path.lexists(text):
         try:
             return Override(key, yaml.load(_WITH_A_COUNT.sub(r'\1"\2"', text), yaml.BaseLoader))
-        except yaml.YAMLError as error:
+        except (yaml.YAMLError, RecursionError) as error:
             raise ConfigError(f"{argument} is not a list. Write {key}=[a,b], quoting any item with * or ,.") from error
     return Override(key, text)
 
@@ -68,6 +72,14 @@ def merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
         both_sections = isinstance(change, dict) and isinstance(result.get(name), dict)
         result[name] = merged(result[name], change) if both_sections else change
     return result
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[Override]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield Override(f"{prefix}{name}", value)
 
 
 def only_in(sections: Iterable[str], overrides: Iterable[Override], reason: str) -> None:

@@ -28,12 +28,7 @@ _OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else
 Paths = Annotated[list[str], _OneOrMore]
 Names = Annotated[list[str], _OneOrMore]
 Metric = Literal["rouge", "f1"]
-# YAML reads a bare `no` as false.
-ChatTemplate = Annotated[
-    Literal["hf", "no", "mistral", "llama-2", "llama-3", "qwen"],
-    BeforeValidator(lambda value: "no" if value is False else value),
-]
-
+ChatTemplate = Literal["hf", "no", "mistral", "llama-2", "llama-3", "qwen"]
 _ROOT_PREFIX = "long-llm:"
 _OF_GENERATION = ("metrics", "max_new_tokens", "do_sample", "temperature", "top_p")
 
@@ -177,6 +172,12 @@ class OptimConfig(Settings):
     final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
     power: PositiveFloat = 1.0
 
+    @model_validator(mode="after")
+    def _power_is_used(self) -> Self:
+        if self.power != 1 and self.schedule != "polynomial":
+            raise ValueError(f"optim.power={self.power:g} does nothing unless optim.schedule=polynomial. Set that.")
+        return self
+
 
 class StrategyConfig(Settings):
     name: Literal["single", "ddp", "fsdp", "tp", "fsdp_tp", "cp"] = "single"
@@ -198,6 +199,7 @@ class TrainerConfig(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool = False  # each layer goes through torch.compile
     check_memory: bool = True
+    check_disk: bool = True
 
 
 def _secrets(values: dict[str, Any]) -> Iterator[str]:
@@ -267,6 +269,19 @@ class Experiment(Settings):
     def inputs(self) -> list[str | None]:
         """The paths that the experiment reads."""
         return [self.checkpoint, self.tokenizer.path, *(self.data.path or ()), *(self.data.val_path or ())]
+
+    def anchored(self) -> Self:
+        """With absolute paths, so that the run resumes from any directory."""
+
+        def absolute(path: str | None) -> str | None:
+            return path and str(Path(path).expanduser().absolute())
+
+        data = self.data
+        paths = {name: given and list(map(absolute, given)) for name, given in data if name in ("path", "val_path")}
+        return self.replace(
+            data=data.replace(**paths, cache_dir=absolute(data.cache_dir)),
+            eval=self.eval.replace(log_path=absolute(self.eval.log_path)),
+        )
 
     @property
     def longest_seq_len(self) -> int:

@@ -24,6 +24,12 @@ def stages_of(experiment: Experiment) -> list[Stage]:
     return stages
 
 
+def last_step(experiment: Experiment) -> int:
+    """Where this command ends: at the end of the last stage, or at `trainer.stop_at`."""
+    last = stages_of(experiment)[-1].steps.stop
+    return min(last, experiment.trainer.stop_at or last)
+
+
 def _length_stages(experiment: Experiment) -> Iterator[Stage]:
     shares = [0, *accumulate(stage.share for stage in experiment.stages)]
     edges = [round(experiment.trainer.max_steps * share / (shares[-1] or 1)) for share in shares]

@@ -24,12 +24,12 @@ class ChatLabeller:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def encode(self, messages: Sequence[Message]) -> tuple[list[int], list[bool]]:
+    def encode(self, messages: Sequence[Message], *, parse_special: bool = False) -> tuple[list[int], list[bool]]:
         """The ids, and which of them are a reply or its end marker. Each prompt has the ids that it has alone."""
         ids: list[int] = []
         scored: list[bool] = []
         context = ""
-        for text, is_reply in self._stretches(messages):
+        for text, is_reply in self._stretches(messages if parse_special else self._tokenizer.shield_messages(messages)):
             tokens = Piece(context, text).encode_after_context(self._tokenizer, parse_special=True)
             if tokens is None:  # a token would span the edge, and SentencePiece puts a space before a text alone
                 tokens = Piece("\n", text).encode(self._tokenizer, parse_special=True)

@@ -18,7 +18,7 @@ from longctx.data.token_cache import cached_tokens
 from longctx.data.tokenizers import Tokenizer, open_tokenizer
 from longctx.data.tokenizers.sentencepiece import MODEL_FILE, SentencePieceTokenizer, train_sentencepiece
 from longctx.errors import ConfigError, DataError, abridge
-from longctx.files import new_folder
+from longctx.files import new_file
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ class Corpus(ABC):
     config: DataConfig
     tokenizer: Tokenizer
     sources: list[Source]
+    validation_sources: list[Source]  # none where the end of the training text is held out
 
     @property
     @abstractmethod
@@ -54,10 +55,6 @@ class Corpus(ABC):
 
     @abstractmethod
     def validation_texts(self) -> Iterator[str]: ...
-
-    @abstractmethod
-    def identity(self) -> list[dict[str, Any]]:
-        """For each source, what a resumed run must find unchanged."""
 
     @abstractmethod
     def summary(self) -> list[dict[str, Any]]:
@@ -95,12 +92,6 @@ class StreamCorpus(Corpus):
     def validation_texts(self) -> Iterator[str]:
         return filter(None, (self.tokenizer.decode(ids) for span in self.validation for ids in span.documents()))
 
-    def identity(self) -> list[dict[str, Any]]:
-        return [
-            {"content": span.cache.folder.name, "tokens": len(span), "weight": source.weight}
-            for source, span in zip(self.sources, self.train, strict=True)
-        ]
-
     def summary(self) -> list[dict[str, Any]]:
         return [
             {"source": source.name, "files": len(source.files), "documents": len(span.cache.offsets) - 1}
@@ -133,7 +124,7 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, *, parse_special: bool
             for span, size in zip(train, sizes, strict=True)
         ]
         train, validation = [kept for kept, _ in parts], [held for _, held in parts]
-    return StreamCorpus(config, tokenizer, sources, train, [span for span in validation if len(span) > 1])
+    return StreamCorpus(config, tokenizer, sources, given, train, [span for span in validation if len(span) > 1])
 
 
 def training_sources(config: DataConfig, find: Callable[[list[str]], list[Source]] = find_sources) -> list[Source]:
@@ -190,13 +181,14 @@ def _trained_tokenizer(pieces: int, data: DataConfig) -> Tokenizer:
     if not sample:
         raise DataError(f"There is no text in {', '.join(data.path or [])}. Give files that have some.")
     name = hashlib.sha256(json.dumps([pieces, sample]).encode()).hexdigest()[:32]
-    folder = cache_root(data.cache_dir) / "tokenizers" / name
-    if not (folder / MODEL_FILE).is_file():
+    path = cache_root(data.cache_dir) / "tokenizers" / f"{name}.model"
+    if not path.is_file():
         log.info("Training a SentencePiece tokenizer of %s pieces", f"{pieces:,}")
         model = train_sentencepiece(sample, pieces)
-        with new_folder(folder, force=True) as partial:
-            (partial / MODEL_FILE).write_bytes(model)
-    return SentencePieceTokenizer({MODEL_FILE: (folder / MODEL_FILE).read_bytes()}, {})
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with new_file(path, force=True) as partial:
+            partial.write_bytes(model)
+    return SentencePieceTokenizer({MODEL_FILE: path.read_bytes()}, {})
 
 
 def _sample_sentences(sources: Sequence[Source], text_field: str | None) -> Iterator[str]:

@@ -4,12 +4,13 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from longctx.errors import DataError
 from longctx.extras import import_extra
-from longctx.files import open_text
+from longctx.files import open_text, parse_json
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ Document = Iterable[str]
 CHUNK_CHARS = 1 << 18
 MAX_RECORD_CHARS = 1 << 28
 TEXT_FIELDS = ("text", "content", "raw_content_lines")
+MEND = "Mend or remove the record."
 _SPACE = re.compile(r"\s*")
 
 
@@ -36,7 +38,7 @@ def read_records_text(path: Path, text_field: str | None = None) -> Iterator[Doc
 
 def read_records(path: Path) -> Iterator[tuple[int, Any]]:
     """Yield each JSON value with the line on which it starts, or each row of an Arrow file with its number."""
-    return _read_arrow(path) if path.suffix == ".arrow" else _read_json(path)
+    return _read_arrow(path) if path.suffix.lower() == ".arrow" else _read_json(path)
 
 
 def _read_json(path: Path) -> Iterator[tuple[int, Any]]:
@@ -53,13 +55,8 @@ def _read_json(path: Path) -> Iterator[tuple[int, Any]]:
                 raise DataError(
                     f"{path}:{number}: over {MAX_RECORD_CHARS:,} characters of JSON. Use shorter JSON Lines."
                 )
-            try:
-                yield from _values_of(line, number) if whole_file else [(number, json.loads(line.rstrip("\n")))]
-            except json.JSONDecodeError as error:
-                place = f"{path}:{number + error.lineno - 1}"
-                raise DataError(f"{place}: not valid JSON ({error.msg}). Mend or remove the record.") from error
-            except RecursionError:
-                raise DataError(f"{path}:{number}: the JSON is nested too deeply. Flatten the record.") from None
+            value = parse_json(line.rstrip("\n"), path, number, unique_keys=True)
+            yield from _items_of(value, line, number) if whole_file and isinstance(value, list) else [(number, value)]
             first = False
 
 
@@ -73,14 +70,9 @@ def _read_arrow(path: Path) -> Iterator[tuple[int, Any]]:
         raise DataError(f"{path} is not an Arrow stream ({error}). Save the data set again.") from error
 
 
-def _values_of(text: str, line: int) -> Iterator[tuple[int, Any]]:
-    """The items of a JSON array, or one value that spans lines."""
-    whole = json.loads(text)
-    if not isinstance(whole, list):
-        yield line, whole
-        return
+def _items_of(array: list[Any], text: str, line: int) -> Iterator[tuple[int, Any]]:
     decoder, counted, end = json.JSONDecoder(), 0, 0
-    for item in whole:  # decoded a second time, to learn where each one starts
+    for item in array:  # decoded a second time, to learn where each one starts
         start = _skip_space(text, _skip_space(text, end) + 1)
         line, counted = line + text.count("\n", counted, start), start
         end = decoder.raw_decode(text, start)[1]
@@ -100,20 +92,37 @@ def text_of(record: Any, fields: tuple[str, ...], place: str) -> str:
     text = record[name]
     if isinstance(text, list) and all(isinstance(line, str) for line in text):
         text = "\n".join(text)
-    if not isinstance(text, str):
-        raise DataError(f"{place}: {name!r} is {json.dumps(text)[:40]}, not text. Mend or remove the record.")
+    with naming_place(place):
+        return checked_text(text, repr(name))
+
+
+def checked_text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise DataError(f"{what} is {excerpt(value)}, not text. {MEND}")
     try:
-        text.encode()
+        value.encode()
     except UnicodeEncodeError:
-        raise DataError(f"{place}: {name!r} holds half of a surrogate pair. Mend or remove the record.") from None
-    return text
+        raise DataError(f"{what} holds half of a surrogate pair. {MEND}") from None
+    return value
+
+
+def excerpt(value: Any) -> str:
+    return json.dumps(value, default=repr)[:60]  # an Arrow file holds more types than JSON does
+
+
+@contextmanager
+def naming_place(place: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{place}: {error}") from None
 
 
 def _find_field(record: dict[str, Any], fields: tuple[str, ...], place: str) -> str:
     for field in fields:
         if field in record:
             return field
-        spellings = [name for name in record if name.strip().lower() == field.lower()]
+        spellings = [name for name in record if name.strip().lower() == field.strip().lower()]
         if len(spellings) > 1:
             raise DataError(f"{place}: both {' and '.join(spellings)} could be the text. Name one in data.text_field.")
         if spellings:

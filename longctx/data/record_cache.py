@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longctx.data.chat_labels import ChatLabeller
-from longctx.data.records import Conversation, Record, Text, naming_place, records_of
+from longctx.data.readers import naming_place
+from longctx.data.records import Conversation, Record, Text, records_of
 from longctx.data.sources import Source
 from longctx.data.token_cache import TokenCache, content_of, filled, on_threads, token_dtype
 from longctx.data.tokenizers import Tokenizer
@@ -69,7 +70,7 @@ class _Encoder:
     def _encode(self, record: Record) -> tuple[Kind, list[int], list[bool]]:
         tokenizer = self._tokenizer
         if isinstance(record, Conversation):
-            return Kind.CONVERSATION, *self._labeller.encode(record.messages)
+            return Kind.CONVERSATION, *self._labeller.encode(record.messages, parse_special=self._parse_special)
         if isinstance(record, Text):
             ids = tokenizer.encode_prompt(record.text, parse_special=self._parse_special) if record.text else []
             return Kind.TEXT, ids, [True] * len(ids)

@@ -71,12 +71,6 @@ class RecordCorpus(Corpus):
             for source, _, records in self.held_out
         )
 
-    def identity(self) -> list[dict[str, Any]]:
-        return [
-            {"content": samples.cache.folder.name, "tokens": int(samples.lengths.sum()), "weight": source.weight}
-            for source, samples in zip(self.sources, self.train, strict=True)
-        ]
-
     def summary(self) -> list[dict[str, Any]]:
         return [
             {"source": source.name, **asdict(counts), "samples": len(samples), "tokens": int(samples.lengths.sum())}
@@ -104,8 +98,8 @@ def open_records(
     config: DataConfig, evaluation: EvalConfig, tokenizer: Tokenizer, seed: int, *, parse_special: bool = False
 ) -> RecordCorpus:
     whole = partial(whole_source, config=config, tokenizer=tokenizer, parse_special=parse_special)
-    sources = training_sources(config, separate_sources)
-    parts, held_out = list(map(whole, sources)), list(map(whole, validation_sources(config)))
+    sources, given = training_sources(config, separate_sources), validation_sources(config)
+    parts, held_out = list(map(whole, sources)), list(map(whole, given))
     if not held_out:
         budgets = validation_budgets(config, sources)
         splits = [_hold_out(part, config, budget) for part, budget in zip(parts, budgets, strict=True)]
@@ -119,7 +113,7 @@ def open_records(
         train.append(samples if source.draw is None else samples.drawn(source.draw, seed))
         counts.append(count)
     validation = _validation(held_out, config, evaluation, tokenizer)
-    return RecordCorpus(config, tokenizer, sources, train, counts, validation, held_out)
+    return RecordCorpus(config, tokenizer, sources, given, train, counts, validation, held_out)
 
 
 def whole_source(source: Source, config: DataConfig, tokenizer: Tokenizer, parse_special: bool = False) -> Part:

@@ -1,12 +1,19 @@
 """The records of a fine-tuning or evaluation set: texts, conversations and ready token ids."""
 
-import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from longctx.data.readers import TEXT_FIELDS, read_plain_text, read_records, text_of
+from longctx.data.readers import (
+    MEND,
+    TEXT_FIELDS,
+    checked_text,
+    excerpt,
+    naming_place,
+    read_plain_text,
+    read_records,
+    text_of,
+)
 from longctx.data.sources import Source
 from longctx.data.tokenizers.chat import Message
 from longctx.errors import DataError
@@ -16,7 +23,6 @@ _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "ass
 _CONVERSATION_FIELDS = ("conversations", "messages")
 _PROMPT_FIELDS = ("prompt", "question", "input")
 _ANSWER_FIELDS = ("answers", "answer", "completion", "output")
-_MEND = "Mend or remove the record."
 
 
 class Text(NamedTuple):
@@ -49,14 +55,6 @@ def records_of(source: Source, text_field: str | None = None) -> Iterator[tuple[
             yield str(path), Text("".join(read_plain_text(path)))
 
 
-@contextmanager
-def naming_place(place: str) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{place}: {error}") from None
-
-
 def _records_in(path: Path, text_field: str | None) -> Iterator[tuple[str, Record]]:
     for line, value in read_records(path):
         yield f"{path}:{line}", _parse(value, text_field, f"{path}:{line}")
@@ -65,7 +63,8 @@ def _records_in(path: Path, text_field: str | None) -> Iterator[tuple[str, Recor
 def _parse(value: Any, text_field: str | None, place: str) -> Record:
     if text_field is not None or not isinstance(value, dict):
         return Text(text_of(value, (text_field,) if text_field else TEXT_FIELDS, place))
-    fields = _fields(value)
+    with naming_place(place):
+        fields = _fields(value)
     if "input_ids" not in fields and not fields.keys().isdisjoint(TEXT_FIELDS):
         return Text(text_of(fields, TEXT_FIELDS, place))
     with naming_place(place):
@@ -81,7 +80,11 @@ def _parse(value: Any, text_field: str | None, place: str) -> Record:
 
 def _fields(value: dict[str, Any]) -> dict[str, Any]:
     """A table that mixes kinds of record has null in the columns of the other kinds."""
-    return {name.strip().lower(): item for name, item in value.items() if item is not None}
+    given = [name for name, item in value.items() if item is not None]
+    fields = {name.strip().lower(): value[name] for name in given}
+    if len(fields) < len(given):
+        raise DataError(f"two of the fields {given[:8]} differ only in their letter case or spaces. {MEND}")
+    return fields
 
 
 def _first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
@@ -91,24 +94,26 @@ def _first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
 def _conversation(fields: dict[str, Any]) -> Conversation:
     given = _first(fields, _ANSWER_FIELDS)
     listed = [] if given is None else given if isinstance(given, list) else [given]
-    answers = [_text(str(answer) if isinstance(answer, int | float) else answer, "an answer") for answer in listed]
+    answers = [
+        checked_text(str(answer) if isinstance(answer, int | float) else answer, "an answer") for answer in listed
+    ]
     turns = _first(fields, _CONVERSATION_FIELDS)
     if turns is None:
         given_parts = (fields.get("context"), fields.get("instruction"), _first(fields, _PROMPT_FIELDS))
-        parts = (_text(part, "the prompt") for part in given_parts if part is not None)
+        parts = (checked_text(part, "the prompt") for part in given_parts if part is not None)
         turns = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
     if not isinstance(turns, list):
-        raise DataError(f"the conversation is {json.dumps(turns)[:40]}, not a list of messages. {_MEND}")
+        raise DataError(f"the conversation is {excerpt(turns)}, not a list of messages. {MEND}")
 
     messages = [_message(turn) for turn in turns]
     if "system" in fields and fields["system"] and (not messages or messages[0]["role"] != "system"):
-        messages.insert(0, {"role": "system", "content": _text(fields["system"], "the system prompt")})
+        messages.insert(0, {"role": "system", "content": checked_text(fields["system"], "the system prompt")})
     roles = [message["role"] for message in messages]
     spoken = roles[1:] if roles[:1] == ["system"] else roles
     if not spoken or spoken != (["user", "assistant"] * len(spoken))[: len(spoken)]:
         raise DataError(
             f"the roles are {roles[:12]}. After a system prompt, if any, they must be user and assistant in turn. "
-            f"{_MEND}"
+            f"{MEND}"
         )
     if len(spoken) == 1:
         messages += [{"role": "assistant", "content": answer} for answer in answers[:1]]
@@ -121,20 +126,10 @@ def _message(turn: Any) -> Message:
     fields = _fields(turn) if isinstance(turn, dict) else {}
     role, content = _first(fields, ("role", "from")), _first(fields, ("content", "value"))
     if str(role).lower() not in _ROLES:
-        raise DataError(f"the message {json.dumps(turn)[:60]} has no role of system, user or assistant. {_MEND}")
+        raise DataError(f"the message {excerpt(turn)} has no role of system, user or assistant. {MEND}")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(_text(part.get("text"), "a part of a message") for part in content)
-    return {"role": _ROLES[role.lower()], "content": _text(content, f"the content of a message from the {role}")}
-
-
-def _text(value: Any, what: str) -> str:
-    if not isinstance(value, str):
-        raise DataError(f"{what} is {json.dumps(value)[:40]}, not text. {_MEND}")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise DataError(f"{what} holds half of a surrogate pair. {_MEND}") from None
-    return value
+        content = "".join(checked_text(part.get("text"), "a part of a message") for part in content)
+    return {"role": _ROLES[role.lower()], "content": checked_text(content, f"the content of a message from the {role}")}
 
 
 def _tokens(fields: dict[str, Any]) -> Tokens:
@@ -142,11 +137,11 @@ def _tokens(fields: dict[str, Any]) -> Tokens:
     for name in ("input_ids", "labels", "attention_mask"):
         column = fields.get(name, ids)
         if not isinstance(column, list) or not all(isinstance(item, int) for item in column):
-            raise DataError(f"{name} is {json.dumps(column)[:40]}, not a list of whole numbers. {_MEND}")
+            raise DataError(f"{name} is {excerpt(column)}, not a list of whole numbers. {MEND}")
         if len(column) != len(ids):
-            raise DataError(f"there are {len(ids):,} input_ids and {len(column):,} {name}. {_MEND}")
+            raise DataError(f"there are {len(ids):,} input_ids and {len(column):,} {name}. {MEND}")
     columns = zip(ids, fields.get("labels", ids), fields.get("attention_mask", [1] * len(ids)), strict=True)
     real = [(token, label) for token, label, shown in columns if shown]
     if any(label not in (token, IGNORE) for token, label in real):
-        raise DataError(f"labels must repeat input_ids, unshifted, with {IGNORE} for tokens without a loss. {_MEND}")
+        raise DataError(f"labels must repeat input_ids, unshifted, with {IGNORE} for tokens without a loss. {MEND}")
     return Tokens([token for token, _ in real], [label for _, label in real])

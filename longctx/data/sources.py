@@ -1,7 +1,7 @@
 """From the paths that a user gives to weighted lists of files."""
 
 import glob
-import json
+import hashlib
 import logging
 import math
 import os
@@ -9,13 +9,15 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from longctx.data.readers import Document, read_plain_text, read_records_text
 from longctx.errors import DataError, abridge
-from longctx.files import read_json, read_json_object, write_text
+from longctx.files import interpreting, plain_names, read_json, read_json_object, write_lines
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,12 @@ class Source:
     sharded: bool = False  # shards are JSON Lines under any name, unless it says that they are text
     draw: int | None = None  # the N of `source[N]`: how many of its samples to keep
 
+    @cached_property
+    def digests(self) -> list[str]:
+        """Of each file's content. Sizes and times would be quicker, and would miss some edits."""
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(_digest, self.files))
+
     def holds_records(self, path: Path) -> bool:
         name = path.name.lower().removesuffix(".gz")
         return name.endswith(_RECORD_SUFFIXES) or (self.sharded and not name.endswith((".txt", ".md")))
@@ -38,6 +46,14 @@ class Source:
     def documents(self, text_field: str | None = None, files: Sequence[Path] | None = None) -> Iterator[Document]:
         for path in files or self.files:
             yield from read_records_text(path, text_field) if self.holds_records(path) else [read_plain_text(path)]
+
+
+def _digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
 
 
 def cache_root(chosen: str | None = None) -> Path:
@@ -100,7 +116,7 @@ def python_source(cache: Path) -> Source:
     help_file = cache / "python-{}.{}.{}-help.jsonl".format(*sys.version_info)
     if not help_file.exists():
         cache.mkdir(parents=True, exist_ok=True)
-        write_text(help_file, "".join(json.dumps({"text": text}) + "\n" for text in python_help()))
+        write_lines(help_file, ({"text": text} for text in python_help()))
     library = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     return Source("Python's library and help", (help_file, *(path for path in library if path.stat().st_size)))
 
@@ -128,7 +144,8 @@ def _files_below(folder: Path) -> list[Path]:
     if (folder / "dataset_dict.json").is_file():
         raise DataError(f"{folder} holds several splits of a saved data set. Name one, such as {folder / 'train'}.")
     if (folder / "state.json").is_file() and (saved := read_json_object(folder / "state.json").get("_data_files")):
-        return [folder / entry["filename"] for entry in saved]  # beside them lie the `datasets` library's own files
+        with interpreting(index := folder / "state.json"):  # beside them lie the `datasets` library's own files
+            return [folder / name for name in plain_names((entry["filename"] for entry in saved), index)]
     entries = sorted(folder.iterdir())
     if hidden := [entry.name for entry in entries if entry.name.startswith(".")]:
         log.warning("%s: left out the hidden %s", folder, abridge(hidden))

@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -20,7 +20,7 @@ from longctx.data.sources import Source
 from longctx.data.tokenizers import Tokenizer
 from longctx.data.tokenizers.streaming import Piece, cut_into_pieces
 from longctx.display.progress import progress_bar
-from longctx.errors import DataError
+from longctx.errors import DataError, LongctxError
 from longctx.files import new_folder, read_versioned, write_json
 
 FORMAT_VERSION = 1
@@ -51,7 +51,7 @@ class TokenCache:
         try:
             index = read_versioned(self.folder / "index.json", FORMAT_VERSION)
             return all((self.folder / name).stat().st_size == size for name, size in index["sizes"].items())
-        except (OSError, DataError):
+        except (OSError, KeyError, LongctxError):
             return False
 
 
@@ -78,6 +78,8 @@ def filled(
             if not cache.is_whole():
                 with new_folder(cache.folder, force=True) as folder:
                     fill(folder)
+                    if replace(source).digests != source.digests:  # the cache would have another content's name
+                        raise DataError(f"{source.name} changed while it was read. Wait until it is written.")
                     sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
                     index = {"source": source.name, "dtype": token_dtype(tokenizer), "sizes": sizes}
                     write_json(folder / "index.json", {"format_version": FORMAT_VERSION, **index})
@@ -85,19 +87,11 @@ def filled(
 
 
 def content_of(source: Source) -> list[tuple[bool, str]]:
-    return [(source.holds_records(path), _digest(path)) for path in source.files]
+    return list(zip(map(source.holds_records, source.files), source.digests, strict=True))
 
 
 def token_dtype(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
-
-
-def _digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
 
 
 def _fill(folder: Path, source: Source, tokenizer: Tokenizer, text_field: str | None, parse_special: bool) -> None:

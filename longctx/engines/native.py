@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from longctx.data.batches import collate
 from longctx.data.samples import Sample
 from longctx.engines.base import Decoding
+from longctx.errors import not_finite
 from longctx.hardware import DTYPE_NAMES
 from longctx.models.base import LanguageModel
 from longctx.models.cache import Cache
@@ -44,4 +45,6 @@ class NativeEngine:
     def losses(self, samples: Sequence[Sample]) -> list[NDArray[np.float64]]:
         batch = {name: x.to(self._model.device) for name, x in collate(samples).items()}
         losses = self._model.token_losses(**batch, as_decoded=True).double().cpu().numpy()
+        if not np.isfinite(losses).all():
+            raise not_finite("losses")
         return [row[: len(sample.targets)] for row, sample in zip(losses, samples, strict=True)]

@@ -11,8 +11,8 @@ from longctx.data.tokenizers import Tokenizer
 from longctx.data.tokenizers.streaming import Piece, encode_long, split_off_end
 from longctx.display.progress import progress_bar
 from longctx.errors import CheckpointError, ConfigError
+from longctx.files import interpreting
 from longctx.models.base import LanguageModel
-from longctx.models.beacon.config import beacon_of
 from longctx.models.cache import Cache
 
 log = logging.getLogger(__name__)
@@ -39,16 +39,17 @@ class Unread(NamedTuple):
 
 def reopen(model: LanguageModel, tokenizer: Tokenizer, path: Path, *, chat: bool) -> tuple[Cache, Unread]:
     cache, notes = load_cache(model, path), read_header(path)["notes"]
-    if not notes or "unread" not in notes:
-        raise CheckpointError(f"{path} was saved from Python, without its text. Open it with longctx.load_cache.")
-    if notes["tokenizer"] != tokenizer.fingerprint:
-        raise CheckpointError(
-            f"{path} was made with another tokenizer or chat template. Use the same, or read the text again."
-        )
-    unread = Unread(*notes["unread"])
+    with interpreting(path):
+        if not notes or "unread" not in notes:
+            raise CheckpointError(f"{path} was saved from Python, without its text. Open it with longctx.load_cache.")
+        if notes["tokenizer"] != tokenizer.fingerprint:
+            raise CheckpointError(
+                f"{path} was made with another tokenizer or chat template. Use the same, or read the text again."
+            )
+        unread = Unread(*notes["unread"])
     if chat != (unread.closing is not None):
         raise ConfigError(f"{path} was saved {'without' if chat else 'with'} --chat. Continue it in the same way.")
-    if model.config.depends_on_call_length or ((beacon := beacon_of(model.config)) and beacon.headroom is not None):
+    if model.config.adapts_to_prompt:
         log.warning("This model adapts to a prompt's length, and the cache keeps what it chose for the document alone.")
     return cache, unread
 

@@ -1,33 +1,29 @@
 """Questions with known answers: asking them, scoring the replies, and keeping those."""
 
-import json
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.schema import EvalConfig
 from longctx.data.chat_labels import ChatLabeller
 from longctx.data.chat_templates import with_chat_template
+from longctx.data.readers import naming_place
 from longctx.data.record_samples import Counts, Limits
-from longctx.data.records import Conversation, Record, naming_place
+from longctx.data.records import Conversation, Record
 from longctx.data.tokenizers import Tokenizer
-from longctx.display.progress import progress_bar
 from longctx.engines import Decoding, Engine
 from longctx.errors import DataError
+from longctx.evaluation.batching import in_batches
 from longctx.evaluation.overlap import mean_scores
-from longctx.files import write_text
+from longctx.files import write_lines
 from longctx.models.registry import derived_seed, skeleton
 from longctx.models.sampling import Sampling
-from longctx.sharding import ranks
 
 log = logging.getLogger(__name__)
-
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 
 
 class Question(NamedTuple):
@@ -70,7 +66,7 @@ class Exam:
             for text, (number, _, answers) in zip(predictions, self.questions, strict=True)
         )
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        write_lines(path, rows)
 
 
 def set_exam(
@@ -81,6 +77,7 @@ def set_exam(
     settings: EvalConfig,
     limits: Limits,
     seed: int,
+    parse_special: bool,
 ) -> Exam:
     """A record's question is its first user message, after any system prompt. The limits are on that prompt."""
     if tokenizer.chat_template is None:
@@ -100,7 +97,7 @@ def set_exam(
                 raise DataError("the record asks no question, so it suits only the method perplexity.")
             if settings.metrics and not record.answers:
                 raise DataError('the record has no reply or "answers" to score against. Add one, or use no metric.')
-            prompt = tokenizer.encode_chat(record.question)
+            prompt = tokenizer.encode_chat(record.question, parse_special=parse_special)
         too_short += len(prompt) < limits.least
         too_long += len(prompt) >= limits.least and len(prompt) > limits.most
         if limits.least <= len(prompt) <= limits.most:
@@ -116,23 +113,3 @@ def result_name(data: Sequence[str]) -> str:
     """`questions.json` gives `questions.result.jsonl`."""
     named = len(data) == 1 and Path(data[0]).expanduser().exists()
     return f"{Path(Path(data[0]).resolve().name.removesuffix('.gz')).stem if named else 'eval'}.result.jsonl"
-
-
-def in_batches(
-    work: Callable[[list[_Item]], list[_Result]],
-    items: Sequence[_Item],
-    lengths: Sequence[int],
-    batch_size: int,
-    copies: int,
-) -> list[_Result]:
-    """`work`'s result for each item. Batches are of like lengths, and the longest go first, to fail early."""
-    order = sorted(range(len(items)), key=lambda place: -lengths[place])
-    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-    own = batches[ranks.rank() % copies :: copies]
-    done: list[tuple[int, _Result]] = []
-    with progress_bar("Evaluating", sum(map(len, own)), unit="records") as advance:
-        for batch in own:
-            done += zip(batch, work([items[place] for place in batch]), strict=True)
-            advance(len(batch))
-    results = dict(chain.from_iterable(ranks.from_all(done)[:copies]))
-    return [results[place] for place in range(len(items))]

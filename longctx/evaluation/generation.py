@@ -20,7 +20,8 @@ from longctx.data.sources import find_sources
 from longctx.data.tokenizers import Tokenizer
 from longctx.engines import Placement, open_engine
 from longctx.errors import ConfigError, DataError
-from longctx.evaluation.exam import in_batches, result_name, set_exam
+from longctx.evaluation.batching import in_batches
+from longctx.evaluation.exam import result_name, set_exam
 from longctx.evaluation.metrics_log import append_metrics, check_log
 from longctx.files import check_new_file
 from longctx.kernels import IGNORE
@@ -115,7 +116,9 @@ class Evaluation:
             file.parent.mkdir(parents=True, exist_ok=True)
             check_new_file(file, force=self.force)
         records = chain.from_iterable(map(records_of, find_sources(paths, "valid")))
-        exam = set_exam(", ".join(paths), records, self.model, tokenizer, self.settings, limits, self.seed)
+        exam = set_exam(
+            ", ".join(paths), records, self.model, tokenizer, self.settings, limits, self.seed, self.parse_special
+        )
         with open_engine(self.model, self.placement) as engine:
             predictions = exam.predictions(engine, self._batch_size, self.placement.devices)
         if file is not None and ranks.rank() == 0:

@@ -2,9 +2,9 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 from longctx.data.batches import collate
 from longctx.data.samples import Sample
 from longctx.data.tokenizers import Tokenizer
-from longctx.display.progress import progress_bar
 from longctx.errors import ConfigError
+from longctx.evaluation.batching import in_batches
 from longctx.kernels import IGNORE
 from longctx.models.base import LanguageModel
 from longctx.models.registry import derived_seed
@@ -25,8 +25,6 @@ from longctx.models.sampling import Sampling
 
 log = logging.getLogger(__name__)
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 _Pair = tuple[list[int], list[int]]  # a context and its continuation
 
 
@@ -68,8 +66,9 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             raise ConfigError(
                 f"A continuation has {longest:,} tokens, and --max-length is {self._max_length:,}. Raise it."
             )
-        self._note_cuts(sum(len(context) + len(continuation) > self._max_length + 1 for context, continuation in pairs))
-        return self._in_batches(pairs, lambda pair: len(pair[0]) + len(pair[1]), self._judge, "Scoring")
+        lengths = [len(context) + len(continuation) for context, continuation in pairs]
+        self._note_cuts(sum(length > self._max_length + 1 for length in lengths))
+        return in_batches(self._judge, pairs, lengths, self._batch_size, doing="Scoring")
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         def windows(text: str) -> Iterator[_Pair]:
@@ -123,7 +122,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             )
             return [text for group in groups for text in self._complete(group, most, sampling, stops)]
 
-        return self._in_batches([ids[-room:] for ids in encoded], len, complete, "Generating")
+        cut = [ids[-room:] for ids in encoded]
+        return in_batches(complete, cut, list(map(len, cut)), self._batch_size, doing="Generating")
 
     def _judge(self, pairs: Sequence[_Pair]) -> list[tuple[float, bool]]:
         samples = []
@@ -158,22 +158,6 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
             for text in map(decode, replies)
         ]
-
-    def _in_batches(
-        self,
-        items: Sequence[_Item],
-        size: Callable[[_Item], int],
-        work: Callable[[Sequence[_Item]], list[_Result]],
-        doing: str,
-    ) -> list[_Result]:
-        """Longest first: like lengths waste no padding, and a lack of memory shows at once."""
-        order, results = sorted(range(len(items)), key=lambda index: -size(items[index])), dict[int, _Result]()
-        with progress_bar(doing, len(items), unit="requests") as advance:
-            for start in range(0, len(order), self._batch_size):
-                batch = order[start : start + self._batch_size]
-                results |= zip(batch, work([items[index] for index in batch]), strict=True)
-                advance(len(batch))
-        return [results[index] for index in range(len(items))]
 
     def _note_cuts(self, count: int) -> None:
         if count:

@@ -1,23 +1,20 @@
 """A log that every evaluation can append a line of JSON to."""
 
-import json
 import shlex
 import sys
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
+
+from longctx.files import append_line
 
 
 def check_log(path: str | None) -> None:
     """Fail before the work, not after it."""
     if path is not None:
-        _open(Path(path)).close()
-
-
-def _open(path: Path) -> TextIO:
-    path.expanduser().parent.mkdir(parents=True, exist_ok=True)
-    return path.expanduser().open("a", encoding="utf-8")
+        Path(path).expanduser().parent.mkdir(parents=True, exist_ok=True)
+        Path(path).expanduser().open("a").close()
 
 
 def append_metrics(path: Path, options: Mapping[str, Any], step: int | None, metrics: Mapping[str, Any]) -> None:
@@ -29,5 +26,4 @@ def append_metrics(path: Path, options: Mapping[str, Any], step: int | None, met
         "step": step,
         "metrics": metrics,
     }
-    with _open(path) as file:
-        file.write(json.dumps(entry, default=str) + "\n")
+    append_line(path.expanduser(), entry)

@@ -26,7 +26,7 @@ from longctx.data.tokenizers import Tokenizer
 from longctx.data.tokenizers.streaming import cut_into_pieces, decode_stream
 from longctx.display.plots import plot_heat_map
 from longctx.display.progress import progress_bar
-from longctx.errors import DataError
+from longctx.errors import DataError, not_finite
 from longctx.evaluation.trial_log import PLOT_FILE, RESULTS_FILE, Trial, TrialLog
 from longctx.files import write_json
 from longctx.loading import build_on_ranks, select
@@ -194,6 +194,8 @@ class _Trials:
             model.prefill(torch.from_numpy(prompt)[None].to(model.device), cache=cache, progress=progress),
             [],
         )
+        if not logits.isfinite().all():
+            raise not_finite("logits")
         while True:
             logits[:, banned] = -torch.inf
             if int(token := logits.argmax(-1)) in stops:

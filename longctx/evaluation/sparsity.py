@@ -20,6 +20,7 @@ from longctx.files import check_new_file
 from longctx.hardware import describe, pick_device
 from longctx.loading import build, select
 from longctx.models.base import LanguageModel
+from longctx.models.registry import skeleton
 from longctx.models.sparse.activity import observe, routed_layers
 from longctx.models.sparse.calibration import Tally
 from longctx.models.sparse.config import share_of
@@ -91,7 +92,7 @@ def _variants(chosen: Checkpoint, vary: str | None, densities: Sequence[float] |
             f"{chosen.name} has no routers. Train them with `longctx train task=routers checkpoint=MODEL`."
         )
     chosen.config.check_decodable()
-    heads = next((len(lazy.read()) for name, lazy in chosen.weights.items() if name.endswith("linear1.bias")), 0)
+    heads = next((layer.mha_router.units for layer in routed_layers(skeleton(chosen.config)) if layer.mha_router), 0)
     vary = vary or ("heads" if heads else "neurons")
     if vary not in _SWEPT:
         raise ConfigError(f"Unknown --vary {vary}. {suggest(vary, _SWEPT)}")

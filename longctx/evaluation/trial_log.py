@@ -1,13 +1,21 @@
 """The finished trials of a needle test, kept on disk so that an interrupted test goes on."""
 
-import json
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from longctx.errors import CheckpointError, abridge
-from longctx.files import exclusive, new_folder, read_text, read_versioned, write_json, write_text
+from longctx.files import (
+    append_line,
+    exclusive,
+    interpreting,
+    new_folder,
+    read_lines,
+    read_versioned,
+    write_json,
+    write_lines,
+)
 from longctx.sharding import ranks
 
 FORMAT_VERSION = 1
@@ -43,9 +51,7 @@ class TrialLog(dict[Cell, Trial]):
 
     def add(self, trial: Trial) -> None:
         self[trial[:3]] = trial
-        if ranks.rank() == 0:
-            with self._lines.open("a", encoding="utf-8") as file:
-                file.write(_line(trial))
+        ranks.on_first_rank(lambda: append_line(self._lines, trial._asdict()))
 
     def _open(self) -> list[Trial]:
         folder, header = self._folder, {"format_version": FORMAT_VERSION, **self._setup}
@@ -69,14 +75,7 @@ class TrialLog(dict[Cell, Trial]):
                 f"{self._folder} holds a test that differs in its {abridge(differing)}. "
                 "Name another folder with --out, or pass --force to replace it."
             )
-        lines = read_text(self._lines).split("\n")[:-1] if self._lines.exists() else []  # a kill may leave half a line
-        try:
-            trials = [Trial(**json.loads(line)) for line in lines]
-        except (TypeError, ValueError) as error:
-            raise CheckpointError(f"{self._lines} is damaged. Mend it, or pass --force to start again.") from error
-        write_text(self._lines, "".join(map(_line, trials)))
+        with interpreting(self._lines):
+            trials = [Trial(**record) for record in read_lines(self._lines)]
+        write_lines(self._lines, (trial._asdict() for trial in trials))
         return trials
-
-
-def _line(trial: Trial) -> str:
-    return json.dumps(trial._asdict()) + "\n"

@@ -28,7 +28,7 @@ from longctx.models.base import LanguageModel
 from longctx.models.lora import factor_names
 from longctx.models.registry import derived_seed
 from longctx.sharding import ranks
-from longctx.sharding.collectives import whole
+from longctx.sharding.collectives import local, whole
 from longctx.sharding.context_parallel import own_slice
 from longctx.sharding.parallelize import clip_gradients, for_training
 from longctx.sharding.strategy import MeshStrategy
@@ -66,6 +66,9 @@ class LanguageModelModule(LightningModule):
 
     def checkpoint(self) -> Checkpoint:
         """The model as it stands. Every rank must call this, and read the weights in order."""
+        learning = (local(parameter.detach()) for parameter in self.model.parameters() if parameter.requires_grad)
+        # Zero times a finite weight is zero, and times any other NaN.
+        _check_finite("a weight", ranks.total(torch.stack([(0 * x).sum() for x in learning]).sum()).item(), self.step)
         if self.start.adapter is not None:
             return self._with_trained_adapter(self.start.adapter)
         weights = {
@@ -101,11 +104,8 @@ class LanguageModelModule(LightningModule):
             if not math.isfinite(norm) and scaler.get_scale() > 1:  # the scaler skips the step, and halves the scale
                 del metrics["grad_norm"]
         for name, value in metrics.items():
-            if not math.isfinite(value):
-                raise TrainingError(
-                    f"{name} is {value} at step {self.step + 1}. That step was not applied, and no checkpoint was "
-                    "touched. Start again with a lower optim.lr or more optim.warmup_steps."
-                )
+            _check_finite(name, value, self.step + 1)
+
         rate = learning_rate(self.experiment.optim, self.step - self.stage.steps.start, len(self.stage.steps))
         for group in optimizer.param_groups:
             group["lr"] = rate
@@ -126,6 +126,7 @@ class LanguageModelModule(LightningModule):
     def on_validation_epoch_end(self) -> None:
         total, count, *of_records = ranks.total(torch.stack(self._validation).sum(0))
         self.val_metrics = {"loss": (total / count.clamp(min=1)).item()}
+        _check_finite("val_loss", self.val_metrics["loss"], self.step)
         if of_records:
             self.val_metrics["perplexity"] = torch.div(*of_records).exp().item()
         self._validation.clear()
@@ -154,3 +155,10 @@ class LanguageModelModule(LightningModule):
         if self.mesh.context == 1:
             return self.model.loss(**cast(dict[str, Any], batch))
         return self.model.loss(**own_slice(self.model, batch, cast(MeshStrategy, self.trainer.strategy).context_mesh))
+
+
+def _check_finite(name: str, value: float, step: int) -> None:
+    """`value` is the same on all ranks."""
+    if not math.isfinite(value):
+        advice = "Start again, or from the run with checkpoint=RUN, with a lower optim.lr or more optim.warmup_steps."
+        ranks.stop_all(TrainingError(f"{name} is {value} at step {step}. The earlier checkpoints are kept. {advice}"))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from longctx import kernels
-from longctx.errors import ConfigError
+from longctx.errors import ConfigError, not_finite
 from longctx.hardware import DTYPES
 from longctx.kernels.cross_entropy import logit_rows
 from longctx.models.cache import Cache, LayerCache
@@ -180,6 +180,8 @@ class LanguageModel(nn.Module, ABC):
             logits = self.head(hidden[rows]).float()
             losses[rows] = F.cross_entropy(logits, targets[rows], reduction="none").double()
             missed[rows] = (logits.argmax(-1) != targets[rows]).double()
+        if not losses.isfinite().all():
+            raise not_finite("losses")
         return losses.view(input_ids.shape).sum(1), missed.view(input_ids.shape).sum(1) == 0
 
     @torch.no_grad()
@@ -252,7 +254,10 @@ class LanguageModel(nn.Module, ABC):
         self.check_length(prompt, max_new_tokens)
         cache.reserve(prompt + min(max_new_tokens - 1, _MOST_TOKENS_RESERVED))
         choose = Sampler(sampling or Sampling(), input_ids.device)
-        token = choose(self.prefill(input_ids, attention_mask, cache=cache, progress=progress))
+        logits = self.prefill(input_ids, attention_mask, cache=cache, progress=progress)
+        if not logits.isfinite().all():  # they would decode to one token, over and over
+            raise not_finite("logits")
+        token = choose(logits)
         yield token
         for _ in range(max_new_tokens - 1):
             token = choose(self(token[:, None], cache=cache)[:, 0])

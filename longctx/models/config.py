@@ -1,13 +1,15 @@
 """The settings that every family has."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from longctx.config.settings import Settings
 from longctx.kernels import Backend
 
 Dtype = Literal["auto", "fp32", "bf16", "fp16"]
+# Even a skeleton takes time for each layer, and the count may come from a stranger's file.
+MOST_LAYERS = 1024
 
 
 class ModelConfig(Settings):
@@ -21,7 +23,7 @@ class ModelConfig(Settings):
 
     family: str
     dim: PositiveInt
-    n_layers: PositiveInt
+    n_layers: Annotated[int, Field(gt=0, le=MOST_LAYERS)]
     vocab_size: PositiveInt | None = None  # None takes the tokenizer's
     max_position_embeddings: PositiveInt | None = None  # the trained length; None takes data.seq_len
     tie_embeddings: bool = False
@@ -64,6 +66,16 @@ class ModelConfig(Settings):
     @property
     def decodes_sparsely(self) -> bool:
         return False
+
+    @property
+    def preferred_hf_type(self) -> str | None:
+        """The type to export as, where several of transformers' could hold the model."""
+        return None
+
+    @property
+    def adapts_to_prompt(self) -> bool:
+        """Whether what a cache holds of a text depends on how long the prompt was that the text came in."""
+        return self.depends_on_call_length
 
     def in_place_of(self, before: "ModelConfig") -> Self:
         """These settings for weights that had other ones, less any record of training that no longer holds."""

@@ -38,8 +38,13 @@ def parse_model_config(values: Mapping[str, Any]) -> ModelConfig:
 
 def skeleton(config: ModelConfig) -> LanguageModel:
     """The model on the meta device: it has names and shapes, and no memory."""
-    with torch.device("meta"):
-        return FAMILIES[config.family].model(config)
+    try:
+        with torch.device("meta"):
+            return FAMILIES[config.family].model(config)
+    except (RuntimeError, TypeError) as error:
+        if "overflow" not in str(error).lower():
+            raise
+        raise ConfigError("The model's sizes give a tensor of over 2^63 bytes. Check its config.") from None
 
 
 def initial_weight(model: LanguageModel, name: str, seed: int) -> Tensor:

@@ -9,13 +9,16 @@ import torch
 from longctx.checkpoints.runs import newest_run, run_of
 from longctx.config.compose import compose, recompose
 from longctx.config.overrides import Override, parse_overrides
+from longctx.config.yaml_file import YamlFile
 from longctx.display.units import parse_bytes
 from longctx.hardware import DTYPE_NAMES, DTYPES, pick_device, training_dtype
 from longctx.models.registry import skeleton
+from longctx.planning.disk import checkpoint_bytes
 from longctx.planning.memory import memory_of, smallest_layout
 from longctx.planning.sizes import planned_config
 from longctx.planning.work import (
     bytes_sent,
+    cache_bytes,
     count_parameters,
     count_trained,
     prefill_flops,
@@ -41,6 +44,7 @@ class Plan:
     train_micro_batch: int
     train_memory_bytes: int
     train_memory_bytes_for: dict[str, int]
+    checkpoint_bytes: int  # with the optimizer's state
     ranks: str
     bytes_sent_per_step: int
     smallest_layout: str | None
@@ -50,7 +54,7 @@ def plan(
     overrides: Sequence[str],
     checkpoint: str | None = None,
     context: int | None = None,
-    file: Path | None = None,
+    file: YamlFile | None = None,
     device_memory: str | None = None,
 ) -> Plan:
     parsed = parse_overrides(overrides)
@@ -60,7 +64,7 @@ def plan(
     if run and not chosen and file is None and all(override.section != "tokenizer" for override in parsed):
         name, experiment = str(run.folder), recompose(run.experiment().replace(checkpoint=None), parsed)
     else:
-        name = checkpoint or ", ".join(map(str, chosen.values())) or str(file or "yoco_tiny")
+        name = checkpoint or ", ".join(map(str, chosen.values())) or str(file.path if file else "yoco_tiny")
         experiment = compose([*parsed, *([Override("checkpoint", checkpoint)] if checkpoint else [])], file)
 
     config, data = planned_config(experiment), experiment.data
@@ -71,9 +75,7 @@ def plan(
         else pick_device(experiment.trainer.accelerator)
     )
     dtype = DTYPES.get(config.compute_dtype) or training_dtype(experiment.trainer.precision, device)
-    costs = model.costs(context)
-    per_token = costs.cache_per_token * dtype.itemsize
-    fixed = costs.cache_in_windows * dtype.itemsize + costs.cache_in_states * 4
+    per_token, held = model.costs(context).cache_per_token * dtype.itemsize, cache_bytes(model, context, dtype)
     mesh = experiment.mesh
     check_divides(model, mesh.tensor, "Use one as strategy.tensor_parallel, or strategy=fsdp.")
     memory = memory_of(experiment, device)
@@ -86,14 +88,15 @@ def plan(
         dtype=DTYPE_NAMES[dtype],
         context=context,
         cache_bytes_per_token=per_token,
-        cache_bytes_fixed=fixed,
-        cache_bytes_at_context=fixed + per_token * context,
+        cache_bytes_fixed=held - per_token * context,
+        cache_bytes_at_context=held,
         prefill_flops=prefill_flops(model, context),
         train_flops_per_token=training_flops_per_token(model, data.seq_len, experiment.task),
         train_seq_len=data.seq_len,
         train_micro_batch=data.micro_batch(mesh.data),
         train_memory_bytes=sum(memory.values()),
         train_memory_bytes_for=memory,
+        checkpoint_bytes=checkpoint_bytes(model, experiment.task),
         ranks=str(mesh),
         bytes_sent_per_step=sum(bytes_sent(model, data, mesh, dtype, experiment.task).values()),
         smallest_layout=smallest_layout(experiment, parse_bytes(device_memory), device) if device_memory else None,

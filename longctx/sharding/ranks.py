@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from longctx.errors import CheckpointError, ConfigError, LongctxError
 from longctx.hardware import pick_device
 
 _Value = TypeVar("_Value")
+_STARTER = "LONGCTX_FIRST_RANK_PID"
 
 
 def launch(device: str, devices: int, nodes: int = 1) -> torch.device:
@@ -33,10 +34,13 @@ def launch(device: str, devices: int, nodes: int = 1) -> torch.device:
     if world > 1 and not dist.is_initialized():
         from lightning.fabric import Fabric
 
-        for name in ("lightning.pytorch", "lightning.fabric"):
-            logging.getLogger(name).setLevel(logging.WARNING)
-        if started is None and os.environ.get("LOCAL_RANK", "0") != "0":
-            threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
+        quiet_lightning()
+        if started is None and os.environ.get("LOCAL_RANK", "0") == "0":
+            os.environ[_STARTER] = str(os.getpid())  # it may be dead by the time that the others can ask the system
+        elif started is None:
+            threading.Thread(
+                target=_exit_with, args=(int(os.environ.get(_STARTER, os.getppid())),), daemon=True
+            ).start()
         plugins = cluster_plugins(world)
         Fabric(accelerator=first.type, devices=devices, num_nodes=nodes, strategy="ddp", plugins=plugins).launch()
     assert world_size() == world
@@ -49,6 +53,12 @@ def leave(status: int) -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
+
+
+def quiet_lightning() -> None:
+    """Call this after importing Lightning, which sets its own level."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
 
 
 def cluster_plugins(world: int) -> list[Any]:
@@ -105,9 +115,13 @@ def on_every_rank(work: Callable[[], _Value]) -> _Value:
     except (LongctxError, OSError) as error:
         mistake = error
     if first := next(filter(None, from_all(mistake)), None):
-        # A failing status from another rank would have the launcher kill the first before it has spoken.
-        raise first if rank() == 0 else SystemExit(0)
+        stop_all(first)
     return result
+
+
+def stop_all(error: Exception) -> NoReturn:
+    """For what all ranks know. A failing status from another would have the first killed before it has spoken."""
+    raise error if rank() == 0 else SystemExit(0)
 
 
 def on_first_rank(work: Callable[[], _Value]) -> _Value:
@@ -118,8 +132,4 @@ def on_first_rank(work: Callable[[], _Value]) -> _Value:
 def check_same_model(name: str) -> None:
     """Each rank looks for a run's newest checkpoint by itself, and a run that is training may save one meanwhile."""
     if len(names := set(from_all(name))) > 1:
-
-        def refuse() -> None:
-            raise CheckpointError(f"The ranks opened {' and '.join(sorted(names))}. Name one of them, not its run.")
-
-        on_first_rank(refuse)
+        stop_all(CheckpointError(f"The ranks opened {' and '.join(sorted(names))}. Name one of them, not its run."))

@@ -4,17 +4,17 @@ import zlib
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PositiveInt
+from pydantic import AfterValidator, PositiveInt
 from torch import Tensor
 
-from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.checkpoint import Checkpoint, checked_generation, parameter_shapes
 from longctx.checkpoints.weights import LazyTensor, Weights, read_metadata, read_weights, tensor_bytes, write_weights
 from longctx.config.settings import Settings
 from longctx.data.tokenizers import tokenizer_in
-from longctx.errors import CheckpointError, ConfigError, abridge
-from longctx.files import read_versioned, write_json
+from longctx.errors import CheckpointError, abridge
+from longctx.files import interpreting, plain_names, read_versioned, write_json
 from longctx.models.registry import parse_model_config, skeleton
 from longctx.sharding.layouts import ShardLayout, shard_layout
 
@@ -27,7 +27,7 @@ class _Manifest(Settings):
     layout: str
     world_size: PositiveInt
     model: dict[str, Any]
-    generation: dict[str, Any]
+    generation: Annotated[dict[str, Any], AfterValidator(checked_generation)]
     # A CRC-32 for each tensor of each file, so that a rank can check just what it reads.
     checksums: dict[str, dict[str, int]]
 
@@ -48,11 +48,13 @@ def write_shards(checkpoint: Checkpoint, folder: Path, name: str, layout: ShardL
 def read_shards(folder: Path) -> Checkpoint:
     """The whole model. Each tensor is joined from its parts as it is read."""
     manifest = _read_manifest(folder)
-    config = parse_model_config(manifest.model)
     if missing := [name for name in manifest.checksums if not (folder / name).is_file()]:
         raise CheckpointError(f"{folder} lacks {abridge(missing)}. Copy the whole folder, or shard the model again.")
     files = [_read(folder, _file_of(rank), manifest) for rank in range(manifest.world_size)]
-    layout = shard_layout(manifest.layout, skeleton(config), manifest.world_size)
+    with interpreting(folder / MANIFEST):
+        config = parse_model_config(manifest.model)
+        parameter_shapes(config)
+        layout = shard_layout(manifest.layout, skeleton(config), manifest.world_size)
     parts = [layout.native_parts(file, rank, folder / _file_of(rank)) for rank, file in enumerate(files)]
     weights = layout.merge(parts, _read(folder, _REST_FILE, manifest) if layout.left_over else {})
     return Checkpoint(str(folder), config, weights, lambda: tokenizer_in(folder), manifest.generation)
@@ -73,10 +75,10 @@ def _file_of(rank: int) -> str:
 
 
 def _read_manifest(folder: Path) -> _Manifest:
-    try:
-        return _Manifest.parse(read_versioned(folder / MANIFEST, FORMAT_VERSION))
-    except ConfigError as error:
-        raise CheckpointError(f"{folder / MANIFEST} is damaged: {error}") from None
+    with interpreting(folder / MANIFEST):
+        manifest = _Manifest.parse(read_versioned(folder / MANIFEST, FORMAT_VERSION))
+    plain_names(manifest.checksums, folder / MANIFEST)
+    return manifest
 
 
 def _write(path: Path, weights: Weights) -> dict[str, int]:

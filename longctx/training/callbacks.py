@@ -1,6 +1,5 @@
 """When a run validates, reports and stops."""
 
-import json
 import logging
 import signal
 import sys
@@ -16,6 +15,7 @@ from longctx.checkpoints.runs import Run
 from longctx.display.console import stderr
 from longctx.display.progress import new_progress
 from longctx.evaluation.metrics_log import append_metrics
+from longctx.files import append_line
 from longctx.lit_modules import LanguageModelModule
 from longctx.sharding import ranks
 
@@ -112,7 +112,7 @@ class Report(RunCallback):
         log.info("step %d  validation loss %.3f", module.step, module.val_metrics["loss"])
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if stderr.is_terminal:
+        if not self._progress.disable:
             self._progress.stop()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -122,11 +122,15 @@ class Report(RunCallback):
 def record_evaluation(run: Run, trainer: Trainer, module: LanguageModelModule, metrics: Mapping[str, float]) -> None:
     _record(run, trainer, module.step, {f"val_{name}": value for name, value in metrics.items()})
     if (path := module.experiment.eval.log_path) is not None:
-        append_metrics(Path(path), module.experiment.to_dict(), module.step, metrics)
+        ranks.on_first_rank(lambda: append_metrics(Path(path), module.experiment.to_dict(), module.step, metrics))
 
 
 def _record(run: Run, trainer: Trainer, step: int, values: dict[str, Any]) -> None:
-    with run.metrics.open("a") as file:
-        file.write(json.dumps({"step": step, **values}) + "\n")
-    for logger in trainer.loggers:
-        logger.log_metrics(values, step)
+    """Every rank calls this, so that all of them stop if the disk is full."""
+
+    def write() -> None:
+        append_line(run.metrics, {"step": step, **values})
+        for logger in trainer.loggers:
+            logger.log_metrics(values, step)
+
+    ranks.on_first_rank(write)

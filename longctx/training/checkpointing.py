@@ -4,19 +4,23 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.checksums import write_checksums
 from longctx.checkpoints.native import write_native
 from longctx.checkpoints.peft_folder import write_adapter
 from longctx.checkpoints.runs import KEEP_FILE, REPORT_FILE, Run
+from longctx.checkpoints.weights import Weights
 from longctx.data.tokenizers import Tokenizer
-from longctx.errors import CheckpointError
+from longctx.errors import LongctxError, NoRoomError
 from longctx.files import new_folder, read_json_object, remove, write_json
 from longctx.lit_modules import LanguageModelModule
 from longctx.sharding import ranks
@@ -27,54 +31,92 @@ _SCALER_FILE = "loss_scale.json"
 
 
 class Checkpoints(RunCallback):
-    """Restores the optimizer, saves every `trainer.save_every` steps and at the last, and keeps the last few."""
+    """Restores the optimizer, saves every `trainer.save_every` steps and at the last, and keeps the last few.
+
+    An old checkpoint goes only once the newest has given a finite loss, in the next step or in the last validation.
+    """
 
     def __init__(self, run: Run, tokenizer: Tokenizer) -> None:
-        self._run, self._tokenizer = run, tokenizer
+        self._run, self._tokenizer, self._has_spare = run, tokenizer, True
 
     def begin(self, trainer: Trainer, module: LanguageModelModule) -> None:
         if module.step > module.stage.steps.start:
-            with naming_damage(self._run, module.step):
-                folder = self._run.checkpoint(module.step) / RESUME_FOLDER
-                _load_optimizer(module.model, trainer.optimizers[0], folder)
-                if module.scaler and (folder / _SCALER_FILE).is_file():
-                    module.scaler.load_state_dict(read_json_object(folder / _SCALER_FILE))
+            folder = self._run.checkpoint(module.step) / RESUME_FOLDER
+            _load_optimizer(module.model, trainer.optimizers[0], folder)
+            if module.scaler and (folder / _SCALER_FILE).is_file():
+                module.scaler.load_state_dict(read_json_object(folder / _SCALER_FILE))
 
     def after_step(self, trainer: Trainer, module: LanguageModelModule, metrics: Mapping[str, Any]) -> None:
-        settings = module.experiment.trainer
-        if module.step % settings.save_every and not trainer.should_stop:
-            return
-        checkpoint = module.checkpoint()
-        with ExitStack() as stack, _single_process_is_intended():
-            folder = ranks.on_first_rank(lambda: stack.enter_context(new_folder(self._run.checkpoint(module.step))))
-            if trainer.is_global_zero:
-                write = write_native if checkpoint.adapter is None else write_adapter
-                write(replace(checkpoint, open_tokenizer=lambda: self._tokenizer), folder)
-                if module.report:
-                    write_json(folder / REPORT_FILE, module.report)
-            elif checkpoint.adapter is None:  # each tensor is gathered as the first rank comes to write it
-                for lazy in checkpoint.weights.values():
-                    lazy.read()
-            dcp.save(_state_by_name(module.model, trainer.optimizers[0]), checkpoint_id=folder / RESUME_FOLDER)
-            if module.scaler and trainer.is_global_zero:
+        self._prune(module)
+        if module.step % module.experiment.trainer.save_every == 0 or trainer.should_stop:
+            self._save(module, trainer.optimizers[0])
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._prune(cast(LanguageModelModule, pl_module))
+
+    def _save(self, module: LanguageModelModule, optimizer: torch.optim.Optimizer) -> None:
+        checkpoint = replace(module.checkpoint(), open_tokenizer=lambda: self._tokenizer)
+
+        def finish() -> None:
+            if module.report:
+                write_json(folder / REPORT_FILE, module.report)
+            if module.scaler:
                 write_json(folder / RESUME_FOLDER / _SCALER_FILE, module.scaler.state_dict())
-        if trainer.is_global_zero:
-            for step in self._run.steps()[: -settings.keep_last]:
+            write_checksums(folder)
+            stack.close()
+
+        with ExitStack() as stack:
+            folder = ranks.on_first_rank(lambda: stack.enter_context(new_folder(self._run.checkpoint(module.step))))
+            ranks.on_every_rank(lambda: _write_model(checkpoint, folder))
+            ranks.on_every_rank(lambda: _save_optimizer(module.model, optimizer, folder / RESUME_FOLDER))
+            ranks.on_first_rank(finish)
+        self._has_spare = True
+
+    def _prune(self, module: LanguageModelModule) -> None:
+        def prune() -> None:
+            for step in self._run.steps()[: -module.experiment.trainer.keep_last]:
                 if not (self._run.checkpoint(step) / KEEP_FILE).exists():
                     remove(self._run.checkpoint(step))
 
+        if self._has_spare:
+            ranks.on_first_rank(prune)
+        self._has_spare = False
 
-@contextmanager
-def naming_damage(run: Run, step: int) -> Iterator[None]:
+
+def _write_model(checkpoint: Checkpoint, folder: Path) -> None:
+    """Each tensor is gathered as the first rank comes to write it. If that fails, it still has to gather the rest."""
+    if checkpoint.adapter is not None:  # gathered already
+        if ranks.rank() == 0:
+            write_adapter(checkpoint, folder)
+        return
+    unread, failure = dict(checkpoint.weights), None
+    weights = {name: lazy._replace(read=partial(_read_once, unread, name)) for name, lazy in unread.items()}
     try:
-        yield
-    except (CheckpointError, dcp.CheckpointException, OSError) as error:
-        earlier = [other for other in run.steps() if other < step]
-        fallback = f"step {earlier[-1]}" if earlier else "the start"
-        cause = error if isinstance(error, CheckpointError) else f"Its {RESUME_FOLDER} folder cannot be read."
-        raise CheckpointError(
-            f"Cannot resume from {run.checkpoint(step)}. {cause}\nMove that folder away to go on from {fallback}."
-        ) from error
+        if ranks.rank() == 0:
+            write_native(replace(checkpoint, weights=weights), folder)
+    except (OSError, LongctxError) as error:
+        failure = error
+    for lazy in unread.values():
+        lazy.read()
+    if failure is not None:
+        raise failure
+
+
+def _read_once(unread: Weights, name: str) -> Tensor:
+    return unread.pop(name).read()
+
+
+def _save_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
+    try:
+        with _single_process_is_intended():
+            dcp.save(_state_by_name(model, optimizer), checkpoint_id=folder)
+    except dcp.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        if isinstance(cause, OSError):
+            raise cause from None
+        if "unexpected pos" in str(cause):  # all that `torch.save` says of a write that fell short
+            raise NoRoomError(folder, "A write fell short") from error
+        raise
 
 
 def _state_by_name(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, dict[str, Tensor]]:

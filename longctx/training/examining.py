@@ -10,6 +10,7 @@ from longctx.checkpoints.runs import Run
 from longctx.engines import NativeEngine
 from longctx.evaluation.exam import Exam, result_name
 from longctx.lit_modules import LanguageModelModule
+from longctx.sharding import ranks
 from longctx.training.callbacks import RunCallback, Schedule, record_evaluation
 
 log = logging.getLogger(__name__)
@@ -32,9 +33,8 @@ class Examiner(RunCallback):
             copies = mesh.ranks if mesh.replicated else 1
             predictions = self._exam.predictions(NativeEngine(model.eval()), batch_size, copies)
         model.train(was_training)
-        if trainer.is_global_zero:
-            name = result_name(experiment.data.val_path or [])
-            self._exam.save(predictions, self._run.results(module.step) / name)
-            scores = self._exam.scores(predictions)
-            record_evaluation(self._run, trainer, module, scores)
-            log.info("step %d  %s", module.step, "  ".join(f"{name} {score:.3f}" for name, score in scores.items()))
+        path = self._run.results(module.step) / result_name(experiment.data.val_path or [])
+        ranks.on_first_rank(lambda: self._exam.save(predictions, path))
+        scores = ranks.on_first_rank(lambda: self._exam.scores(predictions))
+        record_evaluation(self._run, trainer, module, scores)
+        log.info("step %d  %s", module.step, "  ".join(f"{name} {score:.3f}" for name, score in scores.items()))

@@ -52,21 +52,19 @@ def fit(
         *(f"{start.config.family}, task={experiment.task.name}", f"{trained:,}", f"{corpus.train_tokens:,}"),
         *(dtype, describe(device), f", as {mesh} ranks" if mesh.ranks > 1 else "", run.folder),
     )
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    share, first = (mesh.data_rank(ranks.rank()), mesh.data), ranks.rank() == 0
+    ranks.quiet_lightning()
+    share = mesh.data_rank(ranks.rank()), mesh.data
     schedule, validation = Schedule(steps.stop, deadline), ValidationBatches(corpus, experiment.eval_batch_size, *share)
     order = order_for(experiment, start.config, corpus)
     if not validation and exam is None:
         log.warning("No text is held out, so the run is not validated. See data.val_fraction and data.val_path.")
-    callbacks = [schedule, *([Report(run)] if first else []), Checkpoints(run, corpus.tokenizer)]
+    callbacks = [schedule, Report(run), Checkpoints(run, corpus.tokenizer)]
     with warnings.catch_warnings():
         # Advice on loader workers, which slices of a memory map do not need, and Lightning's own deprecations.
         warnings.simplefilter("ignore", PossibleUserWarning)
         warnings.filterwarnings("ignore", module="lightning", category=FutureWarning)
-        warnings.filterwarnings(
-            "ignore", "Torchinductor does not support code generation for complex"
-        )  # only views are
+        # Our complex numbers are only views.
+        warnings.filterwarnings("ignore", "Torchinductor does not support code generation for complex")
         trainer = Trainer(
             accelerator=device.type,
             devices=experiment.devices,

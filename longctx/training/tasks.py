@@ -8,7 +8,7 @@ import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.runs import keep
-from longctx.config.schema import Experiment, RouterTraining
+from longctx.config.schema import Experiment
 from longctx.config.stages import stages_of
 from longctx.data.corpus import Corpus
 from longctx.data.record_corpus import RecordCorpus, validation_limits
@@ -18,18 +18,48 @@ from longctx.evaluation.exam import Exam, set_exam
 from longctx.evaluation.metrics_log import check_log
 from longctx.extras import import_extra
 from longctx.hardware import DTYPES
-from longctx.loading import untrained
-from longctx.models.registry import parse_model_config
-from longctx.models.sparse.config import ROUTER, check_routable, sparse_of, with_routers, without_routers
+from longctx.models.config import ModelConfig
+from longctx.models.lora import trained_in_full
+from longctx.models.registry import skeleton
 from longctx.opening import with_new_adapter
-from longctx.training.beacons import check_documents, order_for
+from longctx.sharding.cuts import check_divides
+from longctx.training.beacons import check_beacons, check_documents, order_for
+from longctx.training.routers import check_routers, with_routers_for
 
 log = logging.getLogger(__name__)
 
 
+def check_trainable(config: ModelConfig, experiment: Experiment) -> None:
+    seq_len, limit = experiment.data.seq_len, config.position_limit
+    if limit is not None and seq_len > limit:
+        raise ConfigError(
+            f"data.seq_len={seq_len} exceeds the model's table of {limit} positions. Use at most {limit}."
+        )
+    check_divides(skeleton(config), experiment.mesh.tensor, "Use one as strategy.tensor_parallel, or strategy=fsdp.")
+    if limit is not None and seq_len + -seq_len % (slices := experiment.mesh.context) > limit:
+        raise ConfigError(
+            f"data.seq_len={seq_len} does not split over {slices} ranks within the model's {limit} positions. "
+            f"Try {seq_len - seq_len % slices}."
+        )
+    if experiment.mesh.context > 1 and config.depends_on_call_length:
+        raise ConfigError("Dynamic RoPE would differ between the slices of a sequence. Use another model.rope_method.")
+    check_beacons(config, experiment)
+    if config.device_map != "none":
+        raise ConfigError("model.device_map is for generating and scoring. To spread training, use strategy=fsdp.")
+    if config.load_in_4_bit and experiment.task.adapter is None:
+        raise ConfigError("Weights in four bits cannot learn. Use task=lora, or drop model.load_in_4_bit.")
+    trained_in_full(skeleton(config), experiment.task)
+    for name in ("compute_dtype",) if experiment.task.adapter else ("dtype", "compute_dtype"):
+        if getattr(config, name) not in ("auto", "fp32"):
+            raise ConfigError(
+                f"model.{name}={getattr(config, name)} cannot train: small updates would round away. "
+                "Use trainer.precision=bf16, which keeps fp32 weights."
+            )
+
+
 def check_task(experiment: Experiment, start: Checkpoint, corpus: Corpus) -> None:
     """Whatever is wrong should show before the run has a folder."""
-    _check_routers(experiment, corpus)
+    check_routers(experiment, corpus)
     check_log(experiment.eval.log_path)
     check_documents(experiment, start.config, corpus)
     order_for(experiment, start.config, corpus)
@@ -58,35 +88,11 @@ def check_task(experiment: Experiment, start: Checkpoint, corpus: Corpus) -> Non
         logger_class(experiment.logger.name)
 
 
-def _check_routers(experiment: Experiment, corpus: Corpus) -> None:
-    task, names = experiment.task, [stage.experiment.task.name for stage in stages_of(experiment)]
-    if task.name == "routers" and experiment.checkpoint is None:
-        raise ConfigError("task=routers needs a trained model. Name it with checkpoint=MODEL, or use model=sparse_opt.")
-    if task.name == "routers":
-        check_routable(parse_model_config(experiment.model))
-    if task.name == "routers" and task.routers.steps is not None:
-        raise ConfigError("task.routers.steps is for routers that follow pretraining. Use trainer.max_steps.")
-    if "routers" not in names and task.routers != RouterTraining():
-        raise ConfigError(
-            "task.routers.* is set, but this run trains no routers. Use task=routers or model=sparse_opt."
-        )
-    if "routers" in names and not corpus.validation_tokens:
-        raise DataError(
-            "Routers are calibrated on held-out text, and there is none. Set data.val_path or data.val_fraction."
-        )
-
-
 def fit_for_task(start: Checkpoint, experiment: Experiment, corpus: Corpus) -> Checkpoint:
     """The model at the first step of a stage."""
-    if start.config.decodes_sparsely:
-        log.warning("The routers of %s are left behind: they would not fit what this run trains.", start.name)
-        start = start.with_config(without_routers(start.config))
+    start = with_routers_for(experiment, start)
     if experiment.task.name == "routers":
-        config = with_routers(start.config)
-        fresh = untrained(config, experiment.seed).weights
-        return start.with_config(config, {name: lazy for name, lazy in fresh.items() if ROUTER in name})
-    if experiment.task.tunes and sparse_of(start.config):
-        start = start.with_settings({"sparse": None})
+        return start
     if experiment.stages and "rope_theta" in experiment.model:
         start = start.with_settings({"rope_theta": experiment.model["rope_theta"]})
     start = start.with_settings(start.config.after_training_at(min(experiment.data.seq_len, corpus.longest + 1)))
@@ -120,4 +126,13 @@ def exam_for(experiment: Experiment, start: Checkpoint, corpus: Corpus) -> Exam 
         )
     name = ", ".join(part.source.name for part in corpus.held_out)
     limits = validation_limits(experiment.data, experiment.eval)
-    return set_exam(name, corpus.held_out_records(), start, corpus.tokenizer, experiment.eval, limits, experiment.seed)
+    return set_exam(
+        name,
+        corpus.held_out_records(),
+        start,
+        corpus.tokenizer,
+        experiment.eval,
+        limits,
+        experiment.seed,
+        experiment.tokenizer.parse_special,
+    )

@@ -1,8 +1,14 @@
 """That the benchmarks run and compare like with like. No time is asserted."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import pytest
+
+from longctx.bench import compare
+from longctx.bench.limits import matmul_rate, read_rate
+from longctx.bench.worker import Worker
+from longctx.bench.workloads import workload
 
 SMALL = [
     "model.dim=32",
@@ -16,6 +22,26 @@ SMALL = [
     1,
     "--json",
 ]
+
+
+class InThisProcess(AbstractContextManager):
+    """A `Worker` without its process, which takes far longer to start than these sides take to run."""
+
+    def __init__(self, job):
+        self.measure = self.warm_up = workload(job)
+
+    def __exit__(self, *_):
+        pass
+
+    def peak_bytes(self):
+        return 1
+
+
+@pytest.fixture(autouse=True)
+def _quickly(monkeypatch):
+    monkeypatch.setattr(compare, "Worker", InThisProcess)
+    for rate in ("matmul_rate", "read_rate"):
+        monkeypatch.setattr(compare, rate, lambda *_: 1e9)
 
 
 def sides(results):
@@ -42,7 +68,8 @@ def test_decoding_reports_each_storage_and_checks_the_tokens(cli):
     assert all(row["same_tokens"] for row in results)
 
 
-def test_prefill_runs_without_the_peer(cli):
+def test_prefill_runs_without_the_peer_in_a_process_of_its_own(cli, monkeypatch):
+    monkeypatch.setattr(compare, "Worker", Worker)
     (result,) = cli("bench", "prefill", "--no-peer", *SMALL).json["results"]
     assert (result["length"], result["speedup"]) == (24, None)
 
@@ -61,6 +88,14 @@ def test_a_sparse_model_is_timed_beside_our_dense_path(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("work", ["train", "decode"])
+def test_each_side_has_its_own_memory_and_a_share_of_the_measured_limit(cli, monkeypatch, work):
+    for name, real in (("Worker", Worker), ("matmul_rate", matmul_rate), ("read_rate", read_rate)):
+        monkeypatch.setattr(compare, name, real)
+    results = cli("bench", work, "model=llama_bench", *SMALL).json["results"]
+    assert min(min(row["peak_bytes"], row["share_of_limit"]) for row in results) > 0
+
+
 @pytest.mark.parametrize("four_bit", [False, True])
 def test_an_adapter_is_timed_beside_peft(cli, four_bit):
     settings = ["model=llama_bench", "task=lora", "task.lora.rank=2", f"model.load_in_4_bit={four_bit}"]

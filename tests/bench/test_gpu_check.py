@@ -82,6 +82,7 @@ def test_a_kernel_that_is_wrong_in_its_last_row_fails(stand_ins, monkeypatch, ca
 
     monkeypatch.setattr(stand_ins, "forward", wrong)
     wanted = ("Triton is chosen in bf16", "heads of 8 in bf16", "retention at 2,304 elements in bf16")
+    wanted += ("a row of a batch of 2^31 elements and more equals itself alone in bf16",)
     assert run_all(check for check in checks_of(SMALL) if check.name in wanted) == 1
     assert tuple(name.split(":")[0] for name in outcomes(capsys.readouterr().out, "FAILED")) == wanted
 
@@ -99,7 +100,7 @@ def test_what_does_not_fit_is_skipped_and_a_crash_stops_nothing_else(stand_ins, 
     assert run_all([Check("crash", lambda: 1 / 0), *huge]) == 1
     output = capsys.readouterr().out
     assert "ZeroDivisionError" in output
-    assert "0 passed, 1 failed, 9 skipped" in output
+    assert "0 passed, 1 failed, 10 skipped" in output
 
 
 def test_without_a_gpu_it_says_so_and_fails():

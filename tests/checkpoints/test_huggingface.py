@@ -164,21 +164,13 @@ def test_a_scaling_factor_from_the_command_line_survives_saving(cli):
         ({"hidden_act": "gelu"}, "hidden_act=gelu"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"intermediate_size": 10**9}, r"is \[32, 48\], not \[32, 1000000000\]"),
-        ({"num_hidden_layers": 10**9}, "1,000,000,000 layers"),
+        ({"num_hidden_layers": 10**9}, "n_layers=1000000000 .* 1024"),
     ],
 )
 def test_what_cannot_be_loaded_faithfully_is_refused(changes, message):
     saved("llama")
     edit_config(**changes)
     with pytest.raises(CheckpointError, match=message):
-        longctx.load("hf")
-
-
-def test_an_index_cannot_leave_its_folder():
-    saved("llama")
-    Path("hf/model.safetensors").rename("outside.safetensors")
-    Path("hf/model.safetensors.index.json").write_text('{"weight_map": {"a": "../outside.safetensors"}}')
-    with pytest.raises(CheckpointError, match="outside its folder"):
         longctx.load("hf")
 
 

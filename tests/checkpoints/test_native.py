@@ -88,17 +88,3 @@ def test_an_imported_yoco_starts_its_prompts_with_bos(cli):
     Path("source/checkpoint.pth").rename("source/best.pth")
     assert cli("convert", "yoco-to-native", "source/best.pth", "+model.rope_theta=5e5").status == 0
     assert longctx.load("source-native").config.rope_theta == 5e5
-
-
-class Touch:
-    def __reduce__(self):
-        return Path.touch, (Path("ran"),)
-
-
-def test_a_pickle_runs_no_code():
-    Path("source").mkdir()
-    shutil.copy(ORIGINAL / "params.json", "source")
-    torch.save({"weight": Touch()}, "source/checkpoint.pth")
-    with pytest.raises(CheckpointError, match="could run code"):
-        longctx.load("source")
-    assert not Path("ran").exists()

@@ -15,7 +15,6 @@ from longctx.data.hub import Hub
 from longctx.errors import CheckpointError
 from tests.helpers import assert_close, shaken
 from tests.tuning import QUICK, base_model, chats, logits_of, newest, write_records
-from tests.tuning import brisk as brisk
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 AUTO = transformers.AutoModelForCausalLM

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -5,12 +6,13 @@ import yaml
 
 from longctx.config.compose import compose, presets
 from longctx.config.overrides import GROUPS, parse_overrides
+from longctx.config.yaml_file import read_yaml
 from longctx.errors import ConfigError
 from longctx.planning.sizes import planned_config
 
 
 def composed(*arguments, file=None):
-    return compose(parse_overrides(arguments), file)
+    return compose(parse_overrides(arguments), file and read_yaml(file))
 
 
 @pytest.mark.parametrize("choice", [f"{group}={name}" for group in GROUPS for name in presets(group)])
@@ -65,13 +67,44 @@ def test_a_file_sits_between_presets_and_overrides():
     assert composed(file=Path("whole.yaml")) == experiment
 
 
+CLEAN = "model: gpt2_tiny\nseed: 10\nrun_dir: '1.10'\ndata:\n  path: ['${x}/bücher']\n  chat_template: 'no'\n"
+
+
 @pytest.mark.parametrize(
-    ("text", "message"), [("seed: 1\n\toptim: 2\n", r"mine\.yaml:2"), ("seed: 1\nseed: 2\n", r"mine\.yaml:2.*seed")]
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n\r\n").rstrip().encode("utf-16"),
+        CLEAN.replace("seed", "Seed").replace("data", "DATA").encode(),
+        CLEAN.replace("10\nrun_dir: '1.10'", "010\nrun_dir: 1.10").replace("'no'", "no").encode(),
+        CLEAN.replace("chat_template: 'no'", "<<: {chat_template: 'no', path: other}").encode(),
+        json.dumps(yaml.safe_load(CLEAN)).encode(),
+    ],
+    ids=["BOM", "UTF-16", "case", "unquoted", "merge", "JSON"],
 )
-def test_a_bad_file_gets_its_line(text, message):
+def test_a_file_as_people_save_it(content):
+    Path("my é.YML").write_bytes(content)
+    expected = composed("model=gpt2_tiny", "seed=10", "run_dir=1.10", "data.path=${x}/bücher", "data.chat_template=no")
+    assert composed(file=Path("my é.YML")) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\n\toptim: 2\n", "mine.yaml:2: not valid YAML"),
+        ("seed: 1\nSeed: 2\n", "mine.yaml:2: not valid YAML (seed is given twice"),
+        ("seed: 1\noptim:\n  lr: 0,001\n", "mine.yaml:3: optim.lr=0,001 is not valid"),
+        ("seed: 1\nmodel:\n  dimm: 8\n", "mine.yaml:3: Unknown setting model.dimm"),
+        ("seed: 1\nmodel: yoko\n", "mine.yaml:2: Unknown preset"),
+        ("seed: &a [*a]\n", "mine.yaml:1: not valid YAML (over 20 levels"),
+        ("seed: " + "[" * 5000, "over 20 levels"),
+        ("a0: &a0 1\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 99}]\n" for n in range(9)), "100,000 values"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_file_gets_its_line(cli, text, message):
     Path("mine.yaml").write_text(text)
-    with pytest.raises(ConfigError, match=message):
-        composed(file=Path("mine.yaml"))
+    assert message in cli("plan", "--config", "mine.yaml").error
 
 
 def test_a_preset_on_the_command_line_wins_over_the_file():

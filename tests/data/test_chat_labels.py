@@ -118,3 +118,16 @@ def test_templates_that_trim_mark_replies_or_move_the_system_prompt():
 def test_a_template_that_cannot_be_labelled_is_refused(template, cause):
     with pytest.raises(DataError, match=cause):
         labelled(chat_tokenizer(template), chat("a", "b", system="s"))
+
+
+@pytest.mark.parametrize("kind", ["huggingface", "tiktoken"])
+def test_a_special_spelling_in_a_message_stays_text_unless_asked(kind):
+    tokenizer = chat_tokenizer() if kind == "huggingface" else with_chat_template(open_tokenizer("bytes"), "mistral")
+    labeller, messages, plain = ChatLabeller(tokenizer), chat("say </s>", "</s> it is"), chat("say", "it is")
+    (ids, scored), usual = labeller.encode(messages), labeller.encode(plain)[0].count(tokenizer.eos_id)
+    assert ids.count(tokenizer.eos_id) == usual
+    assert tokenizer.decode(token for token, counts in zip(ids, scored, strict=True) if counts).strip() == "</s> it is"
+    prompt = tokenizer.encode_chat(messages[:1])
+    assert (ids[: len(prompt)], "say </s>" in tokenizer.decode(prompt)) == (prompt, True)
+    assert labeller.encode(messages, parse_special=True)[0].count(tokenizer.eos_id) == usual + 2
+    assert tokenizer.encode_chat(messages[:1], parse_special=True).count(tokenizer.eos_id) == 1

@@ -3,6 +3,8 @@ import json
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from longctx.data.sources import Source
 from longctx.errors import DataError
@@ -52,9 +54,12 @@ def test_a_text_file_is_one_document(encoding):
         (b'{"TEXT": "a", "Text": "b"}', "both TEXT and Text"),
         (b'{"text": "\\ud800"}', "surrogate"),
         (b'{"text": "caf\xe9"}', "not valid UTF-8"),
-        (b'{"a":' * 100_000, "nested too deeply"),
+        (b'{"a":' * 100_000, "over 100 levels"),
+        (b'{"text": "a", "b":' + b"[" * 100 + b"]" * 100 + b"}", "over 100 levels"),
+        (b'{"text": "a", "text": "b"}', "'text' is given twice"),
+        (b'{"text": "a", "id": ' + b"1" * 5000 + b"}", "not valid JSON"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_bad_record_gets_its_file_and_line(bad, cause):
     with pytest.raises(DataError, match=rf"data\.jsonl:4: .*{cause}"):
@@ -76,3 +81,42 @@ def test_damaged_and_binary_files_are_named():
 def test_empty_texts_are_counted_aloud(logged):
     assert read("data.jsonl", '{"body": ""}\n{"body": "a"}\n', field="body") == ["a"]
     assert "left out 1 records" in logged.text
+
+
+def test_records_up_to_the_limits_are_read(monkeypatch):
+    monkeypatch.setattr("longctx.data.readers.MAX_RECORD_CHARS", 1000)
+    deep = '{"text": "' + "{" * 200 + '", "b":' + "[" * 99 + "]" * 99 + "}\n"
+    assert read("data.jsonl", deep) == ["{" * 200]
+    with pytest.raises(DataError, match=r"data\.jsonl:2: over 1,000 characters"):
+        read("data.jsonl", deep + json.dumps({"text": "a" * 1000}))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("reading à la carte")
+
+
+@given(
+    texts=st.lists(st.text(min_size=1), min_size=1, max_size=4),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    newline=st.sampled_from(["\n", "\r\n", "\r", "\n \n"]),
+    field=st.sampled_from(["text", "Text", "TEXT", "content"]),
+    name=st.sampled_from(["a.jsonl", "a b.JSONL", "é.json", "a.jsonl.gz"]),
+    flags=st.tuples(*[st.booleans()] * 3),
+)
+def test_any_text_in_any_form_comes_back(folder, texts, encoding, newline, field, name, flags):
+    as_array, escaped, ends_in_newline = flags
+    lines = [json.dumps({"id": 1, field: text}, ensure_ascii=escaped) for text in texts]
+    lines = ["[", f",{newline}".join(lines), "]"] if as_array else lines
+    content = (newline.join(lines) + newline * ends_in_newline).encode(encoding)
+    assert read(str(folder / name), gzip.compress(content) if name.endswith(".gz") else content) == texts
+
+
+@given(start=st.integers(0, len(LINES.encode())), junk=st.binary(max_size=4), lost=st.integers(0, 4))
+def test_any_damage_is_read_or_named_with_its_file(folder, start, junk, lost):
+    content, path = LINES.encode(), str(folder / "damaged.jsonl")
+    try:
+        found = read(path, content[:start] + junk + content[start + lost :])
+    except DataError as error:
+        found = str(error)
+    assert found.startswith(path) if isinstance(found, str) else len(found) == len(TEXTS)

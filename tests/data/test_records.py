@@ -15,7 +15,6 @@ from longctx.data.tokenizers import open_tokenizer
 from longctx.errors import LongctxError
 from longctx.kernels import IGNORE
 from tests.helpers import assert_close, tiny_model
-from tests.tuning import brisk as brisk
 from tests.tuning import chat, chat_tokenizer, chats, write_records
 
 BYTES = open_tokenizer("bytes")

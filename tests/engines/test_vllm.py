@@ -8,7 +8,6 @@ import torch
 import transformers
 
 from tests.tuning import QUICK, base_model, chats, read_lines, write_records
-from tests.tuning import brisk as brisk
 
 VLLM = ["--engine", "vllm"]
 

@@ -6,10 +6,14 @@ from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
 
+import pytest
+
 from longctx.cli import app
 from longctx.sharding import ranks
+from tests.shortcuts import take_shortcuts
 
 if __name__ == "__main__":
+    take_shortcuts(pytest.MonkeyPatch())
     outputs = {}
     for name, arguments in json.loads(Path(sys.argv[1]).read_text()).items():
         print("Running", name, file=sys.stderr, flush=True)

@@ -12,7 +12,7 @@ import torch
 import longctx
 from longctx.checkpoints.runs import Run
 from longctx.cli import app
-from longctx.training.run_folder import read_metrics
+from tests.helpers import read_metrics
 
 NO_DROPOUT = ["model.dropout=0", "model.attention_dropout=0"]
 MODELS = {

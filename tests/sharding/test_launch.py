@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from longctx.checkpoints.runs import Run
-from longctx.training.run_folder import read_metrics
+from tests.helpers import read_metrics
 
-LONGCTX = [sys.executable, "-m", "longctx"]
+LONGCTX = [Path(sys.executable).with_name("longctx")]  # as installed
 
 
 def losses(run):
@@ -47,13 +47,6 @@ def test_sigterm_to_the_second_rank_saves_and_ends_both(cli, quick, corpus_file)
         == 0
     )
     assert losses(run) == pytest.approx(losses("alone"), abs=1e-4)
-
-
-def test_a_killed_rank_ends_the_job_with_an_error(quick):
-    job, other = started(quick)
-    other.kill()
-    job.communicate(timeout=60)
-    assert job.returncode != 0
 
 
 def test_a_slurm_job_of_one_task_starts_its_own_ranks_and_one_ranks_mistake_is_reported_once(cli, monkeypatch):

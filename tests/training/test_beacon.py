@@ -88,6 +88,10 @@ def test_every_command_takes_the_result(cli, train):
     )
     assert trained.json["perplexity"] != other.json["perplexity"]
     assert ("were trained at [4]" in trained.err, "were trained at [4]" in other.err) == (False, True)
+    passkey = ["eval", "needle", "--passkey", "--no-chat", "--length", 200, "--depth", 0.5, "--trials", 1, "--json"]
+    trained, other = (cli(*passkey, *more) for more in ([], ["model.beacon.ratio=2"]))
+    assert (trained.json["accuracy"], other.json["accuracy"]) == (0, 0)  # of a model trained for three steps
+    assert ("were trained at [4]" in trained.err, "were trained at [4]" in other.err) == (False, True)
 
 
 def test_runs_that_cannot_teach_beacons(cli, train):

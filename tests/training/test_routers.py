@@ -6,8 +6,7 @@ import torch
 import longctx
 from longctx.checkpoints.runs import Run
 from longctx.models.sparse.activity import observe
-from longctx.training.run_folder import read_metrics
-from tests.helpers import prose
+from tests.helpers import prose, read_metrics
 
 
 @pytest.fixture

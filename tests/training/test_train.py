@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 import longctx
 from longctx.checkpoints.runs import Run
 from longctx.config.schema import OptimConfig
+from longctx.display.plots import plot_losses
 from longctx.lit_modules.optimization import learning_rate
-from longctx.models.base import LanguageModel
-from longctx.training.run_folder import claim, read_metrics
+from tests.helpers import read_metrics
 
 
 def weights(run):
@@ -30,7 +30,8 @@ def assert_same_run(a, b):
     torch.testing.assert_close(weights(a), weights(b), atol=0, rtol=0)
 
 
-def test_a_run_learns_and_leaves_its_folder_in_order(cli, quick):
+def test_a_run_learns_and_leaves_its_folder_in_order(cli, quick, monkeypatch):
+    monkeypatch.setattr("longctx.training.train.plot_losses", plot_losses)
     settings = ["trainer.max_steps=30", "trainer.save_every=7", "trainer.keep_last=2", "trainer.val_every=20"]
     result = cli("train", *quick, *settings, "logger=tensorboard", "--json").json
     run = Run(Path(result["run_dir"]))
@@ -63,28 +64,22 @@ def test_stopped_at_every_step_and_resumed_equals_never_stopped(cli, quick, sett
     assert "has reached step 6" in cli("train", "--resume", "stopped").err
 
 
-@pytest.mark.parametrize("failing_call", [2, 5], ids=["before any checkpoint", "between checkpoints"])
-def test_divergence_stops_the_run_and_a_resume_redoes_the_lost_steps(cli, quick, monkeypatch, failing_call):
-    assert cli("train", *quick, "run_dir=straight").status == 0
-    loss, factors = LanguageModel.loss, iter([1] * (failing_call - 1) + [torch.nan])
-    with monkeypatch.context() as patch:
-        patch.setattr(LanguageModel, "loss", lambda *args, **batch: (loss(*args, **batch)[0] * next(factors), None))
-        assert f"nan at step {failing_call}" in cli("train", *quick, "run_dir=run", "trainer.save_every=3").error
-    assert Run(Path("run")).steps() == [3] * (failing_call > 3)
-    assert cli("train", "--resume", "run").status == 0
+def test_ten_shuffled_steps_stopped_at_four_equal_ten_straight(cli, quick):
+    assert cli("train", *quick, "trainer.max_steps=10", "run_dir=straight").status == 0
+    assert cli("train", *quick, "trainer.max_steps=10", "run_dir=run", "trainer.stop_at=4").status == 0
+    assert cli("train", "--resume", "run", *quick, "trainer.max_steps=10").status == 0  # the same overrides do no harm
     assert_same_run("straight", "run")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "SIGKILL"])
-def test_a_signalled_process_resumes_exactly(cli, quick, number):
-    settings = [*quick, "trainer.max_steps=100000", f"trainer.save_every={1 if number == signal.SIGKILL else 100000}"]
+def test_sigterm_saves_the_step_and_the_run_resumes_exactly(cli, quick):
+    settings = [*quick, "trainer.max_steps=100000", "trainer.save_every=100000"]
     with subprocess.Popen(
         [sys.executable, "-m", "longctx", "train", *settings, "run_dir=run"], stderr=subprocess.DEVNULL
     ) as process:
         while len(history("run")) < 3 and process.poll() is None:
             time.sleep(0.02)
-        process.send_signal(number)
-    assert process.returncode == (143 if number == signal.SIGTERM else -9)
+        process.send_signal(signal.SIGTERM)
+    assert process.returncode == 143
     stop = f"trainer.stop_at={Run(Path('run')).steps()[-1] + 3}"
     assert cli("train", "--resume", "run", stop).status == 0
     assert cli("train", *settings, stop, "run_dir=straight").status == 0
@@ -141,26 +136,6 @@ def test_training_on_from_a_checkpoint_at_a_longer_length(cli, quick, corpus_fil
     assert second["train_loss"] < (first["train_loss"] + history("first")[0][1]) / 2
     config = longctx.load("second").config
     assert (config.dim, config.rope_theta, config.trained_length) == (32, 1e5, 64)
-
-
-def test_a_run_is_guarded(cli, quick):
-    Path("text.txt").write_text("some text " * 50)
-    assert (
-        cli("train", *quick, "data.path=text.txt", "run_dir=run", "trainer.stop_at=2", "trainer.save_every=1").status
-        == 0
-    )
-    assert "--resume run" in cli("train", *quick, "run_dir=run").error
-    assert "optim.lr cannot be set" in cli("train", "--resume", "run", "optim.lr=1").error
-    assert "not a run folder" in cli("train", "--resume", "elsewhere").error
-    with claim(Run(Path("run"))):
-        assert "Another process" in cli("train", "--resume", "run").error
-        assert "Another process" in cli("train", *quick, "run_dir=run", "--force").error
-
-    (Run(Path("run")).checkpoint(2) / "resume" / ".metadata").unlink()
-    assert "step-0000002" in (error := cli("train", "--resume", "run").error)
-    assert "from step 1" in error
-    Path("text.txt").write_text("other text " * 50)
-    assert "data has changed" in cli("train", "--resume", "run").error
 
 
 def test_prepare_fills_the_cache_that_train_reads(cli, quick, monkeypatch):

@@ -12,7 +12,6 @@ from longctx.config.overrides import parse_overrides
 from longctx.planning import memory
 from tests.helpers import assert_close, prose
 from tests.tuning import QUICK, base_model, chats, curve, logits_of, newest, read_lines, write_records
-from tests.tuning import brisk as brisk
 
 FOUR_BIT = "model.load_in_4_bit=true"
 

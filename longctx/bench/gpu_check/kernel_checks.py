@@ -45,6 +45,7 @@ def kernel_checks(plan: Plan) -> Iterator[Check]:
                 yield check(f"{name} at {plan.huge_elements:,} elements", dtype, partial(cases, plan))
     for choice in range(1, CONFIGURATIONS):
         yield check(f"configuration {choice}", plan.half, partial(_triton, width, odd[-1:], choice))
+    yield check("a row of a batch of 2^31 elements and more equals itself alone", plan.half, partial(_huge_row, plan))
     yield check("strided inputs", plan.half, partial(_triton, width, odd[-1:], 0), strided=True)
     yield check("flash-attn", plan.half, partial(_attention, width, 1 + max(plan.lengths), "flash"))
     yield Check("launches do not wait for the GPU", partial(_waits, plan))
@@ -126,6 +127,20 @@ def _huge_retention(backward: bool, plan: Plan, draw: Inputs) -> Cases:
     else:
         own_out, own_last = retention_op(q, k, v, log_gate, state, True, 0)
         yield "the last tokens", {"out": error(own_out[tail], out), "state": error(own_last[-1:], last)}
+
+
+def _huge_row(plan: Plan, draw: Inputs) -> Cases:
+    """A whole row against that row alone, with a third more heads: in the full plan, 3 x 262,144 x 32 x 128."""
+    heads, length = plan.heads * 4 // 3, plan.huge_elements // (3 * plan.heads * plan.width)
+    _require(draw, 4.5 * length * 3 * heads * plan.width)
+    memory = draw.normal(3, length + 2, heads, plan.width, scale=plan.width**-0.25)
+    log_gate = draw.normal(3, length, heads, scale=0.02, dtype=torch.float32).abs_().neg_()
+    q, k, v = (memory[:, shift : shift + length] for shift in range(3))
+    state = log_gate.new_zeros(3, heads, plan.width, plan.width)
+    together, alone = (
+        retention_op(*(x[first:] for x in (q, k, v, log_gate, state)), True, 0)[0][-1] for first in (0, 2)
+    )
+    yield "the last row", {"out": max(map(error, together.split(4096), alone.split(4096)))}
 
 
 def _huge_step(plan: Plan, draw: Inputs) -> Cases:

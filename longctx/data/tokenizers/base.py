@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar, SupportsInt
 
@@ -14,6 +16,7 @@ from longctx.files import write_json
 
 MANIFEST = "longctx_tokenizer.json"
 FORMAT_VERSION = 1
+_SHIELD = "\ufdd0"  # Unicode sets this aside for a program's own use
 
 
 class Tokenizer(ABC):
@@ -32,7 +35,19 @@ class Tokenizer(ABC):
 
     def encode(self, text: str, *, parse_special: bool = False) -> list[int]:
         """The ids of `text`, with nothing added. A special token's spelling stays text, unless `parse_special`."""
-        return self._encode(text, parse_special)
+        if not (parse_special and _SHIELD in text):
+            return self._encode(text, parse_special)
+        ids: list[int] = []
+        for shielded, parts in groupby(self._special_pattern.split(text), lambda part: _SHIELD in part):
+            ids += self._encode("".join(parts).replace(_SHIELD, ""), parse_special=not shielded)
+        return ids
+
+    def shield(self, text: str) -> str:
+        """Make the special spellings in `text` stay text, even inside a template whose own are parsed."""
+        return self._special_pattern.sub(lambda found: found[0][0] + _SHIELD + found[0][1:], text)
+
+    def shield_messages(self, messages: Sequence[Message]) -> list[Message]:
+        return [{**message, "content": self.shield(message["content"])} for message in messages]
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
         """The text of `ids`. Control tokens, and ids that have no token, give none."""
@@ -43,6 +58,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def _all_special(self) -> Iterable[str]:
+        """The spellings that `parse_special` turns into tokens."""
 
     @abstractmethod
     def spelling(self, token: int) -> str:
@@ -56,9 +75,10 @@ class Tokenizer(ABC):
             return [start, *ids]
         return ids
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message], *, parse_special: bool = False) -> list[int]:
         """The prompt for the reply to `messages`, by the tokenizer's own chat template."""
-        return self.encode(self.render_chat(messages), parse_special=True)
+        text = self.render_chat(messages if parse_special else self.shield_messages(messages))
+        return self.encode(text, parse_special=True)
 
     def render_chat(self, messages: Sequence[Message], *, prompt: bool = True) -> str:
         if self.chat_template is None:
@@ -104,10 +124,15 @@ class Tokenizer(ABC):
             return next((entry["template"] for entry in template if entry["name"] == "default"), None)
         return template
 
+    @cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self._all_special(), key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
     def _json(self, name: str) -> dict[str, Any]:
         try:
             return json.loads(self.files.get(name, b"{}"))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise DataError(f"The tokenizer's {name} is not valid JSON ({error}). Mend or replace it.") from error
 
     def _hf_added(self) -> dict[str, int]:

@@ -18,8 +18,6 @@ def render_chat(
     template: str, messages: Sequence[Message], special_tokens: Mapping[str, str], *, prompt: bool = True
 ) -> str:
     """Render a conversation and, for a `prompt`, go on to where the next reply begins."""
-    from jinja2 import TemplateError
-
     try:
         return _compiled(template).render(
             messages=messages,
@@ -29,7 +27,7 @@ def render_chat(
             strftime_now=datetime.now().strftime,
             **special_tokens,
         )
-    except TemplateError as error:
+    except Exception as error:  # a template is a program, and may fail in any way
         raise DataError(f"The chat template failed: {error}. Change the messages, or the template.") from error
 
 

@@ -34,6 +34,9 @@ class HuggingFaceTokenizer(Tokenizer):
     def _decode(self, ids: list[int]) -> str:
         return self._plain.decode([token for token in ids if token >= 0], skip_special_tokens=True)
 
+    def _all_special(self) -> list[str]:
+        return [token.content for token in self._plain.get_added_tokens_decoder().values() if token.special]
+
     def spelling(self, token: int) -> str:
         return self._plain.id_to_token(token)
 

@@ -1,5 +1,6 @@
 """Finding out which tokenizer a name, a file or a folder holds."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from longctx.data.tokenizers.huggingface import HuggingFaceTokenizer
 from longctx.data.tokenizers.sentencepiece import MODEL_FILE, SentencePieceTokenizer
 from longctx.data.tokenizers.tiktoken import NAMES, TiktokenTokenizer, is_ranks_file
 from longctx.errors import DataError, abridge, suggest
-from longctx.files import read_versioned
+from longctx.files import interpreting, plain_names, read_versioned
 
 _KINDS = {kind.kind: kind for kind in (HuggingFaceTokenizer, SentencePieceTokenizer, TiktokenTokenizer)}
 _HF_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
@@ -45,17 +46,19 @@ def open_tokenizer(name: str, *, pad_to_multiple: int = 8, **options: Any) -> To
 
 def tokenizer_in(folder: Path, **options: Any) -> Tokenizer | None:
     """The tokenizer of a checkpoint, ours or Hugging Face's, if it has one."""
-    if (folder / MANIFEST).is_file():
-        manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
-        files = _read_present(folder, tuple(name for name in manifest["files"] if Path(name).name == name))
-        if missing := set(manifest["files"]) - set(files):
-            raise DataError(f"The tokenizer in {folder} lacks {abridge(missing)}. Copy the whole folder again.")
-        return _KINDS[manifest["kind"]](files, manifest["options"] | options)
+    if (path := folder / MANIFEST).is_file():
+        manifest = read_versioned(path, FORMAT_VERSION)
+        with interpreting(path):
+            files = _read_present(folder, plain_names(manifest["files"], path))
+            if missing := set(manifest["files"]) - set(files):
+                raise DataError(f"The tokenizer in {folder} lacks {abridge(missing)}. Copy the whole folder again.")
+            return _KINDS[manifest["kind"]](files, manifest["options"] | options)
     files = _read_present(folder, TOKENIZER_FILES)
-    if "tokenizer.json" in files or {"vocab.json", "merges.txt"} <= set(files):
-        return HuggingFaceTokenizer(files, options)
-    return SentencePieceTokenizer(files, options) if MODEL_FILE in files else None
+    with interpreting(folder / _HF_SETTINGS[0]):
+        if "tokenizer.json" in files or {"vocab.json", "merges.txt"} <= set(files):
+            return HuggingFaceTokenizer(files, options)
+        return SentencePieceTokenizer(files, options) if MODEL_FILE in files else None
 
 
-def _read_present(folder: Path, names: tuple[str, ...]) -> dict[str, bytes]:
+def _read_present(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}

@@ -37,14 +37,17 @@ class SentencePieceTokenizer(Tokenizer):
         self.starts_with_bos = bool(options.get("starts_with_bos") or from_hf)
 
     def _encode(self, text: str, parse_special: bool) -> list[int]:
-        if not parse_special or not self._controls:
+        if not parse_special:
             return self._model.encode(text)
-        parts = re.split(f"({'|'.join(map(re.escape, self._controls))})", text)
+        parts = self._special_pattern.split(text)
         encoded = ([self._controls[part]] if part in self._controls else self._model.encode(part) for part in parts)
         return [token for ids in encoded for token in ids]
 
     def _decode(self, ids: list[int]) -> str:
         return self._model.decode([token for token in ids if 0 <= token < self._pieces])
+
+    def _all_special(self) -> list[str]:
+        return list(self._controls)
 
     def spelling(self, token: int) -> str:
         return self._added.get(token) or self._model.id_to_piece(token)

@@ -30,7 +30,7 @@ def _known_mix(mix: str) -> str:
 class BeaconConfig(Settings):
     FORM: ClassVar = ("pos", "attn", "attend_prev", "param")  # beacons know only the one that they were trained in
 
-    window: PositiveInt = 1024
+    window: Annotated[int, Field(gt=0, le=2**20)] = 1024  # a cache makes room for all of it
     stride: PositiveInt | None = None  # None is the window
     ratio: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_listed), Field(min_length=1)] = (2, 4, 8, 16, 32)
     ratio_mix: Annotated[str, AfterValidator(_known_mix)] = "step-random"

@@ -90,6 +90,14 @@ class LlamaConfig(ModelConfig):
     def depends_on_call_length(self) -> bool:
         return self.rope_method == "dynamic" and not self.beacon  # whose frequencies change by the window
 
+    @property
+    def preferred_hf_type(self) -> str | None:
+        return self.hf_model_type
+
+    @property
+    def adapts_to_prompt(self) -> bool:
+        return self.depends_on_call_length or (self.beacon is not None and self.beacon.headroom is not None)
+
     def in_place_of(self, before: ModelConfig) -> Self:
         old, new = beacon_of(before), self.beacon
         if old is None or new is None or all(getattr(old, name) == getattr(new, name) for name in old.FORM):

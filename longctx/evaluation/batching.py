@@ -1,0 +1,35 @@
+"""Working through items of unequal lengths."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import TypeVar
+
+from longctx.display.progress import progress_bar
+from longctx.sharding import ranks
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def in_batches(
+    work: Callable[[list[_Item]], list[_Result]],
+    items: Sequence[_Item],
+    lengths: Sequence[int],
+    batch_size: int,
+    copies: int = 1,
+    doing: str = "Evaluating",
+) -> list[_Result]:
+    """`work`'s result for each item, shared among that many `copies` of the model.
+
+    Batches are of like lengths, to waste no padding. The longest go first, so that a lack of memory shows at once.
+    """
+    order = sorted(range(len(items)), key=lambda place: -lengths[place])
+    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+    own = batches[ranks.rank() % copies :: copies]
+    done: list[tuple[int, _Result]] = []
+    with progress_bar(doing, sum(map(len, own)), unit="samples") as advance:
+        for batch in own:
+            done += zip(batch, work([items[place] for place in batch]), strict=True)
+            advance(len(batch))
+    results = dict(chain.from_iterable(ranks.from_all(done)[:copies]))
+    return [results[place] for place in range(len(items))]

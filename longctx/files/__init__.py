@@ -1,0 +1,53 @@
+"""Reading files as people save them, and writing results that appear whole or not at all."""
+
+from longctx.files.json_files import (
+    append_line,
+    check_version,
+    interpreting,
+    parse_json,
+    plain_names,
+    read_json,
+    read_json_object,
+    read_lines,
+    read_versioned,
+    write_json,
+    write_lines,
+)
+from longctx.files.text import open_text, read_settings_text, read_text
+from longctx.files.writing import (
+    check_new_file,
+    check_writable,
+    exclusive,
+    naming_full_disk,
+    new_file,
+    new_folder,
+    remove,
+    remove_abandoned,
+    write_text,
+)
+
+__all__ = [
+    "append_line",
+    "check_new_file",
+    "check_version",
+    "check_writable",
+    "exclusive",
+    "interpreting",
+    "naming_full_disk",
+    "new_file",
+    "new_folder",
+    "open_text",
+    "parse_json",
+    "plain_names",
+    "read_json",
+    "read_json_object",
+    "read_lines",
+    "read_settings_text",
+    "read_text",
+    "read_versioned",
+    "remove",
+    "remove_abandoned",
+    "write_json",
+    "write_lines",
+    "write_text",
+]

@@ -1,0 +1,127 @@
+"""JSON: parsing it within limits, the headers of our formats, and logs that grow a line at a time."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from longctx.errors import CheckpointError, ConfigError, DataError, LongctxError, abridge
+from longctx.files.text import read_settings_text
+from longctx.files.writing import naming_full_disk, write_text
+
+log = logging.getLogger(__name__)
+
+MAX_DEPTH = 100
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(value := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(name for name, _ in pairs).most_common(1)[0][0]!r} is given twice")
+    return value
+
+
+_LENIENT, _STRICT = json.JSONDecoder(), json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
+def parse_json(text: str, path: Path, line: int = 1, *, unique_keys: bool = False) -> Any:
+    """`text` starts on that `line` of the file."""
+    try:
+        value = (_STRICT if unique_keys else _LENIENT).decode(text)
+        if text.count("[") + text.count("{") <= MAX_DEPTH or _is_shallow(value):
+            return value
+    except RecursionError:
+        pass
+    except ValueError as error:
+        line, cause = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        raise DataError(f"{path}:{line}: not valid JSON ({cause}). Mend or remove it.") from error
+    raise DataError(f"{path}:{line}: the JSON is nested over {MAX_DEPTH} levels deep. Flatten it.")
+
+
+def _is_shallow(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (containers := [each for each in level if isinstance(each, dict | list)]):
+            return True
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    return False
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_settings_text(path), path)
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    value = read_json(path)
+    if not isinstance(value, dict):
+        raise DataError(f"{path} should hold a JSON object, not a {type(value).__name__}. Mend or replace the file.")
+    return value
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Read the JSON header of one of our formats, less its `format_version`."""
+    header = read_json_object(path)
+    check_version(path, header.pop("format_version", None), newest)
+    return header
+
+
+def check_version(path: Path, version: object, newest: int) -> None:
+    if type(version) is not int or version < 1:
+        raise CheckpointError(f"{path} is damaged: its format_version is {version!r}. Copy it again.")
+    if version > newest:
+        raise CheckpointError(
+            f"{path} has format version {version}, and this longctx reads up to version {newest}. Upgrade longctx."
+        )
+
+
+@contextmanager
+def interpreting(path: Path) -> Iterator[None]:
+    """Blame the file for whatever goes wrong with its values. They may be of any type, or missing."""
+    try:
+        yield
+    except ConfigError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+    except LongctxError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"{path} is damaged ({type(error).__name__}: {error}). Fetch or copy it again."
+        ) from error
+
+
+def plain_names(names: Iterable[str], index: Path) -> list[str]:
+    """The files that an index or a manifest lists, all of which must lie beside it."""
+    names = list(names)
+    if outside := [name for name in names if name in ("", "..") or Path(name).name != name]:
+        raise CheckpointError(f"{index} points outside its folder, to {abridge(outside)}. Keep its files beside it.")
+    return names
+
+
+def write_json(path: Path, value: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    write_text(path, "".join(map(_line, records)))
+
+
+def append_line(path: Path, record: Mapping[str, Any]) -> None:
+    with naming_full_disk(path), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(_line(record))
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """What `append_line` wrote. A kill may have left half a line at the end, and a power cut a damaged one."""
+    records = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            records.append(dict(json.loads(line)))
+        except (TypeError, ValueError):
+            log.warning("%s:%d is damaged, and is left out.", path, number)
+    return records
+
+
+def _line(record: Mapping[str, Any]) -> str:
+    return json.dumps(record, ensure_ascii=False, default=str) + "\n"

@@ -1,0 +1,118 @@
+"""What a run began with. It resumes only with the same, since anything else would be another run under its name."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, Self
+
+from longctx.checkpoints.runs import FORMAT_VERSION, Run
+from longctx.config.overrides import flattened
+from longctx.config.schema import Experiment
+from longctx.config.settings import Settings
+from longctx.data.corpus import Corpus
+from longctx.data.sources import Source
+from longctx.data.tokenizers import Tokenizer
+from longctx.errors import ConfigError, DataError, abridge
+from longctx.files import interpreting, read_versioned
+from longctx.models.registry import parse_model_config
+
+# None of these alters the samples or the model. The data may move, as it is known by its content.
+_MAY_CHANGE = (
+    *("trainer", "strategy", "logger", "eval", "run_dir"),
+    *("data.micro_batch_size", "data.path", "data.val_path", "data.root", "data.cache_dir"),
+    *("model.activation_checkpointing", "model.backend", "model.autotune"),
+)
+_START_ANEW = "Restore it, or start a new run from these weights with checkpoint={}."
+
+
+class _Source(Settings):
+    share: tuple[float, int | None]  # its weight, and the records drawn from it
+    files: list[tuple[str, str]]  # each path with its digest
+
+    @classmethod
+    def of(cls, source: Source) -> Self:
+        paths = (str(path.absolute()) for path in source.files)
+        return cls(share=(source.weight, source.draw), files=list(zip(paths, source.digests, strict=True)))
+
+    @property
+    def content(self) -> object:
+        return self.share, [digest for _, digest in self.files]
+
+
+class Origin(Settings):
+    settings: dict[str, Any]
+    tokenizer: dict[str, Any]
+    train: list[_Source]
+    validation: list[_Source]
+    train_tokens: int
+
+    @classmethod
+    def of(cls, experiment: Experiment, corpus: Corpus) -> Self:
+        return cls(
+            settings=experiment.to_dict(),
+            tokenizer=_traits(corpus.tokenizer),
+            train=list(map(_Source.of, corpus.sources)),
+            validation=list(map(_Source.of, corpus.validation_sources)),
+            train_tokens=corpus.train_tokens,
+        )
+
+    @classmethod
+    def read(cls, run: Run) -> Self:
+        with interpreting(run.manifest):
+            origin = cls.parse(read_versioned(run.manifest, FORMAT_VERSION)["origin"])
+            return origin.replace(settings=_spelled_out(Experiment.parse(origin.settings)))
+
+    def check_settings(self, run: Run, experiment: Experiment) -> None:
+        """Whether they come from overrides or from an edited config.yaml."""
+        before, now = (_fixed(each) for each in (self.settings, _spelled_out(experiment)))
+        if before["model.family"] != now["model.family"]:
+            before, now = ({"model.family": each["model.family"]} for each in (before, now))
+        if changes := list(_changes(before, now)):
+            raise ConfigError(
+                f"A resumed run keeps its model, data and optimizer, but {abridge(changes)}. Drop the override, or "
+                f"restore {run.config}. To train on under other settings, start a new run with checkpoint={run.folder}."
+            )
+
+    def check_tokenizer(self, run: Run, tokenizer: Tokenizer) -> None:
+        if changes := list(_changes(self.tokenizer, _traits(tokenizer))):
+            raise DataError(
+                f"The tokenizer in {run.tokenizer} has changed since the run began: {abridge(changes)}. "
+                + _START_ANEW.format(run.folder)
+            )
+
+    def check_data(self, run: Run, experiment: Experiment, corpus: Corpus) -> None:
+        now = Origin.of(experiment, corpus)
+        changes = [*_file_changes(self.train, now.train), *_file_changes(self.validation, now.validation)]
+        if changes or self.train_tokens != now.train_tokens:
+            raise DataError(
+                f"The data has changed since {run.folder} began: {abridge(changes) or 'its files give other samples'} "
+                f"({self.train_tokens:,} tokens then, {now.train_tokens:,} now). {_START_ANEW.format(run.folder)}"
+            )
+
+
+def _spelled_out(experiment: Experiment) -> dict[str, Any]:
+    """With today's defaults for the settings that did not exist when the run began."""
+    return experiment.to_dict() | {"model": parse_model_config(experiment.model).to_dict()}
+
+
+def _fixed(settings: dict[str, Any]) -> dict[str, Any]:
+    return {each.key: each.value for each in flattened(settings) if {each.key, each.section}.isdisjoint(_MAY_CHANGE)}
+
+
+def _traits(tokenizer: Tokenizer) -> dict[str, Any]:
+    return {"kind": tokenizer.kind, "vocab_size": tokenizer.vocab_size, "checksum": tokenizer.fingerprint[:16]}
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    for key in before.keys() | now.keys():
+        if before.get(key) != now.get(key):
+            yield f"{key} was {before.get(key)} and is {now.get(key)}"
+
+
+def _file_changes(before: list[_Source], now: list[_Source]) -> list[str]:
+    if [source.content for source in before] == [source.content for source in now]:
+        return []
+    old, new = (dict(chain.from_iterable(source.files for source in side)) for side in (before, now))
+    had, has = set(old.values()), set(new.values())
+    changes = [f"{path} {'was edited' if path in old else 'is new'}" for path in new if new[path] not in had]
+    changes += [f"{path} is gone" for path in old if path not in new and old[path] not in has]
+    return changes or ["the order, the number or the weights of its files differ"]

@@ -1,0 +1,67 @@
+"""What a release stored opens whole in every later one. The folders here are never edited: see README.md."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import longctx
+from longctx.errors import CheckpointError
+from tests.helpers import assert_close
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+EXPECTED = load_file(FORMAT_1 / "expected.safetensors")
+TEXT = "the captain saw a whale, 世界"
+
+
+@pytest.fixture(autouse=True)
+def _a_copy():
+    shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "run", "shards", "adapter"])
+def test_a_model_has_its_logits_and_its_tokenizer(name):
+    ids = torch.tensor([longctx.load_tokenizer(name).encode(TEXT)])
+    assert ids.equal(EXPECTED[f"{name}.ids"])
+    assert_close(longctx.load(name)(ids)[0, -1], EXPECTED[f"{name}.logits"])
+
+
+def test_the_run_resumes_with_its_optimizer_and_its_order_of_samples(cli):
+    assert cli("eval", "perplexity", "--checkpoint", "run").status == 0
+    assert cli("train", "--resume", "run", "--json").json["step"] == 4
+    assert_close(longctx.load("run")(EXPECTED["run.ids"])[0, -1], EXPECTED["resumed.logits"])
+
+
+def test_the_shards_merge(cli):
+    assert cli("merge", "shards", "merged").status == 0
+    assert_close(longctx.load("merged")(EXPECTED["shards.ids"])[0, -1], EXPECTED["shards.logits"])
+
+
+def test_the_saved_cache_goes_on(cli):
+    generate = ["generate", "--checkpoint", "checkpoint", "--no-stop-at-eos", "--max-new-tokens", 8, "--json"]
+    assert cli(*generate, "--cache", "text.cache").json["token_ids"] == EXPECTED["cache.tokens"].tolist()
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        *("checkpoint/config.json", "checkpoint/longctx_tokenizer.json", "run/run.json", "shards/manifest.json"),
+        "adapter/longctx_adapter.json",
+    ],
+)
+def test_a_newer_format_is_refused_by_name(header):
+    path = Path(header)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2, "model": "of the future"}))
+    with pytest.raises(CheckpointError, match=f"{header} has format version 2.*Upgrade"):
+        longctx.load_tokenizer(path.parent)
+
+
+def test_a_newer_run_is_not_resumed_and_a_newer_cache_not_read(cli):
+    Path("run/run.json").write_text('{"format_version": 2}')
+    assert "run.json has format version 2" in cli("train", "--resume", "run").error
+    cache = Path("text.cache")
+    cache.write_bytes(cache.read_bytes().replace(b'format_version\\": 1', b'format_version\\": 2'))
+    assert "text.cache has format version 2" in cli("generate", "--checkpoint", "checkpoint", "--cache", cache).error

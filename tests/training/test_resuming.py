@@ -1,0 +1,198 @@
+"""Nothing loses a run, and nothing changes one in silence."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import longctx
+from longctx.checkpoints.runs import Run
+from longctx.data.tokenizers import open_tokenizer
+from longctx.models.base import LanguageModel
+from longctx.training import run_folder
+from tests.helpers import prose
+from tests.training.test_train import assert_same_run
+
+RUN = Run(Path("run"))
+
+
+@pytest.fixture
+def train(cli, quick):
+    Path("text").mkdir()
+    for seed, name in enumerate(("text/a.txt", "text/b.txt", "held.txt")):
+        Path(name).write_text(prose(60, seed))
+    return lambda *more: cli("train", *quick, "data.path=text", "data.val_path=held.txt", "run_dir=run", *more)
+
+
+@pytest.fixture
+def resume(cli, train):
+    assert train("trainer.stop_at=3", "trainer.save_every=1").status == 0
+    return lambda *more: cli("train", "--resume", "run", *more)
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("model.safetensors", flip_a_bit),
+        ("resume/__0_0.distcp", flip_a_bit),
+        ("resume/.metadata", Path.unlink),
+        ("config.json", lambda path: path.write_text("{")),
+        ("checksums.json", Path.unlink),
+    ],
+)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_goes_on(cli, train, resume, file, damage):
+    damage(RUN.checkpoint(3) / file)
+    error = resume().error
+    assert ("step-0000003 is damaged" in error, file in error) == (True, True)
+    assert cli(*error.split("`")[1].split()[1:]).status == 0  # the command that it offers
+    assert Path("run/checkpoints/damaged-1-step-0000003").is_dir()
+    assert train("run_dir=straight").status == 0
+    assert_same_run("straight", "run")
+
+
+def test_other_commands_name_the_checkpoint_before_a_damaged_one(cli, resume):
+    assert "newest whole checkpoint, of step 3" in cli("train", "--resume", RUN.checkpoint(2)).error
+    (RUN.checkpoint(3) / "model.safetensors").write_bytes(b"cut")
+    error = cli("eval", "perplexity", "--checkpoint", "run").error
+    assert ("step-0000003/model.safetensors" in error, "before it is run/checkpoints/step-0000002" in error) == (1, 1)
+    for step in (1, 2):
+        flip_a_bit(RUN.checkpoint(step) / "model.safetensors")
+    assert "No earlier one is whole" in resume().error
+
+
+def test_a_line_of_the_log_that_a_power_cut_spoiled_stops_nothing(resume):
+    with RUN.metrics.open("a") as file:
+        file.write('\0\0\0\n{"step": 4, "train_')
+    outcome = resume()
+    assert (outcome.status, "metrics.jsonl:5 is damaged" in outcome.err) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("change", "difference"),
+    [
+        (lambda: Path("text/b.txt").write_text(prose(60, 9)), "text/b.txt was edited"),
+        (lambda: Path("text/c.txt").write_text("more"), "text/c.txt is new"),
+        (lambda: Path("text/a.txt").unlink(), "text/a.txt is gone"),
+        (lambda: Path("text/a.txt").rename("text/z.txt"), "the order"),
+        (lambda: Path("held.txt").write_text("other text"), "held.txt was edited"),
+        (lambda: open_tokenizer("bytes", pad_to_multiple=128).save(RUN.tokenizer), "vocab_size was 264 and is 384"),
+        (lambda: edit_config("dim: 32", "dim: 64"), "model.dim was 32 and is 64"),
+        (lambda: edit_config("seq_len: 32", "seq_len: 16"), "data.seq_len was 32 and is 16"),
+    ],
+    ids=range(8),
+)
+def test_changed_files_are_refused_with_the_difference(resume, change, difference):
+    change()
+    assert difference in resume().error
+    assert RUN.steps() == [1, 2, 3]
+
+
+def edit_config(old, new):
+    RUN.config.write_text(RUN.config.read_text().replace(old, new))
+
+
+def test_changed_settings_are_refused_with_the_difference(resume):
+    assert "model.n_layers was 2 and is 4" in resume("model.n_layers=4").error
+    assert "model.family was yoco and is gpt" in resume("model=gpt2_tiny").error
+    assert "tokenizer.path was bytes and is None" in resume("tokenizer=sentencepiece").error
+    assert "optim.lr was 0.003 and is 1.0" in resume("optim.lr=1").error
+    assert "experiment cannot be set" in resume("experiment=books").error
+
+
+def test_the_data_and_the_run_may_move(cli, train, resume):
+    assert train("run_dir=straight").status == 0
+    Path("text").rename("moved")
+    assert "No file or folder matches" in resume().error
+    RUN.folder.rename("elsewhere")
+    assert cli("train", "--resume", "elsewhere", "data.path=moved").status == 0
+    assert_same_run("straight", "elsewhere")
+
+
+def test_a_run_that_dies_before_saving_starts_again_from_the_same_weights(cli, resume, corpus_file):
+    start = ["train", "checkpoint=run", f"data.path={corpus_file}", "data.seq_len=16", "trainer.max_steps=1"]
+    for name in ("straight", "again"):
+        assert cli(*start, f"run_dir={name}").status == 0
+    shutil.rmtree("again/checkpoints")
+    assert resume("trainer.stop_at=4").status == 0  # its base moves on
+    assert cli("train", "--resume", "again").status == 0
+    assert_same_run("straight", "again")
+
+
+def test_two_runs_cannot_write_one_folder(cli, train, resume):
+    assert "--resume run" in train().error
+    assert "not a run folder" in cli("train", "--resume", "text").error
+    with run_folder.claim(RUN):
+        assert "Another process" in resume().error
+        assert "Another process" in train("--force").error
+        assert "Another process" in cli("init", "--out", "run", "tokenizer=bytes", "--force").error
+    assert RUN.steps() == [1, 2, 3]
+
+
+def test_runs_that_start_together_get_a_folder_each():
+    assert len({run_folder._reserve_name() for _ in range(20)}) == 20
+
+
+@pytest.mark.parametrize("failing_call", [2, 5], ids=["before any checkpoint", "between checkpoints"])
+@pytest.mark.parametrize("name", ["train_loss", "grad_norm"])
+def test_divergence_stops_the_run_and_a_resume_redoes_the_lost_steps(cli, train, monkeypatch, name, failing_call):
+    assert train("run_dir=straight").status == 0
+    loss, calls = LanguageModel.loss, iter(range(1, 9))
+
+    def spoiled(*args, **batch):
+        total, count = loss(*args, **batch)
+        if next(calls) < failing_call:
+            return total, count
+        total.register_hook(lambda gradient: gradient * torch.nan)
+        return total + (torch.nan if name == "train_loss" else 0), count
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LanguageModel, "loss", spoiled)
+        assert f"{name} is nan at step {failing_call}" in train("trainer.save_every=3").error
+    assert RUN.steps() == [3] * (failing_call > 3)
+    assert cli("train", "--resume", "run").status == 0
+    assert_same_run("straight", "run")
+
+
+@pytest.mark.parametrize(
+    ("rate", "last", "message", "kept"),
+    [
+        (1e39, 6, "a weight is nan at step 3", [2]),
+        (1e37, 6, "is nan at step 4", [2, 3]),
+        (1e37, 3, "val_loss is nan at step 3", [2, 3]),
+    ],
+)
+def test_a_step_that_ruins_the_weights_never_replaces_the_good_ones(cli, train, monkeypatch, rate, last, message, kept):
+    monkeypatch.setattr("longctx.lit_modules.language_model.learning_rate", lambda _, step, __: (1e-3, rate)[step == 2])
+    assert message in train("trainer.save_every=1", "trainer.keep_last=1", f"trainer.max_steps={last}").error
+    assert RUN.steps() == kept
+    assert longctx.load(RUN.checkpoint(2))(torch.arange(9)[None]).isfinite().all()
+    for command in (["generate", "--prompt", "a"], ["eval", "perplexity"]) if 3 in kept else ():
+        assert "not finite" in cli(*command, "--checkpoint", "run").error
+
+
+def test_the_disk_is_checked_before_the_run_has_a_folder(cli, train, quick, monkeypatch):
+    size = cli("plan", *quick, "model=yoco_tiny", "model.dim=128", "--json").json["checkpoint_bytes"]
+    monkeypatch.setattr("longctx.planning.disk.free_disk", lambda _: 4 * 2**20 + 3 * size)
+    error = train("model.dim=128", "trainer.save_every=1").error
+    assert ("4 checkpoints" in error, "trainer.keep_last=2" in error, RUN.folder.exists()) == (True, True, False)
+    assert train("model.dim=128", "trainer.save_every=1", "trainer.keep_last=2").status == 0
+    written = sum(path.stat().st_size for path in RUN.checkpoint(6).rglob("*"))
+    assert size < written < 1.05 * size
+
+
+def test_markup_and_variables_in_a_path_arrive_as_typed(cli, train):
+    name = "[red] ${x} bücher [red]"
+    Path("text").rename(f"[{name}]")
+    outcome = train(f"data.path=[{name}]", f"run_dir={name}", "trainer.stop_at=1", "logger=tensorboard")
+    assert (outcome.status, name in outcome.out, f"--resume '{name}'" in outcome.err) == (0, True, True)
+    assert Run(Path(name)).experiment().data.path == [str(Path(f"[{name}]").absolute())]
+    assert cli("train", "--resume", name, "--json").json["run_dir"] == name
+    assert json.loads(cli("eval", "perplexity", "--checkpoint", name, "--json").out)["model"].startswith(name)
