@@ -21,12 +21,14 @@ demo: install
 	@echo
 
 # The models are tiny, so a file for each core is faster than a thread for each.
-test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-# Also downloads three small models, and installs the package from a wheel and from git.
+test: install
+	$(PYTEST) -m 'not slow'
+
+# Also kills runs sixty times, downloads three small models, and installs the package from a wheel and from git.
 test-all: install
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Installs nothing: it uses the environment of `make install` if there is one, and otherwise PYTHON as it is.
 gpu-check:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from longctx.config.settings import Settings
+from longctx.errors import ConfigError
 from longctx.kernels import Backend
 
 Dtype = Literal["auto", "fp32", "bf16", "fp16"]
@@ -41,7 +42,8 @@ class ModelConfig(Settings):
 
     @property
     def vocab(self) -> int:
-        assert self.vocab_size is not None, "call with_defaults first"
+        if self.vocab_size is None:
+            raise ConfigError("model.vocab_size is not set. Give the size that the weights have.")
         return self.vocab_size
 
     @property

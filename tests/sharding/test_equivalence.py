@@ -48,6 +48,11 @@ CASES = [
     *((model, strategy) for model in ("yoco", "yoco_window", "yoco_packed") for strategy in ("cp", "cp4")),
     *(("yoco", "cp_fsdp"), ("yoco_window", "cp_tp"), ("qwen2", "cp")),
 ]
+# `make test` has each model and each way of splitting, though not every pair.
+QUICK_CASES = [
+    *(("yoco", "fsdp"), ("gpt2", "ddp"), ("gpt2", "tp"), ("opt", "tp"), ("qwen2", "fsdp_tp")),
+    *(("yoco_packed", "cp"), ("yoco", "cp4"), ("yoco_window", "cp_tp")),
+]
 GENERATE = ["generate", "--prompt", "the sea", "--max-new-tokens", "20", "--no-stop-at-eos", "--checkpoint"]
 SCORE = ["eval", "perplexity", "--window", "32", "--average", "document", "--checkpoint", "yoco", "--data"]
 
@@ -78,7 +83,7 @@ def run_on_ranks(ranks, commands):
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory, quick, corpus_file):
+def results(request, tmp_path_factory, quick, corpus_file):
     """The folder of all runs, and what each command printed."""
 
     def train(model, name, *more):
@@ -88,9 +93,11 @@ def results(tmp_path_factory, quick, corpus_file):
         app(list(arguments), standalone_mode=False)
 
     commands = {2: {}, 4: {}}
+    selected = {item.name for item in request.session.items}
     for model, strategy in CASES:
-        commands[STRATEGIES[strategy][0]][model, strategy] = train(model, f"{model}-{strategy}", *on(strategy))
-    two, four = ({"-".join(case): command for case, command in each.items()} for each in commands.values())
+        if f"test_training[{(name := f'{model}-{strategy}')}]" in selected:
+            commands[STRATEGIES[strategy][0]][name] = train(model, name, *on(strategy))
+    two, four = commands.values()
     two["relay2"] = ["train", "--resume", "relay", *on("tp"), "trainer.stop_at=2"]
     two["relay3"] = ["train", "--resume", "relay", *on("fsdp"), "trainer.stop_at=3"]
     four["relay4"] = ["train", "--resume", "relay", *on("fsdp_tp"), "trainer.stop_at=4"]
@@ -126,7 +133,10 @@ def assert_same_training(run, single):
     torch.testing.assert_close(longctx.load(run).state_dict(), longctx.load(single).state_dict(), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("model", "strategy"), CASES)
+@pytest.mark.parametrize(
+    ("model", "strategy"),
+    [case if case in QUICK_CASES else pytest.param(*case, marks=pytest.mark.slow) for case in CASES],
+)
 def test_training(results, model, strategy):
     assert_same_training(results[0] / f"{model}-{strategy}", results[0] / model)
 

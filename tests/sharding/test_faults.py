@@ -89,8 +89,8 @@ KILLS = [kill_while_saving, kill_while_training, kill_while_starting]
 @pytest.mark.parametrize(
     ("ranks", "faults"),
     [
-        pytest.param(1, [*KILLS, fill_the_disk], id="a few on one rank"),
-        pytest.param(2, [kill_while_saving, fill_the_disk], id="a few on two ranks"),
+        pytest.param(1, [kill_while_saving, kill_while_training, fill_the_disk], id="a few on one rank"),
+        pytest.param(2, [kill_while_saving], id="a kill on two ranks"),
         *(pytest.param(ranks, KILLS * 10, id=f"30 kills on {ranks}", marks=SLOW) for ranks in (1, 2)),
         *(pytest.param(ranks, [fill_the_disk] * 6, id=f"6 full disks on {ranks}", marks=SLOW) for ranks in (1, 2)),
     ],

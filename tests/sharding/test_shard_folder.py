@@ -18,7 +18,13 @@ def assert_identical(a, b):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4, 8])
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant",
+    [
+        name if name in ("yoco", "gpt2", "opt_350m", "beacon_append") else pytest.param(name, marks=pytest.mark.slow)
+        for name in VARIANTS
+    ],
+)
 @settings(max_examples=4)
 @given(vocab_size=st.integers(60, 99), kv_heads=st.sampled_from([1, 2, 8]), dtype=st.sampled_from(["fp32", "bf16"]))
 def test_split_then_merge_is_bit_exact(variant, ranks, vocab_size, kv_heads, dtype):

@@ -171,10 +171,11 @@ def test_divergence_stops_the_run_and_a_resume_redoes_the_lost_steps(cli, train,
 )
 def test_a_step_that_ruins_the_weights_never_replaces_the_good_ones(cli, train, monkeypatch, rate, last, message, kept):
     monkeypatch.setattr("longctx.lit_modules.language_model.learning_rate", lambda _, step, __: (1e-3, rate)[step == 2])
-    assert message in train("trainer.save_every=1", "trainer.keep_last=1", f"trainer.max_steps={last}").error
+    settings = ["model=gpt2_tiny", "trainer.save_every=1", "trainer.keep_last=1", f"trainer.max_steps={last}"]
+    assert message in train(*settings).error
     assert RUN.steps() == kept
     assert longctx.load(RUN.checkpoint(2))(torch.arange(9)[None]).isfinite().all()
-    for command in (["generate", "--prompt", "a"], ["eval", "perplexity"]) if 3 in kept else ():
+    for command in (["generate", "--prompt", "a", "--max-new-tokens", 2], ["eval", "perplexity"]) if 3 in kept else ():
         assert "not finite" in cli(*command, "--checkpoint", "run").error
 
 

@@ -52,7 +52,8 @@ class GptConfig(ModelConfig):
 
     @property
     def position_limit(self) -> int:
-        assert self.max_position_embeddings is not None, "call with_defaults first"
+        if self.max_position_embeddings is None:
+            raise ConfigError("model.max_position_embeddings is not set. Give the size of the position table.")
         return self.max_position_embeddings
 
     @property

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from longctx.errors import ConfigError
 from longctx.models.beacon.config import BEACON, BeaconConfig, beacon_of
 from longctx.models.config import ModelConfig
 
@@ -54,7 +55,8 @@ class LlamaConfig(ModelConfig):
     @property
     def unscaled_length(self) -> int:
         """The trained length from which scaling starts."""
-        assert self.max_position_embeddings is not None, "call with_defaults first"
+        if self.max_position_embeddings is None:
+            raise ConfigError("model.max_position_embeddings is not set. Give the length that the model trained at.")
         own = self.rope_original_length if self.rope_method in ("yarn", "llama3") else None
         return own or self.max_position_embeddings
 

@@ -97,12 +97,10 @@ def test_bf16_fits_the_card_without_spills_and_multiplies_on_tensor_cores(archit
         assert offsets or kernel.name not in ("_sum_gates", "_scan")  # the pattern still finds those that there are
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "sizes"),
-    [
-        pytest.param(torch.float32, {"width": 256}, marks=pytest.mark.slow),
-        (torch.float16, {"batch": 1, "length": 1, "width": 24}),
-    ],
+    [(torch.float32, {"width": 256}), (torch.float16, {"batch": 1, "length": 1, "width": 24})],
     ids=["fp32", "fp16"],
 )
 def test_the_defaults_fit_a_consumer_card_at_the_widest_heads_and_at_sizes_of_one(dtype, sizes, compiled_for):
