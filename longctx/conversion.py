@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from longctx.checkpoints.checkpoint import Checkpoint
@@ -17,7 +18,7 @@ from longctx.files import check_writable, new_folder
 from longctx.hardware import free_disk
 from longctx.loading import select
 from longctx.models.registry import skeleton
-from longctx.opening import open_checkpoint, open_with
+from longctx.opening import open_checkpoint, open_with, paths_read
 from longctx.sharding.layouts import shard_layout
 from longctx.sharding.shard_folder import MANIFEST, read_shards, write_shards
 
@@ -33,7 +34,7 @@ class Written:
 def hf_to_native(
     source: str, destination: Path | None, overrides: Sequence[str], hub: Hub, routers: RouterFolders, *, force: bool
 ) -> Written:
-    destination = _checked(source, destination, "native", force, *routers)
+    destination = _checked(source, destination, "native", overrides, force, *routers)
     if any(routers):
         return save(import_routers(open_checkpoint(source, hub).merged(), routers, overrides), destination, force=force)
     return save(open_with(source, overrides, hub), destination, force=force)
@@ -42,7 +43,7 @@ def hf_to_native(
 def native_to_hf(
     source: str, destination: Path | None, overrides: Sequence[str], *, with_tokenizer: bool, force: bool
 ) -> Written:
-    destination = _checked(source, destination, "hf", force)
+    destination = _checked(source, destination, "hf", overrides, force)
     checkpoint = open_with(source, overrides)
     if not with_tokenizer:
         checkpoint = replace(checkpoint, open_tokenizer=lambda: None)
@@ -61,7 +62,7 @@ def yoco_to_native(
     folder = source.parent if source.is_file() else source
     if source.is_file() and source.name != PARAMS_FILE:
         weights = weights or source
-    destination = _checked(str(folder), destination, "native", force, weights, tokenizer)
+    destination = _checked(str(folder), destination, "native", overrides, force, weights, tokenizer)
     return save(read_yoco(folder, weights, tokenizer).with_overrides(overrides), destination, force=force)
 
 
@@ -70,14 +71,14 @@ def shard(
 ) -> Written:
     checkpoint = select(source, overrides)
     cuts = shard_layout(layout, skeleton(checkpoint.config), ranks)
-    destination = _checked(checkpoint.name, destination or Path(f"shards-{ranks}"), "", force)
+    destination = _checked(checkpoint.name, destination or Path(f"shards-{ranks}"), "", overrides, force, source)
     return save(checkpoint, destination, force=force, write=partial(write_shards, name=layout, layout=cuts))
 
 
 def merge(shards: Path, destination: Path, *, force: bool) -> Written:
     if not (shards / MANIFEST).is_file():
         raise CheckpointError(f"{shards} has no {MANIFEST}. Give a folder that `longctx shard` wrote.")
-    return save(read_shards(shards), _checked(str(shards), destination, "", force), force=force)
+    return save(read_shards(shards), _checked(str(shards), destination, "", [], force), force=force)
 
 
 def save(
@@ -94,7 +95,14 @@ def save(
     return Written(destination, checkpoint.config.family, len(checkpoint.weights), checkpoint.nbytes)
 
 
-def _checked(source: str, destination: Path | None, suffix: str, force: bool, *inputs: str | Path | None) -> Path:
+def _checked(
+    source: str,
+    destination: Path | None,
+    suffix: str,
+    overrides: Sequence[str],
+    force: bool,
+    *inputs: str | Path | None,
+) -> Path:
     destination = destination or Path(f"{Path(source).resolve().name.removesuffix('-native')}-{suffix}")
-    check_writable(destination, force=force, inputs=[source, *inputs])
+    check_writable(destination, force=force, inputs=chain(inputs, paths_read(source, overrides)))
     return destination

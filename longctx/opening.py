@@ -1,7 +1,7 @@
 """Telling the kinds of MODEL apart by their content."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,6 +68,16 @@ def open_with(source: ModelSource, overrides: Sequence[str], hub: Hub | None = N
     return opened.with_overrides(
         [text for text, (key, _) in zip(overrides, parsed, strict=True) if key != "adapter.path"]
     )
+
+
+def paths_read(source: ModelSource | None, overrides: Sequence[str] = ()) -> Iterator[str]:
+    """All that `open_with` reads on this machine, an adapter's bases included."""
+    yield from (value for key, value in parse_overrides(overrides) if key in ("adapter.path", "tokenizer.path"))
+    seen = set()
+    while source is not None and not is_remote(source) and (folder := _folder_of(source, None)) not in seen:
+        yield str(source)
+        seen.add(folder)
+        source = base_of(folder) if (folder / PEFT_CONFIG).is_file() else None
 
 
 def with_new_adapter(base: Checkpoint, task: TaskConfig, seed: int) -> Checkpoint:

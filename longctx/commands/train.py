@@ -12,6 +12,7 @@ from longctx.commands.options import ConfigFile, Force, Json, Model, Overrides
 from longctx.display.console import is_first_rank
 from longctx.display.results import show_result
 from longctx.errors import ConfigError
+from longctx.files import check_writable
 
 if TYPE_CHECKING:
     from longctx.config.schema import Experiment
@@ -47,6 +48,8 @@ def train(
             if experiment.only_evaluates:
                 show_result(Evaluation.of(experiment, force=force).run(), as_json=json)
                 return
+            if force and config and experiment.run_dir and config.name != "config.yaml":  # a run's own is written anew
+                check_writable(Path(experiment.run_dir), force=True, inputs=[config])
             result = train(experiment, force=force)
     show_result(result, as_json=json)
     if result.stopped_by_signal and is_first_rank():  # the launcher would take the others' status for a crash

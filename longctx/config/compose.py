@@ -34,6 +34,8 @@ def compose(overrides: Sequence[Override] = (), file: YamlFile | None = None) ->
     from_checkpoint = given.get("checkpoint", values["checkpoint"]) is not None
     if from_checkpoint and "model" in choices:
         raise ConfigError(f"model={choices['model']} and checkpoint= both choose the model. Drop one of them.")
+    if from_checkpoint and (unused := dict(overrides).keys() & {"tokenizer.vocab_size", "tokenizer.pad_to_multiple"}):
+        raise ConfigError(f"{min(unused)} does nothing with checkpoint=, whose weights fix the vocabulary. Drop it.")
     if from_checkpoint or ("model.family" in given and "model" not in choices):
         # The default model does not apply, and neither does the high learning rate that it brings.
         values = {"model": {}} | _compose_presets(choices, "~model")

@@ -215,6 +215,12 @@ class LoggerConfig(Settings):
     name: str = "none"  # or a Lightning logger, as in csv, WandbLogger or my.package.MyLogger
     args: dict[str, Any] = Field({})  # for its constructor
 
+    @model_validator(mode="after")
+    def _args_are_used(self) -> Self:
+        if self.args and self.name == "none":
+            raise ValueError(f"logger.args.{min(self.args)} does nothing without a logger. Name one, as in logger=csv.")
+        return self
+
     @field_validator("args")
     @classmethod
     def _typed_and_not_secret(cls, args: dict[str, Any]) -> dict[str, Any]:

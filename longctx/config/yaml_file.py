@@ -1,6 +1,7 @@
 """A YAML file of settings, as people write it."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from longctx.config.overrides import GROUPS, flattened
 from longctx.errors import ConfigError
 from longctx.files import read_settings_text
 
@@ -52,6 +54,11 @@ def read_yaml(path: Path) -> YamlFile:
         raise ConfigError(f"{path} is nested over {_MAX_DEPTH} levels deep. Flatten it.") from None
     if not isinstance(values, dict):
         raise ConfigError(f"{path} should map settings to values, as a run's config.yaml does.")
+    for key, times in Counter(setting.key for setting in flattened(values)).items():
+        if times > 1:  # once nested, and once with dots
+            raise ConfigError(f"{path}:{reader.lines[key]}: {key} is given twice. Keep one.")
+    # A section whose lines are all commented out is null to YAML.
+    values = {name: value for name, value in values.items() if value is not None or name not in GROUPS}
     return YamlFile(path, values, reader.lines)
 
 

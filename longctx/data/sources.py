@@ -149,7 +149,9 @@ def _files_below(folder: Path) -> list[Path]:
     entries = sorted(folder.iterdir())
     if hidden := [entry.name for entry in entries if entry.name.startswith(".")]:
         log.warning("%s: left out the hidden %s", folder, abridge(hidden))
-    visible = (entry for entry in entries if not entry.name.startswith("."))
+    if runs := [entry.name for entry in entries if (entry / "run.json").is_file() and (entry / "tokenizer").is_dir()]:
+        log.warning("%s: left out the run folders %s", folder, abridge(runs))
+    visible = (entry for entry in entries if not entry.name.startswith(".") and entry.name not in runs)
     return [file for entry in visible for file in (_files_below(entry) if entry.is_dir() else [entry])]
 
 

@@ -1,6 +1,6 @@
 """Working through items of unequal lengths."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import TypeVar
 
@@ -26,10 +26,13 @@ def in_batches(
     order = sorted(range(len(items)), key=lambda place: -lengths[place])
     batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
     own = batches[ranks.rank() % copies :: copies]
-    done: list[tuple[int, _Result]] = []
-    with progress_bar(doing, sum(map(len, own)), unit="samples") as advance:
-        for batch in own:
-            done += zip(batch, work([items[place] for place in batch]), strict=True)
-            advance(len(batch))
+
+    def own_results() -> Iterator[tuple[int, _Result]]:
+        with progress_bar(doing, sum(map(len, own)), unit="samples") as advance:
+            for batch in own:
+                yield from zip(batch, work([items[place] for place in batch]), strict=True)
+                advance(len(batch))
+
+    done = ranks.on_every_rank(lambda: list(own_results()))
     results = dict(chain.from_iterable(ranks.from_all(done)[:copies]))
     return [results[place] for place in range(len(items))]

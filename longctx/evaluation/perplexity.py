@@ -101,10 +101,14 @@ def score(engine: Engine, config: ModelConfig, text: "Text", devices: int = 1) -
     began, windows = time.perf_counter(), islice(text.windows(), ranks.rank() % devices, None, devices)
     totals: defaultdict[int, float] = defaultdict(float)
     counts: Counter[int] = Counter()
-    own, positions = [], ByPosition(text.window)
-    for window, losses in _score(engine, windows, protocol):
-        own.append((window.document, float(losses.sum()), window.scored))
-        positions.add(losses, window.scored)
+    positions = ByPosition(text.window)
+
+    def own_sums() -> Iterator[tuple[int, float, int]]:
+        for window, losses in _score(engine, windows, protocol):
+            positions.add(losses, window.scored)
+            yield window.document, float(losses.sum()), window.scored
+
+    own = ranks.on_every_rank(lambda: list(own_sums()))
     for document, loss, scored in chain.from_iterable(ranks.from_all(own)[:devices]):
         totals[document] += loss
         counts[document] += scored

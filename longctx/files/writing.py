@@ -16,7 +16,6 @@ from filelock import FileLock, Timeout
 
 from longctx.errors import CheckpointError, NoRoomError
 
-_MARKS_OF_A_RESULT = ("config.json", "run.json", "manifest.json")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOCK, _WORKSHOP = ".lock", ".longctx-partial"
 
@@ -31,8 +30,7 @@ def check_writable(destination: Path, *, force: bool, inputs: Iterable[str | Pat
     for source in filter(None, inputs):
         if Path(source).expanduser().resolve().is_relative_to(target):
             raise CheckpointError(f"{destination} holds the source {source}, which would be lost. Name another folder.")
-    is_result = any((target / name).is_file() for name in _MARKS_OF_A_RESULT)
-    if target.is_dir() and not is_result and any(entry.is_dir() for entry in target.iterdir()):
+    if target.is_dir() and not (target / "run.json").is_file() and any(entry.is_dir() for entry in target.iterdir()):
         raise CheckpointError(
             f"{destination} holds other folders, and is not one model or run. Name a folder inside it."
         )

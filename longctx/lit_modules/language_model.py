@@ -160,5 +160,8 @@ class LanguageModelModule(LightningModule):
 def _check_finite(name: str, value: float, step: int) -> None:
     """`value` is the same on all ranks."""
     if not math.isfinite(value):
-        advice = "Start again, or from the run with checkpoint=RUN, with a lower optim.lr or more optim.warmup_steps."
+        advice = (
+            "With a lower optim.lr or more optim.warmup_steps, start again, or from one that still gave a finite loss: "
+            "checkpoint=RUN/checkpoints/step-N."
+        )
         ranks.stop_all(TrainingError(f"{name} is {value} at step {step}. The earlier checkpoints are kept. {advice}"))

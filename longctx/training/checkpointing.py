@@ -33,7 +33,7 @@ _SCALER_FILE = "loss_scale.json"
 class Checkpoints(RunCallback):
     """Restores the optimizer, saves every `trainer.save_every` steps and at the last, and keeps the last few.
 
-    An old checkpoint goes only once the newest has given a finite loss, in the next step or in the last validation.
+    An old checkpoint goes only once the newest has given a finite loss, in the next step or in a validation.
     """
 
     def __init__(self, run: Run, tokenizer: Tokenizer) -> None:
@@ -51,7 +51,7 @@ class Checkpoints(RunCallback):
         if module.step % module.experiment.trainer.save_every == 0 or trainer.should_stop:
             self._save(module, trainer.optimizers[0])
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._prune(cast(LanguageModelModule, pl_module))
 
     def _save(self, module: LanguageModelModule, optimizer: torch.optim.Optimizer) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, Self
 
+from longctx import __version__
 from longctx.checkpoints.runs import FORMAT_VERSION, Run
 from longctx.config.overrides import flattened
 from longctx.config.schema import Experiment
@@ -12,7 +13,7 @@ from longctx.data.corpus import Corpus
 from longctx.data.sources import Source
 from longctx.data.tokenizers import Tokenizer
 from longctx.errors import ConfigError, DataError, abridge
-from longctx.files import interpreting, read_versioned
+from longctx.files import interpreting, read_versioned, write_json
 from longctx.models.registry import parse_model_config
 
 # None of these alters the samples or the model. The data may move, as it is known by its content.
@@ -61,6 +62,9 @@ class Origin(Settings):
             origin = cls.parse(read_versioned(run.manifest, FORMAT_VERSION)["origin"])
             return origin.replace(settings=_spelled_out(Experiment.parse(origin.settings)))
 
+    def write(self, run: Run) -> None:
+        write_json(run.manifest, {"format_version": FORMAT_VERSION, "longctx": __version__, "origin": self.to_dict()})
+
     def check_settings(self, run: Run, experiment: Experiment) -> None:
         """Whether they come from overrides or from an edited config.yaml."""
         before, now = (_fixed(each) for each in (self.settings, _spelled_out(experiment)))
@@ -79,10 +83,11 @@ class Origin(Settings):
                 + _START_ANEW.format(run.folder)
             )
 
-    def check_data(self, run: Run, experiment: Experiment, corpus: Corpus) -> None:
+    def check_data(self, run: Run, experiment: Experiment, corpus: Corpus, *, of_stage: bool = False) -> None:
+        """The stages may cut the same files into other numbers of tokens."""
         now = Origin.of(experiment, corpus)
         changes = [*_file_changes(self.train, now.train), *_file_changes(self.validation, now.validation)]
-        if changes or self.train_tokens != now.train_tokens:
+        if changes or (not of_stage and self.train_tokens != now.train_tokens):
             raise DataError(
                 f"The data has changed since {run.folder} began: {abridge(changes) or 'its files give other samples'} "
                 f"({self.train_tokens:,} tokens then, {now.train_tokens:,} now). {_START_ANEW.format(run.folder)}"

@@ -11,6 +11,7 @@ from longctx.data.sources import cache_root
 from longctx.files import check_writable
 from longctx.loading import starting_point
 from longctx.models.registry import parse_model_config
+from longctx.training.run_folder import inputs_of
 
 
 @dataclass(frozen=True)
@@ -34,5 +35,5 @@ def prepare(experiment: Experiment) -> Prepared:
 
 
 def initialize(experiment: Experiment, destination: Path, *, force: bool) -> Written:
-    check_writable(destination, force=force, inputs=experiment.inputs)
+    check_writable(destination, force=force, inputs=inputs_of(experiment))
     return save(starting_point(experiment), destination, force=force)

@@ -46,8 +46,8 @@ def resumed_experiment(run: Run, origin: Origin, overrides: Sequence[str]) -> Ex
     start = experiment.checkpoint and lasting_name(experiment.checkpoint)
     experiment = experiment.anchored().replace(model=model.to_dict(), checkpoint=start, run_dir=str(run.folder))
     origin.check_settings(run, experiment)
-    if experiment.trainer.max_steps != stored.trainer.max_steps:
-        _check_new_end(run, stored, experiment)
+    if experiment.trainer.max_steps != (before := Experiment.parse(origin.settings)).trainer.max_steps:
+        _check_new_end(run, before, experiment)
     return experiment
 
 
@@ -91,7 +91,8 @@ def _check_new_end(run: Run, before: Experiment, after: Experiment) -> None:
     starts = [[stage.steps.start for stage in stages_of(each) if stage.steps.start < done] for each in (before, after)]
     if starts[0] != starts[1]:
         raise ConfigError(
-            f"{run.folder} has stages, which trainer.max_steps would move from under it. Drop that override, "
+            f"{run.folder} has stages, which trainer.max_steps would move from under it. Keep it at "
+            f"{before.trainer.max_steps}, "
             f"or start a new run from these weights with checkpoint={run.folder}."
         )
     if before.optim.decay_steps is None:

@@ -1,5 +1,6 @@
 """Creating, claiming and rewinding a run folder."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from itertools import count
@@ -7,23 +8,30 @@ from pathlib import Path
 
 import yaml
 
-from longctx import __version__
-from longctx.checkpoints.runs import FORMAT_VERSION, RUNS, Run
+from longctx.checkpoints.runs import RUNS, Run
 from longctx.config.schema import Experiment
 from longctx.data.corpus import Corpus
 from longctx.data.record_corpus import RecordCorpus
+from longctx.data.sources import separate_sources
 from longctx.errors import CheckpointError
 from longctx.files import (
     check_writable,
     exclusive,
     new_folder,
     read_lines,
-    remove_abandoned,
-    write_json,
     write_lines,
     write_text,
 )
+from longctx.opening import paths_read
 from longctx.training.origin import Origin
+
+
+def inputs_of(experiment: Experiment) -> Iterator[str | Path | None]:
+    """What --force must spare."""
+    yield from (*experiment.inputs, *paths_read(experiment.checkpoint))
+    for paths, split in ((experiment.data.path, "train"), (experiment.data.val_path, "valid")):
+        for source in separate_sources(paths, split) if paths else ():
+            yield from source.files
 
 
 def check_new(experiment: Experiment, *, force: bool) -> None:
@@ -35,7 +43,7 @@ def check_new(experiment: Experiment, *, force: bool) -> None:
             f"{run.folder} already holds a run. Go on with `{run.resume_command()}`, "
             "name another run_dir, or pass --force to replace it."
         )
-    check_writable(run.folder, force=force, inputs=experiment.inputs)
+    check_writable(run.folder, force=force, inputs=inputs_of(experiment))
 
 
 def create(experiment: Experiment, corpus: Corpus, *, force: bool) -> Run:
@@ -49,8 +57,7 @@ def create(experiment: Experiment, corpus: Corpus, *, force: bool) -> Run:
             write_lines(new.validation_text, texts)
         if isinstance(corpus, RecordCorpus) and corpus.held_out:
             write_lines(new.validation_records, (record._asdict() for _, record in corpus.held_out_records()))
-        origin = Origin.of(experiment, corpus).to_dict()
-        write_json(new.manifest, {"format_version": FORMAT_VERSION, "longctx": __version__, "origin": origin})
+        Origin.of(experiment, corpus).write(new)
     return run
 
 
@@ -58,10 +65,10 @@ def claim(run: Run) -> AbstractContextManager[None]:
     return exclusive(run.folder, f"Another process is training in {run.folder}. Stop it, or name another run_dir.")
 
 
-def rewind(run: Run, experiment: Experiment, step: int) -> None:
+def rewind(run: Run, origin: Origin, experiment: Experiment, step: int) -> None:
     """Drop what an interrupted run wrote after its checkpoint at `step`, and note the settings from here on."""
-    remove_abandoned(run.checkpoint(step).parent)
     _save_config(run, experiment)
+    origin.replace(settings=experiment.to_dict()).write(run)
     write_lines(run.metrics, (record for record in read_lines(run.metrics) if record["step"] <= step))
 
 

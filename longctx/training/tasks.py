@@ -60,7 +60,7 @@ def check_trainable(config: ModelConfig, experiment: Experiment) -> None:
 def check_task(experiment: Experiment, start: Checkpoint, corpus: Corpus) -> None:
     """Whatever is wrong should show before the run has a folder."""
     check_routers(experiment, corpus)
-    check_log(experiment.eval.log_path)
+    check_logging(experiment)
     check_documents(experiment, start.config, corpus)
     order_for(experiment, start.config, corpus)
     for stage in stages_of(experiment) if experiment.data.retrieval.share else ():
@@ -82,6 +82,10 @@ def check_task(experiment: Experiment, start: Checkpoint, corpus: Corpus) -> Non
     if experiment.task.adapter is not None:
         with_new_adapter(start, experiment.task, experiment.seed)
         import_extra("peft", "finetune", "An adapter")
+
+
+def check_logging(experiment: Experiment) -> None:
+    check_log(experiment.eval.log_path)
     if experiment.logger.name not in ("none", "tensorboard"):
         from longctx.training.loggers import logger_class  # it imports Lightning
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from longctx.display.console import is_first_rank
 from longctx.display.plots import plot_losses
 from longctx.errors import ConfigError, NoRoomError, ResourceError
 from longctx.evaluation.exam import Exam
-from longctx.files import read_json_object, read_lines
+from longctx.files import read_json_object, read_lines, remove_abandoned
 from longctx.hardware import training_dtype
 from longctx.loading import starting_point
 from longctx.models.config import ModelConfig
@@ -38,7 +39,14 @@ from longctx.training import run_folder
 from longctx.training.beacons import shortest_useful
 from longctx.training.origin import Origin
 from longctx.training.resuming import resumed_experiment, run_to_resume, step_to_resume
-from longctx.training.tasks import check_task, check_trainable, exam_for, fit_for_task, stored_for_training
+from longctx.training.tasks import (
+    check_logging,
+    check_task,
+    check_trainable,
+    exam_for,
+    fit_for_task,
+    stored_for_training,
+)
 
 log = logging.getLogger(__name__)
 
@@ -92,8 +100,10 @@ def resume(folder: Path, overrides: Sequence[str] = ()) -> Trained:
             log.info("%s has reached step %d. Raise trainer.max_steps to train on.", run.folder, step)
             return _summary(run, began)
         exam = ranks.on_every_rank(lambda: exam_for(experiment, start, corpus))
-        on_first_rank(lambda: run_folder.rewind(run, experiment, step))
+        on_first_rank(lambda: check_logging(experiment))
+        on_first_rank(lambda: remove_abandoned(run.checkpoint(step).parent))
         on_first_rank(lambda: check_disk(experiment.replace(checkpoint=None), run))
+        on_first_rank(lambda: run_folder.rewind(run, origin, experiment, step))
         return _go_on(run, experiment, start, corpus, exam, step, device, began)
 
 
@@ -115,6 +125,13 @@ def _first_rank_first(open_inputs: Callable[[], tuple[Checkpoint, Corpus]]) -> t
 
 def _corpus(experiment: Experiment, config: ModelConfig, tokenizer: Tokenizer) -> Corpus:
     return corpus_for(experiment, tokenizer, shortest=shortest_useful(config, experiment))
+
+
+def _stage_corpus(run: Run, experiment: Experiment, config: ModelConfig, tokenizer: Tokenizer) -> Corpus:
+    """The files are read again, perhaps days after the run began."""
+    corpus = ranks.on_every_rank(lambda: _corpus(experiment, config, tokenizer))
+    on_first_rank(lambda: Origin.read(run).check_data(run, experiment, corpus, of_stage=True))
+    return corpus
 
 
 def _open_inputs(experiment: Experiment) -> tuple[Checkpoint, Corpus]:
@@ -159,7 +176,7 @@ def _go_on(
             if not (steps := range(step, min(stage.steps.stop, last_step(experiment)))):
                 continue
             if experiment.stages:
-                corpus = _corpus(stage.experiment, start.config, corpus.tokenizer)
+                corpus = _stage_corpus(run, stage.experiment, start.config, corpus.tokenizer)
             if step == stage.steps.start:
                 start = fit_for_task(_saved(run, step, experiment) if step else start, stage.experiment, corpus)
             stored = stored_for_training(start, training_dtype(stage.experiment.trainer.precision, device))
@@ -186,10 +203,10 @@ def _plot(run: Run) -> None:
 
 
 def _summary(run: Run, began: float, received: int | None = None) -> Trained:
-    latest = {name: value for record in read_lines(run.metrics) for name, value in record.items()}
+    checkpoint, step = run.newest_checkpoint(), run.steps()[-1]
+    latest = dict(chain.from_iterable(each.items() for each in read_lines(run.metrics) if each["step"] == step))
     losses = latest.get("train_loss"), latest.get("val_loss")
-    checkpoint = run.newest_checkpoint()
     report = read_json_object(checkpoint / REPORT_FILE) if (checkpoint / REPORT_FILE).is_file() else {}
     scores = {name[4:]: value for name, value in latest.items() if name.startswith("val_") and name != "val_loss"}
     seconds = time.monotonic() - began
-    return Trained(run.folder, checkpoint, run.steps()[-1], *losses, seconds, received, scores or None, **report)
+    return Trained(run.folder, checkpoint, step, *losses, seconds, received, scores or None, **report)

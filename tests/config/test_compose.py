@@ -115,3 +115,16 @@ def test_a_preset_on_the_command_line_wins_over_the_file():
 
 def test_a_checkpoint_does_not_get_the_tiny_models_learning_rate():
     assert (composed().optim.lr, composed("checkpoint=any").optim.lr) == (3e-3, 3e-4)
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        ("data: {seq_len: 16}\ndata.seq_len: 8", [], "mine.yaml:2: data.seq_len is given twice"),
+        ("data:\n  # seq_len: 16", ["logger.args.name=a"], "does nothing without a logger"),
+        ("checkpoint: model", ["tokenizer.vocab_size=999"], "does nothing with checkpoint="),
+    ],
+)
+def test_a_setting_that_would_be_dropped_is_refused(cli, tmp_path, text, overrides, message):
+    (tmp_path / "mine.yaml").write_text(text)
+    assert message in cli("train", "--config", "mine.yaml", *overrides).error

@@ -1,4 +1,5 @@
 import json
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -186,3 +187,11 @@ def test_a_padded_batch_has_the_loss_and_gradient_of_its_rows_alone(variant, sid
         return total / count, count, *torch.autograd.grad(total / count, model.embedding.weight)
 
     assert_close(loss_and_gradient([batch]), loss_and_gradient([collate([sample]) for sample in samples]))
+
+
+def test_an_edit_of_the_same_size_and_time_is_not_served_from_the_old_cache():
+    assert shown(corpus_of(texts("abc")).train[0]) == ["bc$"]
+    before = Path("data.jsonl").stat()
+    write_records("data.jsonl", texts("axy"))
+    os.utime("data.jsonl", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert shown(opened().train[0]) == ["xy$"]

@@ -11,7 +11,7 @@ import longctx
 from longctx.checkpoints.runs import Run
 from longctx.data.tokenizers import open_tokenizer
 from longctx.models.base import LanguageModel
-from longctx.training import run_folder
+from longctx.training import fit, run_folder
 from tests.helpers import prose
 from tests.training.test_train import assert_same_run
 
@@ -197,3 +197,66 @@ def test_markup_and_variables_in_a_path_arrive_as_typed(cli, train):
     assert Run(Path(name)).experiment().data.path == [str(Path(f"[{name}]").absolute())]
     assert cli("train", "--resume", name, "--json").json["run_dir"] == name
     assert json.loads(cli("eval", "perplexity", "--checkpoint", name, "--json").out)["model"].startswith(name)
+
+
+def test_a_last_checkpoint_that_nothing_has_tried_replaces_no_other(cli, quick):
+    settings = ["data.val_fraction=0", "trainer.save_every=1", "trainer.keep_last=1"]
+    assert cli("train", *quick, *settings, "run_dir=run").status == 0
+    assert RUN.steps() == [5, 6]
+
+
+def test_the_summary_has_no_earlier_steps_validation(cli, train):
+    assert train("trainer.val_every=2").status == 0
+    RUN.metrics.write_text("".join(RUN.metrics.read_text().splitlines(keepends=True)[:-1]))  # as a kill would leave it
+    assert cli("train", "--resume", "run", "--json").json["val_loss"] is None
+
+
+STAGES = "stages=[{share: 1, seq_len: 16}, {share: 1, seq_len: 32}]"
+
+
+def test_stages_move_only_while_the_run_is_before_them(cli, quick):
+    settings = [setting for setting in quick if "seq_len" not in setting]
+    assert cli("train", *settings, STAGES, "trainer.stop_at=1", "run_dir=run").status == 0
+    assert cli("train", "--resume", "run", "trainer.max_steps=10", "trainer.stop_at=4").status == 0
+    edit_config("max_steps: 10", "max_steps: 6")
+    assert "Keep it at 10" in cli("train", "--resume", "run").error
+    edit_config("max_steps: 6", "max_steps: 10")
+    assert cli("train", "--resume", "run").status == 0
+
+
+def test_data_edited_between_stages_stops_the_run(train, monkeypatch):
+    def edit(*_, real=fit.fit):
+        Path("text/a.txt").write_text(prose(90))
+        return real(*_)
+
+    monkeypatch.setattr(fit, "fit", edit)
+    assert "text/a.txt was edited" in train(STAGES).error
+    assert RUN.steps() == [3]
+
+
+def test_a_run_inside_its_data_folder_resumes(cli, train):
+    assert train("run_dir=text/run", "trainer.stop_at=1").status == 0
+    assert cli("train", "--resume", "text/run").status == 0
+
+
+def test_a_wrong_override_is_not_stored(resume):
+    assert "tensorbord" in resume("logger=tensorbord").error
+    assert resume().status == 0
+
+
+def test_force_spares_all_that_the_command_reads(cli, resume, train, corpus_file):
+    tune = ["train", f"data.path={corpus_file}", "data.seq_len=16", "trainer.max_steps=1"]
+    assert cli(*tune, "task=lora", "checkpoint=run", "run_dir=lora").status == 0
+    Path("settings").mkdir()
+    Path("settings/mine.yaml").write_text("seed: 1")
+    for outcome in (
+        cli(*tune, "task=finetune", "checkpoint=lora", "run_dir=run", "--force"),
+        cli("convert", "hf-to-native", "lora", "run", "--force"),
+        cli("convert", "hf-to-native", "run", "lora", "adapter.path=lora", "--force"),
+        train("data.path=t*/*.txt", "run_dir=text", "--force"),
+        train("--config", "settings/mine.yaml", "run_dir=settings", "--force"),
+    ):
+        assert "which would be lost" in outcome.error
+    Path("settings/thesis").mkdir()
+    Path("settings/config.json").write_text("{}")
+    assert "holds other folders" in train("run_dir=settings", "--force").error
