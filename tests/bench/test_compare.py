@@ -68,6 +68,7 @@ def test_decoding_reports_each_storage_and_checks_the_tokens(cli):
     assert all(row["same_tokens"] for row in results)
 
 
+@pytest.mark.slow
 def test_prefill_runs_without_the_peer_in_a_process_of_its_own(cli, monkeypatch):
     monkeypatch.setattr(compare, "Worker", Worker)
     (result,) = cli("bench", "prefill", "--no-peer", *SMALL).json["results"]

@@ -45,7 +45,8 @@ def edit(path, place, new):
     [
         *("checkpoint/config.json", "checkpoint/longctx_tokenizer.json", "shards/manifest.json", "yoco/params.json"),
         *("adapter/longctx_adapter.json", "adapter/adapter_config.json"),
-        *("beacon/config.json", "opt/config.json", "opt/generation_config.json"),
+        "opt/config.json",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("beacon/config.json", "opt/generation_config.json")),
     ],
 )
 def test_any_value_anywhere_loads_or_is_refused(header):

@@ -42,6 +42,7 @@ def test_a_layer_is_one_graph_with_the_same_gradients(variant, settings, undecid
     assert ("longctx.gated_retention.default" in operations) == (variant == "yoco")
 
 
+@pytest.mark.slow
 def test_padded_documents_of_changing_length_under_activation_checkpointing():
     model, eager = tiny_model("yoco", n_layers=2, activation_checkpointing=True), tiny_model("yoco", n_layers=2)
     compile_layers(model, dynamic=True)

@@ -10,6 +10,8 @@ from tests.helpers import assert_close, prose
 from tests.sharding.test_equivalence import run_on_ranks
 from tests.tuning import BEACON, base_model, curve, logits_of, texts, write_records
 
+pytestmark = pytest.mark.slow
+
 TASKS = {
     "beacons": ["model.activation_checkpointing=true", "model.beacon.ratio=[0,2,4]", "model.beacon.param=[q,k,v,o]"],
     # Of 13 samples in batches of 4, the first batch is then the short one.

@@ -48,10 +48,14 @@ CASES = [
     *((model, strategy) for model in ("yoco", "yoco_window", "yoco_packed") for strategy in ("cp", "cp4")),
     *(("yoco", "cp_fsdp"), ("yoco_window", "cp_tp"), ("qwen2", "cp")),
 ]
-# `make test` has each model and each way of splitting, though not every pair.
+# `make test` has each family and each way of splitting, though not every pair, and starts two ranks only.
 QUICK_CASES = [
-    *(("yoco", "fsdp"), ("gpt2", "ddp"), ("gpt2", "tp"), ("opt", "tp"), ("qwen2", "fsdp_tp")),
-    *(("yoco_packed", "cp"), ("yoco", "cp4"), ("yoco_window", "cp_tp")),
+    ("yoco", "fsdp"),
+    ("gpt2", "ddp"),
+    ("opt", "tp"),
+    ("qwen2", "tp"),
+    ("yoco_packed", "cp"),
+    ("yoco_window", "cp"),
 ]
 GENERATE = ["generate", "--prompt", "the sea", "--max-new-tokens", "20", "--no-stop-at-eos", "--checkpoint"]
 SCORE = ["eval", "perplexity", "--window", "32", "--average", "document", "--checkpoint", "yoco", "--data"]
@@ -115,7 +119,9 @@ def results(request, tmp_path_factory, quick, corpus_file):
             alone(*train(model, model))
         alone(*train("qwen2", "relay", "trainer.stop_at=1"))
         alone("shard", "--world-size", "2", "--checkpoint", "yoco")
-        printed = run_on_ranks(2, two) | run_on_ranks(4, four)
+        printed = run_on_ranks(2, two)
+        if any(item.path == request.path and item.get_closest_marker("slow") for item in request.session.items):
+            printed |= run_on_ranks(4, four)
         alone("train", "--resume", "relay", "strategy=single")
     return folder, printed
 
@@ -141,12 +147,13 @@ def test_training(results, model, strategy):
     assert_same_training(results[0] / f"{model}-{strategy}", results[0] / model)
 
 
-def test_a_run_passes_from_one_process_through_tp_fsdp_and_both_and_back(results):
-    assert [results[1][f"relay{step}"]["step"] for step in (2, 3, 4)] == [2, 3, 4]
+@pytest.mark.parametrize("steps", [[2, 3], pytest.param([2, 3, 4], marks=pytest.mark.slow)])
+def test_a_run_passes_from_one_process_through_tp_fsdp_and_both_and_back(results, steps):
+    assert [results[1][f"relay{step}"]["step"] for step in steps] == steps
     assert_same_training(results[0] / "relay", results[0] / "qwen2")
 
 
-@pytest.mark.parametrize("strategy", ["cp", "fsdp_tp"])
+@pytest.mark.parametrize("strategy", ["cp", pytest.param("fsdp_tp", marks=pytest.mark.slow)])
 def test_mixed_precision(results, strategy):
     mixed, exact = (curve(results[0] / name, "train_loss") for name in (f"bf16-{strategy}", "yoco"))
     assert exact != mixed == pytest.approx(exact, abs=0.02)
@@ -159,7 +166,7 @@ def test_mixed_precision(results, strategy):
     [
         *((f"generate-{name}", name) for name in ("yoco", "gpt2", "qwen2")),
         ("generate-shards-2", "yoco"),
-        ("generate4", "yoco"),
+        pytest.param("generate4", "yoco", marks=pytest.mark.slow),
     ],
 )
 def test_decoding(results, cli, name, source):

@@ -49,6 +49,7 @@ def test_sigterm_to_the_second_rank_saves_and_ends_both(cli, quick, corpus_file)
     assert losses(run) == pytest.approx(losses("alone"), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_slurm_job_of_one_task_starts_its_own_ranks_and_one_ranks_mistake_is_reported_once(cli, monkeypatch):
     assert cli("init", "--out", "model", "tokenizer=bytes", "model.dim=32").status == 0
     assert cli("shard", "--world-size", 2, "--checkpoint", "model").status == 0
@@ -65,6 +66,7 @@ def test_a_slurm_job_of_one_task_starts_its_own_ranks_and_one_ranks_mistake_is_r
     )
 
 
+@pytest.mark.slow
 def test_two_nodes_train_one_run(cli, quick):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

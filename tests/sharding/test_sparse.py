@@ -10,7 +10,8 @@ from tests.helpers import REFERENCE, assert_close
 from tests.sparse_cases import assert_matches, decode_case, imported
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 4])
 def test_ranks_choose_as_one_device_does_or_each_as_the_authors_do(cli, size):
     folder = imported(cli, "both")
     if size == 2:
