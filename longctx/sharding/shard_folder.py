@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, PositiveInt
 from torch import Tensor
 
-from longctx.checkpoints.checkpoint import Checkpoint, checked_generation, parameter_shapes
+from longctx.checkpoints.checkpoint import Checkpoint, checked_generation
 from longctx.checkpoints.weights import LazyTensor, Weights, read_metadata, read_weights, tensor_bytes, write_weights
 from longctx.config.settings import Settings
 from longctx.data.tokenizers import tokenizer_in
@@ -53,7 +53,6 @@ def read_shards(folder: Path) -> Checkpoint:
     files = [_read(folder, _file_of(rank), manifest) for rank in range(manifest.world_size)]
     with interpreting(folder / MANIFEST):
         config = parse_model_config(manifest.model)
-        parameter_shapes(config)
         layout = shard_layout(manifest.layout, skeleton(config), manifest.world_size)
     parts = [layout.native_parts(file, rank, folder / _file_of(rank)) for rank, file in enumerate(files)]
     weights = layout.merge(parts, _read(folder, _REST_FILE, manifest) if layout.left_over else {})

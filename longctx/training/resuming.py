@@ -92,8 +92,7 @@ def _check_new_end(run: Run, before: Experiment, after: Experiment) -> None:
     if starts[0] != starts[1]:
         raise ConfigError(
             f"{run.folder} has stages, which trainer.max_steps would move from under it. Keep it at "
-            f"{before.trainer.max_steps}, "
-            f"or start a new run from these weights with checkpoint={run.folder}."
+            f"{before.trainer.max_steps}, or start a new run from these weights with checkpoint={run.folder}."
         )
     if before.optim.decay_steps is None:
         ends = after.trainer.max_steps, before.trainer.max_steps

@@ -75,9 +75,9 @@ def rewind(run: Run, origin: Origin, experiment: Experiment, step: int) -> None:
 def _reserve_name() -> Path:
     """The runs of a sweep may all start in one second."""
     stamp, numbers = datetime.now().strftime("%Y%m%d-%H%M%S"), count(1)
+    RUNS.mkdir(exist_ok=True)
     while True:
         folder = RUNS / (f"{stamp}-{number}" if (number := next(numbers)) > 1 else stamp)
-        RUNS.mkdir(exist_ok=True)
         with suppress(FileExistsError):
             folder.mkdir()
             return folder
