@@ -4,6 +4,7 @@ import json
 import os
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ from safetensors import safe_open
 from torch import Tensor
 
 from longctx.checkpoints.weights import LazyTensor, read_metadata, write_weights
-from longctx.errors import CheckpointError, abridge
+from longctx.errors import CheckpointError, ConfigError, abridge
 from longctx.files import check_version, interpreting, new_file, parse_json
 from longctx.hardware import DTYPE_NAMES
 from longctx.models.base import LanguageModel
 from longctx.models.cache import Cache
+from longctx.models.registry import parse_model_config
 
 FORMAT_VERSION = 1
 _HEADER = "longctx_cache"
@@ -40,9 +42,9 @@ def save_cache(
 
 def load_cache(model: LanguageModel, path: str | os.PathLike[str], capacity: int | None = None) -> Cache:
     """A cache to go on from. Each call gives a fresh one, and the file never changes."""
-    header, now = read_header(Path(path)), identity(model)
-    names = (now.keys() | header["model"].keys()) - {"sparse"}  # it says how to decode, and any cache suits that
-    if differing := [name for name in names if now.get(name) != header["model"].get(name)]:
+    header = read_header(Path(path))
+    # model.sparse says how to decode, and any cache suits that.
+    if differing := set(differences(header["model"], identity(model))) - {"sparse"}:
         raise CheckpointError(
             f"{path} was made by another model: the two differ in {abridge(differing)}. "
             "Use that model with the same settings, or read the text again with this one."
@@ -69,6 +71,14 @@ def identity(model: LanguageModel) -> dict[str, Any]:
     """All that a model's results depend on. It reads the weights once, on their own device."""
     settings = {name: value for name, value in model.config.stored().items() if value is not None}
     return settings | {"compute_dtype": DTYPE_NAMES[model.compute_dtype], "weights": _digest(model.state_dict())}
+
+
+def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """The entries in which two identities differ. A setting that is newer than `stored` counts as its default."""
+    settings = {name: value for name, value in stored.items() if name not in ("compute_dtype", "weights")}
+    with suppress(ConfigError):  # then it is another model, and the comparison says how
+        stored = parse_model_config(settings).stored() | {name: stored[name] for name in stored.keys() - settings}
+    return sorted(name for name in now.keys() | stored.keys() if now.get(name) != stored.get(name))
 
 
 def _digest(tensors: Mapping[str, Tensor]) -> int:

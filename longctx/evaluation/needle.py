@@ -1,7 +1,6 @@
 """The needle test: can a model find a number that is hidden at some depth in a long text?"""
 
 import hashlib
-import json
 import logging
 import random
 from collections.abc import Callable, Sequence
@@ -27,7 +26,7 @@ from longctx.data.tokenizers.streaming import cut_into_pieces, decode_stream
 from longctx.display.plots import plot_heat_map
 from longctx.display.progress import progress_bar
 from longctx.errors import DataError, not_finite
-from longctx.evaluation.trial_log import PLOT_FILE, RESULTS_FILE, Trial, TrialLog
+from longctx.evaluation.trial_log import PLOT_FILE, RESULTS_FILE, Trial, TrialLog, default_folder
 from longctx.files import write_json
 from longctx.loading import build_on_ranks, select
 from longctx.models.base import LanguageModel
@@ -105,11 +104,7 @@ def needle_test(
         "tokenizer": tokenizer.fingerprint,
         "haystack": digest,
     }
-    out = (
-        out.expanduser()
-        if out
-        else Path("needle") / hashlib.sha256(json.dumps(setup, sort_keys=True).encode()).hexdigest()[:8]
-    )
+    out = out.expanduser() if out else ranks.on_first_rank(lambda: default_folder(Path("needle"), setup))
     cells = list(product(lengths, depths, range(repeats)))
     with TrialLog(out, setup, force=force) as done:
         left = [cell for cell in cells if cell not in done]

@@ -1,11 +1,14 @@
 """The finished trials of a needle test, kept on disk so that an interrupted test goes on."""
 
+import hashlib
+import json
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from longctx.errors import CheckpointError, abridge
+from longctx.checkpoints.saved_cache import differences
+from longctx.errors import CheckpointError, LongctxError, abridge
 from longctx.files import (
     append_line,
     exclusive,
@@ -20,6 +23,8 @@ from longctx.sharding import ranks
 
 FORMAT_VERSION = 1
 RESULTS_FILE, PLOT_FILE = "results.json", "heatmap.png"
+_HEADER_FILE = "needle.json"
+
 Cell = tuple[int, float, int]
 
 
@@ -37,7 +42,7 @@ class TrialLog(dict[Cell, Trial]):
 
     def __init__(self, folder: Path, setup: Mapping[str, Any], *, force: bool) -> None:
         self._folder, self._setup, self._force, self._lock = folder, dict(setup), force, ExitStack()
-        self._header, self._lines = folder / "needle.json", folder / "trials.jsonl"
+        self._header, self._lines = folder / _HEADER_FILE, folder / "trials.jsonl"
 
     def __enter__(self) -> Self:
         with ExitStack() as on_failure:
@@ -70,7 +75,7 @@ class TrialLog(dict[Cell, Trial]):
                 (folder / name).unlink(missing_ok=True)
             write_json(self._header, header)
         stored = read_versioned(self._header, FORMAT_VERSION)
-        if differing := [name for name, value in self._setup.items() if stored.get(name) != value]:
+        if differing := _differing(stored, self._setup):
             raise CheckpointError(
                 f"{self._folder} holds a test that differs in its {abridge(differing)}. "
                 "Name another folder with --out, or pass --force to replace it."
@@ -79,3 +84,19 @@ class TrialLog(dict[Cell, Trial]):
             trials = [Trial(**record) for record in read_lines(self._lines)]
         write_lines(self._lines, (trial._asdict() for trial in trials))
         return trials
+
+
+def default_folder(parent: Path, setup: Mapping[str, Any]) -> Path:
+    """The folder in `parent` that holds this test already, or else a new one that is named after it."""
+    for header in sorted(parent.glob(f"*/{_HEADER_FILE}")):
+        with suppress(LongctxError):  # a damaged folder is reported to whoever names it
+            if not _differing(read_versioned(header, FORMAT_VERSION), setup):
+                return header.parent
+    return parent / hashlib.sha256(json.dumps(setup, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def _differing(stored: Mapping[str, Any], setup: Mapping[str, Any]) -> list[str]:
+    """`model` lists the identity of each rank's part of the model."""
+    then, now = stored.get("model") or [], setup["model"]
+    same_model = len(then) == len(now) and not any(map(differences, then, now))
+    return [name for name, value in setup.items() if not (same_model if name == "model" else stored.get(name) == value)]

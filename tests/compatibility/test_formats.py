@@ -9,11 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 import longctx
+from longctx.checkpoints.saved_cache import differences, identity
 from longctx.errors import CheckpointError
 from tests.helpers import assert_close
 
 FORMAT_1 = Path(__file__).parent / "format_1"
-EXPECTED = load_file(FORMAT_1 / "expected.safetensors")
+EXPECTED = load_file(FORMAT_1 / "expected.safetensors") | load_file(FORMAT_1 / "expected_more.safetensors")
 TEXT = "the captain saw a whale, 世界"
 
 
@@ -65,3 +66,32 @@ def test_a_newer_run_is_not_resumed_and_a_newer_cache_not_read(cli):
     cache = Path("text.cache")
     cache.write_bytes(cache.read_bytes().replace(b'format_version\\": 1', b'format_version\\": 2'))
     assert "text.cache has format version 2" in cli("generate", "--checkpoint", "checkpoint", "--cache", cache).error
+
+
+@pytest.mark.parametrize("name", ["yoco", "yoco_window", "mistral", "beacon", "beacon_append", "gpt2"])
+def test_each_kind_of_cache_goes_on(name):
+    model = longctx.load(f"caches/{name}")
+    cache = longctx.load_cache(model, f"caches/{name}.cache")
+    assert_close(model(EXPECTED["caches.ids"], cache=cache)[:, -1], EXPECTED[f"caches.{name}"])
+
+
+def test_a_setting_that_is_newer_than_a_cache_counts_as_its_default():
+    model = longctx.load("caches/mistral")
+    stored = {name: value for name, value in identity(model).items() if name != "rope_truncate"}
+    assert differences(stored, identity(model)) == []
+    assert differences(stored, identity(model) | {"rope_truncate": False}) == ["rope_truncate"]
+
+
+@pytest.mark.parametrize("run", ["beacon_run", "four_bit_run", "routers_run"])
+def test_each_task_resumes(cli, run):
+    for path in (Path(run, "run.json"), Path(run, "config.yaml")):
+        path.write_text(path.read_text().replace("$FOLDER", str(Path.cwd())))
+    assert cli("train", "--resume", run, "--json").json["step"] == 4
+    ids = torch.arange(5, 21)[None]
+    losses = longctx.load(run).token_losses(ids[:, :-1], ids[:, 1:], as_decoded=True)
+    torch.testing.assert_close(losses, EXPECTED[f"{run}.resumed"], atol=1e-3, rtol=1e-3)  # Adam magnifies rounding
+
+
+def test_the_needle_test_goes_on(cli):
+    cell = ["--length", 160, "--depth", 0.5, "--trials", 3, "--haystack", "text.txt", "--no-chat"]
+    assert "1 of 3 trials to run" in cli("eval", "needle", "--checkpoint", "checkpoint", *cell, "--out", "needle").err
