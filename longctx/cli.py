@@ -9,11 +9,11 @@ import typer
 from typer import Option
 
 from longctx import __version__
-from longctx.allocator import reuse_freed_memory
 from longctx.commands import bench, convert, evaluate, generate, shard, train
 from longctx.commands.options import group
 from longctx.display.console import show_error, show_messages
 from longctx.errors import LongctxError
+from longctx.system.allocator import reuse_freed_memory
 
 app = group("Train, convert, evaluate and run long-context language models.")
 app.add_typer(train.app)
@@ -61,5 +61,5 @@ def _run() -> None:
     except OSError as error:
         if error.errno is None:
             raise
-        show_error(f"{error.strerror}{f': {error.filename}' if error.filename else ''}. Mend that, and run it again.")
+        show_error(f"{error.strerror}{f': {error.filename}' if error.filename else ''}. Fix that, and run it again.")
         sys.exit(2)

@@ -11,16 +11,16 @@ from longctx.checkpoints.huggingface import write_hf
 from longctx.checkpoints.native import write_native
 from longctx.checkpoints.polar_routers import RouterFolders, import_routers
 from longctx.checkpoints.yoco_original import PARAMS_FILE, read_yoco
-from longctx.data.hub import Hub
 from longctx.display.units import format_bytes
 from longctx.errors import CheckpointError, ResourceError
 from longctx.files import check_writable, new_folder
-from longctx.hardware import free_disk
-from longctx.loading import select
-from longctx.models.registry import skeleton
-from longctx.opening import open_checkpoint, open_with, paths_read
+from longctx.files.hub import Hub
+from longctx.loading.sources import open_checkpoint, open_with, paths_read
+from longctx.models.registry import meta_model
 from longctx.sharding.layouts import shard_layout
 from longctx.sharding.shard_folder import MANIFEST, read_shards, write_shards
+from longctx.system.hardware import free_disk
+from longctx.tasks.selection import select
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,9 @@ def shard(
     source: str | None, destination: Path | None, overrides: Sequence[str], ranks: int, layout: str, *, force: bool
 ) -> Written:
     checkpoint = select(source, overrides)
-    cuts = shard_layout(layout, skeleton(checkpoint.config), ranks)
+    shards = shard_layout(layout, meta_model(checkpoint.config), ranks)
     destination = _checked(checkpoint.name, destination or Path(f"shards-{ranks}"), "", overrides, force, source)
-    return save(checkpoint, destination, force=force, write=partial(write_shards, name=layout, layout=cuts))
+    return save(checkpoint, destination, force=force, write=partial(write_shards, name=layout, layout=shards))
 
 
 def merge(shards: Path, destination: Path, *, force: bool) -> Written:

@@ -1,4 +1,4 @@
-"""Mistakes that a user can mend. Each message gives the value, the cause and the way out."""
+"""Mistakes that a user can fix. Each message gives the value, the cause and the way out."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches

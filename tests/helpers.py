@@ -4,10 +4,11 @@ from pathlib import Path
 import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.untrained import untrained
 from longctx.checkpoints.weights import LazyTensor
 from longctx.conversion import save
 from longctx.files import read_lines
-from longctx.loading import build, untrained
+from longctx.loading import build
 from longctx.models.registry import parse_model_config
 
 REFERENCE = Path(__file__).parent / "reference"

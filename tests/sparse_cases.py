@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from longctx.kernels.sparse import as_mask
+from longctx.kernels.reference import as_mask
 from tests.helpers import REFERENCE
 
 FOLDER = REFERENCE / "sparse_opt"
@@ -40,7 +40,7 @@ def decode_case(model):
 
     def note(router, _, chosen):
         if chosen is not None:
-            mask = router.peers.join(as_mask(chosen, router.units // router.peers.size).float())
+            mask = router.tp_group.all_gather(as_mask(chosen, router.units // router.tp_group.size).float())
             found["neurons" if chosen.ndim == 1 else "heads"][cache.lengths[0] - start, router.layer] = mask.squeeze()
 
     for name, module in model.named_modules():

@@ -187,8 +187,8 @@ def test_device_map_and_cpu(cli, ask, monkeypatch):
     assert ask("--device", "cpu") == expected
 
     # The meta device stands in for a second one.
-    monkeypatch.setattr("longctx.loading.spread", lambda *_: [device_map.CPU, torch.device("meta")])
-    monkeypatch.setattr("longctx.loading.available_memory", lambda _: 2**30)
+    monkeypatch.setattr("longctx.loading.modules.spread", lambda *_: [device_map.CPU, torch.device("meta")])
+    monkeypatch.setattr("longctx.loading.modules.available_memory", lambda _: 2**30)
     model = longctx.load("base", ["model.device_map=auto"])
     assert all(each.is_meta == ("layers.1." in name) for name, each in model.named_parameters())
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import longctx
-from longctx.generation import StopStrings
+from longctx.inference.generate import StopStrings
 
 PROMPT = "[red]${x} café"
 

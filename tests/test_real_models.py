@@ -9,7 +9,7 @@ import transformers
 
 import longctx
 from longctx.data.readers import read_plain_text
-from longctx.data.tokenizers.streaming import cut_into_pieces
+from longctx.tokenizers.streaming import split_into_chunks
 from tests.helpers import REFERENCE
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def test_logits_tokens_and_the_way_back_match_transformers(name, cli):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_streamed_tokens_of_wikitext(name, real_data):
     tokenizer, text = longctx.load_tokenizer(name), read_plain_text(real_data / "wikitext2" / "wiki.test.raw")
-    ids = [token for piece in cut_into_pieces(text, tokenizer) for token in piece.encode(tokenizer)]
+    ids = [token for piece in split_into_chunks(text, tokenizer) for token in piece.encode(tokenizer)]
     assert len(ids) == EXPECTED[name]["file_tokens"]
     assert hashlib.sha256(",".join(map(str, ids[:8192])).encode()).hexdigest() == EXPECTED[name]["ids_sha256"]
 

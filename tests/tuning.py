@@ -8,7 +8,7 @@ import tokenizers
 import torch
 
 from longctx.checkpoints.runs import Run
-from longctx.data.tokenizers.huggingface import HuggingFaceTokenizer
+from longctx.tokenizers.huggingface import HuggingFaceTokenizer
 from tests.helpers import prose, read_metrics, saved, tiny_model
 
 CHATML = (

@@ -14,10 +14,10 @@ from longctx.bench.sides import Side, benchmarked_model, benchmarked_task, with_
 from longctx.bench.worker import Worker
 from longctx.bench.workloads import Job, Measurement
 from longctx.errors import ConfigError
-from longctx.hardware import DTYPE_NAMES, DTYPES, available_memory, describe, pick_device, training_dtype
-from longctx.models.beacon.config import beacon_of
-from longctx.models.registry import skeleton
+from longctx.models.llama.beacon_config import beacon_of
+from longctx.models.registry import meta_model
 from longctx.planning.work import decode_bytes, prefill_flops, training_flops_per_token
+from longctx.system.hardware import DTYPE_NAMES, DTYPES, available_memory, describe, pick_device, training_dtype
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def compare(
         raise ConfigError(
             "What beacons hold depends on their windows, so noise cannot stand in. Drop --synthetic-cache."
         )
-    skeleton(chosen.config).check_length(longest)
+    meta_model(chosen.config).check_length(longest)
     dtype: str = chosen.config.compute_dtype
     if dtype == "auto":
         dtype = DTYPE_NAMES[training_dtype("auto", where)] if where.type == "cuda" else "fp32"
@@ -105,7 +105,7 @@ def compare(
 
 def _held_bytes(sides: Sequence[Side], jobs: Sequence[Job]) -> float:
     """About what decoding takes on all sides: each holds what a dense step reads, and some room to work."""
-    return 1.3 * len(sides) * max(_least_work(*pair) / pair[1].new_tokens for pair in zip(sides, jobs, strict=True))
+    return 1.3 * len(sides) * max(_minimum_work(*pair) / pair[1].new_tokens for pair in zip(sides, jobs, strict=True))
 
 
 def _take_turns(jobs: Sequence[Job], repeats: int) -> list[tuple[Measurement, int]]:
@@ -126,13 +126,13 @@ def _results(
 ) -> list[Result]:
     (peer, peer_peak), has_peer = measured[-1], sides[-1].engine == "transformers"
     dense = {
-        side.weights: (own.seconds, _least_work(side, job))
+        side.weights: (own.seconds, _minimum_work(side, job))
         for side, job, (own, _) in zip(sides, jobs, measured, strict=True)
         if side.engine == "longctx" and not side.config.decodes_sparsely
     }
     results = []
     for side, job, (own, peak) in zip(sides, jobs, measured, strict=True):
-        sparse, least = side.config.decodes_sparsely, _least_work(side, job)
+        sparse, least = side.config.decodes_sparsely, _minimum_work(side, job)
         comparable = has_peer and own.tokens is not None and side.config.stored() == sides[-1].config.stored()
         result = Result(
             engine=side.engine,
@@ -154,9 +154,9 @@ def _results(
     return results
 
 
-def _least_work(side: Side, job: Job) -> float:
+def _minimum_work(side: Side, job: Job) -> float:
     """The FLOPs that the work needs or, for decoding, the bytes that it must read."""
-    model = skeleton(side.config)
+    model = meta_model(side.config)
     if job.work == "train":
         return job.batch_size * job.length * training_flops_per_token(model, job.length, job.task)
     if job.work == "prefill":

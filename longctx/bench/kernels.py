@@ -17,13 +17,13 @@ from torch import Tensor
 from longctx import kernels
 from longctx.bench.limits import matmul_rate, read_rate, timed
 from longctx.errors import ConfigError, ResourceError
-from longctx.hardware import DTYPE_NAMES, DTYPES, describe, training_dtype
 from longctx.kernels.checks import Inputs
 from longctx.kernels.chunked_retention import CHUNK, ChunkedRetention
-from longctx.kernels.retention import recurrent_retention
+from longctx.kernels.reference import recurrent_retention
 from longctx.kernels.sparse import selected_attention, selected_mlp
 from longctx.models.config import ModelConfig
 from longctx.models.yoco import YocoConfig
+from longctx.system.hardware import DTYPE_NAMES, DTYPES, describe, training_dtype
 
 log = logging.getLogger(__name__)
 

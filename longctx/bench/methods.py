@@ -12,9 +12,9 @@ from longctx.bench.limits import timed
 from longctx.bench.sides import benchmarked_model
 from longctx.display.plots import plot_against_length
 from longctx.files import check_new_file
-from longctx.hardware import describe, pick_device
 from longctx.loading import build
 from longctx.models.base import LanguageModel
+from longctx.system.hardware import describe, pick_device
 
 log = logging.getLogger(__name__)
 

@@ -10,19 +10,20 @@ import torch
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import write_hf
 from longctx.checkpoints.peft_folder import write_adapter
+from longctx.checkpoints.untrained import untrained
 from longctx.config.compose import compose
 from longctx.config.overrides import only_in, parse_overrides
 from longctx.config.schema import TaskConfig
 from longctx.conversion import save
 from longctx.errors import ConfigError, ResourceError
-from longctx.hardware import DTYPE_NAMES
-from longctx.loading import select, untrained
-from longctx.models.beacon.config import beacon_of
+from longctx.loading.sources import open_checkpoint, with_new_adapter
 from longctx.models.config import ModelConfig
+from longctx.models.llama.beacon_config import beacon_of
 from longctx.models.registry import parse_model_config
 from longctx.models.sparse.config import is_routable, sparse_of
-from longctx.opening import open_checkpoint, with_new_adapter
 from longctx.planning.sizes import planned_config
+from longctx.system.hardware import DTYPE_NAMES
+from longctx.tasks.selection import select
 
 
 @dataclass(frozen=True)

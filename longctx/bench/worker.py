@@ -12,9 +12,9 @@ from typing import Any, Self
 import psutil
 import torch
 
-from longctx.allocator import reuse_freed_memory
 from longctx.bench.workloads import Job, Measurement, import_engine, workload
 from longctx.errors import ResourceError
+from longctx.system.allocator import reuse_freed_memory
 
 # The state of a worker's process.
 _work: Callable[[], Measurement]

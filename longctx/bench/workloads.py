@@ -11,11 +11,11 @@ from torch import Tensor
 
 from longctx.bench.limits import timed
 from longctx.config.schema import OptimConfig, TaskConfig
-from longctx.extras import import_extra
-from longctx.hardware import DTYPES
 from longctx.lit_modules.optimization import new_optimizer
 from longctx.loading import load
-from longctx.models.cache import KeyValueCache
+from longctx.models.cache import KVCache
+from longctx.system.extras import import_extra
+from longctx.system.hardware import DTYPES
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ class _Longctx:
         self._cache = self.model.new_cache(ids.shape[1] + room)
         return self.model.prefill(ids, cache=self._cache)
 
-    def pretend(self, batch: int, length: int, room: int) -> None:
+    def fill_with_noise(self, batch: int, length: int, room: int) -> None:
         """Read one token, which shapes the cache, and fill the rest with noise."""
         self._cache = cache = self.model.new_cache(length + room)
         self.model.prefill(torch.zeros(batch, 1, dtype=torch.long, device=self.model.device), cache=cache)
         for layer in cache.layers:
-            if isinstance(layer, KeyValueCache):
+            if isinstance(layer, KVCache):
                 noise = _noise(layer.state_dict()["keys"][:, 0], length - 1).transpose(1, 2)
                 layer.append(noise, noise, [length - 1] * batch)
         cache.lengths, cache.positions = [length] * batch, [length] * batch
@@ -99,7 +99,7 @@ class _Transformers:
         self._cache: Any = None
         return self._read(ids)
 
-    def pretend(self, batch: int, length: int, room: int) -> None:
+    def fill_with_noise(self, batch: int, length: int, room: int) -> None:
         self.prefill(torch.zeros(batch, 1, dtype=torch.long, device=self.model.device), room)
         for layer in self._cache.layers:
             noise = _noise(layer.keys[:, :, 0], length - 1)
@@ -163,7 +163,7 @@ def workload(job: Job) -> Callable[[], Measurement]:
     @torch.inference_mode()
     def decode() -> Measurement:
         if job.synthetic_cache:
-            engine.pretend(job.batch_size, job.length, job.new_tokens)
+            engine.fill_with_noise(job.batch_size, job.length, job.new_tokens)
         tokens = [ids[:, -1] if job.synthetic_cache else engine.prefill(ids[:, :-1], job.new_tokens).argmax(-1)]
         tokens[0].tolist()  # waits for a GPU
 

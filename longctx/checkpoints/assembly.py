@@ -10,12 +10,12 @@ from longctx.checkpoints.weights import Weights
 from longctx.models.base import LanguageModel
 from longctx.models.four_bit import Linear4bit, four_bit_bytes
 from longctx.models.lora import add_lora, factor_names, unwrapped_name
-from longctx.models.registry import skeleton
+from longctx.models.registry import meta_model
 
 
 @dataclass(frozen=True)
 class Assembly:
-    """A skeleton, and what has to go into it under the skeleton's own names."""
+    """A meta model, and what has to go into it under the meta model's own names."""
 
     model: LanguageModel
     parameters: Weights
@@ -40,7 +40,7 @@ class Assembly:
 
 
 def assemble(checkpoint: Checkpoint) -> Assembly:
-    model, weights, adapter = skeleton(checkpoint.config), dict(checkpoint.weights), checkpoint.adapter
+    model, weights, adapter = meta_model(checkpoint.config), dict(checkpoint.weights), checkpoint.adapter
     if adapter is not None:
         add_lora(model, {name: (each.rank, each.alpha) for name, each in adapter.factors.items()}, adapter.dropout)
         for name, each in adapter.factors.items():

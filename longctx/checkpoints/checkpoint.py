@@ -12,13 +12,13 @@ from longctx.checkpoints.adapter import Adapter, merge
 from longctx.checkpoints.weights import Weights, check_weights
 from longctx.config.overrides import apply_overrides, merged, only_in, parse_overrides
 from longctx.config.settings import Settings
-from longctx.data.tokenizers import Tokenizer, open_tokenizer
 from longctx.errors import CheckpointError, ConfigError
-from longctx.hardware import DTYPES
 from longctx.models.config import ModelConfig
 from longctx.models.four_bit import four_bit_weights
-from longctx.models.registry import parse_model_config, skeleton
+from longctx.models.registry import meta_model, parse_model_config
 from longctx.models.vocabulary import fit_to_tokenizer
+from longctx.system.hardware import DTYPES
+from longctx.tokenizers import Tokenizer, open_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Checkpoint:
         return tokenizer
 
     def four_bit_weights(self) -> list[str]:
-        return four_bit_weights(skeleton(self.config), self.adapter.trained if self.adapter else ())
+        return four_bit_weights(meta_model(self.config), self.adapter.trained if self.adapter else ())
 
     def merged(self) -> Self:
         """The same model without an adapter. Its weights are fp32, unless `model.dtype` asks to round them."""
@@ -142,4 +142,4 @@ def with_starting_values(weights: Weights, config: ModelConfig) -> Weights:
 def parameter_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     if config.vocab_size is None:
         raise CheckpointError("The checkpoint's config has no vocab_size. Add it there.")
-    return {name: tuple(parameter.shape) for name, parameter in skeleton(config).named_parameters()}
+    return {name: tuple(parameter.shape) for name, parameter in meta_model(config).named_parameters()}

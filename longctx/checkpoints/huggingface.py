@@ -8,13 +8,13 @@ from typing import Any
 from longctx.checkpoints.checkpoint import Checkpoint, checked_generation, parameter_shapes, with_starting_values
 from longctx.checkpoints.key_tables import export_weights, foreign_names, import_weights
 from longctx.checkpoints.weights import Weights, read_weights, write_weights
-from longctx.data.hub import Hub
-from longctx.data.tokenizers import TOKENIZER_FILES, tokenizer_in
 from longctx.errors import CheckpointError, abridge
 from longctx.files import interpreting, plain_names, read_json_object, write_json
+from longctx.files.hub import Hub
 from longctx.models.config import ModelConfig
 from longctx.models.keys import HfFormat, KeyTable
 from longctx.models.registry import FAMILIES, parse_model_config
+from longctx.tokenizers import TOKENIZER_FILES, tokenizer_in
 
 log = logging.getLogger(__name__)
 
@@ -115,15 +115,15 @@ def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
 
 def key_table_for(config: ModelConfig) -> KeyTable:
     """A model that transformers has no class for keeps its own names."""
-    fits = any(form.objection(config) is None for form in FAMILIES[config.family].hf_formats)
+    fits = any(form.unsupported_reason(config) is None for form in FAMILIES[config.family].hf_formats)
     return _format_for(config).table if fits else KeyTable()
 
 
 def _format_for(config: ModelConfig) -> HfFormat:
     candidates = FAMILIES[config.family].hf_formats
-    fitting = [form for form in candidates if form.objection(config) is None]
+    fitting = [form for form in candidates if form.unsupported_reason(config) is None]
     if not fitting:
-        reasons = "".join(f" It is no {form.model_type}: {form.objection(config)}." for form in candidates)
+        reasons = "".join(f" It is no {form.model_type}: {form.unsupported_reason(config)}." for form in candidates)
         raise CheckpointError(
             f"transformers has no class for this {config.family} model.{reasons} "
             "Keep it in the native format, and open it with longctx.load."

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from longctx.checkpoints.checkpoint import Checkpoint, checked_generation
 from longctx.checkpoints.weights import read_weights, write_weights
-from longctx.data.tokenizers import tokenizer_in
 from longctx.files import interpreting, read_versioned, write_json
 from longctx.models.registry import parse_model_config
+from longctx.tokenizers import tokenizer_in
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"

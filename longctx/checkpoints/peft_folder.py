@@ -15,12 +15,12 @@ from longctx.checkpoints.peft_keys import PeftNames, as_file, export_factors, ex
 from longctx.checkpoints.weights import Weights, read_weights, write_weights
 from longctx.config.schema import Fraction
 from longctx.config.settings import Settings
-from longctx.data.tokenizers import tokenizer_in
 from longctx.errors import CheckpointError
 from longctx.files import interpreting, read_json_object, read_versioned, write_json
 from longctx.models.config import ModelConfig
 from longctx.models.lora import projections
-from longctx.models.registry import parse_model_config, skeleton
+from longctx.models.registry import meta_model, parse_model_config
+from longctx.tokenizers import tokenizer_in
 
 FORMAT_VERSION = 1
 
@@ -59,7 +59,7 @@ class _Header(Settings):
 
 
 def peft_names(config: ModelConfig) -> PeftNames:
-    parameters = skeleton(config).named_parameters(remove_duplicate=False)
+    parameters = meta_model(config).named_parameters(remove_duplicate=False)
     return PeftNames(key_table_for(config), {name: tuple(each.shape) for name, each in parameters}, config.n_layers)
 
 
@@ -124,7 +124,7 @@ def read_adapter(folder: Path, base: Checkpoint, name: str, *, transplanted: boo
         read_weights(path),
         peft_names(config),
         settings.alpha,
-        header.modules if header else projections(skeleton(config)),
+        header.modules if header else projections(meta_model(config)),
         trained_apart=bool(header),
         source=path,
     )
@@ -167,7 +167,7 @@ def _mark(weights: Weights, adapter: Adapter) -> list[float]:
 
 def _ties(config: ModelConfig) -> dict[str, str]:
     """The second name of each tied matrix, and its first."""
-    model = skeleton(config)
+    model = meta_model(config)
     first = {parameter: name for name, parameter in model.named_parameters()}
     every = model.named_parameters(remove_duplicate=False)
     return {name: first[parameter] for name, parameter in every if name != first[parameter]}

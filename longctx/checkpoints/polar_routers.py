@@ -112,7 +112,7 @@ def _read_table(path: Path, batch: int, layers: int) -> list[int]:
     try:
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
     except csv.Error as error:
-        raise DataError(f"{path}:{reader.line_num}: not valid CSV ({error}). Mend that line.") from error
+        raise DataError(f"{path}:{reader.line_num}: not valid CSV ({error}). Fix that line.") from error
     named = ([re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells] for _, cells in rows)
     headers = (each for each in enumerate(named) if each[1].count("layer") == each[1].count("optimal_k") == 1)
     first, names = next(headers, (None, []))
@@ -123,7 +123,7 @@ def _read_table(path: Path, batch: int, layers: int) -> list[int]:
     counts: dict[int, int] = {}
     for line, cells in rows[first + 1 :]:
         if any(cells[len(names) :]):
-            raise DataError(f"{path}:{line}: {len(cells)} values under {len(names)} names. Mend that line.")
+            raise DataError(f"{path}:{line}: {len(cells)} values under {len(names)} names. Fix that line.")
         row = dict(zip(names, cells, strict=False))
         layer, k = (_whole_number(row.get(name, ""), name, f"{path}:{line}") for name in ("layer", "optimal_k"))
         if row.get("batch_size") and _whole_number(row["batch_size"], "batch_size", f"{path}:{line}") != batch:
@@ -138,7 +138,7 @@ def _read_table(path: Path, batch: int, layers: int) -> list[int]:
                 if k == 0
                 else f"is not one of the model's {layers}"
             )
-            raise DataError(f"{path}:{line}: layer {layer} {cause}. Mend that line.")
+            raise DataError(f"{path}:{line}: layer {layer} {cause}. Fix that line.")
         counts[layer] = k
     if missing := [layer for layer in range(layers) if layer not in counts]:
         raise DataError(f"{path}: the row is missing for {_layers(missing)}. Every layer needs one, counting from 0.")
@@ -148,7 +148,7 @@ def _read_table(path: Path, batch: int, layers: int) -> list[int]:
 def _whole_number(cell: str, name: str, place: str) -> int:
     # Not 1.000, which may be a thousand.
     if (found := re.fullmatch(r"([0-9]{1,9})(?:[.,]0{1,2})?", cell)) is None:
-        raise DataError(f"{place}: {name} is {cell!r}, not a whole number. Mend that line.")
+        raise DataError(f"{place}: {name} is {cell!r}, not a whole number. Fix that line.")
     return int(found[1])
 
 

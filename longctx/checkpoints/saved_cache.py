@@ -15,10 +15,10 @@ from torch import Tensor
 from longctx.checkpoints.weights import LazyTensor, read_metadata, write_weights
 from longctx.errors import CheckpointError, ConfigError, abridge
 from longctx.files import check_version, interpreting, new_file, parse_json
-from longctx.hardware import DTYPE_NAMES
 from longctx.models.base import LanguageModel
 from longctx.models.cache import Cache
 from longctx.models.registry import parse_model_config
+from longctx.system.hardware import DTYPE_NAMES
 
 FORMAT_VERSION = 1
 _HEADER = "longctx_cache"

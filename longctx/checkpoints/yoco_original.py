@@ -4,11 +4,11 @@ from pathlib import Path
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.weights import read_weights
-from longctx.data.tokenizers import open_tokenizer
 from longctx.errors import ConfigError
 from longctx.files import interpreting, read_json_object
 from longctx.models.registry import parse_model_config
 from longctx.models.vocabulary import fit_to_tokenizer
+from longctx.tokenizers import open_tokenizer
 
 PARAMS_FILE = "params.json"
 _RUNTIME_SETTINGS = ("max_batch_size", "max_seq_len", "model_parallel_size", "load_checkpoint")

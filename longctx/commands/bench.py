@@ -81,7 +81,7 @@ def kernels(
     """
     from longctx.bench.kernels import compare_kernels
     from longctx.bench.sides import benchmarked_model
-    from longctx.hardware import pick_device
+    from longctx.system.hardware import pick_device
 
     where = pick_device(device)
     preset = ["model=yoco_3b"] if where.type == "cuda" else []

@@ -40,7 +40,7 @@ def hf_to_native(
         )
     from longctx.checkpoints.polar_routers import RouterFolders
     from longctx.conversion import hf_to_native
-    from longctx.data.hub import Hub
+    from longctx.files.hub import Hub
 
     hub, routers = Hub(cache_dir, revision, token), RouterFolders(mlp_routers, attn_routers, topk)
     show_result(hf_to_native(source, *_destination(dest, overrides), hub, routers, force=force), as_json=json)

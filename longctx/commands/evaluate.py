@@ -23,8 +23,8 @@ from longctx.commands.options import (
     VllmLen,
     VllmMem,
     WorldSize,
+    engine_config,
     group,
-    placement,
 )
 from longctx.display.results import show_result
 
@@ -78,12 +78,12 @@ def perplexity(
     """
     from longctx.config.schema import under_root
     from longctx.evaluation.comparison import compare
-    from longctx.evaluation.perplexity import Protocol
+    from longctx.evaluation.perplexity import PerplexityConfig
 
     windows = {"window": window, "stride": stride, "max_tokens": max_tokens, "batch_size": batch_size}
     reading = {"average": average, "add_bos": add_bos, "parse_special": parse_special, "text_field": text_field}
-    where = placement(engine, device, world_size, devices, vllm_mem, vllm_len, vllm_disable_ar)
-    paths, protocol = under_root(data or [], data_root), Protocol.parse(windows | reading)
+    where = engine_config(engine, device, world_size, devices, vllm_mem, vllm_len, vllm_disable_ar)
+    paths, protocol = under_root(data or [], data_root), PerplexityConfig.parse(windows | reading)
     models: Sequence[str | None] = checkpoint or [None]
     result = compare(
         models,
@@ -142,14 +142,14 @@ def generation(
     """
     from longctx.config.schema import DataConfig, EvalConfig
     from longctx.evaluation.generation import Evaluation
-    from longctx.loading import select
+    from longctx.tasks.selection import select
 
     limits = {"max_samples": max_samples, "min_length": min_length, "max_length": max_length, "batch_size": batch_size}
     decoding = {"max_new_tokens": max_new_tokens, "do_sample": do_sample, "temperature": temperature, "top_p": top_p}
     metrics = {"metrics": [name for name in metric if name != "none"]} if metric else {}
     settings = EvalConfig.parse({"method": method, "log_path": log_path, **limits, **decoding, **metrics})
     records = DataConfig.parse({"root": data_root, "val_path": data or None, "chat_template": chat_template})
-    where = placement(engine, device, world_size, devices, vllm_mem, vllm_len, vllm_disable_ar)
+    where = engine_config(engine, device, world_size, devices, vllm_mem, vllm_len, vllm_disable_ar)
     evaluation = Evaluation(select(checkpoint, overrides or []), records, settings, where, seed, result_dir, force)
     show_result(evaluation.run(("--min-length", "--max-length")), as_json=json)
 
@@ -174,10 +174,10 @@ def sparsity(
 
     Example: longctx eval sparsity --checkpoint routed --data book.txt --density 0.75 --density 0.5
     """
-    from longctx.evaluation.perplexity import Protocol
+    from longctx.evaluation.perplexity import PerplexityConfig
     from longctx.evaluation.sparsity import sweep
 
-    protocol = Protocol.parse({"window": window, "max_tokens": max_tokens, "text_field": text_field})
+    protocol = PerplexityConfig.parse({"window": window, "max_tokens": max_tokens, "text_field": text_field})
     result = sweep(
         checkpoint,
         overrides or [],
@@ -228,9 +228,9 @@ def needle(
 
     Example: longctx eval needle --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --length 512 --length 2048 --trials 1
     """
-    from longctx.evaluation.needle import Grid, Task, needle_test
+    from longctx.evaluation.needle import NeedleGrid, NeedleTask, needle_test
 
-    task = Task.parse(
+    task = NeedleTask.parse(
         {
             "needles": needles,
             "passkey": passkey,
@@ -240,7 +240,7 @@ def needle(
             "seed": seed,
         }
     )
-    grid = Grid.parse({"lengths": length, "depths": depth, "trials": trials, "threshold": threshold})
+    grid = NeedleGrid.parse({"lengths": length, "depths": depth, "trials": trials, "threshold": threshold})
     result = needle_test(
         checkpoint,
         overrides or [],

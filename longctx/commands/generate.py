@@ -23,9 +23,9 @@ from longctx.commands.options import (
     VllmLen,
     VllmMem,
     WorldSize,
-    placement,
+    engine_config,
 )
-from longctx.display.console import is_first_rank
+from longctx.display.console import is_rank_zero
 from longctx.display.results import show_result
 from longctx.errors import ConfigError
 
@@ -74,7 +74,7 @@ def generate(
         raise ConfigError("Give the text to continue, with either --prompt TEXT or --prompt-file PATH.")
     from longctx.config.schema import DataConfig
     from longctx.files import read_text
-    from longctx.generation import Request, generate
+    from longctx.inference.generate import Request, generate
     from longctx.models.sampling import Sampling
 
     sampling = Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed})
@@ -95,9 +95,9 @@ def generate(
         save_cache=save_cache,
         force=force,
     )
-    where = placement(engine, device, world_size, 1, vllm_mem, vllm_len, vllm_disable_ar)
+    where = engine_config(engine, device, world_size, 1, vllm_mem, vllm_len, vllm_disable_ar)
     result = generate(checkpoint, overrides or [], request, where, lambda part: json or print(part, end="", flush=True))
     if json:
         show_result(result, as_json=True)
-    elif sys.stdout.isatty() and is_first_rank():
+    elif sys.stdout.isatty() and is_rank_zero():
         print()

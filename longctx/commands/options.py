@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from longctx.engines import Placement
+    from longctx.inference import EngineConfig
 
 Overrides = Annotated[list[str] | None, Argument(help="Presets and settings, as key=value.", show_default=False)]
 Model = Annotated[
@@ -39,13 +39,13 @@ VllmLen = Annotated[int | None, Option(help="vLLM's longest sequence. Default: t
 VllmDisableAr = Annotated[bool, Option("--vllm-disable-ar", help="Turn off vLLM's own all-reduce.")]
 
 
-def placement(
+def engine_config(
     engine: str, device: str, world_size: int, devices: int, memory: float | None, length: int | None, disable_ar: bool
-) -> "Placement":
-    from longctx.engines import Placement
+) -> "EngineConfig":
+    from longctx.inference import EngineConfig
 
     ranks = {"engine": engine, "device": device, "world_size": world_size, "devices": devices}
-    return Placement.parse(ranks | {"vllm_mem": memory, "vllm_len": length, "vllm_disable_ar": disable_ar})
+    return EngineConfig.parse(ranks | {"vllm_mem": memory, "vllm_len": length, "vllm_disable_ar": disable_ar})
 
 
 def group(description: str) -> typer.Typer:

@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from longctx.commands.options import ConfigFile, Force, Json, Model, Overrides
-from longctx.display.console import is_first_rank
+from longctx.display.console import is_rank_zero
 from longctx.display.results import show_result
 from longctx.errors import ConfigError
 from longctx.files import check_writable
@@ -52,7 +52,7 @@ def train(
                 check_writable(Path(experiment.run_dir), force=True, inputs=[config])
             result = train(experiment, force=force)
     show_result(result, as_json=json)
-    if result.stopped_by_signal and is_first_rank():  # the launcher would take the others' status for a crash
+    if result.stopped_by_signal and is_rank_zero():  # the launcher would take the others' status for a crash
         raise typer.Exit(128 + result.stopped_by_signal)
 
 

@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from longctx.config.arithmetic import ceil_div
 from longctx.config.mesh import Mesh
 from longctx.config.settings import Settings
 
@@ -299,13 +300,13 @@ class Experiment(Settings):
 
     @property
     def eval_batch_size(self) -> int:
-        return self.eval.batch_size or self.data.micro_batch(self.mesh.data)
+        return self.eval.batch_size or self.data.micro_batch(self.mesh.dp_size)
 
     @property
     def devices(self) -> int:
         name, split = self.strategy.name, (self.strategy.tensor_parallel or 1) * (self.strategy.context_parallel or 1)
         fewest = 1 if name == "single" else 2 * max(split, 2) if name == "fsdp_tp" else max(split, 2)
-        return self.trainer.devices or -(-fewest // self.trainer.num_nodes)
+        return self.trainer.devices or ceil_div(fewest, self.trainer.num_nodes)
 
     @property
     def mesh(self) -> Mesh:
@@ -328,24 +329,25 @@ class Experiment(Settings):
         name, mesh, ranks = self.strategy.name, self.mesh, self.devices * self.trainer.num_nodes
         if name == "single" and ranks > 1:
             raise ValueError(f"strategy=single uses one device, not {ranks}. Choose ddp, fsdp, tp, fsdp_tp or cp.")
-        if name in ("single", "ddp") and mesh.tensor * mesh.context > 1:
+        if name in ("single", "ddp") and mesh.tp_size * mesh.cp_size > 1:
             raise ValueError(f"strategy={name} splits neither layers nor sequences. Choose tp, fsdp_tp or cp.")
         if name not in ("single", "ddp") and self.trainer.precision == "fp16":
             raise ValueError(f"strategy={name} has no loss scaling, which fp16 needs. Use trainer.precision=bf16.")
         if name not in ("single", "ddp") and self.task.name == "routers":
             raise ValueError(f"task=routers keeps the frozen model whole. Use strategy=single or ddp, not {name}.")
-        if mesh.tensor > 1 and self.task.adapter:
+        if mesh.tp_size > 1 and self.task.adapter:
             raise ValueError("An adapter's layers cannot be split. Use strategy=ddp, fsdp or cp, or task=finetune.")
-        if mesh.context > 1 and self.data.padding_side == "left":
+        if mesh.cp_size > 1 and self.data.padding_side == "left":
             raise ValueError("Sequences that are split over ranks are padded on the right. Drop data.padding_side.")
         if mesh.ranks != ranks:
             raise ValueError(
-                f"{ranks} ranks do not divide into groups of {mesh.tensor} (strategy.tensor_parallel) x {mesh.context} "
-                f"(strategy.context_parallel). Make trainer.devices a multiple of {mesh.tensor * mesh.context}."
+                f"{ranks} ranks do not divide into groups of {mesh.tp_size} (strategy.tensor_parallel) x "
+                f"{mesh.cp_size} (strategy.context_parallel). "
+                f"Make trainer.devices a multiple of {mesh.tp_size * mesh.cp_size}."
             )
-        if (batch := self.data.global_batch_size) % mesh.data:
+        if (batch := self.data.global_batch_size) % mesh.dp_size:
             raise ValueError(
-                f"data.global_batch_size={batch} does not split over {mesh.data} data-parallel ranks. "
-                f"Try {batch + -batch % mesh.data}."
+                f"data.global_batch_size={batch} does not split over {mesh.dp_size} data-parallel ranks. "
+                f"Try {batch + -batch % mesh.dp_size}."
             )
         return self

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from longctx.config.arithmetic import ceil_div
 from longctx.config.compose import recompose
 from longctx.config.overrides import Override, parse_overrides
 from longctx.config.schema import Experiment
 
-_MOST_ROUTER_STEPS = 1000
+_MAX_ROUTER_STEPS = 1000
 
 
 class Stage(NamedTuple):
@@ -44,7 +45,7 @@ def _length_stages(experiment: Experiment) -> Iterator[Stage]:
 
 def _router_stage(experiment: Experiment) -> Stage:
     first = experiment.trainer.max_steps
-    last = first + (experiment.task.routers.steps or min(-(-first // 2), _MOST_ROUTER_STEPS))
+    last = first + (experiment.task.routers.steps or min(ceil_div(first, 2), _MAX_ROUTER_STEPS))
     changes = ["task.name=routers", "optim=routers", f"trainer.max_steps={last}"]
     if experiment.mesh.ranks > 1:
         changes += ["strategy=ddp", f"trainer.devices={experiment.devices}"]

@@ -14,7 +14,7 @@ from longctx.config.overrides import GROUPS, flattened
 from longctx.errors import ConfigError
 from longctx.files import read_settings_text
 
-_MOST_CHARS, _MOST_VALUES, _MAX_DEPTH = 1 << 22, 100_000, 20
+_MAX_CHARS, _MAX_VALUES, _MAX_DEPTH = 1 << 22, 100_000, 20
 _KEEPS_ITS_CASE = "logger.args."
 
 
@@ -39,8 +39,8 @@ class YamlFile(NamedTuple):
 
 
 def read_yaml(path: Path) -> YamlFile:
-    if len(text := read_settings_text(path)) > _MOST_CHARS:
-        raise ConfigError(f"{path} has over {_MOST_CHARS:,} characters, so it holds no settings. Check the path.")
+    if len(text := read_settings_text(path)) > _MAX_CHARS:
+        raise ConfigError(f"{path} has over {_MAX_CHARS:,} characters, so it holds no settings. Check the path.")
     reader = _Reader()
     try:
         root = yaml.compose(text, yaml.SafeLoader)
@@ -49,7 +49,7 @@ def read_yaml(path: Path) -> YamlFile:
         mark = getattr(error, "problem_mark", None)
         line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
         cause = getattr(error, "problem", None) or getattr(error, "reason", error)
-        raise ConfigError(f"{path}:{line + 1}: not valid YAML ({cause}). Mend that line.") from error
+        raise ConfigError(f"{path}:{line + 1}: not valid YAML ({cause}). Fix that line.") from error
     except RecursionError:
         raise ConfigError(f"{path} is nested over {_MAX_DEPTH} levels deep. Flatten it.") from None
     if not isinstance(values, dict):
@@ -70,8 +70,8 @@ class _Reader:
         self._count = count(1)
 
     def value(self, node: yaml.Node, prefix: str = "", depth: int = 0) -> Any:
-        if depth > _MAX_DEPTH or next(self._count) > _MOST_VALUES:
-            raise _problem(f"over {_MAX_DEPTH} levels or {_MOST_VALUES:,} values", node)
+        if depth > _MAX_DEPTH or next(self._count) > _MAX_VALUES:
+            raise _problem(f"over {_MAX_DEPTH} levels or {_MAX_VALUES:,} values", node)
         if node.tag not in yaml.SafeLoader.yaml_constructors:
             raise _problem(f"the tag {node.tag} is not allowed", node)
         if isinstance(node, yaml.SequenceNode):

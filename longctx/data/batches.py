@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from longctx.config.arithmetic import ceil_div
 from longctx.config.schema import DataConfig
 from longctx.data.corpus import Corpus
 from longctx.data.retrieval import WithRetrieval
@@ -73,7 +74,7 @@ class ValidationBatches(Dataset[Batch]):
         self._groups = _groups(places, batch_size)
 
     def __len__(self) -> int:
-        return -(-len(self._groups) // self._replicas)
+        return ceil_div(len(self._groups), self._replicas)
 
     def __getitem__(self, index: int) -> Batch:
         own = index * self._replicas + self._replica

@@ -8,10 +8,10 @@ import logging
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from longctx.data.tokenizers import Tokenizer
-from longctx.data.tokenizers.chat import Message
-from longctx.data.tokenizers.streaming import CONTEXT_CHARS, Piece
 from longctx.errors import DataError
+from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.chat import Message
+from longctx.tokenizers.streaming import CONTEXT_CHARS, TextChunk
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +29,10 @@ class ChatLabeller:
         ids: list[int] = []
         scored: list[bool] = []
         context = ""
-        for text, is_reply in self._stretches(messages if parse_special else self._tokenizer.shield_messages(messages)):
-            tokens = Piece(context, text).encode_after_context(self._tokenizer, parse_special=True)
+        for text, is_reply in self._stretches(messages if parse_special else self._tokenizer.escape_messages(messages)):
+            tokens = TextChunk(context, text).encode_after_context(self._tokenizer, parse_special=True)
             if tokens is None:  # a token would span the edge, and SentencePiece puts a space before a text alone
-                tokens = Piece("\n", text).encode(self._tokenizer, parse_special=True)
+                tokens = TextChunk("\n", text).encode(self._tokenizer, parse_special=True)
             ids += tokens
             scored += [is_reply] * len(tokens)
             context = (context + text)[-CONTEXT_CHARS:]

@@ -1,8 +1,8 @@
 """The chat templates that have names. They are Jinja, so that a tuned model's tokenizer can carry its own."""
 
 from longctx.config.schema import ChatTemplate
-from longctx.data.tokenizers import Tokenizer
-from longctx.data.tokenizers.chat import TEMPLATE_FILE
+from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.chat import TEMPLATE_FILE
 
 _SYSTEM_AND_TURNS = r"""
 {%- set has_system = messages[0].role == 'system' %}

@@ -10,15 +10,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from longctx.config.arithmetic import ceil_div
 from longctx.config.schema import DataConfig, TokenizerConfig
 from longctx.data.mixture import Mixture
 from longctx.data.samples import SampleList, Samples, Span
 from longctx.data.sources import Source, cache_root, find_sources, python_source, split_index
 from longctx.data.token_cache import cached_tokens
-from longctx.data.tokenizers import Tokenizer, open_tokenizer
-from longctx.data.tokenizers.sentencepiece import MODEL_FILE, SentencePieceTokenizer, train_sentencepiece
 from longctx.errors import ConfigError, DataError, abridge
 from longctx.files import new_file
+from longctx.tokenizers import Tokenizer, open_tokenizer
+from longctx.tokenizers.sentencepiece import MODEL_FILE, SentencePieceTokenizer, train_sentencepiece
 
 log = logging.getLogger(__name__)
 
@@ -196,7 +197,7 @@ def _sample_sentences(sources: Sequence[Source], text_field: str | None) -> Iter
     total = sum(source.weight for source in sources)
     for source in sources:
         budget = int(_TOKENIZER_SAMPLE_CHARS * source.weight / total)
-        files = source.files[:: -(-len(source.files) // 1024)]
+        files = source.files[:: ceil_div(len(source.files), 1024)]
         for index, path in enumerate(files):
             keep = budget - budget // (len(files) - index)
             chunks = chain.from_iterable(source.documents(text_field, [path]))

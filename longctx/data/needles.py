@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from longctx.data.samples import Ids
-from longctx.data.tokenizers import Tokenizer
 from longctx.errors import ConfigError
+from longctx.tokenizers import Tokenizer
 
 Kind = Literal["needle", "passkey"]
 
@@ -26,7 +26,7 @@ _CITIES = {
 }
 _NUMBERS = {"needle": range(1, 50_001), "passkey": range(10_000, 100_000)}
 _ONE_IN_TESTS = 8  # of the numbers
-MOST_NEEDLES = len(_CITIES["test"].split())
+MAX_NEEDLES = len(_CITIES["test"].split())
 
 
 class _Wording(NamedTuple):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from longctx.errors import DataError
-from longctx.extras import import_extra
 from longctx.files import open_text, parse_json
+from longctx.system.extras import import_extra
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ Document = Iterable[str]
 CHUNK_CHARS = 1 << 18
 MAX_RECORD_CHARS = 1 << 28
 TEXT_FIELDS = ("text", "content", "raw_content_lines")
-MEND = "Mend or remove the record."
+FIX_RECORD = "Fix or remove the record."
 _SPACE = re.compile(r"\s*")
 
 
@@ -98,11 +98,11 @@ def text_of(record: Any, fields: tuple[str, ...], place: str) -> str:
 
 def checked_text(value: Any, what: str) -> str:
     if not isinstance(value, str):
-        raise DataError(f"{what} is {excerpt(value)}, not text. {MEND}")
+        raise DataError(f"{what} is {excerpt(value)}, not text. {FIX_RECORD}")
     try:
         value.encode()
     except UnicodeEncodeError:
-        raise DataError(f"{what} holds half of a surrogate pair. {MEND}") from None
+        raise DataError(f"{what} holds half of a surrogate pair. {FIX_RECORD}") from None
     return value
 
 
@@ -134,7 +134,7 @@ def _find_field(record: dict[str, Any], fields: tuple[str, ...], place: str) -> 
         )
     raise DataError(
         f"{place}: the record has no {' or '.join(fields)} field; it has {list(record)[:8]}. "
-        "Mend it, or name the field with data.text_field=NAME."
+        "Fix it, or name the field with data.text_field=NAME."
     )
 
 

@@ -14,10 +14,10 @@ from longctx.data.readers import naming_place
 from longctx.data.records import Conversation, Record, Text, records_of
 from longctx.data.sources import Source
 from longctx.data.token_cache import TokenCache, content_of, filled, on_threads, token_dtype
-from longctx.data.tokenizers import Tokenizer
 from longctx.display.progress import progress_bar
 from longctx.errors import DataError
 from longctx.kernels import IGNORE
+from longctx.tokenizers import Tokenizer
 
 _RECORDS_IN_A_JOB = 16
 _ENTRY = np.dtype([("kind", "u1"), ("targets", "<i8")])

@@ -10,9 +10,9 @@ import numpy as np
 
 from longctx.data.record_cache import Kind, RecordCache
 from longctx.data.samples import Ids, Sample
-from longctx.data.tokenizers import Tokenizer
 from longctx.errors import DataError
 from longctx.kernels import IGNORE
+from longctx.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 

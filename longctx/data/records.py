@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from longctx.data.readers import (
-    MEND,
+    FIX_RECORD,
     TEXT_FIELDS,
     checked_text,
     excerpt,
@@ -15,9 +15,9 @@ from longctx.data.readers import (
     text_of,
 )
 from longctx.data.sources import Source
-from longctx.data.tokenizers.chat import Message
 from longctx.errors import DataError
 from longctx.kernels import IGNORE
+from longctx.tokenizers.chat import Message
 
 _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 _CONVERSATION_FIELDS = ("conversations", "messages")
@@ -74,7 +74,7 @@ def _parse(value: Any, text_field: str | None, place: str) -> Record:
             return _conversation(fields)
         raise DataError(
             f"the record has no text, messages, conversations, prompt or input_ids; it has {list(fields)[:8]}. "
-            "Mend it, or name its text with data.text_field=NAME."
+            "Fix it, or name its text with data.text_field=NAME."
         )
 
 
@@ -83,7 +83,7 @@ def _fields(value: dict[str, Any]) -> dict[str, Any]:
     given = [name for name, item in value.items() if item is not None]
     fields = {name.strip().lower(): value[name] for name in given}
     if len(fields) < len(given):
-        raise DataError(f"two of the fields {given[:8]} differ only in their letter case or spaces. {MEND}")
+        raise DataError(f"two of the fields {given[:8]} differ only in their letter case or spaces. {FIX_RECORD}")
     return fields
 
 
@@ -103,7 +103,7 @@ def _conversation(fields: dict[str, Any]) -> Conversation:
         parts = (checked_text(part, "the prompt") for part in given_parts if part is not None)
         turns = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
     if not isinstance(turns, list):
-        raise DataError(f"the conversation is {excerpt(turns)}, not a list of messages. {MEND}")
+        raise DataError(f"the conversation is {excerpt(turns)}, not a list of messages. {FIX_RECORD}")
 
     messages = [_message(turn) for turn in turns]
     if "system" in fields and fields["system"] and (not messages or messages[0]["role"] != "system"):
@@ -113,7 +113,7 @@ def _conversation(fields: dict[str, Any]) -> Conversation:
     if not spoken or spoken != (["user", "assistant"] * len(spoken))[: len(spoken)]:
         raise DataError(
             f"the roles are {roles[:12]}. After a system prompt, if any, they must be user and assistant in turn. "
-            f"{MEND}"
+            f"{FIX_RECORD}"
         )
     if len(spoken) == 1:
         messages += [{"role": "assistant", "content": answer} for answer in answers[:1]]
@@ -126,7 +126,7 @@ def _message(turn: Any) -> Message:
     fields = _fields(turn) if isinstance(turn, dict) else {}
     role, content = _first(fields, ("role", "from")), _first(fields, ("content", "value"))
     if str(role).lower() not in _ROLES:
-        raise DataError(f"the message {excerpt(turn)} has no role of system, user or assistant. {MEND}")
+        raise DataError(f"the message {excerpt(turn)} has no role of system, user or assistant. {FIX_RECORD}")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(checked_text(part.get("text"), "a part of a message") for part in content)
     return {"role": _ROLES[role.lower()], "content": checked_text(content, f"the content of a message from the {role}")}
@@ -137,11 +137,13 @@ def _tokens(fields: dict[str, Any]) -> Tokens:
     for name in ("input_ids", "labels", "attention_mask"):
         column = fields.get(name, ids)
         if not isinstance(column, list) or not all(isinstance(item, int) for item in column):
-            raise DataError(f"{name} is {excerpt(column)}, not a list of whole numbers. {MEND}")
+            raise DataError(f"{name} is {excerpt(column)}, not a list of whole numbers. {FIX_RECORD}")
         if len(column) != len(ids):
-            raise DataError(f"there are {len(ids):,} input_ids and {len(column):,} {name}. {MEND}")
+            raise DataError(f"there are {len(ids):,} input_ids and {len(column):,} {name}. {FIX_RECORD}")
     columns = zip(ids, fields.get("labels", ids), fields.get("attention_mask", [1] * len(ids)), strict=True)
     real = [(token, label) for token, label, shown in columns if shown]
     if any(label not in (token, IGNORE) for token, label in real):
-        raise DataError(f"labels must repeat input_ids, unshifted, with {IGNORE} for tokens without a loss. {MEND}")
+        raise DataError(
+            f"labels must repeat input_ids, unshifted, with {IGNORE} for tokens without a loss. {FIX_RECORD}"
+        )
     return Tokens([token for token, _ in real], [label for _, label in real])

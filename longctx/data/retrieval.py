@@ -8,8 +8,8 @@ import numpy as np
 from longctx.config.schema import DataConfig
 from longctx.data.needles import Needles, below
 from longctx.data.samples import Sample, SampleSource
-from longctx.data.tokenizers import Tokenizer
 from longctx.kernels import IGNORE
+from longctx.tokenizers import Tokenizer
 
 
 class WithRetrieval:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from longctx.config.arithmetic import ceil_div
 from longctx.data.token_cache import TokenCache
 from longctx.kernels import IGNORE
 
@@ -74,7 +75,7 @@ class Samples:
         self._cache, self._seq_len = span.cache, seq_len
         self._edges = np.array([span.start, span.stop]) if packed else span.edges()
         targets = np.maximum(np.diff(self._edges) - 1, 0)
-        self._first_sample = np.concatenate([[0], np.cumsum(-(-targets // seq_len))])
+        self._first_sample = np.concatenate([[0], np.cumsum(ceil_div(targets, seq_len))])
 
     def __len__(self) -> int:
         return int(self._first_sample[-1])

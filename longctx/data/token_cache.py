@@ -17,17 +17,17 @@ from numpy.typing import NDArray
 
 from longctx.data.readers import CHUNK_CHARS
 from longctx.data.sources import Source
-from longctx.data.tokenizers import Tokenizer
-from longctx.data.tokenizers.streaming import Piece, cut_into_pieces
 from longctx.display.progress import progress_bar
 from longctx.errors import DataError, LongctxError
 from longctx.files import new_folder, read_versioned, write_json
+from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.streaming import TextChunk, split_into_chunks
 
 FORMAT_VERSION = 1
 _THREADS = min(os.cpu_count() or 1, 16)
 
 # A piece of text, or None where a document ends.
-_Item = Piece | None
+_Item = TextChunk | None
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
@@ -135,7 +135,7 @@ def _batches(
     size = 0
     for document in source.documents(text_field):
         piece = None
-        for piece in cut_into_pieces(document, tokenizer, parse_special):
+        for piece in split_into_chunks(document, tokenizer, parse_special):
             batch.append(piece)
             size += len(piece.text)
             if size >= CHUNK_CHARS:

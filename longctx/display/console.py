@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 
-def is_first_rank() -> bool:
+def is_rank_zero() -> bool:
     """Whether this process speaks for its job. Launchers say so before any library is loaded."""
     ranks = [os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")]
     return ranks[0] == "0" if "RANK" in os.environ else set(ranks) == {"0"}
@@ -30,7 +30,7 @@ def show_messages() -> None:
     """Send our log, and Python's warnings, to stderr as plain lines."""
     log = logging.getLogger("longctx")
     log.handlers, log.propagate = [_Handler()], False
-    log.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
+    log.setLevel(logging.INFO if is_rank_zero() else logging.ERROR)
 
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         log.warning("%s", message)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from longctx.display.console import is_first_rank, stderr
+from longctx.display.console import is_rank_zero, stderr
 
 
 def new_progress(status: str) -> Progress:
@@ -19,7 +19,7 @@ def new_progress(status: str) -> Progress:
         transient=True,
         redirect_stdout=False,
         refresh_per_second=2,
-        disable=not (stderr.is_terminal and is_first_rank()),
+        disable=not (stderr.is_terminal and is_rank_zero()),
     )
 
 

@@ -9,13 +9,13 @@ from typing import Any, Literal
 from rich import box
 from rich.table import Table
 
-from longctx.display.console import is_first_rank, stdout
+from longctx.display.console import is_rank_zero, stdout
 from longctx.display.units import format_bytes, format_flops
 
 
 def show_result(result: Any, *, as_json: bool) -> None:
     """Show a dataclass. In a table, the words of a field's name choose its unit."""
-    if not is_first_rank():
+    if not is_rank_zero():
         return
     values = asdict(result)
     if as_json:

@@ -16,16 +16,16 @@ def in_batches(
     items: Sequence[_Item],
     lengths: Sequence[int],
     batch_size: int,
-    copies: int = 1,
+    dp_size: int = 1,
     doing: str = "Evaluating",
 ) -> list[_Result]:
-    """`work`'s result for each item, shared among that many `copies` of the model.
+    """`work`'s result for each item, shared among that many `dp_size` of the model.
 
     Batches are of like lengths, to waste no padding. The longest go first, so that a lack of memory shows at once.
     """
     order = sorted(range(len(items)), key=lambda place: -lengths[place])
     batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-    own = batches[ranks.rank() % copies :: copies]
+    own = batches[ranks.rank() % dp_size :: dp_size]
 
     def own_results() -> Iterator[tuple[int, _Result]]:
         with progress_bar(doing, sum(map(len, own)), unit="samples") as advance:
@@ -34,5 +34,5 @@ def in_batches(
                 advance(len(batch))
 
     done = ranks.on_every_rank(lambda: list(own_results()))
-    results = dict(chain.from_iterable(ranks.from_all(done)[:copies]))
+    results = dict(chain.from_iterable(ranks.all_gather_object(done)[:dp_size]))
     return [results[place] for place in range(len(items))]

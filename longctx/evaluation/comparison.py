@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from longctx.display.plots import plot_comparison
-from longctx.engines import Placement
-from longctx.evaluation.perplexity import Perplexity, Protocol, Text, evaluate
+from longctx.evaluation.perplexity import Perplexity, PerplexityConfig, Text, evaluate
 from longctx.files import check_new_file
-from longctx.hardware import DTYPES
-from longctx.loading import select
-from longctx.models.registry import skeleton
+from longctx.inference import EngineConfig
+from longctx.models.registry import meta_model
 from longctx.planning.work import cache_bytes
 from longctx.sharding import ranks
+from longctx.system.hardware import DTYPES
+from longctx.tasks.selection import select
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,8 @@ def compare(
     checkpoints: Sequence[str | None],
     overrides: Sequence[str],
     data: Sequence[str],
-    protocol: Protocol,
-    placement: Placement,
+    protocol: PerplexityConfig,
+    engine_config: EngineConfig,
     *,
     by_position: bool,
     plot: Path | None,
@@ -55,12 +55,12 @@ def compare(
     """All models read the same text: without `data`, the first one's validation text."""
     chosen = [select(checkpoint, overrides) for checkpoint in checkpoints]
     if plot is None and not by_position and len(chosen) == 1:
-        return replace(evaluate(chosen[0], data, protocol, placement, log_path), by_position=None)
+        return replace(evaluate(chosen[0], data, protocol, engine_config, log_path), by_position=None)
     check_new_file(plot := plot or _PLOT, force=force)
     data = data or Text(chosen[0], data, protocol).paths
     for each in chosen:  # a mistake in the last need not wait for the first
         Text(each, data, protocol)
-    results = [evaluate(each, data, protocol, placement, log_path) for each in chosen]
+    results = [evaluate(each, data, protocol, engine_config, log_path) for each in chosen]
     windows = [result.protocol["window"] for result in results]
     entries = [
         Entry(
@@ -70,7 +70,7 @@ def compare(
             result.bits_per_byte,
             result.scored_bytes,
             each.config.decodes_sparsely or None,
-            cache_bytes(skeleton(each.config), window, DTYPES.get(result.dtype, DTYPES["bf16"])),
+            cache_bytes(meta_model(each.config), window, DTYPES.get(result.dtype, DTYPES["bf16"])),
             result.tokens_per_second,
         )
         for name, each, window, result in zip(checkpoints, chosen, windows, results, strict=True)
@@ -88,15 +88,15 @@ def compare(
     if len(results) == 1:
         return replace(results[0], plot=plot)
     rows = [
-        {"model": entry.model, **vars(stretch)}
+        {"model": entry.model, **vars(bucket)}
         for entry, result in zip(entries, results, strict=True)
-        for stretch in result.by_position or ()
+        for bucket in result.by_position or ()
     ]
     return Comparison(list(data), plot, entries, rows if by_position else None)
 
 
 def _curve(result: Perplexity) -> list[tuple[float, float]]:
     """In bits per byte, at the text's mean bytes a token, so that models with other tokenizers compare."""
-    stretches = result.by_position or []
-    mean = sum(stretch.loss * stretch.scored_tokens for stretch in stretches) / result.scored_tokens
-    return [(stretch.most_context, stretch.loss / (mean or 1) * result.bits_per_byte) for stretch in stretches]
+    buckets = result.by_position or []
+    mean = sum(bucket.loss * bucket.scored_tokens for bucket in buckets) / result.scored_tokens
+    return [(bucket.most_context, bucket.loss / (mean or 1) * result.bits_per_byte) for bucket in buckets]

@@ -17,18 +17,18 @@ from longctx.data.record_corpus import first_records, whole_source
 from longctx.data.record_samples import Concatenation, Counts, Limits, within_limits
 from longctx.data.records import records_of
 from longctx.data.sources import find_sources
-from longctx.data.tokenizers import Tokenizer
-from longctx.engines import Placement, open_engine
 from longctx.errors import ConfigError, DataError
 from longctx.evaluation.batching import in_batches
-from longctx.evaluation.exam import result_name, set_exam
 from longctx.evaluation.metrics_log import append_metrics, check_log
+from longctx.evaluation.qa import qa_dataset, result_name
 from longctx.files import check_new_file
+from longctx.inference import EngineConfig, open_engine
 from longctx.kernels import IGNORE
-from longctx.loading import starting_point
-from longctx.models.beacon.config import beacon_of
-from longctx.models.registry import skeleton
+from longctx.models.llama.beacon_config import beacon_of
+from longctx.models.registry import meta_model
 from longctx.sharding import ranks
+from longctx.tasks.selection import starting_point
+from longctx.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Evaluation:
     model: Checkpoint
     data: DataConfig  # of which `val_path` is evaluated
     settings: EvalConfig
-    placement: Placement
+    engine_config: EngineConfig
     seed: int = 0
     result_dir: Path | None = None
     force: bool = False
@@ -76,7 +76,7 @@ class Evaluation:
             model,
             data,
             settings.replace(max_length=settings.max_length or data.seq_len),
-            Placement(device=experiment.trainer.accelerator, devices=experiment.devices),
+            EngineConfig(device=experiment.trainer.accelerator, devices=experiment.devices),
             experiment.seed,
             Path(str(experiment.run_dir)) if saves else None,
             force,
@@ -87,7 +87,7 @@ class Evaluation:
         settings, paths = self.settings, self.data.val_path or [str(_held_out_by(self.model.name))]
         tokenizer = with_chat_template(self.model.tokenizer(), self.data.chat_template)
         check_log(settings.log_path)
-        spare = self.placement.engine == "vllm"  # it adds a token, even to score
+        spare = self.engine_config.engine == "vllm"  # it adds a token, even to score
         most = settings.max_length or (self.model.config.trained_length or sys.maxsize) - spare
         measure = self._generation if settings.method == "generation" else self._perplexity
         result = measure(paths, tokenizer, Limits(settings.min_length, most, *limit_names))
@@ -99,14 +99,14 @@ class Evaluation:
                 "seed": self.seed,
                 "eval": settings.to_dict(),
                 "model": self.model.config.to_dict(),
-                **self.placement.to_dict(),
+                **self.engine_config.to_dict(),
             }
             append_metrics(Path(settings.log_path), options, None, result.metrics)
         return result
 
     @property
     def _batch_size(self) -> int:
-        if self.placement.engine == "vllm":
+        if self.engine_config.engine == "vllm":
             return self.settings.batch_size or _VLLM_BATCH
         return 1 if self.model.config.depends_on_call_length else self.settings.batch_size or 1
 
@@ -116,14 +116,14 @@ class Evaluation:
             file.parent.mkdir(parents=True, exist_ok=True)
             check_new_file(file, force=self.force)
         records = chain.from_iterable(map(records_of, find_sources(paths, "valid")))
-        exam = set_exam(
+        qa = qa_dataset(
             ", ".join(paths), records, self.model, tokenizer, self.settings, limits, self.seed, self.parse_special
         )
-        with open_engine(self.model, self.placement) as engine:
-            predictions = exam.predictions(engine, self._batch_size, self.placement.devices)
+        with open_engine(self.model, self.engine_config) as engine:
+            predictions = qa.predictions(engine, self._batch_size, self.engine_config.devices)
         if file is not None and ranks.rank() == 0:
-            exam.save(predictions, file)
-        return Evaluated(exam.scores(predictions), _summed([exam.counts]), self.model.name, list(paths), file)
+            qa.save(predictions, file)
+        return Evaluated(qa.scores(predictions), _summed([qa.counts]), self.model.name, list(paths), file)
 
     def _perplexity(self, paths: Sequence[str], tokenizer: Tokenizer, limits: Limits) -> Evaluated:
         if self.result_dir is not None:
@@ -137,9 +137,9 @@ class Evaluation:
             kept.append(samples)
             counts.append(count)
         every = Concatenation(kept)
-        skeleton(self.model.config).check_length(int(every.lengths.max()) - 1)
+        meta_model(self.model.config).check_length(int(every.lengths.max()) - 1)
 
-        with open_engine(self.model, self.placement) as engine:
+        with open_engine(self.model, self.engine_config) as engine:
 
             def score(places: list[int]) -> list[tuple[float, int]]:
                 batch = [every[place] for place in places]
@@ -152,7 +152,7 @@ class Evaluation:
                 )
 
             rows = in_batches(
-                score, range(len(every)), every.lengths.tolist(), self._batch_size, self.placement.devices
+                score, range(len(every)), every.lengths.tolist(), self._batch_size, self.engine_config.devices
             )
         total, tokens = map(sum, zip(*rows, strict=True))
         metrics = {"perplexity": math.exp(fmean(loss / count for loss, count in rows)), "loss": total / tokens}

@@ -11,10 +11,11 @@ from typing import Any
 from longctx.config.schema import ChatTemplate
 from longctx.data.chat_templates import with_chat_template
 from longctx.errors import ConfigError, DataError, LongctxError, suggest
-from longctx.extras import import_extra
 from longctx.files import check_new_file, write_text
-from longctx.loading import build_on_ranks, select
+from longctx.loading.distributed import build_on_ranks
 from longctx.sharding import ranks
+from longctx.system.extras import import_extra
+from longctx.tasks.selection import select
 
 _LENGTH_OF_UNKNOWN_MODEL = 2048
 
@@ -63,7 +64,7 @@ def run_harness(
         check_new_file(samples, force=force)
     manager, names = _find_tasks([name.strip() for given in tasks for name in given.split(",")], include_paths)
     model, length = (
-        build_on_ranks(chosen, device, parts=world_size),
+        build_on_ranks(chosen, device, tp_size=world_size),
         max_length or chosen.config.trained_length or _LENGTH_OF_UNKNOWN_MODEL,
     )
     model.check_length(length)

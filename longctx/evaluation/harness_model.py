@@ -15,13 +15,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from longctx.data.batches import collate
 from longctx.data.samples import Sample
-from longctx.data.tokenizers import Tokenizer
 from longctx.errors import ConfigError
 from longctx.evaluation.batching import in_batches
 from longctx.kernels import IGNORE
 from longctx.models.base import LanguageModel
 from longctx.models.registry import derived_seed
 from longctx.models.sampling import Sampling
+from longctx.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             )
         lengths = [len(context) + len(continuation) for context, continuation in pairs]
         self._note_cuts(sum(length > self._max_length + 1 for length in lengths))
-        return in_batches(self._judge, pairs, lengths, self._batch_size, doing="Scoring")
+        return in_batches(self._score, pairs, lengths, self._batch_size, doing="Scoring")
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         def windows(text: str) -> Iterator[_Pair]:
@@ -125,14 +125,14 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         cut = [ids[-room:] for ids in encoded]
         return in_batches(complete, cut, list(map(len, cut)), self._batch_size, doing="Generating")
 
-    def _judge(self, pairs: Sequence[_Pair]) -> list[tuple[float, bool]]:
+    def _score(self, pairs: Sequence[_Pair]) -> list[tuple[float, bool]]:
         samples = []
         for context, continuation in pairs:
             tokens = np.array((context + continuation + [0] * (not continuation))[-self._max_length - 1 :])
             scored = np.arange(len(tokens) - 1)[::-1] < len(continuation)
             samples.append(Sample(tokens[:-1], np.where(scored, tokens[1:], IGNORE), np.zeros_like(tokens[1:])))
         batch = {name: x.to(self._model.device) for name, x in collate(samples).items()}
-        losses, greedy = self._model.judge(**batch)
+        losses, greedy = self._model.loglikelihood(**batch)
         return list(zip((-losses).tolist(), greedy.tolist(), strict=True))
 
     def _complete(self, prompts: Sequence[list[int]], most: int, sampling: Sampling, stops: Sequence[str]) -> list[str]:

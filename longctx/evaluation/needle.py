@@ -18,19 +18,20 @@ from longctx.checkpoints.saved_cache import identity
 from longctx.config.schema import ChatTemplate, Seed
 from longctx.config.settings import Settings
 from longctx.data.chat_templates import with_chat_template
-from longctx.data.needles import MOST_NEEDLES, PASSKEY_FILLER, Needles, below, mentions
+from longctx.data.needles import MAX_NEEDLES, PASSKEY_FILLER, Needles, below, mentions
 from longctx.data.samples import Ids
 from longctx.data.sources import find_sources, python_help
-from longctx.data.tokenizers import Tokenizer
-from longctx.data.tokenizers.streaming import cut_into_pieces, decode_stream
 from longctx.display.plots import plot_heat_map
 from longctx.display.progress import progress_bar
 from longctx.errors import DataError, not_finite
 from longctx.evaluation.trial_log import PLOT_FILE, RESULTS_FILE, Trial, TrialLog, default_folder
 from longctx.files import write_json
-from longctx.loading import build_on_ranks, select
+from longctx.loading.distributed import build_on_ranks
 from longctx.models.base import LanguageModel
 from longctx.sharding import ranks
+from longctx.tasks.selection import select
+from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.streaming import decode_stream, split_into_chunks
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ _REDRAWS = 100
 _Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class Grid(Settings):
+class NeedleGrid(Settings):
     """Which trials to run. None of this changes the outcome of a trial."""
 
     lengths: tuple[PositiveInt, ...] | None = None
@@ -50,8 +51,8 @@ class Grid(Settings):
     threshold: _Share = 0.9
 
 
-class Task(Settings):
-    needles: Annotated[int, Field(ge=1, le=MOST_NEEDLES)] = 1
+class NeedleTask(Settings):
+    needles: Annotated[int, Field(ge=1, le=MAX_NEEDLES)] = 1
     passkey: bool = False
     remove_needle: bool = False
     chat: bool | None = None  # None uses a chat template if there is one
@@ -81,8 +82,8 @@ def needle_test(
     checkpoint: str | None,
     overrides: Sequence[str],
     haystack: Sequence[str],
-    task: Task,
-    grid: Grid,
+    task: NeedleTask,
+    grid: NeedleGrid,
     *,
     out: Path | None,
     device: str,
@@ -95,16 +96,16 @@ def needle_test(
     trials = _Trials(tokenizer, task, _haystack(haystack, tokenizer, task))
     lengths, depths, repeats = _settled(grid, task, chosen.config.trained_length)
     trials.prompt(lengths[0], 0, 0)  # is there room?
-    model = build_on_ranks(chosen, device, parts=world_size)
+    model = build_on_ranks(chosen, device, tp_size=world_size)
     model.check_length(lengths[-1], _ANSWER_TOKENS)
 
     digest = hashlib.sha256(trials.haystack.tobytes()).hexdigest()
     setup = task.to_dict() | {
-        "model": ranks.from_all(identity(model)),
+        "model": ranks.all_gather_object(identity(model)),
         "tokenizer": tokenizer.fingerprint,
         "haystack": digest,
     }
-    out = out.expanduser() if out else ranks.on_first_rank(lambda: default_folder(Path("needle"), setup))
+    out = out.expanduser() if out else ranks.on_rank_zero(lambda: default_folder(Path("needle"), setup))
     cells = list(product(lengths, depths, range(repeats)))
     with TrialLog(out, setup, force=force) as done:
         left = [cell for cell in cells if cell not in done]
@@ -133,7 +134,7 @@ def needle_test(
     return result
 
 
-def _settled(grid: Grid, task: Task, trained: int | None) -> tuple[list[int], list[float], int]:
+def _settled(grid: NeedleGrid, task: NeedleTask, trained: int | None) -> tuple[list[int], list[float], int]:
     """By default, lengths double up to the trained one. With several needles, the one asked for is never at an end."""
     longest = min(trained or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
     doubling = takewhile(lambda length: length < longest, (2**n for n in count(9)))
@@ -142,12 +143,12 @@ def _settled(grid: Grid, task: Task, trained: int | None) -> tuple[list[int], li
     return sorted(set(lengths)), sorted(set(depths)), grid.trials or (10 if task.needles == 1 else 5)
 
 
-def _haystack(paths: Sequence[str], tokenizer: Tokenizer, task: Task) -> Ids:
+def _haystack(paths: Sequence[str], tokenizer: Tokenizer, task: NeedleTask) -> Ids:
     if not paths:
         texts = [PASSKEY_FILLER * 64] if task.passkey else python_help()
         return np.array([token for text in texts for token in tokenizer.encode(text)])
     documents = (chain(document, "\n") for source in find_sources(paths, "valid") for document in source.documents())
-    pieces = (piece for document in documents for piece in cut_into_pieces(document, tokenizer))
+    pieces = (piece for document in documents for piece in split_into_chunks(document, tokenizer))
     ids = np.fromiter(
         islice(chain.from_iterable(piece.encode(tokenizer) for piece in pieces), _HAYSTACK_TOKENS), np.int64
     )
@@ -157,7 +158,7 @@ def _haystack(paths: Sequence[str], tokenizer: Tokenizer, task: Task) -> Ids:
 
 
 class _Trials:
-    def __init__(self, tokenizer: Tokenizer, task: Task, haystack: Ids) -> None:
+    def __init__(self, tokenizer: Tokenizer, task: NeedleTask, haystack: Ids) -> None:
         self._tokenizer, self._task, self.haystack = tokenizer, task, haystack
         self._needles = Needles(tokenizer, "test", "passkey" if task.passkey else "needle", bool(task.chat))
 

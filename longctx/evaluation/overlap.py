@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from longctx.config.schema import Metric
-from longctx.extras import import_extra
+from longctx.system.extras import import_extra
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = ("a", "an", "the")

@@ -21,17 +21,17 @@ from longctx.config.settings import Settings
 from longctx.data.readers import Document
 from longctx.data.samples import Sample
 from longctx.data.sources import find_sources
-from longctx.data.tokenizers.streaming import cut_into_pieces
 from longctx.display.progress import progress_bar
-from longctx.engines import Engine, Placement, open_engine
 from longctx.errors import ConfigError, DataError
 from longctx.evaluation.metrics_log import append_metrics, check_log
-from longctx.evaluation.positions import ByPosition, Stretch, stretches
+from longctx.evaluation.positions import LossByPosition, PositionBucket, position_buckets
 from longctx.evaluation.windows import Window, slide
+from longctx.inference import Engine, EngineConfig, open_engine
 from longctx.kernels import IGNORE
 from longctx.models.config import ModelConfig
-from longctx.models.registry import skeleton
+from longctx.models.registry import meta_model
 from longctx.sharding import ranks
+from longctx.tokenizers.streaming import split_into_chunks
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ _WINDOW_OF_UNKNOWN_MODEL = 2048
 _TOKENS_IN_A_BATCH = 2048
 
 
-class Protocol(Settings):
+class PerplexityConfig(Settings):
     """Everything besides the model and the text that a score depends on, and the batch size, which it does not."""
 
     window: PositiveInt | None = None
@@ -67,41 +67,41 @@ class Perplexity:
     dtype: str
     path: str
     protocol: dict[str, Any]
-    by_position: list[Stretch] | None = None
+    by_position: list[PositionBucket] | None = None
     plot: Path | None = None
 
 
 def evaluate(
     chosen: Checkpoint,
     data: Sequence[str],
-    protocol: Protocol,
-    placement: Placement | None = None,
+    protocol: PerplexityConfig,
+    engine_config: EngineConfig | None = None,
     log_path: str | None = None,
 ) -> Perplexity:
-    placement = placement or Placement()
-    if placement.engine == "vllm" and protocol.window is None and (trained := chosen.config.trained_length):
+    engine_config = engine_config or EngineConfig()
+    if engine_config.engine == "vllm" and protocol.window is None and (trained := chosen.config.trained_length):
         # It scores what is in a prompt, the last target too, and always adds a token.
         protocol = protocol.replace(window=min(trained - 2, _LONGEST_DEFAULT_WINDOW))
     check_log(log_path)
     text = Text(chosen, data, protocol)
-    with open_engine(chosen, placement) as engine:
-        result = score(engine, chosen.config, text, placement.devices)
+    with open_engine(chosen, engine_config) as engine:
+        result = score(engine, chosen.config, text, engine_config.devices)
     if log_path is not None and ranks.rank() == 0:
         options = {"checkpoint": chosen.name, "data": text.paths, "model": chosen.config.to_dict()}
         metrics = {name: getattr(result, name) for name in ("perplexity", "bits_per_byte", "loss", "scored_tokens")}
-        append_metrics(Path(log_path), options | result.protocol | placement.to_dict(), None, metrics)
+        append_metrics(Path(log_path), options | result.protocol | engine_config.to_dict(), None, metrics)
     return result
 
 
 def score(engine: Engine, config: ModelConfig, text: "Text", devices: int = 1) -> Perplexity:
     protocol, data = text.protocol, text.paths
-    skeleton(config).check_length(text.window)
+    meta_model(config).check_length(text.window)
 
     # Ranks take windows in turn rather than documents, so that they can share a single book.
     began, windows = time.perf_counter(), islice(text.windows(), ranks.rank() % devices, None, devices)
     totals: defaultdict[int, float] = defaultdict(float)
     counts: Counter[int] = Counter()
-    positions = ByPosition(text.window)
+    positions = LossByPosition(text.window)
 
     def own_sums() -> Iterator[tuple[int, float, int]]:
         for window, losses in _score(engine, windows, protocol):
@@ -109,7 +109,7 @@ def score(engine: Engine, config: ModelConfig, text: "Text", devices: int = 1) -
             yield window.document, float(losses.sum()), window.scored
 
     own = ranks.on_every_rank(lambda: list(own_sums()))
-    for document, loss, scored in chain.from_iterable(ranks.from_all(own)[:devices]):
+    for document, loss, scored in chain.from_iterable(ranks.all_gather_object(own)[:devices]):
         totals[document] += loss
         counts[document] += scored
     total, count, scored_documents = sum(totals.values()), counts.total(), len(counts)
@@ -134,14 +134,14 @@ def score(engine: Engine, config: ModelConfig, text: "Text", devices: int = 1) -
         dtype=engine.dtype,
         path="sparse, as if decoded token by token in a batch of one" if config.decodes_sparsely else "dense",
         protocol=protocol.to_dict(),
-        by_position=stretches(ranks.from_all(positions)[:devices]),
+        by_position=position_buckets(ranks.all_gather_object(positions)[:devices]),
     )
 
 
 class Text:
     """A model's view of the data, tokenized as it is needed. Each pass counts the bytes that get scored."""
 
-    def __init__(self, model: Checkpoint, paths: Sequence[str], protocol: Protocol) -> None:
+    def __init__(self, model: Checkpoint, paths: Sequence[str], protocol: PerplexityConfig) -> None:
         self.model, self.paths = model.name, list(paths) or [str(_validation_text(model.name))]
         self._sources, self._tokenizer = find_sources(self.paths, "valid"), model.tokenizer()
         self.protocol = _settled(protocol, model.config)
@@ -162,7 +162,7 @@ class Text:
 
     def _ids(self, document: Document) -> Iterator[list[int]]:
         tokenizer, parse_special = self._tokenizer, self.protocol.parse_special
-        for piece in cut_into_pieces(document, tokenizer, parse_special):
+        for piece in split_into_chunks(document, tokenizer, parse_special):
             whole = piece.encode(tokenizer, parse_special)
             ids = whole[: self._left]
             self._left -= len(ids)
@@ -179,7 +179,7 @@ class Text:
 
 
 def _score(
-    engine: Engine, windows: Iterator[Window], protocol: Protocol
+    engine: Engine, windows: Iterator[Window], protocol: PerplexityConfig
 ) -> Iterator[tuple[Window, NDArray[np.float64]]]:
     with progress_bar("Scoring", protocol.max_tokens, unit="tokens") as advance:
         while batch := list(islice(windows, protocol.batch_size)):
@@ -193,7 +193,7 @@ def _as_sample(window: Window) -> Sample:
     return Sample(inputs, targets, np.zeros_like(inputs))
 
 
-def _settled(protocol: Protocol, config: ModelConfig) -> Protocol:
+def _settled(protocol: PerplexityConfig, config: ModelConfig) -> PerplexityConfig:
     trained = config.trained_length
     window = protocol.window or min(trained or _WINDOW_OF_UNKNOWN_MODEL, _LONGEST_DEFAULT_WINDOW)
     stride = protocol.stride or window

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
-class Stretch:
+class PositionBucket:
     """The tokens that had this much context, both ends included."""
 
     least_context: int
@@ -17,7 +17,7 @@ class Stretch:
     scored_tokens: int
 
 
-class ByPosition:
+class LossByPosition:
     """Sums for stretches that double in length, since what more context gives falls off about as fast."""
 
     def __init__(self, window: int) -> None:
@@ -28,11 +28,11 @@ class ByPosition:
     def add(self, losses: NDArray[np.float64], scored: int) -> None:
         """The last `scored` of a window's losses count."""
         places = np.arange(len(losses) - scored, len(losses))
-        stretch = np.searchsorted(self.starts, places, "right") - 1
-        self.sums += [np.bincount(stretch, weights, len(self.starts)) for weights in (losses[places], None)]
+        bucket = np.searchsorted(self.starts, places, "right") - 1
+        self.sums += [np.bincount(bucket, weights, len(self.starts)) for weights in (losses[places], None)]
 
 
-def stretches(parts: Sequence[ByPosition]) -> list[Stretch]:
+def position_buckets(parts: Sequence[LossByPosition]) -> list[PositionBucket]:
     starts, (totals, counts) = parts[0].starts.tolist(), np.sum([part.sums for part in parts], 0).tolist()
     rows = zip(starts, [*starts[1:], parts[0].window], totals, counts, strict=True)
-    return [Stretch(start + 1, stop, total / count, int(count)) for start, stop, total, count in rows if count]
+    return [PositionBucket(start + 1, stop, total / count, int(count)) for start, stop, total, count in rows if count]

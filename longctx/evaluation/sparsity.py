@@ -13,17 +13,18 @@ import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.display.plots import plot_tradeoff
-from longctx.engines import NativeEngine
 from longctx.errors import ConfigError, suggest
-from longctx.evaluation.perplexity import Protocol, Text, score
+from longctx.evaluation.perplexity import PerplexityConfig, Text, score
 from longctx.files import check_new_file
-from longctx.hardware import describe, pick_device
-from longctx.loading import build, select
+from longctx.inference import NativeEngine
+from longctx.loading import build
 from longctx.models.base import LanguageModel
-from longctx.models.registry import skeleton
+from longctx.models.registry import meta_model
 from longctx.models.sparse.activity import observe, routed_layers
-from longctx.models.sparse.calibration import Tally
+from longctx.models.sparse.calibration import RouterStats
 from longctx.models.sparse.config import share_of
+from longctx.system.hardware import describe, pick_device
+from longctx.tasks.selection import select
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ def sweep(
     checkpoint: str | None,
     overrides: Sequence[str],
     data: Sequence[str],
-    protocol: Protocol,
+    protocol: PerplexityConfig,
     *,
     vary: str | None,
     densities: Sequence[float] | None,
@@ -73,14 +74,14 @@ def sweep(
     variants = _variants(chosen, vary, densities)
     check_new_file(plot, force=force)
     text = Text(chosen, data, protocol)
-    tallies = _tallies(build(chosen, where), text)
+    layer_stats = _router_stats(build(chosen, where), text)
     points: list[Point] = []
     for name, variant in variants.items():
         log.info("Measuring %s", name)
         model = build(variant, where)
         scored, speed = score(NativeEngine(model), model.config, text), _decoding_speed(model, text, batch_size)
         speedup = speed / points[0].tokens_per_second if points else 1.0
-        points.append(Point(name, scored.perplexity, speed, speedup, *_neuron_figures(model, tallies)))
+        points.append(Point(name, scored.perplexity, speed, speedup, *_neuron_figures(model, layer_stats)))
         del model
     plot_tradeoff({point.setting: (point.tokens_per_second, point.perplexity) for point in points}, plot)
     return Sweep(chosen.name, text.paths, describe(where), scored.scored_tokens, text.window, batch_size, plot, points)
@@ -92,7 +93,7 @@ def _variants(chosen: Checkpoint, vary: str | None, densities: Sequence[float] |
             f"{chosen.name} has no routers. Train them with `longctx train task=routers checkpoint=MODEL`."
         )
     chosen.config.check_decodable()
-    heads = next((layer.mha_router.units for layer in routed_layers(skeleton(chosen.config)) if layer.mha_router), 0)
+    heads = next((layer.mha_router.units for layer in routed_layers(meta_model(chosen.config)) if layer.mha_router), 0)
     vary = vary or ("heads" if heads else "neurons")
     if vary not in _SWEPT:
         raise ConfigError(f"Unknown --vary {vary}. {suggest(vary, _SWEPT)}")
@@ -103,22 +104,22 @@ def _variants(chosen: Checkpoint, vary: str | None, densities: Sequence[float] |
     return variants
 
 
-def _tallies(model: LanguageModel, text: Text) -> list[Tally]:
+def _router_stats(model: LanguageModel, text: Text) -> list[RouterStats]:
     model.check_length(text.window)
-    tallies = [Tally(layer) for layer in routed_layers(model) if layer.mlp_router]
-    for window in text.windows() if tallies else ():
+    layer_stats = [RouterStats(layer) for layer in routed_layers(model) if layer.mlp_router]
+    for window in text.windows() if layer_stats else ():
         ids = torch.tensor([window.tokens[:-1]], device=model.device)
-        for tally, activity in zip(tallies, observe(model, ids, torch.ones_like(ids).bool()), strict=True):
-            tally.add(activity)
-    return tallies
+        for stats, activity in zip(layer_stats, observe(model, ids, torch.ones_like(ids).bool()), strict=True):
+            stats.add(activity)
+    return layer_stats
 
 
-def _neuron_figures(model: LanguageModel, tallies: list[Tally]) -> list[float]:
+def _neuron_figures(model: LanguageModel, layer_stats: list[RouterStats]) -> list[float]:
     routers = [layer.mlp_router for layer in routed_layers(model) if layer.mlp_router]
     if not routers or routers[0].config.mlp_rule != "topk":
         return []
     counts = [router.count(1) or router.units for router in routers]
-    reports = [tally.report(0, k) for tally, k in zip(tallies, counts, strict=True)]
+    reports = [stats.report(0, k) for stats, k in zip(layer_stats, counts, strict=True)]
     return [fmean(getattr(report, name) for report in reports) for name in ("density", "recall", "fixed_density")]
 
 

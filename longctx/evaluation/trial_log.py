@@ -38,7 +38,7 @@ class Trial(NamedTuple):
 
 
 class TrialLog(dict[Cell, Trial]):
-    """`setup` is all that a trial's outcome depends on. The first rank alone touches the folder."""
+    """`setup` is all that a trial's outcome depends on. Rank 0 alone touches the folder."""
 
     def __init__(self, folder: Path, setup: Mapping[str, Any], *, force: bool) -> None:
         self._folder, self._setup, self._force, self._lock = folder, dict(setup), force, ExitStack()
@@ -47,7 +47,7 @@ class TrialLog(dict[Cell, Trial]):
     def __enter__(self) -> Self:
         with ExitStack() as on_failure:
             on_failure.push(self._lock)
-            self.update({trial[:3]: trial for trial in ranks.on_first_rank(self._open)})
+            self.update({trial[:3]: trial for trial in ranks.on_rank_zero(self._open)})
             on_failure.pop_all()
         return self
 
@@ -56,7 +56,7 @@ class TrialLog(dict[Cell, Trial]):
 
     def add(self, trial: Trial) -> None:
         self[trial[:3]] = trial
-        ranks.on_first_rank(lambda: append_line(self._lines, trial._asdict()))
+        ranks.on_rank_zero(lambda: append_line(self._lines, trial._asdict()))
 
     def _open(self) -> list[Trial]:
         folder, header = self._folder, {"format_version": FORMAT_VERSION, **self._setup}

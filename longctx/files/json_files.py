@@ -36,7 +36,7 @@ def parse_json(text: str, path: Path, line: int = 1, *, unique_keys: bool = Fals
         pass
     except ValueError as error:
         line, cause = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
-        raise DataError(f"{path}:{line}: not valid JSON ({cause}). Mend or remove it.") from error
+        raise DataError(f"{path}:{line}: not valid JSON ({cause}). Fix or remove it.") from error
     raise DataError(f"{path}:{line}: the JSON is nested over {MAX_DEPTH} levels deep. Flatten it.")
 
 
@@ -56,7 +56,7 @@ def read_json(path: Path) -> Any:
 def read_json_object(path: Path) -> dict[str, Any]:
     value = read_json(path)
     if not isinstance(value, dict):
-        raise DataError(f"{path} should hold a JSON object, not a {type(value).__name__}. Mend or replace the file.")
+        raise DataError(f"{path} should hold a JSON object, not a {type(value).__name__}. Fix or replace the file.")
     return value
 
 

@@ -1,7 +1,7 @@
 """Results that appear whole or not at all.
 
-Each is made in a hidden workshop beside its destination, and renamed. A workshop is locked while its process lives,
-so the next command that writes there can tell one that a kill left behind, and remove it.
+Each is made in a hidden staging directory beside its destination, and renamed. That directory is locked while its
+process lives, so the next command that writes there can tell one that a kill left behind, and remove it.
 """
 
 import errno
@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from longctx.errors import CheckpointError, NoRoomError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_LOCK, _WORKSHOP = ".lock", ".longctx-partial"
+_LOCK, _STAGING_SUFFIX = ".lock", ".longctx-partial"
 
 
 def check_writable(destination: Path, *, force: bool, inputs: Iterable[str | Path | None] = ()) -> None:
@@ -52,8 +52,8 @@ def check_new_file(path: Path, *, force: bool) -> None:
 def new_file(path: Path, *, force: bool = False) -> Iterator[Path]:
     """Yield a hidden path, which takes the place of `path` if the block ends without an error."""
     check_new_file(path, force=force)
-    with naming_full_disk(path), _workshop(path) as workshop:
-        yield (partial := workshop / "new")
+    with naming_full_disk(path), _staging_dir(path) as staging_dir:
+        yield (partial := staging_dir / "new")
         _flush(partial)
         partial.replace(path)
 
@@ -70,14 +70,14 @@ def new_folder(destination: Path, *, force: bool = False) -> Iterator[Path]:
     """Yield a hidden folder, which takes the place of `destination` if the block ends without an error."""
     check_writable(destination, force=force)
     target = destination.expanduser().resolve()
-    with naming_full_disk(destination), _workshop(target) as workshop:
-        (partial := workshop / "new").mkdir()
+    with naming_full_disk(destination), _staging_dir(target) as staging_dir:
+        (partial := staging_dir / "new").mkdir()
         yield partial
         for path in (*partial.rglob("*"), partial):
             _flush(path)
         if force and target.exists():
             with _unless_in_use(target):
-                target.rename(workshop / "old")
+                target.rename(staging_dir / "old")
         try:
             partial.rename(target)
         except OSError as error:  # another process has been quicker
@@ -87,16 +87,16 @@ def new_folder(destination: Path, *, force: bool = False) -> Iterator[Path]:
 
 def remove(folder: Path) -> None:
     """Delete a folder such that an interruption leaves no part of it under its name."""
-    with _workshop(folder) as workshop:
-        folder.rename(workshop / "old")
+    with _staging_dir(folder) as staging_dir:
+        folder.rename(staging_dir / "old")
 
 
 def remove_abandoned(parent: Path) -> None:
-    for workshop in parent.glob(f".*{_WORKSHOP}"):
+    for staging_dir in parent.glob(f".*{_STAGING_SUFFIX}"):
         # One that holds nothing but a lock may be about to take it.
-        if (workshop / "new").exists() or (workshop / "old").exists():
-            with suppress(CheckpointError, OSError), exclusive(workshop, "in use"):
-                shutil.rmtree(workshop, ignore_errors=True)
+        if (staging_dir / "new").exists() or (staging_dir / "old").exists():
+            with suppress(CheckpointError, OSError), exclusive(staging_dir, "in use"):
+                shutil.rmtree(staging_dir, ignore_errors=True)
 
 
 @contextmanager
@@ -126,15 +126,15 @@ def naming_full_disk(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _workshop(path: Path) -> Iterator[Path]:
+def _staging_dir(path: Path) -> Iterator[Path]:
     remove_abandoned(path.parent)
-    workshop = path.with_name(f".{path.name.lstrip('.')[:50]}.{uuid.uuid4().hex[:8]}{_WORKSHOP}")
-    workshop.mkdir(parents=True)
+    staging_dir = path.with_name(f".{path.name.lstrip('.')[:50]}.{uuid.uuid4().hex[:8]}{_STAGING_SUFFIX}")
+    staging_dir.mkdir(parents=True)
     try:
-        with exclusive(workshop, f"{workshop} is in use. Run the command again."):
-            yield workshop
+        with exclusive(staging_dir, f"{staging_dir} is in use. Run the command again."):
+            yield staging_dir
     finally:
-        shutil.rmtree(workshop, ignore_errors=True)
+        shutil.rmtree(staging_dir, ignore_errors=True)
 
 
 @contextmanager

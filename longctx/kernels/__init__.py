@@ -1,10 +1,11 @@
-"""One entry point per operation. Each module holds the plain reference beside the tuned path.
+"""One entry point per operation, which chooses between a plain reference and the tuned paths.
 
-Kernels take plain local tensors, with heads laid out as [batch, time, heads, head width].
+Kernels take plain local tensors, with heads laid out as [batch, time, heads, head_dim].
 """
 
+from longctx.kernels import Row
 from longctx.kernels.activations import swiglu
-from longctx.kernels.attention import Row, attention
+from longctx.kernels.attention import attention
 from longctx.kernels.backend import Backend
 from longctx.kernels.cross_entropy import IGNORE, cross_entropy_sum, log_sum_exp, token_cross_entropy
 from longctx.kernels.linear import linear

@@ -4,38 +4,19 @@ None of these needs a mask of queries by keys: each document of each row is a ca
 query sits on its last key.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import (
-    Backend,
-    accumulator_dtype,
-    choose,
-    decoding_kernels,
-    matmul_dtype,
-    sdpa_takes_groups,
-)
+from longctx.kernels.backend import Backend, choose, decoding_kernels, sdpa_takes_groups
+from longctx.kernels.dtypes import matmul_dtype
+from longctx.kernels.reference import reference_attention
+from longctx.kernels.rows import Row, by_document, step_spans
 
 _SMALLEST_WINDOW_BLOCK = 256
-
-
-class Row(NamedTuple):
-    """Where one row's queries and keys are. Queries past the last document are padding, and give zeros."""
-
-    documents: tuple[int, ...]  # how many queries each document has
-    key_start: int  # the first key that the first document sees
-    key_stop: int  # one past the key of the last real query
-
-    def visible(self, window: int | None) -> tuple[int, int]:
-        """The keys from the first document's start, or from the edge of the last query's window, to the end."""
-        if not self.documents:
-            return 0, 0
-        return self.key_start if window is None else max(self.key_start, self.key_stop - window), self.key_stop
 
 
 def attention(
@@ -61,59 +42,19 @@ def attention(
         from longctx.kernels import flash
 
         return flash.attention(q, k, v, rows, window, dropout)
-    reference = chosen == "reference"
-    cpu = decoding_kernels(q) if q.shape[1] == 1 and not (reference or dropout) else None
+    if chosen == "reference":
+        return reference_attention(q, k, v, rows, window=window, dropout=dropout)
+    cpu = decoding_kernels(q) if q.shape[1] == 1 and not dropout else None
     if cpu and (out := cpu.attention_step(q, k, v, step_spans(k, rows, window))) is not None:
         return out
-    return pytorch_attention(q, k, v, rows, window=window, dropout=dropout, reference=reference)
+    return pytorch_attention(q, k, v, rows, window=window, dropout=dropout)
 
 
 def pytorch_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    rows: Sequence[Row] | None,
-    *,
-    window: int | None,
-    dropout: float = 0.0,
-    reference: bool = False,
+    q: Tensor, k: Tensor, v: Tensor, rows: Sequence[Row] | None, *, window: int | None, dropout: float = 0.0
 ) -> Tensor:
-    """`attention` through SDPA, or through the plain formula."""
-    attend = partial(_reference if reference else _tuned, window=window, dropout=dropout)
-    if rows is None:
-        return attend(q, k, v)
-    if len(set(rows)) == 1:
-        return _by_document(attend, q, k, v, rows[0])
-    parts = zip(q.split(1), k.split(1), v.split(1), rows, strict=True)
-    return torch.cat([_by_document(attend, *part) for part in parts])
-
-
-def step_spans(k: Tensor, rows: Sequence[Row] | None, window: int | None = None) -> list[tuple[int, int]]:
-    """The keys that each row's one query sees."""
-    return [row.visible(window) for row in rows or [Row((1,), 0, k.shape[1])] * k.shape[0]]
-
-
-def _by_document(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, row: Row) -> Tensor:
-    if not row.documents:
-        return torch.zeros_like(q)
-    k, v = k[:, row.key_start : row.key_stop], v[:, row.key_start : row.key_stop]
-    if row.documents == (q.shape[1],):
-        return attend(q, k, v)
-    # One split, because the backward pass of every slice would fill a whole tensor with zeros.
-    *queries, padding = q.split([*row.documents, q.shape[1] - sum(row.documents)], 1)
-    key_counts = [k.shape[1] - sum(row.documents[1:]), *row.documents[1:]]
-    outputs = [attend(*part) for part in zip(queries, k.split(key_counts, 1), v.split(key_counts, 1), strict=True)]
-    return torch.cat([*outputs, outputs[0].new_zeros(padding.shape)], 1)
-
-
-def _reference(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
-    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for x in (k, v))
-    positions = torch.arange(k.shape[1], device=q.device)
-    distance = positions[-q.shape[1] :, None] - positions
-    hidden = (distance < 0) | (distance >= (window or k.shape[1]))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k).to(accumulator_dtype(q)) * q.shape[-1] ** -0.5
-    weights = F.dropout(scores.masked_fill(hidden, -torch.inf).softmax(-1), dropout)
-    return torch.einsum("bhqk,bkhd->bqhd", weights.to(v.dtype), v)
+    """`attention` through SDPA."""
+    return by_document(partial(_tuned, window=window, dropout=dropout), q, k, v, rows)
 
 
 def _tuned(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:

@@ -6,7 +6,7 @@ A forced backend holds for the operations that it has kernels for. The others ar
 import logging
 import operator
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Literal, TypeVar
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from longctx.errors import ConfigError
-from longctx.hardware import DTYPE_NAMES
+from longctx.system.hardware import DTYPE_NAMES
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,6 @@ Backend = Literal["auto", "reference", "cpu", "triton", "flash"]
 Operation = Literal["attention", "gated retention", "selected MLP", "selected attention"]
 # "torch" is the tuned PyTorch code, which runs on any device, and the Numba kernels where `decoding_kernels` has them.
 Implementation = Literal["reference", "torch", "triton", "flash"]
-_Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Above this many tokens a product is bound by arithmetic, not by memory, and PyTorch's is the faster one.
@@ -38,8 +37,10 @@ _WIDEST_HEAD_WITH_DROPOUT = 192
 
 def use_reference(backend: Backend, x: Tensor) -> bool:
     """Choose between the plain formula and the tuned path, for an operation that has no GPU kernel."""
-    if backend not in ("auto", "reference") and (obstacle := _machine_obstacle(backend, x.device)):
-        raise ConfigError(f"model.backend={backend} cannot run on {x.device}: {obstacle}. Use model.backend=auto.")
+    if backend not in ("auto", "reference") and (unsupported_reason := _unsupported_machine(backend, x.device)):
+        raise ConfigError(
+            f"model.backend={backend} cannot run on {x.device}: {unsupported_reason}. Use model.backend=auto."
+        )
     return backend == "reference"
 
 
@@ -62,9 +63,11 @@ def choose(
     use_reference(backend, x)
     # To `torch.compile` numbers may be symbols. `index` and `not` make plain values of them; `int` and `bool` do not.
     widths, no_dropout = tuple(map(operator.index, widths)), not dropout
-    chosen, obstacle = _decide(operation, backend, x.device, dtype, widths, not no_dropout, autotune)
-    if obstacle:
-        raise ConfigError(f"model.backend={backend} cannot run {operation}: {obstacle}. Use model.backend=auto.")
+    chosen, unsupported_reason = _decide(operation, backend, x.device, dtype, widths, not no_dropout, autotune)
+    if unsupported_reason:
+        raise ConfigError(
+            f"model.backend={backend} cannot run {operation}: {unsupported_reason}. Use model.backend=auto."
+        )
     return chosen
 
 
@@ -119,29 +122,31 @@ def _decide(
 ) -> tuple[Implementation, str]:
     """The implementation, and what stands in the way of a forced one."""
     if backend == "reference":
-        if dtype != torch.float64:  # that is a check of another kernel, not a run
-            _announce(f"Kernels on {device}: the reference formulas")
+        _log_once(f"Kernels on {device}: the reference formulas")
         return "reference", ""
     package: Literal["triton", "flash"] = "flash" if operation == "attention" else "triton"
     forced = backend == package
     if not forced and device.type != "cuda":
-        _announce(f"Kernels on {device}: PyTorch, and Numba for decoding in fp32")
+        _log_once(f"Kernels on {device}: PyTorch, and Numba for decoding in fp32")
         return "torch", ""
 
-    obstacle = _machine_obstacle(package, device) or _input_obstacle(operation, dtype, widths, dropout)
+    unsupported_reason = _unsupported_machine(package, device) or _unsupported_input(operation, dtype, widths, dropout)
     level, difference = logging.INFO, ""
-    if package == "triton" and not obstacle:
+    if package == "triton" and not unsupported_reason:
         if _interpreting() and not forced:
-            obstacle = "TRITON_INTERPRET is set"
+            unsupported_reason = "TRITON_INTERPRET is set"
         else:
-            level, (obstacle, difference) = logging.WARNING, _try_triton(operation, device, dtype, widths, autotune)
-    if obstacle and forced:
-        return "torch", obstacle
+            level, (unsupported_reason, difference) = (
+                logging.WARNING,
+                _try_triton(operation, device, dtype, widths, autotune),
+            )
+    if unsupported_reason and forced:
+        return "torch", unsupported_reason
     subject = f"{operation[0].upper()}{operation[1:]} in {DTYPE_NAMES.get(dtype, dtype)} on {device}"
-    if obstacle or difference:
-        _announce(f"{subject}: PyTorch, because {obstacle or difference}", level)
+    if unsupported_reason or difference:
+        _log_once(f"{subject}: PyTorch, because {unsupported_reason or difference}", level)
         return "torch", ""
-    _announce(f"{subject}: {_PACKAGES[package]}")
+    _log_once(f"{subject}: {_PACKAGES[package]}")
     return package, ""
 
 
@@ -149,7 +154,7 @@ def _try_triton(
     operation: Operation, device: torch.device, dtype: torch.dtype, widths: tuple[int, ...], autotune: bool
 ) -> tuple[str, str]:
     """Why the kernels do not run, and how they differ from the reference. Both are empty if all is well."""
-    from longctx.kernels.checks import self_check  # it calls the entry points, which call this module
+    from longctx.kernels.checks import self_check
 
     try:
         difference = self_check(operation, device, dtype, widths, every_choice=autotune)
@@ -161,7 +166,7 @@ def _try_triton(
 
 
 @_once
-def _machine_obstacle(backend: Backend, device: torch.device) -> str:
+def _unsupported_machine(backend: Backend, device: torch.device) -> str:
     if backend == "cpu":
         return "" if device.type == "cpu" else "its kernels are for a CPU"
     if not _is_ampere_or_newer(device) and not (backend == "triton" and _interpreting()):
@@ -174,7 +179,7 @@ def _machine_obstacle(backend: Backend, device: torch.device) -> str:
     return ""
 
 
-def _input_obstacle(operation: Operation, dtype: torch.dtype, widths: tuple[int, ...], dropout: bool) -> str:
+def _unsupported_input(operation: Operation, dtype: torch.dtype, widths: tuple[int, ...], dropout: bool) -> str:
     name = DTYPE_NAMES.get(dtype, dtype)
     if operation == "attention" and dtype not in _HALF:
         return f"flash-attn computes in bf16 or fp16, not {name} (model.compute_dtype, trainer.precision)"
@@ -202,32 +207,5 @@ def _interpreting() -> bool:
 
 
 @cache
-def _announce(message: str, level: int = logging.INFO) -> None:
+def _log_once(message: str, level: int = logging.INFO) -> None:
     log.log(level, "%s", message)
-
-
-def without_autocast(backward: Callable[..., _Result]) -> Callable[..., _Result]:
-    """For a backward pass that must keep its dtypes, even when it is started inside an autocast region."""
-
-    @wraps(backward)
-    def guarded(ctx: Any, *grads: Tensor) -> _Result:
-        with torch.autocast(grads[0].device.type, enabled=False):
-            return backward(ctx, *grads)
-
-    return guarded
-
-
-def accumulator_dtype(x: Tensor) -> torch.dtype:
-    """fp32, or fp64 for fp64 input."""
-    return torch.promote_types(x.dtype, torch.float32)
-
-
-def matmul_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which `x` enters a matrix product."""
-    device = x.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-
-
-def int32_like(x: Tensor, values: list[int] | list[tuple[int, int]]) -> Tensor:
-    """Numbers from the host, on the device of `x`. A blocking copy would wait for all of a GPU's queued work."""
-    return torch.tensor(values, dtype=torch.int32).to(x.device, non_blocking=True)

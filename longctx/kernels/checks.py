@@ -10,10 +10,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from longctx.kernels.attention import Row, attention, step_spans
-from longctx.kernels.backend import Operation, int32_like
-from longctx.kernels.retention import recurrent_retention, retention_op
-from longctx.kernels.sparse import attention_op, mlp_op, selected_attention, selected_mlp
+from longctx.kernels.backend import Operation
+from longctx.kernels.dtypes import int32_like
+from longctx.kernels.ops import attention_op, mlp_op, retention_op
+from longctx.kernels.reference import mask_heads, recurrent_retention, reference_attention, reference_selected_mlp
+from longctx.kernels.rows import Row, step_spans
 
 Errors = dict[str, float]
 
@@ -89,8 +90,7 @@ def step_errors(inputs: Sequence[Tensor], choice: int | None = 0) -> Errors:
 
 
 def selected_mlp_errors(inputs: Sequence[Tensor], choice: int | None = 0) -> Errors:
-    x, into, bias, back, neurons = inputs
-    return {"out": error(mlp_op(*inputs, choice), selected_mlp(x.double(), into, bias, back, neurons, "reference"))}
+    return {"out": error(mlp_op(*inputs, choice), reference_selected_mlp(inputs[0].double(), *inputs[1:]))}
 
 
 def selected_attention_errors(
@@ -98,7 +98,7 @@ def selected_attention_errors(
 ) -> Errors:
     q, k, v, heads = inputs
     actual = attention_op(q, k, v, int32_like(q, step_spans(k, rows)), heads, choice)
-    return {"out": error(actual, selected_attention(q.double(), k.double(), v.double(), rows, heads, "reference"))}
+    return {"out": error(actual, mask_heads(reference_attention(q.double(), k.double(), v.double(), rows), heads))}
 
 
 def attention_errors(
@@ -112,9 +112,7 @@ def attention_errors(
 ) -> Errors:
     """`shape` is that of the queries. Without gradients the call may take another path, so it is compared too."""
     inputs = [draw.normal(*shape), *(draw.normal(shape[0], keys, kv_heads, shape[3]) for _ in range(2))]
-    attend, exact = (
-        partial(each, rows=rows, window=window) for each in (attend, partial(attention, backend="reference"))
-    )
+    attend, exact = (partial(each, rows=rows, window=window) for each in (attend, reference_attention))
     actual, expected = draw.with_gradients(attend, *inputs), draw.with_gradients(exact, *(x.double() for x in inputs))
     with torch.no_grad():
         inference = error(attend(*inputs), expected[0])

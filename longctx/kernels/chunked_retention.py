@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import without_autocast
+from longctx.kernels.dtypes import without_autocast
 
 CHUNK = 64
 

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, accumulator_dtype, matmul_dtype, use_reference
+from longctx.kernels.backend import Backend, use_reference
+from longctx.kernels.dtypes import accumulator_dtype, matmul_dtype
 
 IGNORE = -100
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from torch import Tensor
 
-from longctx.kernels.attention import Row
-from longctx.kernels.backend import int32_like, matmul_dtype
+from longctx.kernels.dtypes import int32_like, matmul_dtype
+from longctx.kernels.rows import Row
 
 
 def attention(

@@ -3,7 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, decoding_kernels, matmul_dtype, use_reference
+from longctx.kernels.backend import Backend, decoding_kernels, use_reference
+from longctx.kernels.dtypes import matmul_dtype
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: Backend = "auto") -> Tensor:

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, accumulator_dtype, decoding_kernels, use_formula, without_autocast
+from longctx.kernels.backend import Backend, decoding_kernels, use_formula
+from longctx.kernels.dtypes import accumulator_dtype, without_autocast
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, backend: Backend = "auto") -> Tensor:

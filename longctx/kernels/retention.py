@@ -3,14 +3,14 @@
 S_t = exp(a_t) S_(t-1) + k_t' v_t        o_t = q_t S_t
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from longctx.kernels import chunked_retention
-from longctx.kernels.backend import Backend, accumulator_dtype, choose, decoding_kernels, triton_choice
-from longctx.kernels.chunked_retention import ChunkedRetention, Gradients
+from longctx.kernels.backend import Backend, choose, decoding_kernels, triton_choice
+from longctx.kernels.chunked_retention import ChunkedRetention
+from longctx.kernels.dtypes import accumulator_dtype
+from longctx.kernels.ops import retention_op
+from longctx.kernels.reference import recurrent_retention
 
 
 def gated_retention(
@@ -51,70 +51,3 @@ def gated_retention(
         else:
             out, state = ChunkedRetention.apply(*inputs)
     return out.to(dtype), state
-
-
-def recurrent_retention(q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """The definition, a token at a time."""
-    outputs = []
-    for q_t, k_t, v_t, gate in zip(q.unbind(1), k.unbind(1), v.unbind(1), log_gate.exp().unbind(1), strict=True):
-        state = torch.addcmul(gate[..., None, None] * state, k_t[..., :, None], v_t[..., None, :])
-        outputs.append((q_t[..., None, :] @ state).squeeze(-2))
-    return torch.stack(outputs, 1), state
-
-
-@torch.library.custom_op("longctx::gated_retention", mutates_args=())
-def retention_op(
-    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, state: Tensor, triton: bool, choice: int | None
-) -> tuple[Tensor, Tensor]:
-    """One node to `torch.compile`: the Triton kernels in configuration `choice`, or the chunks in PyTorch."""
-    if triton:
-        from longctx.kernels.triton import retention
-
-        return retention.forward(q, k, v, log_gate, state, choice)
-    with torch.autocast(q.device.type, enabled=False):
-        out, state = chunked_retention.forward(q, k, v, log_gate, state)
-    return out.contiguous(), state
-
-
-@torch.library.custom_op("longctx::gated_retention_backward", mutates_args=())
-def _backward_op(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    log_gate: Tensor,
-    state: Tensor,
-    grad_out: Tensor,
-    grad_state: Tensor,
-    triton: bool,
-    choice: int | None,
-) -> Gradients:
-    if triton:
-        from longctx.kernels.triton import retention
-
-        # The gradient of a sum is an expanded scalar, and other strides would compile other, slower kernels.
-        return retention.backward(q, k, v, log_gate, state, grad_out.contiguous(), grad_state.contiguous(), choice)
-    with torch.autocast(q.device.type, enabled=False):
-        q, k, v, log_gate, state = chunked_retention.backward(q, k, v, log_gate, state, grad_out, grad_state)
-    return q.contiguous(), k.contiguous(), v.contiguous(), log_gate.contiguous(), state
-
-
-@retention_op.register_fake
-def _output_shapes(q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, state: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return v.new_empty(v.shape), state.new_empty(state.shape)
-
-
-@_backward_op.register_fake
-def _gradient_shapes(*inputs: Any) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape) for x in inputs[:5])
-
-
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.options = inputs[5:]
-
-
-def _differentiate(ctx: Any, grad_out: Tensor, grad_state: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward_op(*ctx.saved_tensors, grad_out, grad_state, *ctx.options), None, None
-
-
-retention_op.register_autograd(_differentiate, setup_context=_save_inputs)

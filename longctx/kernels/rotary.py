@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, accumulator_dtype, decoding_kernels, use_formula
+from longctx.kernels.backend import Backend, decoding_kernels, use_formula
+from longctx.kernels.dtypes import accumulator_dtype
 
 
-def rotate(x: Tensor, turns: Tensor, *, interleaved: bool, backend: Backend = "auto") -> Tensor:
+def rotate(x: Tensor, freqs_cis: Tensor, *, interleaved: bool, backend: Backend = "auto") -> Tensor:
     """Turn pairs of features, each by its own angle.
 
     Args:
@@ -17,21 +18,21 @@ def rotate(x: Tensor, turns: Tensor, *, interleaved: bool, backend: Backend = "a
         interleaved: pair j is features (2j, 2j + 1), as in YOCO; otherwise (j, j + D / 2), as in Llama.
     """
     if use_formula(backend, x):
-        return _reference(x.to(accumulator_dtype(x)), turns, interleaved).to(x.dtype)
-    if (cpu := decoding_kernels(x)) and (out := cpu.rotate(x, turns, interleaved)) is not None:
+        return _reference(x.to(accumulator_dtype(x)), freqs_cis, interleaved).to(x.dtype)
+    if (cpu := decoding_kernels(x)) and (out := cpu.rotate(x, freqs_cis, interleaved)) is not None:
         return out
     wide = x.to(accumulator_dtype(x))
     if interleaved:
         pairs = torch.view_as_complex(wide.contiguous().unflatten(-1, (-1, 2)))
-        turned = torch.view_as_real(pairs * turns).flatten(-2)
+        turned = torch.view_as_real(pairs * freqs_cis).flatten(-2)
     else:
-        turned = _RotateHalves.apply(wide, turns.real.contiguous(), turns.imag.contiguous())
+        turned = _RotateHalves.apply(wide, freqs_cis.real.contiguous(), freqs_cis.imag.contiguous())
     return turned.to(x.dtype)
 
 
-def _reference(x: Tensor, turns: Tensor, interleaved: bool) -> Tensor:
+def _reference(x: Tensor, freqs_cis: Tensor, interleaved: bool) -> Tensor:
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
-    turned = (a * turns.real - b * turns.imag, a * turns.imag + b * turns.real)
+    turned = (a * freqs_cis.real - b * freqs_cis.imag, a * freqs_cis.imag + b * freqs_cis.real)
     return torch.stack(turned, -1 if interleaved else -2).flatten(-2)
 
 

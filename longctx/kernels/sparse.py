@@ -4,21 +4,18 @@ Copying the chosen weights or keys would cost more than skipping the others save
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.attention import Row, attention, step_spans
-from longctx.kernels.backend import Backend, choose, decoding_kernels, int32_like, matmul_dtype, triton_choice
+from longctx.kernels.attention import attention
+from longctx.kernels.backend import Backend, choose, decoding_kernels, triton_choice
+from longctx.kernels.dtypes import int32_like, matmul_dtype
 from longctx.kernels.linear import linear
-
-
-def as_mask(indices: Tensor, size: int) -> Tensor:
-    """From indices [..., K] to booleans [..., size]."""
-    mask = torch.zeros(*indices.shape[:-1], size + 1, dtype=torch.bool, device=indices.device)
-    return mask.scatter_(-1, indices + 1, True)[..., 1:]
+from longctx.kernels.ops import attention_op, mlp_op
+from longctx.kernels.reference import mask_heads, reference_selected_mlp
+from longctx.kernels.rows import Row, step_spans
 
 
 def selected_mlp(
@@ -41,14 +38,11 @@ def selected_mlp(
     chosen = choose("selected MLP", backend, x, matmul_dtype(x), x.shape[1:], autotune=autotune)
     if chosen == "triton" and neurons is not None and not _needs_gradient(x, fc1_weight, fc1_bias, fc2_weight):
         return mlp_op(x.to(matmul_dtype(x)), fc1_weight, fc1_bias, fc2_weight, neurons, triton_choice(autotune))
-    reference = chosen == "reference"
-    cpu = None if reference else decoding_kernels(x)
+    cpu = None if chosen == "reference" else decoding_kernels(x)
     if cpu and (out := cpu.selected_mlp(x, fc1_weight, fc1_bias, fc2_weight.T, neurons)) is not None:
         return out
-    if reference or neurons is None:
-        hidden = F.relu(linear(x, fc1_weight, fc1_bias, backend))
-        kept = hidden if neurons is None else hidden * as_mask(neurons, len(fc1_weight))
-        return linear(kept, fc2_weight, None, backend)
+    if chosen == "reference" or neurons is None:
+        return reference_selected_mlp(x, fc1_weight, fc1_bias, fc2_weight, neurons)
     # Many rows share the cost of the copy.
     hidden = F.relu(linear(x, fc1_weight[neurons], fc1_bias[neurons], backend)) * (neurons >= 0)
     return linear(hidden, fc2_weight.T[neurons].T, None, backend)
@@ -71,31 +65,9 @@ def selected_attention(
     cpu = None if chosen == "reference" else decoding_kernels(q[:1])  # memory is the limit at any batch size
     if cpu and (out := cpu.selected_attention(q, k, v, step_spans(k, rows), heads)) is not None:
         return out
-    return attention(q, k, v, rows, backend=backend) * as_mask(heads, q.shape[2])[:, None, :, None]
+    return mask_heads(attention(q, k, v, rows, backend=backend), heads)
 
 
 def _needs_gradient(*inputs: Tensor) -> bool:
     """The kernels are for decoding, and have no backward pass."""
     return torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-
-
-@torch.library.custom_op("longctx::selected_mlp", mutates_args=())
-def mlp_op(
-    x: Tensor, fc1_weight: Tensor, fc1_bias: Tensor, fc2_weight: Tensor, neurons: Tensor, choice: int | None
-) -> Tensor:
-    from longctx.kernels.triton import sparse
-
-    return sparse.selected_mlp(x, fc1_weight, fc1_bias, fc2_weight, neurons, choice)
-
-
-@torch.library.custom_op("longctx::selected_attention", mutates_args=())
-def attention_op(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, heads: Tensor, choice: int | None) -> Tensor:
-    from longctx.kernels.triton import sparse
-
-    return sparse.selected_attention(q, k, v, spans, heads, choice)
-
-
-@mlp_op.register_fake
-@attention_op.register_fake
-def _shaped_as_first(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.lit_modules.language_model import LanguageModelModule
-from longctx.models.beacon.config import BEACON
 from longctx.models.beacon.model import BeaconLlama
+from longctx.models.llama.beacon_config import BEACON
 from longctx.sharding import ranks
 
 
@@ -21,5 +21,5 @@ class BeaconModule(LanguageModelModule):
         saved, beacon = super().checkpoint(), self.model.beacon
         if not self.experiment.task.trains(f".{BEACON}"):
             return saved
-        ratios = sorted(set(beacon.trained_ratios).union(*ranks.from_all(self.model.ratios_drawn)))
+        ratios = sorted(set(beacon.trained_ratios).union(*ranks.all_gather_object(self.model.ratios_drawn)))
         return replace(saved, config=saved.config.replace(beacon=beacon.replace(trained_ratios=ratios)))

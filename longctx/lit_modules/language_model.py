@@ -20,7 +20,6 @@ from longctx.checkpoints.weights import LazyTensor
 from longctx.config.stages import Stage
 from longctx.data.batches import Batch
 from longctx.errors import TrainingError
-from longctx.hardware import training_dtype
 from longctx.kernels import IGNORE
 from longctx.lit_modules.optimization import learning_rate, new_optimizer
 from longctx.loading import build
@@ -28,10 +27,11 @@ from longctx.models.base import LanguageModel
 from longctx.models.lora import factor_names
 from longctx.models.registry import derived_seed
 from longctx.sharding import ranks
-from longctx.sharding.collectives import local, whole
-from longctx.sharding.context_parallel import own_slice
+from longctx.sharding.collectives import full_tensor, to_local
+from longctx.sharding.context_parallel import local_slice
 from longctx.sharding.parallelize import clip_gradients, for_training
 from longctx.sharding.strategy import MeshStrategy
+from longctx.system.hardware import training_dtype
 
 
 class LanguageModelModule(LightningModule):
@@ -66,13 +66,15 @@ class LanguageModelModule(LightningModule):
 
     def checkpoint(self) -> Checkpoint:
         """The model as it stands. Every rank must call this, and read the weights in order."""
-        learning = (local(parameter.detach()) for parameter in self.model.parameters() if parameter.requires_grad)
+        learning = (to_local(parameter.detach()) for parameter in self.model.parameters() if parameter.requires_grad)
         # Zero times a finite weight is zero, and times any other NaN.
-        _check_finite("a weight", ranks.total(torch.stack([(0 * x).sum() for x in learning]).sum()).item(), self.step)
+        _check_finite(
+            "a weight", ranks.all_reduce(torch.stack([(0 * x).sum() for x in learning]).sum()).item(), self.step
+        )
         if self.start.adapter is not None:
             return self._with_trained_adapter(self.start.adapter)
         weights = {
-            name: LazyTensor(tuple(parameter.shape), parameter.dtype, partial(whole, parameter.detach()))
+            name: LazyTensor(tuple(parameter.shape), parameter.dtype, partial(full_tensor, parameter.detach()))
             for name, parameter in self.model.named_parameters()
         }
         return replace(self.start, weights=weights)
@@ -83,22 +85,22 @@ class LanguageModelModule(LightningModule):
     def training_step(self, batch: list[Batch], batch_idx: int) -> dict[str, Any]:
         mesh, optimizer = self.mesh, cast(LightningOptimizer, self.optimizers())
         # Dropout then depends on the step alone, so a resumed run repeats it. Ranks that split a layer drop alike.
-        torch.manual_seed(derived_seed(self.experiment.seed, self.step, self.global_rank // mesh.tensor))
+        torch.manual_seed(derived_seed(self.experiment.seed, self.step, self.global_rank // mesh.tp_size))
         self.model.training_seed = derived_seed(self.experiment.seed, self.step)
-        scored = (self.model.learnable(x["targets"], x.get("attention_mask"), x.get("document_ids")) for x in batch)
+        scored = (self.model.mask_targets(x["targets"], x.get("attention_mask"), x.get("document_ids")) for x in batch)
         own_tokens = torch.stack([(targets != IGNORE).sum() for targets in scored]).sum()
-        tokens = int(ranks.total(own_tokens)) // (mesh.context * mesh.tensor)
+        tokens = int(ranks.all_reduce(own_tokens)) // (mesh.cp_size * mesh.tp_size)
         loss = torch.zeros((), device=self.device)
         for micro_batch in batch:
             with optimizer.toggle_model(sync_grad=micro_batch is batch[-1]):
                 share = self._loss(micro_batch)[0] / max(tokens, 1)
-                self.manual_backward(share * (mesh.data * mesh.context))  # DDP and FSDP average, and we need the sum
+                self.manual_backward(share * (mesh.dp_size * mesh.cp_size))  # DDP and FSDP average, and we need the sum
             loss += share.detach()
 
         if scaler := self.scaler:
             scaler.unscale_(optimizer.optimizer)
         norm = clip_gradients(self.model.parameters(), self.experiment.optim.clip_norm)
-        metrics = {"train_loss": ranks.total(loss).item() / mesh.tensor, "grad_norm": norm}
+        metrics = {"train_loss": ranks.all_reduce(loss).item() / mesh.tp_size, "grad_norm": norm}
         if scaler:
             metrics["loss_scale"] = scaler.get_scale()
             if not math.isfinite(norm) and scaler.get_scale() > 1:  # the scaler skips the step, and halves the scale
@@ -117,14 +119,14 @@ class LanguageModelModule(LightningModule):
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         if self._by_record:
             losses, counts = self._row_losses(batch), (batch["targets"] != IGNORE).sum(1).double()
-            slices = self.mesh.context  # each has counted whole rows
+            slices = self.mesh.cp_size  # each has counted whole rows
             sums = [losses, counts / slices, losses / counts.clamp(min=1), counts.sign() / slices]
         else:
             sums = list(self._loss(batch))
         self._validation.append(torch.stack([part.double().sum() for part in sums]))
 
     def on_validation_epoch_end(self) -> None:
-        total, count, *of_records = ranks.total(torch.stack(self._validation).sum(0))
+        total, count, *of_records = ranks.all_reduce(torch.stack(self._validation).sum(0))
         self.val_metrics = {"loss": (total / count.clamp(min=1)).item()}
         _check_finite("val_loss", self.val_metrics["loss"], self.step)
         if of_records:
@@ -134,7 +136,7 @@ class LanguageModelModule(LightningModule):
     def _with_trained_adapter(self, adapter: Adapter) -> Checkpoint:
         """What has been trained is small, so it is gathered at once."""
         trained = {
-            name: LazyTensor.of(whole(parameter.detach()).cpu())
+            name: LazyTensor.of(full_tensor(parameter.detach()).cpu())
             for name, parameter in self.model.named_parameters()
             if parameter.requires_grad
         }
@@ -146,15 +148,15 @@ class LanguageModelModule(LightningModule):
 
     def _row_losses(self, batch: Batch) -> Tensor:
         """Of this rank's slice."""
-        if self.mesh.context == 1:
+        if self.mesh.cp_size == 1:
             return self.model.token_losses(**cast(dict[str, Any], batch)).double().sum(1)
         rows = ({name: x[row, None] for name, x in batch.items()} for row in range(len(batch["targets"])))
         return torch.stack([self._loss(row)[0] for row in rows]).double()
 
     def _loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        if self.mesh.context == 1:
+        if self.mesh.cp_size == 1:
             return self.model.loss(**cast(dict[str, Any], batch))
-        return self.model.loss(**own_slice(self.model, batch, cast(MeshStrategy, self.trainer.strategy).context_mesh))
+        return self.model.loss(**local_slice(self.model, batch, cast(MeshStrategy, self.trainer.strategy).context_mesh))
 
 
 def _check_finite(name: str, value: float, step: int) -> None:

@@ -14,7 +14,7 @@ from longctx.data.batches import Batch
 from longctx.kernels import IGNORE
 from longctx.lit_modules.language_model import LanguageModelModule
 from longctx.models.sparse.activity import Activity, observe, routed_layers
-from longctx.models.sparse.calibration import Tally
+from longctx.models.sparse.calibration import RouterStats
 from longctx.models.sparse.config import sparse_of
 from longctx.models.sparse.objectives import head_loss, neuron_loss
 from longctx.models.sparse.routers import HeadRouter
@@ -37,7 +37,7 @@ class RoutersModule(LanguageModelModule):
         # A running mean over the steps. The weights are then all the state that a resumed run needs.
         share = 1 / (self.step - self.stage.steps.start)
         for router, sums in self._head_sums.items():
-            means = ranks.total(sums) / max(metrics["tokens"], 1)
+            means = ranks.all_reduce(sums) / max(metrics["tokens"], 1)
             router.mean_output.lerp_(means[:, :-1], share)
             router.mean_norm.lerp_(means[:, -1], share)
         return metrics
@@ -45,19 +45,19 @@ class RoutersModule(LanguageModelModule):
     def checkpoint(self) -> Checkpoint:
         """With k calibrated to the routers as they stand, so that every checkpoint decodes."""
         settings, layers = self.experiment.task.routers, routed_layers(self.model)
-        tallies = [Tally(layer, settings.batch_sizes) for layer in layers]
+        layer_stats = [RouterStats(layer, settings.batch_sizes) for layer in layers]
         for batch in self._held_out:
-            for tally, activity in zip(tallies, self._observe(batch), strict=True):
-                tally.add(activity)
-        for tally in tallies:
-            tally.pool(ranks.total)
+            for stats, activity in zip(layer_stats, self._observe(batch), strict=True):
+                stats.add(activity)
+        for stats in layer_stats:
+            stats.pool(ranks.all_reduce)
 
         sizes = sorted({1, *settings.batch_sizes}) if layers[0].mlp_router else []
-        topk = {size: [tally.least_k(size, settings.target_recall) for tally in tallies] for size in sizes}
-        by_layer = [tally.report(index, topk[1][index] if topk else None) for index, tally in enumerate(tallies)]
+        topk = {size: [stats.min_k(size, settings.target_recall) for stats in layer_stats] for size in sizes}
+        by_layer = [stats.report(index, topk[1][index] if topk else None) for index, stats in enumerate(layer_stats)]
         self.report = {
             "layers": [asdict(report) for report in by_layer],
-            "batches": [_over_layers(tallies, size, counts) for size, counts in topk.items()] or None,
+            "batches": [_over_layers(layer_stats, size, counts) for size, counts in topk.items()] or None,
         }
         trained = super().checkpoint()
         sparse = sparse_of(trained.config)
@@ -88,6 +88,6 @@ class RoutersModule(LanguageModelModule):
         )
 
 
-def _over_layers(tallies: list[Tally], batch: int, counts: list[int]) -> dict[str, float]:
-    densities, recalls = zip(*(tally.at(batch, k) for tally, k in zip(tallies, counts, strict=True)), strict=True)
+def _over_layers(layer_stats: list[RouterStats], batch: int, counts: list[int]) -> dict[str, float]:
+    densities, recalls = zip(*(stats.at(batch, k) for stats, k in zip(layer_stats, counts, strict=True)), strict=True)
     return {"batch_size": batch, "density": fmean(densities), "recall": fmean(recalls)}

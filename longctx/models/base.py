@@ -14,18 +14,18 @@ from torch.utils.checkpoint import checkpoint
 
 from longctx import kernels
 from longctx.errors import ConfigError, not_finite
-from longctx.hardware import DTYPES
 from longctx.kernels.cross_entropy import logit_rows
 from longctx.models.cache import Cache, LayerCache
 from longctx.models.config import ModelConfig
 from longctx.models.costs import Costs, StepReads
-from longctx.models.layers import Head
+from longctx.models.layers import LMHead
 from longctx.models.layout import Layout, Phase
 from longctx.models.sampling import Sampler, Sampling
 from longctx.models.splits import FlashAttnFormat, Splits
+from longctx.system.hardware import DTYPES
 
 # A huge max_new_tokens means "until it stops", so past this the cache grows as needed.
-_MOST_TOKENS_RESERVED = 8192
+_MAX_TOKENS_RESERVED = 8192
 
 
 class LengthWarning(UserWarning):
@@ -40,7 +40,7 @@ class LanguageModel(nn.Module, ABC):
     """
 
     # Tokens that `prefill` reads at a time. This bounds its activations.
-    prefill_piece = 4096
+    prefill_chunk_size = 4096
     # For the random choices of a training step that all ranks must make alike. The trainer sets it before each step.
     training_seed = 0
     config: ModelConfig
@@ -53,7 +53,7 @@ class LanguageModel(nn.Module, ABC):
 
     @property
     @abstractmethod
-    def head(self) -> Head: ...
+    def head(self) -> LMHead: ...
 
     @abstractmethod
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
@@ -77,19 +77,23 @@ class LanguageModel(nn.Module, ABC):
     def step_reads(self, batch: int) -> StepReads:
         return StepReads()
 
-    def learnable(
+    def mask_targets(
         self, targets: Tensor, attention_mask: Tensor | None = None, document_ids: Tensor | None = None
     ) -> Tensor:
         """`targets`, less any that this model does not score."""
         return targets
 
-    def absorb(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
+    def fill_cache(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
         """Fill the caches, for tokens whose logits nobody wants."""
         self.hidden_states(ids, layout, caches)
 
-    def prefill_cuts(self, length: int) -> list[int]:
+    def prefill_boundaries(self, length: int) -> list[int]:
         """Where `prefill` cuts a prompt. It absorbs every piece but the last."""
-        return [] if self.config.depends_on_call_length else list(range(self.prefill_piece, length, self.prefill_piece))
+        return (
+            []
+            if self.config.depends_on_call_length
+            else list(range(self.prefill_chunk_size, length, self.prefill_chunk_size))
+        )
 
     # What every family gets.
 
@@ -131,7 +135,7 @@ class LanguageModel(nn.Module, ABC):
     ) -> Tensor:
         """Logits [B, T, V]. A call with a cache advances it, and records no gradient."""
         decoding = cache is not None and any(cache.lengths) and input_ids.shape[-1:] == (1,)
-        phase = Phase.DECODING if decoding else Phase.READING
+        phase = Phase.DECODE if decoding else Phase.PREFILL
         with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None):
             return self.head(self._hidden(input_ids, attention_mask, document_ids, cache, phase))
 
@@ -166,15 +170,17 @@ class LanguageModel(nn.Module, ABC):
         `as_decoded` gives what decoding each row alone, token by token, would. It matters to a sparse model only.
         """
         targets = self._scored(input_ids, targets, attention_mask, document_ids)
-        phase = Phase.REPLAYING if as_decoded else Phase.READING
+        phase = Phase.TEACHER_FORCED if as_decoded else Phase.PREFILL
         hidden = self._hidden(input_ids, attention_mask, document_ids, None, phase).flatten(0, 1)
         return self.head.token_losses(hidden, targets).view(input_ids.shape)
 
     @torch.no_grad()
-    def judge(self, input_ids: Tensor, targets: Tensor, attention_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def loglikelihood(
+        self, input_ids: Tensor, targets: Tensor, attention_mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Per row, the loss of decoding its targets after what comes before, and whether greedy decoding gives them."""
         targets = self._scored(input_ids, targets, attention_mask, None)
-        hidden = self._hidden(input_ids, attention_mask, None, None, Phase.REPLAYING, targets).flatten(0, 1)
+        hidden = self._hidden(input_ids, attention_mask, None, None, Phase.TEACHER_FORCED, targets).flatten(0, 1)
         losses, missed = torch.zeros(2, len(targets), dtype=torch.float64, device=targets.device)
         for rows in (targets != kernels.IGNORE).nonzero()[:, 0].split(logit_rows(self.config.vocab, targets.device)):
             logits = self.head(hidden[rows]).float()
@@ -212,7 +218,7 @@ class LanguageModel(nn.Module, ABC):
         if attention_mask is not None:  # with the padding in front, every row ends in the last column
             order = attention_mask.bool().argsort(dim=1, stable=True)[:, -width:]
             inputs = [None if x is None else x.gather(1, order) for x in inputs]
-        for start, stop in pairwise([0, *self.prefill_cuts(width), width]):
+        for start, stop in pairwise([0, *self.prefill_boundaries(width), width]):
             ids, mask, documents = (None if x is None else x[:, start:stop] for x in inputs)
             assert ids is not None
             if stop < width:
@@ -220,7 +226,7 @@ class LanguageModel(nn.Module, ABC):
                 if (names := inputs[2]) is not None:
                     upcoming = (names[:, stop:] == names[:, stop - 1, None]).cumprod(1).sum(1).tolist()
                 layout = replace(self._layout(ids, mask, documents, cache), upcoming=upcoming)
-                self.absorb(_real_ids(ids, layout), layout, cache.layers)
+                self.fill_cache(_real_ids(ids, layout), layout, cache.layers)
                 layout.advance(cache, documents)
             else:
                 last = self._hidden(ids, mask, documents, cache)[:, -1]
@@ -252,7 +258,7 @@ class LanguageModel(nn.Module, ABC):
         prompt = max(cache.lengths_after(counts))
         self.config.check_decodable()
         self.check_length(prompt, max_new_tokens)
-        cache.reserve(prompt + min(max_new_tokens - 1, _MOST_TOKENS_RESERVED))
+        cache.reserve(prompt + min(max_new_tokens - 1, _MAX_TOKENS_RESERVED))
         choose = Sampler(sampling or Sampling(), input_ids.device)
         logits = self.prefill(input_ids, attention_mask, cache=cache, progress=progress)
         if not logits.isfinite().all():  # they would decode to one token, over and over
@@ -307,11 +313,11 @@ class LanguageModel(nn.Module, ABC):
         attention_mask: Tensor | None,
         document_ids: Tensor | None,
         cache: Cache | None = None,
-        phase: Phase = Phase.READING,
+        phase: Phase = Phase.PREFILL,
         targets: Tensor | None = None,
     ) -> Tensor:
         self._check_inputs(ids, attention_mask, document_ids)
-        if phase is not Phase.READING:
+        if phase is not Phase.PREFILL:
             self.config.check_decodable()
         layout = self._layout(ids, attention_mask, document_ids, cache, phase)
         if targets is not None:
@@ -328,7 +334,7 @@ class LanguageModel(nn.Module, ABC):
         mask: Tensor | None,
         document_ids: Tensor | None,
         cache: Cache | None,
-        phase: Phase = Phase.READING,
+        phase: Phase = Phase.PREFILL,
     ) -> Layout:
         layout = Layout.of(ids, mask, document_ids, cache, phase)
         self._check_positions(layout.longest, f"{layout.longest:,} tokens")
@@ -346,7 +352,7 @@ class LanguageModel(nn.Module, ABC):
         self, ids: Tensor, targets: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None
     ) -> Tensor:
         _check_shapes(ids, targets=targets, attention_mask=attention_mask, document_ids=document_ids)
-        targets = self.learnable(targets, attention_mask, document_ids)
+        targets = self.mask_targets(targets, attention_mask, document_ids)
         if attention_mask is not None:
             targets = targets.masked_fill(attention_mask == 0, kernels.IGNORE)
         self._check_vocabulary("targets", targets * (targets != kernels.IGNORE))

@@ -6,7 +6,7 @@ That kernel reads the weights itself, so it steps aside for any module that is w
 from torch import Tensor, nn
 
 from longctx.kernels.backend import decoding_kernels
-from longctx.models.cache import KeyValueCache
+from longctx.models.cache import KVCache
 from longctx.models.layers import Linear, RMSNorm, SelfAttention
 from longctx.models.layout import Layout
 from longctx.models.rope import Rotation
@@ -29,7 +29,7 @@ def attention_block(
     out_proj: Linear,
     layout: Layout,
     rotation: Rotation,
-    cache: KeyValueCache | None,
+    cache: KVCache | None,
 ) -> Tensor:
     """x + attention(norm(x)), for rotary self-attention that ends in `out_proj`."""
     one_token = x.shape[1] == 1 and layout.real is None and not (attention.training and attention.dropout)
@@ -40,7 +40,7 @@ def attention_block(
         reach = [past if attention.window is None else min(past, attention.window - 1) for past in layout.pasts]
         spans = [(slot - back, slot + 1) for slot, back in zip(cache.lengths, reach, strict=True)]
         out = cpu.attention_block(
-            x, norm.weight, norm.eps, weights, rotation.turns, rotation.interleaved, buffer, spans
+            x, norm.weight, norm.eps, weights, rotation.freqs_cis, rotation.interleaved, buffer, spans
         )
         if out is not None:
             cache.lengths = [stop for _, stop in spans]

@@ -47,7 +47,7 @@ class RecurrentState:
         return 0 if self.state is None else self.state.nbytes
 
 
-class KeyValueCache:
+class KVCache:
     """Keys and values of real tokens only: row b fills slots [0, lengths[b]), so padding takes no room."""
 
     def __init__(self, window: int | None = None) -> None:

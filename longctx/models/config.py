@@ -9,8 +9,8 @@ from longctx.errors import ConfigError
 from longctx.kernels import Backend
 
 Dtype = Literal["auto", "fp32", "bf16", "fp16"]
-# Even a skeleton takes time for each layer, and the count may come from a stranger's file.
-MOST_LAYERS = 1024
+# Even a meta model takes time for each layer, and the count may come from a stranger's file.
+MAX_LAYERS = 1024
 
 
 class ModelConfig(Settings):
@@ -24,7 +24,7 @@ class ModelConfig(Settings):
 
     family: str
     dim: PositiveInt
-    n_layers: Annotated[int, Field(gt=0, le=MOST_LAYERS)]
+    n_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     vocab_size: PositiveInt | None = None  # None takes the tokenizer's
     max_position_embeddings: PositiveInt | None = None  # the trained length; None takes data.seq_len
     tie_embeddings: bool = False

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from longctx.extras import import_extra
-from longctx.kernels.backend import matmul_dtype
+from longctx.kernels.dtypes import matmul_dtype
 from longctx.models.base import LanguageModel
 from longctx.models.lora import projections
+from longctx.system.extras import import_extra
 
 # Four bits, a byte for the scale of each 64 entries, and an fp32 for each 256 of those scales.
 _BYTES_AN_ENTRY = 1 / 2 + 1 / 64 + 4 / (64 * 256)
@@ -42,7 +42,7 @@ class Linear4bit(nn.Module):
 
 
 def four_bit_weights(model: LanguageModel, trained: Collection[str] = ()) -> list[str]:
-    """The matrices of a plain skeleton that `model.load_in_4_bit` quantises."""
+    """The matrices of a plain meta model that `model.load_in_4_bit` quantises."""
     names = [f"{module}.weight" for module in projections(model)] if model.config.load_in_4_bit else []
     return [name for name in names if name not in trained]
 

@@ -33,7 +33,7 @@ class HfFormat:
     table: KeyTable
     read_config: Callable[[Mapping[str, Any]], dict[str, Any]]
     write_config: Callable[[Any], dict[str, Any]]
-    objection: Callable[[Any], str | None]  # why this type cannot hold a model, if it cannot
+    unsupported_reason: Callable[[Any], str | None]  # why this type cannot hold a model, if it cannot
     imposes_tokenizer: bool = False  # AutoTokenizer puts this type's own splitting rules on any vocabulary
 
 

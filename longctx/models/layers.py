@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from longctx import kernels
 from longctx.kernels import Backend
-from longctx.models.cache import KeyValueCache
+from longctx.models.cache import KVCache
 from longctx.models.layout import Layout
 from longctx.models.rope import Rotation
 
@@ -19,7 +19,7 @@ class Linear(nn.Linear):
         return kernels.linear(x, self.weight, self.bias, self.backend)
 
 
-class Head(Linear):
+class LMHead(Linear):
     """The output projection. Its losses take hidden states [N, D] and targets [N], and never hold all logits."""
 
     def loss_sum(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ class SelfAttention(nn.Module):
         self.v_proj = Linear(dim, kv_heads * head_dim, backend, bias)
 
     def project(
-        self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KeyValueCache | None
+        self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KVCache | None
     ) -> tuple[Tensor, Tensor, Tensor, list[kernels.Row] | None]:
         """The queries, all keys and values with the cached ones, and where each row's are."""
         q, k, v = (split_heads(project(x), self.head_dim) for project in (self.q_proj, self.k_proj, self.v_proj))
@@ -88,6 +88,6 @@ class SelfAttention(nn.Module):
             k, v, starts = cache.append(k, v, layout.counts)
         return q, k, v, layout.rows(starts)
 
-    def attend(self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KeyValueCache | None) -> Tensor:
+    def attend(self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KVCache | None) -> Tensor:
         inputs, dropout = self.project(x, layout, rotation, cache), self.dropout if self.training else 0.0
         return kernels.attention(*inputs, window=self.window, dropout=dropout, backend=self.backend).flatten(2)

@@ -18,9 +18,9 @@ from longctx.models.cache import Cache
 class Phase(Enum):
     """Only a sparse model tells these apart."""
 
-    READING = auto()  # training, scoring or a prompt
-    DECODING = auto()  # one token a row, after a prompt
-    REPLAYING = auto()  # all tokens at once, each computed as if it were decoded, in a batch of one
+    PREFILL = auto()  # training, scoring or a prompt
+    DECODE = auto()  # one token a row, after a prompt
+    TEACHER_FORCED = auto()  # all tokens at once, each computed as if it were decoded, in a batch of one
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Layout:
     real: Tensor | None = None  # [B, T]; None without padding
     order: Tensor | None = None  # [B, T], the caller's column of each token; None if none had to move
     has_documents: bool = False
-    phase: Phase = Phase.READING
+    phase: Phase = Phase.PREFILL
     first_targets: Tensor | None = None  # [B, 1], if nobody reads a row's outputs before that column
     upcoming: Sequence[int] = ()  # per row, the tokens of its last document that later pieces of this prompt bring
 
@@ -43,7 +43,7 @@ class Layout:
         attention_mask: Tensor | None,
         document_ids: Tensor | None,
         cache: Cache | None,
-        phase: Phase = Phase.READING,
+        phase: Phase = Phase.PREFILL,
     ) -> "Layout":
         batch, length = ids.shape
         real, order, counts = None, None, [length] * batch

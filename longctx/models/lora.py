@@ -8,8 +8,8 @@ from torch import nn
 
 from longctx.config.schema import LoraConfig, TaskConfig
 from longctx.errors import ConfigError, abridge, suggest
-from longctx.extras import import_extra
 from longctx.models.base import LanguageModel
+from longctx.system.extras import import_extra
 
 ALL_LINEAR = "all-linear"
 # Each family has some of these.
@@ -62,7 +62,7 @@ def trained_in_full(model: LanguageModel, task: TaskConfig) -> list[str]:
 
 
 def add_lora(model: LanguageModel, ranks_and_alphas: Mapping[str, tuple[int, float]], dropout: float) -> None:
-    """Wrap modules of a skeleton. Their weights move to `<module>.base_layer`, beside the two new factors."""
+    """Wrap modules of a meta model. Their weights move to `<module>.base_layer`, beside the two new factors."""
     peft = import_extra("peft", "finetune", "An adapter that is kept apart")
     usual = next(iter(ranks_and_alphas.values()))
     others = {re.escape(name): own for name, own in ranks_and_alphas.items() if own != usual}

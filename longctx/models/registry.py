@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from longctx.errors import ConfigError, suggest
-from longctx.hardware import DTYPES
 from longctx.models import gpt, llama, yoco
 from longctx.models.base import LanguageModel
 from longctx.models.beacon.model import llama_of
 from longctx.models.config import ModelConfig
 from longctx.models.keys import HfFormat
+from longctx.system.hardware import DTYPES
 
 
 class Family(NamedTuple):
@@ -36,7 +36,7 @@ def parse_model_config(values: Mapping[str, Any]) -> ModelConfig:
     return FAMILIES[family].config.parse(values, "model.")
 
 
-def skeleton(config: ModelConfig) -> LanguageModel:
+def meta_model(config: ModelConfig) -> LanguageModel:
     """The model on the meta device: it has names and shapes, and no memory."""
     try:
         with torch.device("meta"):
@@ -55,10 +55,10 @@ def initial_weight(model: LanguageModel, name: str, seed: int) -> Tensor:
 
 
 def materialize(model: LanguageModel, weights: Iterable[tuple[str, Tensor]], device: torch.device) -> LanguageModel:
-    """Give a skeleton its weights, one at a time and in their own dtype. They are copied, to outlive their file."""
+    """Give a meta model its weights, one at a time and in their own dtype. They are copied, to outlive their file."""
     for name, tensor in weights:
         owner, _, attribute = name.rpartition(".")
-        # The skeleton says how a matrix lies in memory.
+        # The meta model says how a matrix lies in memory.
         order = (1, 0) if not model.get_parameter(name).is_contiguous() else tuple(range(tensor.ndim))
         stored = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=device)
         setattr(model.get_submodule(owner), attribute, nn.Parameter(stored.copy_(tensor.detach())))

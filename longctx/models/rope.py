@@ -13,12 +13,12 @@ from longctx.kernels import Backend
 class Rotation:
     """Rotates the heads [B, T, H, D] of one call."""
 
-    turns: Tensor
+    freqs_cis: Tensor
     interleaved: bool
     backend: Backend
 
     def __call__(self, x: Tensor) -> Tensor:
-        return kernels.rotate(x, self.turns, interleaved=self.interleaved, backend=self.backend)
+        return kernels.rotate(x, self.freqs_cis, interleaved=self.interleaved, backend=self.backend)
 
 
 def rotation_at(
@@ -30,6 +30,6 @@ def rotation_at(
     the module would be rounded along with the weights.
     """
     angles = positions[..., None, None].double() * frequencies.to(positions.device)
-    turns = torch.polar(torch.full_like(angles, magnitude), angles)
-    turns = turns if like.dtype == torch.float64 else turns.to(torch.complex64)
-    return Rotation(turns, interleaved, backend)
+    freqs_cis = torch.polar(torch.full_like(angles, magnitude), angles)
+    freqs_cis = freqs_cis if like.dtype == torch.float64 else freqs_cis.to(torch.complex64)
+    return Rotation(freqs_cis, interleaved, backend)

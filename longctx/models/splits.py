@@ -8,25 +8,26 @@ from enum import Enum, auto
 
 from torch import Tensor
 
+from longctx.config.arithmetic import ceil_div
 from longctx.models.keys import KeyTable
 
 
-class Along(Enum):
-    ROWS = auto()  # each rank makes some of the outputs
-    COLUMNS = auto()  # each rank takes some of the inputs, and the results are summed
-    VOCABULARY = auto()  # rows, padded so that they divide
+class ParallelStyle(Enum):
+    COLWISE = auto()  # each rank makes some of the outputs
+    ROWWISE = auto()  # each rank takes some of the inputs, and the results are summed
+    VOCAB = auto()  # each rank has some of the tokens, padded so that they divide
 
 
 @dataclass(frozen=True)
 class Split:
-    along: Along
+    style: ParallelStyle
     units: int  # how many heads, neurons or tokens there are; none is ever cut in two
     of: str  # what they are, for messages
     shareable: bool = False  # with fewer units than ranks, several ranks hold the same one
 
     def divides(self, ranks: int) -> bool:
-        if self.along is Along.VOCABULARY:
-            return (ranks - 1) * -(-self.units // ranks) < self.units  # the last rank gets a token
+        if self.style is ParallelStyle.VOCAB:
+            return (ranks - 1) * ceil_div(self.units, ranks) < self.units  # the last rank gets a token
         return self.units % ranks == 0 or (self.shareable and ranks % self.units == 0)
 
 
@@ -35,32 +36,34 @@ Splits = dict[str, Split]
 
 
 def attention_splits(prefix: str, heads: int, kv_heads: int, out: str) -> Splits:
-    shared = Split(Along.ROWS, kv_heads, "key/value heads", shareable=True)
+    shared = Split(ParallelStyle.COLWISE, kv_heads, "key/value heads", shareable=True)
     own = {
-        f"{prefix}.q_proj": Split(Along.ROWS, heads, "heads"),
-        f"{prefix}.{out}": Split(Along.COLUMNS, heads, "heads"),
+        f"{prefix}.q_proj": Split(ParallelStyle.COLWISE, heads, "heads"),
+        f"{prefix}.{out}": Split(ParallelStyle.ROWWISE, heads, "heads"),
     }
     return own | {f"{prefix}.k_proj": shared, f"{prefix}.v_proj": shared}
 
 
 def mlp_splits(neurons: int, *, into: tuple[str, ...], out: str) -> Splits:
-    return dict.fromkeys(into, Split(Along.ROWS, neurons, "neurons")) | {out: Split(Along.COLUMNS, neurons, "neurons")}
+    return dict.fromkeys(into, Split(ParallelStyle.COLWISE, neurons, "neurons")) | {
+        out: Split(ParallelStyle.ROWWISE, neurons, "neurons")
+    }
 
 
 def vocabulary_splits(size: int, *names: str) -> Splits:
-    return dict.fromkeys(names, Split(Along.VOCABULARY, size, "tokens"))
+    return dict.fromkeys(names, Split(ParallelStyle.VOCAB, size, "tokens"))
 
 
-class Peers:
-    """The ranks that share a layer, for a module that must hear from them. Sharding replaces a module's `peers`."""
+class TensorParallelGroup:
+    """The ranks that share a layer, for a module that must hear from them. Sharding replaces a module's `tp_group`."""
 
     rank, size = 0, 1
 
-    def join(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """All ranks' parts, end to end along the last axis."""
         return x
 
-    def add_up(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         return x
 
 

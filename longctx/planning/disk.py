@@ -7,11 +7,11 @@ from longctx.config.schema import Experiment, TaskConfig
 from longctx.config.stages import last_step, stages_of
 from longctx.display.units import format_bytes
 from longctx.errors import ResourceError
-from longctx.hardware import free_disk
 from longctx.models.base import LanguageModel
-from longctx.models.registry import skeleton
+from longctx.models.registry import meta_model
 from longctx.planning.sizes import planned_config
 from longctx.planning.work import count_parameters, count_trained
+from longctx.system.hardware import free_disk
 
 # The tokenizer's files, the indexes and the logs.
 _OTHER_BYTES = 4 * 2**20
@@ -28,7 +28,7 @@ def check_disk(experiment: Experiment, run: Run | None = None) -> None:
     settings, stages, saved = experiment.trainer, stages_of(experiment), run.steps() if run else []
     if not settings.check_disk:
         return
-    size = max(checkpoint_bytes(skeleton(planned_config(each)), each.task) for each, _ in stages)
+    size = max(checkpoint_bytes(meta_model(planned_config(each)), each.task) for each, _ in stages)
     first, last, every = max(saved, default=0), last_step(experiment), settings.save_every
     ends = {min(stage.steps.stop, last) for stage in stages}
     saves = last // every - first // every + sum(end > first and end % every > 0 for end in ends)

@@ -6,28 +6,29 @@ from typing import Any
 
 import torch
 
+from longctx.config.arithmetic import ceil_div
 from longctx.config.compose import compose
 from longctx.config.mesh import Mesh
 from longctx.config.overrides import Override, apply_overrides
 from longctx.config.schema import Experiment, TaskConfig
 from longctx.display.units import format_bytes
 from longctx.errors import ResourceError
-from longctx.hardware import DTYPES, available_memory, pick_device, training_dtype
 from longctx.kernels.cross_entropy import logit_rows
 from longctx.models.base import LanguageModel
 from longctx.models.four_bit import four_bit_bytes, four_bit_weights
 from longctx.models.lora import trained_in_full
-from longctx.models.registry import skeleton
+from longctx.models.registry import meta_model
 from longctx.planning.sizes import planned_config
 from longctx.planning.work import count_factors, local_parameters
-from longctx.sharding.cuts import tensor_sizes
+from longctx.sharding.state_dict import tensor_sizes
+from longctx.system.hardware import DTYPES, available_memory, pick_device, training_dtype
 
 # Python, PyTorch and Lightning in a training process; on a GPU, CUDA's context and workspaces.
 _RUNTIME_BYTES = 480 * 2**20
 # Freed activations that the allocator cannot hand out again at once, as a share of those that are live.
 _FRAGMENTATION = 0.4
 _RANKS_ON_A_NODE = 8
-_MOST_RANKS = 1024
+_MAX_RANKS = 1024
 
 
 def training_memory(
@@ -40,15 +41,15 @@ def training_memory(
     device: torch.device,
 ) -> dict[str, int]:
     """Peak bytes of one rank, by use."""
-    config, costs, tokens = model.config, model.costs(seq_len), micro_batch * -(-seq_len // mesh.context)
-    vocabulary, head = -(-config.vocab // mesh.tensor), model.head.weight.numel() // mesh.tensor
+    config, costs, tokens = model.config, model.costs(seq_len), micro_batch * ceil_div(seq_len, mesh.cp_size)
+    vocabulary, head = ceil_div(config.vocab, mesh.tp_size), model.head.weight.numel() // mesh.tp_size
     # Tensor parallelism splits all that a layer keeps but the inputs and outputs of its two norms.
-    layers = [4 * config.dim + (size - 4 * config.dim) // mesh.tensor for size in costs.activations]
+    layers = [4 * config.dim + (size - 4 * config.dim) // mesh.tp_size for size in costs.activations]
     # The backward pass of one layer needs about as much again as that layer stored.
     stored = len(layers) * config.dim + max(layers) if config.activation_checkpointing else sum(layers)
     activations = tokens * (stored + max(layers) + 6 * config.dim) * dtype.itemsize
-    if mesh.context > 1:  # the gathered keys and values, the part in use, and the gradients of both
-        activations += 4 * micro_batch * seq_len * costs.cache_per_token * dtype.itemsize // mesh.tensor
+    if mesh.cp_size > 1:  # the gathered keys and values, the part in use, and the gradients of both
+        activations += 4 * micro_batch * seq_len * costs.cache_per_token * dtype.itemsize // mesh.tp_size
     if dtype != torch.float32:  # the residual stream stays fp32
         activations += tokens * 2 * config.dim * len(layers)
 
@@ -62,7 +63,7 @@ def training_memory(
 
 def _parameter_memory(model: LanguageModel, task: TaskConfig, mesh: Mesh, dtype: torch.dtype) -> dict[str, int]:
     """What learns is fp32, with a gradient and two moments. An adapter's base may be narrower, or in four bits."""
-    config, sizes, names = model.config, local_parameters(model, mesh.tensor), trained_in_full(model, task)
+    config, sizes, names = model.config, local_parameters(model, mesh.tp_size), trained_in_full(model, task)
     four_bit = sum(sizes.pop(name) for name in four_bit_weights(model, names))
     in_full = sum(sizes[name] for name in names)
     trained, frozen = in_full + count_factors(model, task), sum(sizes.values()) - in_full
@@ -76,9 +77,9 @@ def _parameter_memory(model: LanguageModel, task: TaskConfig, mesh: Mesh, dtype:
         kept = in_use if config.activation_checkpointing and task.adapter else 1
         copies = (trained * (dtype != torch.float32) + kept * frozen * (dtype != stored)) * dtype.itemsize
         copies += 4 * trained * (mesh.replicated and mesh.ranks > 1)  # DDP's buckets
-    own = -(-trained // mesh.weight_shards)
+    own = ceil_div(trained, mesh.weight_shards)
     return {
-        "weights": 4 * own + stored.itemsize * -(-frozen // mesh.weight_shards) + four_bit_bytes(four_bit),
+        "weights": 4 * own + stored.itemsize * ceil_div(frozen, mesh.weight_shards) + four_bit_bytes(four_bit),
         "gradients": 4 * own,
         "optimizer": 8 * own,
         "working_copies": round(copies),
@@ -88,10 +89,10 @@ def _parameter_memory(model: LanguageModel, task: TaskConfig, mesh: Mesh, dtype:
 def memory_of(experiment: Experiment, device: torch.device) -> dict[str, int]:
     data, mesh, dtype = experiment.data, experiment.mesh, training_dtype(experiment.trainer.precision, device)
     return training_memory(
-        skeleton(planned_config(experiment)),
+        meta_model(planned_config(experiment)),
         experiment.task,
         data.seq_len,
-        data.micro_batch(mesh.data),
+        data.micro_batch(mesh.dp_size),
         mesh,
         dtype,
         device,
@@ -100,15 +101,20 @@ def memory_of(experiment: Experiment, device: torch.device) -> dict[str, int]:
 
 def smallest_layout(experiment: Experiment, size: int, device: torch.device) -> str:
     """Overrides for the least power of two of devices of `size` bytes, one sequence at a time. FSDP comes first."""
-    model, data = skeleton(planned_config(experiment)), experiment.data
+    model, data = meta_model(planned_config(experiment)), experiment.data
     dtype, tensors = (
         training_dtype(experiment.trainer.precision, device),
         [1] if experiment.task.adapter else tensor_sizes(model),
     )
-    powers = [2**n for n in range(_MOST_RANKS.bit_length())]
+    powers = [2**n for n in range(_MAX_RANKS.bit_length())]
     for ranks, context, tensor in product(powers, powers, powers[: _RANKS_ON_A_NODE.bit_length()]):
         mesh = Mesh(ranks // (context * tensor), context, tensor)
-        if mesh.data == 0 or tensor not in tensors or data.global_batch_size % mesh.data or context > data.seq_len:
+        if (
+            mesh.dp_size == 0
+            or tensor not in tensors
+            or data.global_batch_size % mesh.dp_size
+            or context > data.seq_len
+        ):
             continue
         if sum(training_memory(model, experiment.task, data.seq_len, 1, mesh, dtype, device).values()) <= size:
             settings = {
@@ -116,12 +122,12 @@ def smallest_layout(experiment: Experiment, size: int, device: torch.device) -> 
                 "strategy.context_parallel": context,
                 "strategy.tensor_parallel": tensor,
                 "trainer.devices": min(ranks, _RANKS_ON_A_NODE),
-                "trainer.num_nodes": -(-ranks // _RANKS_ON_A_NODE),
+                "trainer.num_nodes": ceil_div(ranks, _RANKS_ON_A_NODE),
             }
             return (
                 " ".join(f"{key}={value}" for key, value in settings.items() if value != 1) + " data.micro_batch_size=1"
             )
-    return f"none of up to {_MOST_RANKS:,} devices; try model.activation_checkpointing=true or a shorter data.seq_len"
+    return f"none of up to {_MAX_RANKS:,} devices; try model.activation_checkpointing=true or a shorter data.seq_len"
 
 
 def check_training_fits(experiment: Experiment) -> None:
@@ -160,7 +166,7 @@ def _smaller(experiment: Experiment) -> Iterator[tuple[str, Experiment]]:
         return " ".join(f"{key.removesuffix('.name')}={value}" for key, value in changes.items()), smaller
 
     micro_batch, seq_len, config = (
-        experiment.data.micro_batch(experiment.mesh.data),
+        experiment.data.micro_batch(experiment.mesh.dp_size),
         experiment.data.seq_len,
         planned_config(experiment),
     )
@@ -171,7 +177,7 @@ def _smaller(experiment: Experiment) -> Iterator[tuple[str, Experiment]]:
     if not config.activation_checkpointing:
         changes["model.activation_checkpointing"] = "true"
         yield attempt(changes)
-    if experiment.task.tunes and experiment.mesh.tensor == 1:
+    if experiment.task.tunes and experiment.mesh.tp_size == 1:
         adapted = changes | ({} if experiment.task.adapter else {"task.name": "lora"})
         yield from (attempt(adapted), attempt(adapted | {"model.load_in_4_bit": "true"}))
     while seq_len > 256:

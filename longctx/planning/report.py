@@ -11,8 +11,7 @@ from longctx.config.compose import compose, recompose
 from longctx.config.overrides import Override, parse_overrides
 from longctx.config.yaml_file import YamlFile
 from longctx.display.units import parse_bytes
-from longctx.hardware import DTYPE_NAMES, DTYPES, pick_device, training_dtype
-from longctx.models.registry import skeleton
+from longctx.models.registry import meta_model
 from longctx.planning.disk import checkpoint_bytes
 from longctx.planning.memory import memory_of, smallest_layout
 from longctx.planning.sizes import planned_config
@@ -24,7 +23,8 @@ from longctx.planning.work import (
     prefill_flops,
     training_flops_per_token,
 )
-from longctx.sharding.cuts import check_divides
+from longctx.sharding.state_dict import check_divides
+from longctx.system.hardware import DTYPE_NAMES, DTYPES, pick_device, training_dtype
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def plan(
         experiment = compose([*parsed, *([Override("checkpoint", checkpoint)] if checkpoint else [])], file)
 
     config, data = planned_config(experiment), experiment.data
-    model, context = skeleton(config), context or data.seq_len
+    model, context = meta_model(config), context or data.seq_len
     device = (
         torch.device("cuda")
         if experiment.trainer.accelerator == "cuda"
@@ -77,7 +77,7 @@ def plan(
     dtype = DTYPES.get(config.compute_dtype) or training_dtype(experiment.trainer.precision, device)
     per_token, held = model.costs(context).cache_per_token * dtype.itemsize, cache_bytes(model, context, dtype)
     mesh = experiment.mesh
-    check_divides(model, mesh.tensor, "Use one as strategy.tensor_parallel, or strategy=fsdp.")
+    check_divides(model, mesh.tp_size, "Use one as strategy.tensor_parallel, or strategy=fsdp.")
     memory = memory_of(experiment, device)
     parameters = count_parameters(model)
     return Plan(
@@ -93,7 +93,7 @@ def plan(
         prefill_flops=prefill_flops(model, context),
         train_flops_per_token=training_flops_per_token(model, data.seq_len, experiment.task),
         train_seq_len=data.seq_len,
-        train_micro_batch=data.micro_batch(mesh.data),
+        train_micro_batch=data.micro_batch(mesh.dp_size),
         train_memory_bytes=sum(memory.values()),
         train_memory_bytes_for=memory,
         checkpoint_bytes=checkpoint_bytes(model, experiment.task),

@@ -3,11 +3,11 @@
 from longctx.config.overrides import merged
 from longctx.config.schema import Experiment
 from longctx.data.corpus import DEFAULT_PIECES, tokenizer_for
-from longctx.models.beacon.config import with_beacons
+from longctx.loading.sources import peek_config
 from longctx.models.config import ModelConfig
+from longctx.models.llama.beacon_config import with_beacons
 from longctx.models.registry import parse_model_config
 from longctx.models.sparse.config import is_routable, sparse_of, with_routers
-from longctx.opening import peek_config
 
 
 def planned_config(experiment: Experiment) -> ModelConfig:

@@ -4,13 +4,14 @@ import math
 
 import torch
 
+from longctx.config.arithmetic import ceil_div
 from longctx.config.mesh import Mesh
 from longctx.config.schema import DataConfig, TaskConfig
 from longctx.models.base import LanguageModel
 from longctx.models.four_bit import four_bit_weights
 from longctx.models.lora import lora_targets, trained_in_full
-from longctx.models.splits import Along
-from longctx.sharding.cuts import module_splits, tensor_cuts
+from longctx.models.splits import ParallelStyle
+from longctx.sharding.state_dict import module_splits, tensor_parallel_specs
 
 
 def count_parameters(model: LanguageModel) -> int:
@@ -30,12 +31,12 @@ def count_factors(model: LanguageModel, task: TaskConfig) -> int:
 
 def training_flops_per_token(model: LanguageModel, seq_len: int, task: TaskConfig | None = None) -> float:
     """Forward and backward, not counting what is recomputed. Under an adapter, frozen matrices take no gradient."""
-    whole = 3 * (_weight_flops(model) + model.costs(seq_len).mixing_flops)
+    full = 3 * (_weight_flops(model) + model.costs(seq_len).mixing_flops)
     if task is None or task.adapter is None:
-        return whole
+        return full
     trained = {model.get_parameter(name) for name in trained_in_full(model, task)}
     matrices = (module.weight for module in model.modules() if isinstance(module, torch.nn.Linear))
-    return whole - sum(2 * each.numel() for each in matrices if each not in trained) + 6 * count_factors(model, task)
+    return full - sum(2 * each.numel() for each in matrices if each not in trained) + 6 * count_factors(model, task)
 
 
 def prefill_flops(model: LanguageModel, context: int) -> float:
@@ -58,34 +59,38 @@ def decode_bytes(model: LanguageModel, context: int, batch: int, weights: torch.
 
 def local_parameters(model: LanguageModel, tensor_ranks: int) -> dict[str, int]:
     """Entries of each parameter on one rank of tensor parallelism."""
-    cuts = tensor_cuts(model, tensor_ranks)
-    return {name: math.prod(cuts[name].shape(parameter.shape)) for name, parameter in model.named_parameters()}
+    specs = tensor_parallel_specs(model, tensor_ranks)
+    return {name: math.prod(specs[name].shape(parameter.shape)) for name, parameter in model.named_parameters()}
 
 
 def bytes_sent(
     model: LanguageModel, data: DataConfig, mesh: Mesh, dtype: torch.dtype, task: TaskConfig
 ) -> dict[str, int]:
     """What one rank sends in an optimizer step, if gathering n bytes sends n (ranks - 1) / ranks."""
-    config, sequences = model.config, data.global_batch_size // mesh.data
-    own, factors, sharing = local_parameters(model, mesh.tensor), count_factors(model, task), mesh.data * mesh.context
+    config, sequences = model.config, data.global_batch_size // mesh.dp_size
+    own, factors, sharing = (
+        local_parameters(model, mesh.tp_size),
+        count_factors(model, task),
+        mesh.dp_size * mesh.cp_size,
+    )
     trained = trained_in_full(model, task)
     gradients = sum(own[name] for name in trained) + factors
     gathered = sum(own.values()) - sum(own[name] for name in four_bit_weights(model, trained)) + factors
     if mesh.replicated:  # one all-reduce of fp32 gradients, which is a scatter and a gather
         weights = 2 * 4 * gradients
     else:  # for each micro-batch, the weights are gathered twice and fp32 gradients scattered
-        weights = -(-sequences // data.micro_batch(mesh.data)) * (2 * dtype.itemsize * gathered + 4 * gradients)
+        weights = ceil_div(sequences, data.micro_batch(mesh.dp_size)) * (2 * dtype.itemsize * gathered + 4 * gradients)
 
     # A module split by columns sums its output. One split by rows sums its input's gradient.
     forwards = 2 if config.activation_checkpointing else 1
-    sums = sum(forwards if split.along is Along.COLUMNS else 1 for split in module_splits(model).values())
-    activations = 2 * sums * sequences * data.seq_len // mesh.context * config.dim * dtype.itemsize
+    sums = sum(forwards if split.style is ParallelStyle.ROWWISE else 1 for split in module_splits(model).values())
+    activations = 2 * sums * sequences * data.seq_len // mesh.cp_size * config.dim * dtype.itemsize
 
     # What a cache would hold is gathered, and its gradient scattered.
     costs = model.costs(data.seq_len)
-    edges = mesh.context * (costs.cache_in_windows // 2 * dtype.itemsize + costs.cache_in_states * 4)
-    past = 2 * sequences * (costs.cache_per_token * data.seq_len * dtype.itemsize + edges) // mesh.tensor
-    sizes = {"weights": (weights, sharing), "tensor": (activations, mesh.tensor), "context": (past, mesh.context)}
+    edges = mesh.cp_size * (costs.cache_in_windows // 2 * dtype.itemsize + costs.cache_in_states * 4)
+    past = 2 * sequences * (costs.cache_per_token * data.seq_len * dtype.itemsize + edges) // mesh.tp_size
+    sizes = {"weights": (weights, sharing), "tensor": (activations, mesh.tp_size), "context": (past, mesh.cp_size)}
     return {name: size * (ranks - 1) // ranks for name, (size, ranks) in sizes.items()}
 
 

@@ -14,14 +14,15 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from longctx import kernels
+from longctx.config.arithmetic import ceil_div
 from longctx.data.batches import Batch
 from longctx.kernels import Backend
 from longctx.models.base import LanguageModel
-from longctx.models.cache import Cache, KeyValueCache, RecurrentState
-from longctx.sharding.collectives import stack_for_each
+from longctx.models.cache import Cache, KVCache, RecurrentState
+from longctx.sharding.collectives import all_gather_with_partial_grad
 
 
-class _EarlierKeys(KeyValueCache):
+class _ContextParallelKV(KVCache):
     """Gathers the keys and values of the earlier slices or, under a window, only their edges."""
 
     def __init__(self, window: int | None, mesh: DeviceMesh) -> None:
@@ -30,7 +31,7 @@ class _EarlierKeys(KeyValueCache):
 
     def append(self, k: Tensor, v: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor, list[int]]:
         own = torch.stack([k, v])
-        edges = stack_for_each(own[:, :, -(self.window or k.shape[1]) :], self._mesh)
+        edges = all_gather_with_partial_grad(own[:, :, -(self.window or k.shape[1]) :], self._mesh)
         earlier = edges[: self._mesh.get_local_rank()].movedim(0, 2).flatten(2, 3)
         if self.window is not None:
             earlier = earlier[:, :, -self.window :]
@@ -38,7 +39,7 @@ class _EarlierKeys(KeyValueCache):
         return keys, values, [earlier.shape[2]] * len(counts)
 
 
-class _EarlierState(RecurrentState):
+class _ContextParallelState(RecurrentState):
     """Retention is linear in its incoming state, so all ranks start from zero and add that state's part later."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
@@ -50,17 +51,17 @@ class _EarlierState(RecurrentState):
     ) -> Tensor:
         out, state = kernels.gated_retention(q, k, v, log_gate, None, backend, autotune)
         decay = log_gate.cumsum(1).exp()
-        summaries = stack_for_each(torch.cat([state.flatten(2), decay[:, -1, :, None]], 2), self._mesh)
+        summaries = all_gather_with_partial_grad(torch.cat([state.flatten(2), decay[:, -1, :, None]], 2), self._mesh)
         incoming = 0 * summaries[0, ..., :-1]
         for summary in summaries[: self._mesh.get_local_rank()]:
             incoming = summary[..., -1:] * incoming + summary[..., :-1]
         return out + torch.einsum("bthk,bhkv->bthv", q * decay[..., None], incoming.view(state.shape)).to(out.dtype)
 
 
-def own_slice(model: LanguageModel, batch: Batch, mesh: DeviceMesh) -> dict[str, Any]:
+def local_slice(model: LanguageModel, batch: Batch, mesh: DeviceMesh) -> dict[str, Any]:
     """The arguments of `model.loss` for this rank's slice. A length that does not divide is padded."""
     rows, length = batch["input_ids"].shape
-    size = -(-length // mesh.size())
+    size = ceil_div(length, mesh.size())
     start, fill = size * mesh.get_local_rank(), {"input_ids": 0, "targets": kernels.IGNORE, "document_ids": -1}
     # Padding is on the right, where it needs no mask.
     padded = {
@@ -69,7 +70,10 @@ def own_slice(model: LanguageModel, batch: Batch, mesh: DeviceMesh) -> dict[str,
 
     layers = model.layer_caches()
     cache = Cache(
-        [_EarlierKeys(each.window, mesh) if isinstance(each, KeyValueCache) else _EarlierState(mesh) for each in layers]
+        [
+            _ContextParallelKV(each.window, mesh) if isinstance(each, KVCache) else _ContextParallelState(mesh)
+            for each in layers
+        ]
     )
     cache.positions = [start] * rows
     if (documents := padded.get("document_ids")) is not None:

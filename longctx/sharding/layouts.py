@@ -11,8 +11,15 @@ from longctx.checkpoints.weights import LazyTensor, Weights
 from longctx.errors import ConfigError, suggest
 from longctx.models.base import LanguageModel
 from longctx.models.keys import KeyTable
-from longctx.models.splits import Along
-from longctx.sharding.cuts import Cut, check_divides, flat_cuts, module_splits, tensor_cuts, tensor_sizes
+from longctx.models.splits import ParallelStyle
+from longctx.sharding.state_dict import (
+    ShardSpec,
+    check_divides,
+    flat_specs,
+    module_splits,
+    tensor_parallel_specs,
+    tensor_sizes,
+)
 
 LAYOUTS = ("tensor", "flat", "flash-attn")
 _FLASH_VOCABULARY_MULTIPLE = 8
@@ -20,16 +27,16 @@ _FLASH_VOCABULARY_MULTIPLE = 8
 
 @dataclass(frozen=True)
 class ShardLayout:
-    model: LanguageModel  # a skeleton
+    model: LanguageModel  # a meta model
     ranks: int
-    cuts: dict[str, Cut]
+    specs: dict[str, ShardSpec]
     table: KeyTable = field(default_factory=KeyTable)
     repeats: dict[str, str] = field(default_factory=dict)  # tensors stored a second time, under another name
     left_over: dict[str, int] = field(default_factory=dict)  # first rows that no rank holds, kept for `merge`
 
     def split(self, weights: Weights, rank: int) -> Weights:
         def read(name: str) -> Tensor:
-            return self.cuts[name].padded_part(weights[name].read()[self.left_over.get(name, 0) :], rank)
+            return self.specs[name].padded_shard(weights[name].read()[self.left_over.get(name, 0) :], rank)
 
         shapes = self._shapes(rank)
         sources = {name: self.repeats.get(name, name) for name in shapes}
@@ -47,9 +54,9 @@ class ShardLayout:
 
     def merge(self, parts: list[Weights], rest: Weights) -> Weights:
         def read(name: str) -> Tensor:
-            shape, dtype = self._cut_shape(name), parts[0][name].dtype
-            whole = self.cuts[name].join(lambda rank: parts[rank][name].read(), shape, dtype)
-            return torch.cat([rest[name].read(), whole]) if name in self.left_over else whole
+            shape, dtype = self._sharded_shape(name), parts[0][name].dtype
+            full = self.specs[name].merge(lambda rank: parts[rank][name].read(), shape, dtype)
+            return torch.cat([rest[name].read(), full]) if name in self.left_over else full
 
         named = self.model.named_parameters()
         return {
@@ -57,13 +64,15 @@ class ShardLayout:
             for name, parameter in named
         }
 
-    def _cut_shape(self, name: str) -> tuple[int, ...]:
+    def _sharded_shape(self, name: str) -> tuple[int, ...]:
         rows, *others = self.model.get_parameter(name).shape
         return rows - self.left_over.get(name, 0), *others
 
     def _shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
         shapes = {
-            name: cut.shape(self._cut_shape(name)) for name, cut in self.cuts.items() if cut.starts[rank] is not None
+            name: spec.shape(self._sharded_shape(name))
+            for name, spec in self.specs.items()
+            if spec.starts[rank] is not None
         }
         return shapes | {name: shapes[source] for name, source in self.repeats.items()}
 
@@ -72,11 +81,11 @@ def shard_layout(name: str, model: LanguageModel, ranks: int) -> ShardLayout:
     if name not in LAYOUTS:
         raise ConfigError(f"Unknown layout {name}. {suggest(name, LAYOUTS)}")
     if name == "flat":
-        return ShardLayout(model, ranks, flat_cuts(model, ranks))
+        return ShardLayout(model, ranks, flat_specs(model, ranks))
     if name == "flash-attn":
         return _flash_attn(model, ranks)
     check_divides(model, ranks, "--layout flat takes any size.")
-    return ShardLayout(model, ranks, tensor_cuts(model, ranks))
+    return ShardLayout(model, ranks, tensor_parallel_specs(model, ranks))
 
 
 def _flash_attn(model: LanguageModel, ranks: int) -> ShardLayout:
@@ -91,11 +100,13 @@ def _flash_attn(model: LanguageModel, ranks: int) -> ShardLayout:
             f"{vocabulary:,} must divide, and it may have no embed_dim. Sizes that work: {', '.join(map(str, sizes))}. "
             "--layout flat takes any size."
         )
-    cuts = tensor_cuts(model, ranks) | {form.positions: Cut.blocks(1, config.dim, ranks)}
+    specs = tensor_parallel_specs(model, ranks) | {form.positions: ShardSpec.blocks(1, config.dim, ranks)}
     for module, split in module_splits(model).items():
-        if split.along is Along.VOCABULARY and f"{module}.weight" in cuts:
-            cuts[f"{module}.weight"] = Cut.blocks(0, vocabulary, ranks)
-        if split.along is Along.COLUMNS:  # flash-attn adds this bias before the sum, so only one rank may have it
-            cuts[f"{module}.bias"] = cuts[f"{module}.bias"]._replace(starts=(0, *[None] * (ranks - 1)))
+        if split.style is ParallelStyle.VOCAB and f"{module}.weight" in specs:
+            specs[f"{module}.weight"] = ShardSpec.blocks(0, vocabulary, ranks)
+        if (
+            split.style is ParallelStyle.ROWWISE
+        ):  # flash-attn adds this bias before the sum, so only one rank may have it
+            specs[f"{module}.bias"] = specs[f"{module}.bias"]._replace(starts=(0, *[None] * (ranks - 1)))
     left_over = {form.positions: form.unused_positions} if form.unused_positions else {}
-    return ShardLayout(model, ranks, cuts, form.table, form.tied_head, left_over)
+    return ShardLayout(model, ranks, specs, form.table, form.tied_head, left_over)

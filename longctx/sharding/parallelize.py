@@ -15,11 +15,11 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from longctx.checkpoints.assembly import assemble
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.models.base import LanguageModel
-from longctx.models.registry import materialize, skeleton
+from longctx.models.registry import materialize, meta_model
 from longctx.sharding import ranks
-from longctx.sharding.collectives import local
-from longctx.sharding.cuts import tensor_cuts
+from longctx.sharding.collectives import to_local
 from longctx.sharding.shard_folder import own_file
+from longctx.sharding.state_dict import tensor_parallel_specs
 from longctx.sharding.tensor_parallel import distribute_parameters, split_modules
 
 
@@ -54,7 +54,7 @@ def for_training(checkpoint: Checkpoint, meshes: Meshes, device: torch.device, d
             value = assembly.parameters[name].read().to(device)
             if isinstance(parameter, DTensor):
                 value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
-            local(parameter).copy_(local(value))
+            to_local(parameter).copy_(to_local(value))
     for name in assembly.four_bit:
         assembly.quantize(name, device)
     return model
@@ -63,34 +63,34 @@ def for_training(checkpoint: Checkpoint, meshes: Meshes, device: torch.device, d
 def for_inference(checkpoint: Checkpoint, device: torch.device) -> LanguageModel:
     """Split over all ranks. Weights are mapped from their files, so a rank reads only its own part."""
     mesh, rank = init_device_mesh(device.type, (ranks.world_size(),)), ranks.rank()
-    model = skeleton(checkpoint.config)
-    cuts, file = tensor_cuts(model, mesh.size()), own_file(Path(checkpoint.name), rank, mesh.size())
+    model = meta_model(checkpoint.config)
+    specs, file = tensor_parallel_specs(model, mesh.size()), own_file(Path(checkpoint.name), rank, mesh.size())
 
     def part(name: str) -> Tensor:
-        whole = checkpoint.weights[name]
+        full = checkpoint.weights[name]
         if file is None:
-            return cuts[name].part(whole.read(), rank)
-        unpadded = len(cuts[name].part(model.get_parameter(name), rank))
-        return file[name].read()[:unpadded].to(whole.dtype)
+            return specs[name].shard(full.read(), rank)
+        unpadded = len(specs[name].shard(model.get_parameter(name), rank))
+        return file[name].read()[:unpadded].to(full.dtype)
 
     split_modules(model, mesh)
-    return materialize(model, ((name, part(name)) for name in cuts), device).eval()
+    return materialize(model, ((name, part(name)) for name in specs), device).eval()
 
 
 def clip_gradients(parameters: Iterable[nn.Parameter], limit: float | None) -> float:
     """Clip to a global norm, however the gradients are spread, and return that norm as it was."""
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    parts = [local(gradient) for gradient in gradients]
+    parts = [to_local(gradient) for gradient in gradients]
     squares = torch.stack([torch.linalg.vector_norm(part) for part in parts]).double().square()
     # Summed over all ranks, each entry would count once for every rank that holds a copy of it.
-    shares = squares.new_tensor([_pieces(gradient) / ranks.world_size() for gradient in gradients])
-    norm = ranks.total(squares @ shares).sqrt().item()
+    shares = squares.new_tensor([_shard_count(gradient) / ranks.world_size() for gradient in gradients])
+    norm = ranks.all_reduce(squares @ shares).sqrt().item()
     if limit and norm > limit:
         torch._foreach_mul_(parts, limit / norm)
     return norm
 
 
-def _pieces(tensor: Tensor) -> int:
+def _shard_count(tensor: Tensor) -> int:
     if not isinstance(tensor, DTensor):
         return 1
     sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from longctx.errors import CheckpointError, ConfigError, LongctxError
-from longctx.hardware import pick_device
+from longctx.system.hardware import pick_device
 
 _Value = TypeVar("_Value")
 _STARTER = "LONGCTX_FIRST_RANK_PID"
@@ -76,7 +76,7 @@ def _started_by_cluster() -> int | None:
 
 
 def _exit_with(parent: int) -> None:
-    """The first rank watches the ones that it started. Without this, nothing would end them if it were killed."""
+    """Rank 0 watches the ones that it started. Without this, nothing would end them if it were killed."""
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(1)
@@ -90,7 +90,7 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def from_all(value: _Value) -> list[_Value]:
+def all_gather_object(value: _Value) -> list[_Value]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -98,7 +98,7 @@ def from_all(value: _Value) -> list[_Value]:
     return values
 
 
-def total(x: torch.Tensor) -> torch.Tensor:
+def all_reduce(x: torch.Tensor) -> torch.Tensor:
     """In place, the sum over all ranks."""
     if world_size() > 1:
         dist.all_reduce(x)
@@ -114,7 +114,7 @@ def on_every_rank(work: Callable[[], _Value]) -> _Value:
         result = work()
     except (LongctxError, OSError) as error:
         mistake = error
-    if first := next(filter(None, from_all(mistake)), None):
+    if first := next(filter(None, all_gather_object(mistake)), None):
         stop_all(first)
     return result
 
@@ -124,12 +124,12 @@ def stop_all(error: Exception) -> NoReturn:
     raise error if rank() == 0 else SystemExit(0)
 
 
-def on_first_rank(work: Callable[[], _Value]) -> _Value:
+def on_rank_zero(work: Callable[[], _Value]) -> _Value:
     """Do `work` once, while the others wait, and give all of them its result."""
-    return cast(_Value, from_all(on_every_rank(lambda: work() if rank() == 0 else None))[0])
+    return cast(_Value, all_gather_object(on_every_rank(lambda: work() if rank() == 0 else None))[0])
 
 
 def check_same_model(name: str) -> None:
     """Each rank looks for a run's newest checkpoint by itself, and a run that is training may save one meanwhile."""
-    if len(names := set(from_all(name))) > 1:
+    if len(names := set(all_gather_object(name))) > 1:
         stop_all(CheckpointError(f"The ranks opened {' and '.join(sorted(names))}. Name one of them, not its run."))

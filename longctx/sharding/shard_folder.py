@@ -12,11 +12,11 @@ from torch import Tensor
 from longctx.checkpoints.checkpoint import Checkpoint, checked_generation
 from longctx.checkpoints.weights import LazyTensor, Weights, read_metadata, read_weights, tensor_bytes, write_weights
 from longctx.config.settings import Settings
-from longctx.data.tokenizers import tokenizer_in
 from longctx.errors import CheckpointError, abridge
 from longctx.files import interpreting, plain_names, read_versioned, write_json
-from longctx.models.registry import parse_model_config, skeleton
+from longctx.models.registry import meta_model, parse_model_config
 from longctx.sharding.layouts import ShardLayout, shard_layout
+from longctx.tokenizers import tokenizer_in
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -53,7 +53,7 @@ def read_shards(folder: Path) -> Checkpoint:
     files = [_read(folder, _file_of(rank), manifest) for rank in range(manifest.world_size)]
     with interpreting(folder / MANIFEST):
         config = parse_model_config(manifest.model)
-        layout = shard_layout(manifest.layout, skeleton(config), manifest.world_size)
+        layout = shard_layout(manifest.layout, meta_model(config), manifest.world_size)
     parts = [layout.native_parts(file, rank, folder / _file_of(rank)) for rank, file in enumerate(files)]
     weights = layout.merge(parts, _read(folder, _REST_FILE, manifest) if layout.left_over else {})
     return Checkpoint(str(folder), config, weights, lambda: tokenizer_in(folder), manifest.generation)

@@ -13,8 +13,8 @@ class MeshStrategy(ModelParallelStrategy):
     context_mesh: DeviceMesh
 
     def __init__(self, mesh: Mesh) -> None:
-        super().__init__(data_parallel_size=mesh.data * mesh.context, tensor_parallel_size=mesh.tensor)
-        self._sizes = mesh.data, mesh.context, mesh.tensor
+        super().__init__(data_parallel_size=mesh.dp_size * mesh.cp_size, tensor_parallel_size=mesh.tp_size)
+        self._sizes = mesh.dp_size, mesh.cp_size, mesh.tp_size
 
     @property
     def meshes(self) -> Meshes:

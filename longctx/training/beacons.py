@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 
+from longctx.config.arithmetic import ceil_div
 from longctx.config.schema import Experiment
 from longctx.data.batches import Order, shuffled
 from longctx.data.corpus import Corpus, StreamCorpus
@@ -11,8 +12,8 @@ from longctx.data.grouping import GroupedOrder
 from longctx.data.record_corpus import RecordCorpus
 from longctx.data.record_samples import Concatenation
 from longctx.errors import ConfigError, DataError
-from longctx.models.beacon.config import beacon_of
 from longctx.models.config import ModelConfig
+from longctx.models.llama.beacon_config import beacon_of
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 def check_beacons(config: ModelConfig, experiment: Experiment) -> None:
     if (beacon := beacon_of(config)) is None:
         return
-    if experiment.mesh.context > 1:
+    if experiment.mesh.cp_size > 1:
         raise ConfigError(
             "Each window needs the beacons of all before it, so a sequence cannot be split. Use strategy=fsdp."
         )
@@ -72,7 +73,7 @@ def order_for(experiment: Experiment, config: ModelConfig, corpus: Corpus) -> Or
     if corpus.config.retrieval.share:
         raise ConfigError("Needle prompts have their own length, so they cannot be grouped. Drop the one or the other.")
     samples, size = Concatenation(corpus.train), corpus.config.global_batch_size
-    windows = -(-(samples.lengths - 1 - beacon.window).clip(min=0) // beacon.step) + 1
+    windows = ceil_div((samples.lengths - 1 - beacon.window).clip(min=0), beacon.step) + 1
     return GroupedOrder(
         samples, windows, size, experiment.seed, strict=task.group_by_stride == "strict", sort=task.sort_by_stride
     )

@@ -56,7 +56,7 @@ class Schedule(RunCallback):
 
     def after_step(self, trainer: Trainer, module: LanguageModelModule, metrics: Mapping[str, Any]) -> None:
         # All ranks must decide alike, whichever of them got the signal or has the fastest clock.
-        views = ranks.from_all((self._asked, time.monotonic() > self._deadline))
+        views = ranks.all_gather_object((self._asked, time.monotonic() > self._deadline))
         self.received, late = max(asked for asked, _ in views) or None, any(late for _, late in views)
         trainer.should_stop = module.step >= self._last_step or late or bool(self.received)
         # Lightning counts from this process's first step, and the run from its own. It also validates on stopping.
@@ -122,7 +122,7 @@ class Report(RunCallback):
 def record_evaluation(run: Run, trainer: Trainer, module: LanguageModelModule, metrics: Mapping[str, float]) -> None:
     _record(run, trainer, module.step, {f"val_{name}": value for name, value in metrics.items()})
     if (path := module.experiment.eval.log_path) is not None:
-        ranks.on_first_rank(lambda: append_metrics(Path(path), module.experiment.to_dict(), module.step, metrics))
+        ranks.on_rank_zero(lambda: append_metrics(Path(path), module.experiment.to_dict(), module.step, metrics))
 
 
 def _record(run: Run, trainer: Trainer, step: int, values: dict[str, Any]) -> None:
@@ -133,4 +133,4 @@ def _record(run: Run, trainer: Trainer, step: int, values: dict[str, Any]) -> No
         for logger in trainer.loggers:
             logger.log_metrics(values, step)
 
-    ranks.on_first_rank(write)
+    ranks.on_rank_zero(write)

@@ -19,11 +19,11 @@ from longctx.checkpoints.native import write_native
 from longctx.checkpoints.peft_folder import write_adapter
 from longctx.checkpoints.runs import KEEP_FILE, REPORT_FILE, Run
 from longctx.checkpoints.weights import Weights
-from longctx.data.tokenizers import Tokenizer
 from longctx.errors import LongctxError, NoRoomError
 from longctx.files import new_folder, read_json_object, remove, write_json
 from longctx.lit_modules import LanguageModelModule
 from longctx.sharding import ranks
+from longctx.tokenizers import Tokenizer
 from longctx.training.callbacks import RunCallback
 
 RESUME_FOLDER = "resume"
@@ -66,10 +66,10 @@ class Checkpoints(RunCallback):
             stack.close()
 
         with ExitStack() as stack:
-            folder = ranks.on_first_rank(lambda: stack.enter_context(new_folder(self._run.checkpoint(module.step))))
+            folder = ranks.on_rank_zero(lambda: stack.enter_context(new_folder(self._run.checkpoint(module.step))))
             ranks.on_every_rank(lambda: _write_model(checkpoint, folder))
             ranks.on_every_rank(lambda: _save_optimizer(module.model, optimizer, folder / RESUME_FOLDER))
-            ranks.on_first_rank(finish)
+            ranks.on_rank_zero(finish)
         self._has_spare = True
 
     def _prune(self, module: LanguageModelModule) -> None:
@@ -79,31 +79,31 @@ class Checkpoints(RunCallback):
                     remove(self._run.checkpoint(step))
 
         if self._has_spare:
-            ranks.on_first_rank(prune)
+            ranks.on_rank_zero(prune)
         self._has_spare = False
 
 
 def _write_model(checkpoint: Checkpoint, folder: Path) -> None:
-    """Each tensor is gathered as the first rank comes to write it. If that fails, it still has to gather the rest."""
+    """Each tensor is gathered as rank 0 comes to write it. If that fails, it still has to gather the rest."""
     if checkpoint.adapter is not None:  # gathered already
         if ranks.rank() == 0:
             write_adapter(checkpoint, folder)
         return
-    unread, failure = dict(checkpoint.weights), None
-    weights = {name: lazy._replace(read=partial(_read_once, unread, name)) for name, lazy in unread.items()}
+    pending, failure = dict(checkpoint.weights), None
+    weights = {name: lazy._replace(read=partial(_read_once, pending, name)) for name, lazy in pending.items()}
     try:
         if ranks.rank() == 0:
             write_native(replace(checkpoint, weights=weights), folder)
     except (OSError, LongctxError) as error:
         failure = error
-    for lazy in unread.values():
+    for lazy in pending.values():
         lazy.read()
     if failure is not None:
         raise failure
 
 
-def _read_once(unread: Weights, name: str) -> Tensor:
-    return unread.pop(name).read()
+def _read_once(pending: Weights, name: str) -> Tensor:
+    return pending.pop(name).read()
 
 
 def _save_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:

@@ -16,18 +16,18 @@ from longctx.config.stages import Stage
 from longctx.data.batches import Batch, TrainingSteps, ValidationBatches
 from longctx.data.corpus import Corpus
 from longctx.data.record_corpus import RecordCorpus
-from longctx.evaluation.exam import Exam
-from longctx.hardware import DTYPE_NAMES, describe, training_dtype
+from longctx.evaluation.qa import QADataset
 from longctx.lit_modules import BeaconModule, LanguageModelModule, RoutersModule
-from longctx.models.beacon.config import beacon_of
-from longctx.models.registry import skeleton
+from longctx.models.llama.beacon_config import beacon_of
+from longctx.models.registry import meta_model
 from longctx.planning.work import count_trained
 from longctx.sharding import ranks
 from longctx.sharding.strategy import new_strategy
+from longctx.system.hardware import DTYPE_NAMES, describe, training_dtype
 from longctx.training.beacons import order_for
 from longctx.training.callbacks import Report, Schedule
 from longctx.training.checkpointing import Checkpoints
-from longctx.training.examining import Examiner
+from longctx.training.generation_eval import GenerationEvalCallback
 from longctx.training.loggers import new_loggers
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def fit(
     stage: Stage,
     start: Checkpoint,
     corpus: Corpus,
-    exam: Exam | None,
+    qa: QADataset | None,
     steps: range,
     deadline: float,
     device: torch.device,
@@ -46,17 +46,17 @@ def fit(
     """Train, and return the signal that ended training early, if one did."""
     experiment = stage.experiment
     dtype, mesh = DTYPE_NAMES[training_dtype(experiment.trainer.precision, device)], experiment.mesh
-    trained = count_trained(skeleton(start.config), experiment.task)
+    trained = count_trained(meta_model(start.config), experiment.task)
     log.info(
         "Training %s (%s parameters) on %s tokens, in %s on %s%s. Run folder: %s",
         *(f"{start.config.family}, task={experiment.task.name}", f"{trained:,}", f"{corpus.train_tokens:,}"),
         *(dtype, describe(device), f", as {mesh} ranks" if mesh.ranks > 1 else "", run.folder),
     )
     ranks.quiet_lightning()
-    share = mesh.data_rank(ranks.rank()), mesh.data
+    share = mesh.data_rank(ranks.rank()), mesh.dp_size
     schedule, validation = Schedule(steps.stop, deadline), ValidationBatches(corpus, experiment.eval_batch_size, *share)
     order = order_for(experiment, start.config, corpus)
-    if not validation and exam is None:
+    if not validation and qa is None:
         log.warning("No text is held out, so the run is not validated. See data.val_fraction and data.val_path.")
     callbacks = [schedule, Report(run), Checkpoints(run, corpus.tokenizer)]
     with warnings.catch_warnings():
@@ -77,7 +77,7 @@ def fit(
             limit_val_batches=len(validation),
             num_sanity_val_steps=0,
             logger=new_loggers(experiment.logger, run.folder) or False,
-            callbacks=[*callbacks, *([Examiner(run, exam, schedule)] if exam else [])],
+            callbacks=[*callbacks, *([GenerationEvalCallback(run, qa, schedule)] if qa else [])],
             default_root_dir=run.folder,
             enable_checkpointing=False,
             enable_progress_bar=False,

@@ -30,7 +30,7 @@ def new_loggers(config: LoggerConfig, folder: Path) -> list[Logger]:
     except ImportError as error:
         raise ResourceError(f"logger={config.name} needs a package that is not installed: {error}") from None
     except TypeError as error:
-        raise ConfigError(f"logger={config.name} refused its arguments: {error}. Mend logger.args.") from None
+        raise ConfigError(f"logger={config.name} refused its arguments: {error}. Fix logger.args.") from None
 
 
 def logger_class(name: str) -> type[Logger]:

@@ -9,8 +9,8 @@ from longctx.data.corpus import tokenizer_for
 from longctx.data.record_corpus import corpus_for
 from longctx.data.sources import cache_root
 from longctx.files import check_writable
-from longctx.loading import starting_point
 from longctx.models.registry import parse_model_config
+from longctx.tasks.selection import starting_point
 from longctx.training.run_folder import inputs_of
 
 

@@ -12,9 +12,9 @@ from longctx.config.overrides import parse_overrides
 from longctx.config.schema import Experiment
 from longctx.config.stages import stages_of
 from longctx.errors import CheckpointError, ConfigError, LongctxError
+from longctx.loading.sources import lasting_name
 from longctx.models.registry import parse_model_config
-from longctx.opening import lasting_name
-from longctx.training.origin import Origin
+from longctx.training.manifest import RunManifest
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def run_to_resume(folder: Path) -> Run:
     return run
 
 
-def resumed_experiment(run: Run, origin: Origin, overrides: Sequence[str]) -> Experiment:
+def resumed_experiment(run: Run, manifest: RunManifest, overrides: Sequence[str]) -> Experiment:
     parsed, stored = parse_overrides(overrides), run.experiment()
     if refused := dict(parsed).keys() & {"experiment", "run_dir"}:
         raise ConfigError(f"{min(refused)} cannot be set on --resume, which goes on with {run.config}. Drop it.")
@@ -45,8 +45,8 @@ def resumed_experiment(run: Run, origin: Origin, overrides: Sequence[str]) -> Ex
         model = model.with_defaults(**{name: stored.model.get(name) for name in _SETTLED_AT_THE_START})
     start = experiment.checkpoint and lasting_name(experiment.checkpoint)
     experiment = experiment.anchored().replace(model=model.to_dict(), checkpoint=start, run_dir=str(run.folder))
-    origin.check_settings(run, experiment)
-    if experiment.trainer.max_steps != (before := Experiment.parse(origin.settings)).trainer.max_steps:
+    manifest.check_settings(run, experiment)
+    if experiment.trainer.max_steps != (before := Experiment.parse(manifest.settings)).trainer.max_steps:
         _check_new_end(run, before, experiment)
     return experiment
 

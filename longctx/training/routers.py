@@ -3,11 +3,11 @@
 import logging
 
 from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.untrained import untrained
 from longctx.config.schema import Experiment, RouterTraining
 from longctx.config.stages import stages_of
 from longctx.data.corpus import Corpus
 from longctx.errors import ConfigError, DataError
-from longctx.loading import untrained
 from longctx.models.registry import parse_model_config
 from longctx.models.sparse.config import ROUTER, check_routable, sparse_of, with_routers, without_routers
 

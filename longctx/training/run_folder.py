@@ -22,8 +22,8 @@ from longctx.files import (
     write_lines,
     write_text,
 )
-from longctx.opening import paths_read
-from longctx.training.origin import Origin
+from longctx.loading.sources import paths_read
+from longctx.training.manifest import RunManifest
 
 
 def inputs_of(experiment: Experiment) -> Iterator[str | Path | None]:
@@ -57,7 +57,7 @@ def create(experiment: Experiment, corpus: Corpus, *, force: bool) -> Run:
             write_lines(new.validation_text, texts)
         if isinstance(corpus, RecordCorpus) and corpus.held_out:
             write_lines(new.validation_records, (record._asdict() for _, record in corpus.held_out_records()))
-        Origin.of(experiment, corpus).write(new)
+        RunManifest.of(experiment, corpus).write(new)
     return run
 
 
@@ -65,10 +65,10 @@ def claim(run: Run) -> AbstractContextManager[None]:
     return exclusive(run.folder, f"Another process is training in {run.folder}. Stop it, or name another run_dir.")
 
 
-def rewind(run: Run, origin: Origin, experiment: Experiment, step: int) -> None:
+def rewind(run: Run, manifest: RunManifest, experiment: Experiment, step: int) -> None:
     """Drop what an interrupted run wrote after its checkpoint at `step`, and note the settings from here on."""
     _save_config(run, experiment)
-    origin.replace(settings=experiment.to_dict()).write(run)
+    manifest.replace(settings=experiment.to_dict()).write(run)
     write_lines(run.metrics, (record for record in read_lines(run.metrics) if record["step"] <= step))
 
 

@@ -14,15 +14,15 @@ from longctx.data.corpus import Corpus
 from longctx.data.record_corpus import RecordCorpus, validation_limits
 from longctx.data.retrieval import check_room
 from longctx.errors import ConfigError, DataError
-from longctx.evaluation.exam import Exam, set_exam
 from longctx.evaluation.metrics_log import check_log
-from longctx.extras import import_extra
-from longctx.hardware import DTYPES
+from longctx.evaluation.qa import QADataset, qa_dataset
+from longctx.loading.sources import with_new_adapter
 from longctx.models.config import ModelConfig
 from longctx.models.lora import trained_in_full
-from longctx.models.registry import skeleton
-from longctx.opening import with_new_adapter
-from longctx.sharding.cuts import check_divides
+from longctx.models.registry import meta_model
+from longctx.sharding.state_dict import check_divides
+from longctx.system.extras import import_extra
+from longctx.system.hardware import DTYPES
 from longctx.training.beacons import check_beacons, check_documents, order_for
 from longctx.training.routers import check_routers, with_routers_for
 
@@ -35,20 +35,20 @@ def check_trainable(config: ModelConfig, experiment: Experiment) -> None:
         raise ConfigError(
             f"data.seq_len={seq_len} exceeds the model's table of {limit} positions. Use at most {limit}."
         )
-    check_divides(skeleton(config), experiment.mesh.tensor, "Use one as strategy.tensor_parallel, or strategy=fsdp.")
-    if limit is not None and seq_len + -seq_len % (slices := experiment.mesh.context) > limit:
+    check_divides(meta_model(config), experiment.mesh.tp_size, "Use one as strategy.tensor_parallel, or strategy=fsdp.")
+    if limit is not None and seq_len + -seq_len % (slices := experiment.mesh.cp_size) > limit:
         raise ConfigError(
             f"data.seq_len={seq_len} does not split over {slices} ranks within the model's {limit} positions. "
             f"Try {seq_len - seq_len % slices}."
         )
-    if experiment.mesh.context > 1 and config.depends_on_call_length:
+    if experiment.mesh.cp_size > 1 and config.depends_on_call_length:
         raise ConfigError("Dynamic RoPE would differ between the slices of a sequence. Use another model.rope_method.")
     check_beacons(config, experiment)
     if config.device_map != "none":
         raise ConfigError("model.device_map is for generating and scoring. To spread training, use strategy=fsdp.")
     if config.load_in_4_bit and experiment.task.adapter is None:
         raise ConfigError("Weights in four bits cannot learn. Use task=lora, or drop model.load_in_4_bit.")
-    trained_in_full(skeleton(config), experiment.task)
+    trained_in_full(meta_model(config), experiment.task)
     for name in ("compute_dtype",) if experiment.task.adapter else ("dtype", "compute_dtype"):
         if getattr(config, name) not in ("auto", "fp32"):
             raise ConfigError(
@@ -120,7 +120,7 @@ def stored_for_training(start: Checkpoint, arithmetic: torch.dtype) -> Checkpoin
     return replace(start, config=config, weights=weights, adapter=replace(start.adapter, merge=False))
 
 
-def exam_for(experiment: Experiment, start: Checkpoint, corpus: Corpus) -> Exam | None:
+def qa_dataset_for(experiment: Experiment, start: Checkpoint, corpus: Corpus) -> QADataset | None:
     if experiment.eval.method != "generation":
         return None
     assert isinstance(corpus, RecordCorpus)
@@ -130,7 +130,7 @@ def exam_for(experiment: Experiment, start: Checkpoint, corpus: Corpus) -> Exam 
         )
     name = ", ".join(part.source.name for part in corpus.held_out)
     limits = validation_limits(experiment.data, experiment.eval)
-    return set_exam(
+    return qa_dataset(
         name,
         corpus.held_out_records(),
         start,

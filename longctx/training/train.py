@@ -19,32 +19,32 @@ from longctx.config.stages import last_step, stages_of
 from longctx.data.chat_labels import ChatLabeller
 from longctx.data.corpus import Corpus
 from longctx.data.record_corpus import RecordCorpus, corpus_for
-from longctx.data.tokenizers import Tokenizer, open_tokenizer
-from longctx.display.console import is_first_rank
+from longctx.display.console import is_rank_zero
 from longctx.display.plots import plot_losses
 from longctx.errors import ConfigError, NoRoomError, ResourceError
-from longctx.evaluation.exam import Exam
+from longctx.evaluation.qa import QADataset
 from longctx.files import read_json_object, read_lines, remove_abandoned
-from longctx.hardware import training_dtype
-from longctx.loading import starting_point
+from longctx.loading.sources import lasting_name, open_checkpoint
 from longctx.models.config import ModelConfig
 from longctx.models.registry import parse_model_config
-from longctx.opening import lasting_name, open_checkpoint
 from longctx.planning.disk import check_disk
 from longctx.planning.memory import check_training_fits
 from longctx.planning.sizes import planned_config
 from longctx.sharding import ranks
-from longctx.sharding.ranks import on_first_rank
+from longctx.sharding.ranks import on_rank_zero
+from longctx.system.hardware import training_dtype
+from longctx.tasks.selection import starting_point
+from longctx.tokenizers import Tokenizer, open_tokenizer
 from longctx.training import run_folder
 from longctx.training.beacons import shortest_useful
-from longctx.training.origin import Origin
+from longctx.training.manifest import RunManifest
 from longctx.training.resuming import resumed_experiment, run_to_resume, step_to_resume
 from longctx.training.tasks import (
     check_logging,
     check_task,
     check_trainable,
-    exam_for,
     fit_for_task,
+    qa_dataset_for,
     stored_for_training,
 )
 
@@ -73,51 +73,51 @@ def train(experiment: Experiment, *, force: bool = False) -> Trained:
         check_trainable(planned_config(stage.experiment), stage.experiment)
     device = _launch(experiment)
     with ExitStack() as stack:
-        on_first_rank(lambda: run_folder.check_new(experiment, force=force))
-        start, corpus = _first_rank_first(lambda: _open_inputs(experiment))
+        on_rank_zero(lambda: run_folder.check_new(experiment, force=force))
+        start, corpus = _rank_zero_first(lambda: _open_inputs(experiment))
         # A run that is named as the start stands for its newest checkpoint, which may be another by tomorrow.
         pinned = experiment.checkpoint and lasting_name(start.name)
         resolved = experiment.anchored().replace(model=start.config.to_dict(), checkpoint=pinned)
-        on_first_rank(lambda: check_task(resolved, start, corpus))
-        on_first_rank(lambda: check_disk(resolved.replace(checkpoint=None)))
-        exam = ranks.on_every_rank(lambda: exam_for(resolved, start, corpus))
-        run = on_first_rank(lambda: run_folder.create(resolved, corpus, force=force))
-        on_first_rank(lambda: stack.enter_context(run_folder.claim(run)))
-        return _go_on(run, resolved.replace(run_dir=str(run.folder)), start, corpus, exam, 0, device, began)
+        on_rank_zero(lambda: check_task(resolved, start, corpus))
+        on_rank_zero(lambda: check_disk(resolved.replace(checkpoint=None)))
+        qa = ranks.on_every_rank(lambda: qa_dataset_for(resolved, start, corpus))
+        run = on_rank_zero(lambda: run_folder.create(resolved, corpus, force=force))
+        on_rank_zero(lambda: stack.enter_context(run_folder.claim(run)))
+        return _go_on(run, resolved.replace(run_dir=str(run.folder)), start, corpus, qa, 0, device, began)
 
 
 def resume(folder: Path, overrides: Sequence[str] = ()) -> Trained:
     began, run = time.monotonic(), run_to_resume(folder)
-    origin = Origin.read(run)
-    experiment = resumed_experiment(run, origin, overrides)
+    manifest = RunManifest.read(run)
+    experiment = resumed_experiment(run, manifest, overrides)
     check_trainable(parse_model_config(experiment.model), experiment)
     device = _launch(experiment.replace(checkpoint=None))
     with ExitStack() as stack:
-        on_first_rank(lambda: stack.enter_context(run_folder.claim(run)))
-        step = on_first_rank(lambda: step_to_resume(run, folder))
-        start, corpus = _first_rank_first(lambda: _reopen_inputs(run, origin, experiment, step))
+        on_rank_zero(lambda: stack.enter_context(run_folder.claim(run)))
+        step = on_rank_zero(lambda: step_to_resume(run, folder))
+        start, corpus = _rank_zero_first(lambda: _reopen_inputs(run, manifest, experiment, step))
         if step >= last_step(experiment):
             log.info("%s has reached step %d. Raise trainer.max_steps to train on.", run.folder, step)
             return _summary(run, began)
-        exam = ranks.on_every_rank(lambda: exam_for(experiment, start, corpus))
-        on_first_rank(lambda: check_logging(experiment))
-        on_first_rank(lambda: remove_abandoned(run.checkpoint(step).parent))
-        on_first_rank(lambda: check_disk(experiment.replace(checkpoint=None), run))
-        on_first_rank(lambda: run_folder.rewind(run, origin, experiment, step))
-        return _go_on(run, experiment, start, corpus, exam, step, device, began)
+        qa = ranks.on_every_rank(lambda: qa_dataset_for(experiment, start, corpus))
+        on_rank_zero(lambda: check_logging(experiment))
+        on_rank_zero(lambda: remove_abandoned(run.checkpoint(step).parent))
+        on_rank_zero(lambda: check_disk(experiment.replace(checkpoint=None), run))
+        on_rank_zero(lambda: run_folder.rewind(run, manifest, experiment, step))
+        return _go_on(run, experiment, start, corpus, qa, step, device, began)
 
 
 def _launch(experiment: Experiment) -> torch.device:
-    if is_first_rank():
+    if is_rank_zero():
         for stage in stages_of(experiment):
             check_training_fits(stage.experiment)
     return ranks.launch(experiment.trainer.accelerator, experiment.devices, experiment.trainer.num_nodes)
 
 
-def _first_rank_first(open_inputs: Callable[[], tuple[Checkpoint, Corpus]]) -> tuple[Checkpoint, Corpus]:
-    """The first rank fills the caches and meets any mistake. The others then only have to open them."""
+def _rank_zero_first(open_inputs: Callable[[], tuple[Checkpoint, Corpus]]) -> tuple[Checkpoint, Corpus]:
+    """Rank 0 fills the caches and meets any mistake. The others then only have to open them."""
     opened: list[tuple[Checkpoint, Corpus]] = []
-    on_first_rank(lambda: opened.append(open_inputs()))
+    on_rank_zero(lambda: opened.append(open_inputs()))
     start, corpus = ranks.on_every_rank(lambda: opened[0] if opened else open_inputs())
     ranks.check_same_model(start.name)
     return start, corpus
@@ -130,7 +130,7 @@ def _corpus(experiment: Experiment, config: ModelConfig, tokenizer: Tokenizer) -
 def _stage_corpus(run: Run, experiment: Experiment, config: ModelConfig, tokenizer: Tokenizer) -> Corpus:
     """The files are read again, perhaps days after the run began."""
     corpus = ranks.on_every_rank(lambda: _corpus(experiment, config, tokenizer))
-    on_first_rank(lambda: Origin.read(run).check_data(run, experiment, corpus, of_stage=True))
+    on_rank_zero(lambda: RunManifest.read(run).check_data(run, experiment, corpus, of_stage=True))
     return corpus
 
 
@@ -143,11 +143,11 @@ def _open_inputs(experiment: Experiment) -> tuple[Checkpoint, Corpus]:
     return start, corpus
 
 
-def _reopen_inputs(run: Run, origin: Origin, experiment: Experiment, step: int) -> tuple[Checkpoint, Corpus]:
+def _reopen_inputs(run: Run, manifest: RunManifest, experiment: Experiment, step: int) -> tuple[Checkpoint, Corpus]:
     tokenizer = open_tokenizer(str(run.tokenizer))
-    origin.check_tokenizer(run, tokenizer)
+    manifest.check_tokenizer(run, tokenizer)
     corpus = _corpus(experiment, parse_model_config(experiment.model), tokenizer)
-    origin.check_data(run, experiment, corpus)
+    manifest.check_data(run, experiment, corpus)
     return _saved(run, step, experiment) if step else starting_point(experiment, tokenizer), corpus
 
 
@@ -163,7 +163,7 @@ def _go_on(
     experiment: Experiment,
     start: Checkpoint,
     corpus: Corpus,
-    exam: Exam | None,
+    qa: QADataset | None,
     step: int,
     device: torch.device,
     began: float,
@@ -180,8 +180,8 @@ def _go_on(
             if step == stage.steps.start:
                 start = fit_for_task(_saved(run, step, experiment) if step else start, stage.experiment, corpus)
             stored = stored_for_training(start, training_dtype(stage.experiment.trainer.precision, device))
-            received = fit(run, stage, stored, corpus, exam, steps, deadline, device)
-            step, late = on_first_rank(lambda: (run.steps()[-1], time.monotonic() > deadline))
+            received = fit(run, stage, stored, corpus, qa, steps, deadline, device)
+            step, late = on_rank_zero(lambda: (run.steps()[-1], time.monotonic() > deadline))
             if received or late or step < stage.steps.stop:
                 break
     except NoRoomError as error:
@@ -189,7 +189,7 @@ def _go_on(
     finally:
         if ranks.rank() == 0:
             _plot(run)
-    result = on_first_rank(lambda: _summary(run, began, received))
+    result = on_rank_zero(lambda: _summary(run, began, received))
     if result.step < stages_of(experiment)[-1].steps.stop:
         log.info("Paused. Go on with: %s", run.resume_command())
     return result

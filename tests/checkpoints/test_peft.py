@@ -11,8 +11,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import longctx
-from longctx.data.hub import Hub
 from longctx.errors import CheckpointError
+from longctx.files.hub import Hub
 from tests.helpers import assert_close, shaken
 from tests.tuning import QUICK, base_model, chats, logits_of, newest, write_records
 

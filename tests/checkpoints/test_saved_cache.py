@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import longctx
-from longctx.data.tokenizers.streaming import encode_long
 from longctx.errors import CheckpointError, ConfigError
+from longctx.tokenizers.streaming import encode_long
 from tests.helpers import VARIANTS, prose, random_ids, tiny_model
 from tests.tuning import base_model, chat_tokenizer
 

@@ -5,8 +5,8 @@ import transformers
 
 from longctx.data.chat_labels import ChatLabeller
 from longctx.data.chat_templates import with_chat_template
-from longctx.data.tokenizers import open_tokenizer
 from longctx.errors import DataError
+from longctx.tokenizers import open_tokenizer
 from tests.tuning import CHATML, chat, chat_tokenizer
 
 # The second reply repeats a question and a role, and the third starts as a merge of the tokenizer would go on.

@@ -12,9 +12,9 @@ from longctx.data import readers, token_cache
 from longctx.data.batches import TrainingSteps, shuffled
 from longctx.data.corpus import open_corpus
 from longctx.data.mixture import BLOCK, Mixture, permute
-from longctx.data.tokenizers import open_tokenizer
 from longctx.errors import DataError
 from longctx.kernels import IGNORE
+from longctx.tokenizers import open_tokenizer
 from tests.helpers import prose
 
 BYTES = open_tokenizer("bytes")

@@ -10,9 +10,9 @@ from longctx.config.schema import DataConfig
 from longctx.data.needles import Needles, mentions
 from longctx.data.retrieval import WithRetrieval
 from longctx.data.samples import Sample
-from longctx.data.tokenizers import open_tokenizer
 from longctx.errors import ConfigError
 from longctx.kernels import IGNORE
+from longctx.tokenizers import open_tokenizer
 from tests.helpers import prose
 from tests.tuning import chat_tokenizer
 

@@ -12,9 +12,9 @@ from longctx.data import record_cache
 from longctx.data.batches import collate
 from longctx.data.corpus import StreamCorpus
 from longctx.data.record_corpus import corpus_for
-from longctx.data.tokenizers import open_tokenizer
 from longctx.errors import LongctxError
 from longctx.kernels import IGNORE
+from longctx.tokenizers import open_tokenizer
 from tests.helpers import assert_close, tiny_model
 from tests.tuning import chat, chat_tokenizer, chats, write_records
 

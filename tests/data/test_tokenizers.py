@@ -3,10 +3,10 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longctx.data.tokenizers import open_tokenizer
-from longctx.data.tokenizers.sentencepiece import train_sentencepiece
-from longctx.data.tokenizers.streaming import cut_into_pieces, decode_stream
 from longctx.errors import ConfigError, DataError
+from longctx.tokenizers import open_tokenizer
+from longctx.tokenizers.sentencepiece import train_sentencepiece
+from longctx.tokenizers.streaming import decode_stream, split_into_chunks
 from tests.helpers import prose
 
 TEXT = prose(1500) + "  def f():\n\t\treturn 🦇" + "世界" * 200 + "ab" * 150 + " " * 90 + prose(300, seed=1)
@@ -51,7 +51,7 @@ def test_ids_without_a_token_decode_to_nothing(tokenizer):
 
 @pytest.mark.parametrize("size", [1, 97, 1000])
 def test_pieces_encode_as_the_whole_does(tokenizer, size):
-    pieces = list(cut_into_pieces((TEXT[i : i + size] for i in range(0, len(TEXT), size)), tokenizer))
+    pieces = list(split_into_chunks((TEXT[i : i + size] for i in range(0, len(TEXT), size)), tokenizer))
     assert len(pieces) > 5
     assert [token for piece in pieces for token in piece.encode(tokenizer)] == tokenizer.encode(TEXT)
 

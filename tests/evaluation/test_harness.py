@@ -113,7 +113,7 @@ def test_a_continuation_is_greedy_if_decoding_gives_it():
     ids = torch.cat([prompt, model.generate(prompt, max_new_tokens=4)], 1).repeat(2, 1)
     ids[1, -1] = (ids[1, -1] + 1) % 96
     targets = ids[:, 1:].masked_fill(torch.arange(12) < 8, -100)
-    losses, greedy = model.judge(ids[:, :-1], targets)
+    losses, greedy = model.loglikelihood(ids[:, :-1], targets)
     assert greedy.tolist() == [True, False]
     assert_close(losses.float(), model.token_losses(ids[:, :-1], targets).sum(1))
 

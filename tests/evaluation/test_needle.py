@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from longctx.data.tokenizers import open_tokenizer
 from longctx.models.base import LanguageModel
+from longctx.tokenizers import open_tokenizer
 from tests.helpers import VARIANTS, prose, saved, tiny_model
 from tests.tuning import base_model, read_lines
 

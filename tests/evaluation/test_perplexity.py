@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longctx.data.tokenizers import open_tokenizer
 from longctx.evaluation.windows import slide
+from longctx.tokenizers import open_tokenizer
 from tests.helpers import prose, saved, tiny_model
 
 BYTES = open_tokenizer("bytes")

@@ -10,7 +10,7 @@ from tests.kernels import flash_double
 @pytest.fixture
 def undecided():
     """As in a new process, no backend has been chosen or announced."""
-    remembered = backend._decide, backend._machine_obstacle, backend._announce, backend._is_ampere_or_newer
+    remembered = backend._decide, backend._unsupported_machine, backend._log_once, backend._is_ampere_or_newer
     for function in remembered:
         function.cache_clear()
     yield

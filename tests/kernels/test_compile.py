@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from longctx.kernels.checks import Inputs, error
-from longctx.kernels.retention import retention_op
+from longctx.kernels.ops import retention_op
 from tests.helpers import assert_close, random_ids, tiny_model
 from tests.kernels import flash_double
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from longctx import kernels
 from longctx.kernels.cpu import launch
-from longctx.kernels.retention import recurrent_retention
+from longctx.kernels.reference import recurrent_retention
 from tests.helpers import assert_close, random_ids, tiny_model
 
 storages = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -28,12 +28,13 @@ def test_rms_norm(rows, width, storage):
 
 @given(st.integers(1, 3), st.integers(1, 20), st.booleans(), st.booleans())
 def test_rotate(length, pairs, interleaved, shared):
-    x, turns = (
+    x, freqs_cis = (
         torch.randn(2, length, 3, 2 * pairs),
         torch.randn(1 if shared else 2, length, 1, pairs, dtype=torch.cfloat),
     )
     assert_close(
-        launch.rotate(x, turns, interleaved), kernels.rotate(x, turns, interleaved=interleaved, backend="reference")
+        launch.rotate(x, freqs_cis, interleaved),
+        kernels.rotate(x, freqs_cis, interleaved=interleaved, backend="reference"),
     )
 
 

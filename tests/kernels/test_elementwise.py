@@ -23,5 +23,5 @@ def test_swiglu():
 
 @pytest.mark.parametrize("interleaved", [True, False])
 def test_rotate(interleaved):
-    turns = torch.randn(1, 5, 1, 3, dtype=torch.complex128)
-    assert_tuned_matches_reference(partial(rotate, turns=turns, interleaved=interleaved), (2, 5, 3, 6))
+    freqs_cis = torch.randn(1, 5, 1, 3, dtype=torch.complex128)
+    assert_tuned_matches_reference(partial(rotate, freqs_cis=freqs_cis, interleaved=interleaved), (2, 5, 3, 6))

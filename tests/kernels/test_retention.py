@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from longctx.kernels import gated_retention
-from longctx.kernels.retention import recurrent_retention
+from longctx.kernels.reference import recurrent_retention
 from tests.helpers import with_gradients
 
 

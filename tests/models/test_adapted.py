@@ -11,9 +11,9 @@ import longctx
 from longctx.checkpoints.weights import LazyTensor
 from longctx.config.schema import TaskConfig
 from longctx.loading import build
+from longctx.loading.sources import open_with, with_new_adapter
 from longctx.models.device_map import CPU, follow_layers, spread
 from longctx.models.four_bit import Linear4bit, four_bit_bytes, rounded_to_four_bits
-from longctx.opening import open_with, with_new_adapter
 from tests.helpers import assert_close, random_ids, saved, tiny_model
 
 FOUR_BIT = "model.load_in_4_bit=true"

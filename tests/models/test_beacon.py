@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 import longctx
 from longctx.errors import ConfigError
 from longctx.kernels import IGNORE
-from longctx.models.beacon.config import BeaconConfig
 from longctx.models.beacon.model import RatioWarning
-from longctx.models.beacon.windows import Cursor, Walk
+from longctx.models.beacon.windows import Cursor, WindowSchedule
+from longctx.models.llama.beacon_config import BeaconConfig
 from tests.helpers import REFERENCE, assert_close, random_ids, saved, tiny_config, tiny_model
 
 CASES = sorted(path.name for path in (REFERENCE / "beacon").iterdir())
@@ -50,7 +50,7 @@ def in_pieces(model, ids, cuts):
 
 def by_the_definition(model, ids, ratios, turn):
     """One row, a slot at a time, with keys held unturned. `turn(x, positions, reach)` rotates."""
-    beacon, decoder, width = model.beacon, model.model, model.config.head_width
+    beacon, decoder, width = model.beacon, model.model, model.config.resolved_head_dim
     held, logits = [{"settled": [], "open": []} for _ in decoder.layers], []
 
     def feed(x, is_beacon, position, hidden, reach):
@@ -156,7 +156,7 @@ def test_how_the_input_is_split_changes_no_logit(name, cuts):
 def test_a_padded_row_equals_that_row_alone(name, side):
     (model, _), rows = case(name), [random_ids(1, length)[0] for length in (5, 70, 33)]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
-    model.prefill_piece = 20
+    model.prefill_chunk_size = 20
     for row, logits, mask, new in zip(
         rows, model(ids, ids >= 0), ids >= 0, model.generate(ids, ids >= 0, 14), strict=True
     ):
@@ -252,8 +252,8 @@ def test_a_ratio_that_was_never_trained_is_flagged():
 
 
 def ratios(mix, length, *, seed=0, training=False, candidates=(0, 2, 4), positions=40):
-    walk = Walk(BeaconConfig(window=8, ratio=candidates, ratio_mix=mix), positions, seed, training)
-    return [segment.ratio for segment in walk.segments(Cursor(), length, length)]
+    schedule = WindowSchedule(BeaconConfig(window=8, ratio=candidates, ratio_mix=mix), positions, seed, training)
+    return [segment.ratio for segment in schedule.segments(Cursor(), length, length)]
 
 
 def test_the_random_mixes():
@@ -268,7 +268,7 @@ def test_the_random_mixes():
 def test_adapting_takes_the_least_ratio_that_fits_the_whole_prompt():
     assert [ratios("adapt-10", length)[0] for length in (30, 31, 62, 63, 999)] == [0, 2, 2, 4, 4]
     model, expected = case("mix_adapt")
-    model.prefill_piece = 16
+    model.prefill_chunk_size = 16
     assert_close(model.prefill(expected["input_ids"], cache=model.new_cache(500)), expected["logits"][:, -1])
 
 

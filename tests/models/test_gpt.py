@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from longctx.checkpoints.untrained import untrained
 from longctx.errors import ConfigError
-from longctx.loading import untrained
 from tests.helpers import random_ids, tiny_config, tiny_model
 
 

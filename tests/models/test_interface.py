@@ -50,7 +50,7 @@ def test_activation_checkpointing_changes_no_gradient(variant):
 def test_cached_equals_uncached_for_any_split(variant, cuts, capacity, shortcut):
     model, ids = tiny_model(variant), random_ids(2, 80)
     expected, cache = model(ids), model.new_cache(capacity)
-    model.prefill_piece = 13
+    model.prefill_chunk_size = 13
     for start, stop in pairwise([0, *sorted(cuts), 80]):
         if shortcut:
             assert_close(model.prefill(ids[:, start:stop], cache=cache), expected[:, stop - 1])
@@ -75,7 +75,7 @@ def test_padding_anywhere_and_packing_equal_each_document_alone(variant, seed, c
     for logits in (model(*inputs), torch.cat(pieces, 1)):
         assert logits.isfinite().all()
         assert_close(logits[mask], expected[mask])
-    model.prefill_piece = 9
+    model.prefill_chunk_size = 9
     assert_close(model.prefill(*inputs), torch.stack([expected[row][mask[row]][-1] for row in range(3)]))
 
 
@@ -152,7 +152,7 @@ def test_nothing_grows_with_length_squared_or_length_times_vocabulary(variant):
     length = 3000
     model, ids = tiny_model(variant, vocab_size=length, max_position_embeddings=length), random_ids(1, length)
     mask, documents = torch.arange(length)[None] > 9, torch.arange(length)[None] // 2000
-    model.prefill_piece = 1500
+    model.prefill_chunk_size = 1500
     with LargestTensor() as largest:
         model.loss(ids, ids, mask, documents)[0].backward()
         model.token_losses(ids, ids).sum().backward()

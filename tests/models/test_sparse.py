@@ -5,9 +5,9 @@ from safetensors.torch import load_file
 
 import longctx
 from longctx.errors import ConfigError
-from longctx.kernels.sparse import as_mask
+from longctx.kernels.reference import as_mask
 from longctx.models.sparse.activity import observe
-from longctx.models.sparse.calibration import Tally, recall_by_rank
+from longctx.models.sparse.calibration import RouterStats, recall_by_rank
 from longctx.models.sparse.config import SparseConfig
 from longctx.models.sparse.objectives import head_loss, neuron_loss, precision_recall_f1, top_heads
 from tests.helpers import assert_close, random_ids, saved, tiny_config, tiny_model
@@ -136,15 +136,15 @@ def test_a_heads_distance_is_what_replacing_it_changes():
 @torch.no_grad()
 def test_calibration_finds_the_least_k_that_decoding_needs():
     model, ids = sparse_model("top-k"), random_ids(4, 20)
-    activity, tally = observe(model, ids, torch.ones_like(ids).bool())[1], Tally(model.layers[1])
-    tally.add(activity)
+    activity, stats = observe(model, ids, torch.ones_like(ids).bool())[1], RouterStats(model.layers[1])
+    stats.add(activity)
 
     def recall(k):
         chosen = sparse_model("top-k", mlp_topk={1: [k, k]}).layers[1].mlp_router(activity.inputs[:, None])
         return float((activity.firing.gather(1, chosen).sum(1) / activity.firing.sum(1)).mean())
 
-    k = tally.least_k(1, 0.6)
-    assert recall(k - 1) < 0.6 <= recall(k) == pytest.approx(tally.report(1, k).recall)
+    k = stats.min_k(1, 0.6)
+    assert recall(k - 1) < 0.6 <= recall(k) == pytest.approx(stats.report(1, k).recall)
 
 
 def test_k_comes_from_the_nearest_batch_size_and_crowded_layers_run_dense():
@@ -192,5 +192,6 @@ def test_a_continuation_is_judged_after_a_dense_prompt():
     targets = ids[:, 1:].masked_fill(torch.arange(12) < torch.tensor([[7], [2]]), -100)
     logits = torch.cat([decoded(model, ids[:1, :-1], prompt=8), decoded(model, ids[1:, :-1], prompt=3)])
     assert_close(
-        model.judge(ids[:, :-1], targets)[0].float(), F.cross_entropy(logits.mT, targets, reduction="none").sum(1)
+        model.loglikelihood(ids[:, :-1], targets)[0].float(),
+        F.cross_entropy(logits.mT, targets, reduction="none").sum(1),
     )

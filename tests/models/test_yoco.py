@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import load_file
 
 import longctx
+from longctx.checkpoints.untrained import untrained
 from longctx.errors import ConfigError
-from longctx.loading import untrained
 from tests.helpers import REFERENCE, assert_close, random_ids, tiny_config, tiny_model
 
 CASES = ["retention_gqa", "sliding_window", "theta_heads"]

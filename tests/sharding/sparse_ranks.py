@@ -4,8 +4,9 @@ import sys
 
 import torch
 
-from longctx.loading import build_on_ranks, select
+from longctx.loading.distributed import build_on_ranks
 from longctx.sharding import ranks
+from longctx.tasks.selection import select
 from tests.sparse_cases import decode_case
 
 if __name__ == "__main__":
@@ -14,7 +15,7 @@ if __name__ == "__main__":
         name: [f"model.sparse.{name}"] for name in ("selection=global", "selection=per_rank", "mlp_rule=threshold")
     }
     found = {
-        name: decode_case(build_on_ranks(select(folder, changes), "cpu", parts=size))
+        name: decode_case(build_on_ranks(select(folder, changes), "cpu", tp_size=size))
         for name, changes in variants.items()
     }
     if ranks.rank() == 0:

@@ -48,7 +48,7 @@ def kill_while_training(job, rng):
 
 
 def kill_while_saving(job, rng):
-    """The first rank is held still while we look, so the save cannot finish before the kill."""
+    """Rank 0 is held still while we look, so the save cannot finish before the kill."""
     wait_for_a_new_checkpoint(job)
     while True:
         wait_for(is_saving, job)

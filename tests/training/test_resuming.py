@@ -9,8 +9,8 @@ import torch
 
 import longctx
 from longctx.checkpoints.runs import Run
-from longctx.data.tokenizers import open_tokenizer
 from longctx.models.base import LanguageModel
+from longctx.tokenizers import open_tokenizer
 from longctx.training import fit, run_folder
 from tests.helpers import prose
 from tests.training.test_train import assert_same_run

@@ -10,15 +10,17 @@ from torch import Tensor
 
 from longctx.bench.gpu_check.plan import Check, Plan, Skipped
 from longctx.display.units import format_bytes
-from longctx.hardware import DTYPE_NAMES, available_memory
 from longctx.kernels import Row, attention, checks, gated_retention
 from longctx.kernels.attention import pytorch_attention
-from longctx.kernels.backend import Operation, choose, int32_like
+from longctx.kernels.backend import Operation, choose
 from longctx.kernels.checks import Errors, Inputs, error, excess
-from longctx.kernels.retention import recurrent_retention, retention_op
-from longctx.kernels.sparse import attention_op, mlp_op, selected_attention, selected_mlp
+from longctx.kernels.dtypes import int32_like
+from longctx.kernels.ops import attention_op, mlp_op, retention_op
+from longctx.kernels.reference import recurrent_retention
+from longctx.kernels.sparse import selected_attention, selected_mlp
 from longctx.kernels.triton import retention
 from longctx.kernels.triton.launch import CONFIGURATIONS
+from longctx.system.hardware import DTYPE_NAMES, available_memory
 
 Cases = Iterable[tuple[str, Errors]]
 _OPERATIONS: tuple[Operation, ...] = ("gated retention", "selected MLP", "selected attention")

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from longctx.bench.gpu_check.plan import Check, Plan, Skipped
-from longctx.hardware import DTYPE_NAMES
 from longctx.kernels.checks import error
 from longctx.models.base import LanguageModel
-from longctx.models.registry import initial_weight, materialize, parse_model_config, skeleton
+from longctx.models.registry import initial_weight, materialize, meta_model, parse_model_config
+from longctx.system.hardware import DTYPE_NAMES
 
 _YOCO = {"family": "yoco", "hidden_dim": 128, "n_self_heads": 2, "n_attn_heads": 2, "n_attn_kv_heads": 1}
 _LLAMA = {"family": "llama", "hidden_dim": 128, "n_heads": 2, "n_kv_heads": 1}
@@ -84,7 +84,7 @@ def _differences(plan: Plan, settings: dict[str, Any], dtype: torch.dtype, compi
 
 def _model(plan: Plan, settings: dict[str, Any], **runtime: str) -> LanguageModel:
     sizes = {"dim": 2 * plan.width, "n_layers": 2, "vocab_size": _VOCAB, "max_position_embeddings": _LENGTH}
-    model, generator = skeleton(parse_model_config(sizes | settings | runtime)), torch.Generator().manual_seed(0)
+    model, generator = meta_model(parse_model_config(sizes | settings | runtime)), torch.Generator().manual_seed(0)
     weights = {name: initial_weight(model, name, 0) for name, _ in model.named_parameters()}
     # A fresh model's attention is so flat that it would hide a wrong mask.
     noise = 0.5 * sizes["dim"] ** -0.5

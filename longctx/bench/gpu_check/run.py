@@ -15,8 +15,8 @@ from longctx.bench.gpu_check.plan import Check, Plan, Skipped
 from longctx.bench.kernels import compare_kernels
 from longctx.display.console import show_error, show_messages
 from longctx.display.results import show_result
-from longctx.hardware import DTYPE_NAMES, describe
 from longctx.models.registry import parse_model_config
+from longctx.system.hardware import DTYPE_NAMES, describe
 
 
 def main() -> int:

@@ -75,9 +75,9 @@ def _norm(weight: Tensor, width: int) -> loops.Norm | None:
     return (weight.data_ptr(), _STORAGE[weight.dtype]) if _is_dense(weight, (width,)) else None
 
 
-def _turns_fit(turns: Tensor, batch: int, length: int, width: int) -> bool:
-    fitting = turns.shape in ((1, length, 1, width / 2), (batch, length, 1, width / 2))
-    return fitting and turns.dtype == torch.complex64 and turns.is_contiguous()
+def _freqs_cis_fit(freqs_cis: Tensor, batch: int, length: int, width: int) -> bool:
+    fitting = freqs_cis.shape in ((1, length, 1, width / 2), (batch, length, 1, width / 2))
+    return fitting and freqs_cis.dtype == torch.complex64 and freqs_cis.is_contiguous()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -99,13 +99,15 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor | None:
     return out
 
 
-def rotate(x: Tensor, turns: Tensor, interleaved: bool) -> Tensor | None:
+def rotate(x: Tensor, freqs_cis: Tensor, interleaved: bool) -> Tensor | None:
     batch, length, heads, width = x.shape
-    if not _turns_fit(turns, batch, length, width):
+    if not _freqs_cis_fit(freqs_cis, batch, length, width):
         return None
     x = x.contiguous()
-    out, turn_rows = torch.empty_like(x), turns.shape[0] * length
-    loops.rotate(x.data_ptr(), batch * length, heads, width, turns.data_ptr(), turn_rows, interleaved, out.data_ptr())
+    out, freqs_rows = torch.empty_like(x), freqs_cis.shape[0] * length
+    loops.rotate(
+        x.data_ptr(), batch * length, heads, width, freqs_cis.data_ptr(), freqs_rows, interleaved, out.data_ptr()
+    )
     return out
 
 
@@ -190,7 +192,7 @@ def attention_block(
     norm_weight: Tensor,
     eps: float,
     weights: Weights,
-    turns: Tensor,
+    freqs_cis: Tensor,
     interleaved: bool,
     cache: Tensor,
     spans: Sequence[tuple[int, int]],
@@ -199,31 +201,31 @@ def attention_block(
 
     `cache` is the keys and values, [2, B, slots, Hkv, D] and stored head by head. The token goes to its span's end.
     """
-    (batch, length, width), (_, rows, slots, kv_heads, head_width) = x.shape, cache.shape
-    q_size, kv_size = weights[0][0].shape[0], kv_heads * head_width
+    (batch, length, width), (_, rows, slots, kv_heads, head_dim) = x.shape, cache.shape
+    q_size, kv_size = weights[0][0].shape[0], kv_heads * head_dim
     sizes = (width, q_size), (width, kv_size), (width, kv_size), (q_size, width)
     projections = tuple(_projection(*each, *size) for each, size in zip(weights, sizes, strict=True))
     norm, row_stride = _norm(norm_weight, width), slots * kv_size
     in_place = cache.dtype == x.dtype and cache.stride() == (
         rows * row_stride,
         row_stride,
-        head_width,
-        slots * head_width,
+        head_dim,
+        slots * head_dim,
         1,
     )
     fitting = (
         length == 1
         and batch == rows == len(spans)
         and q_size % kv_size == 0
-        and _turns_fit(turns, batch, 1, head_width)
+        and _freqs_cis_fit(freqs_cis, batch, 1, head_dim)
     )
     inside = all(0 <= start < stop <= slots for start, stop in spans)
     if not (norm and all(projections) and in_place and fitting and inside and x.is_contiguous()):
         return None
     out, keys = torch.empty_like(x), cache.data_ptr()
     rotation, held = (
-        (turns.data_ptr(), turns.shape[0], interleaved),
-        (keys, keys + cache.nbytes // 2, slots, head_width),
+        (freqs_cis.data_ptr(), freqs_cis.shape[0], interleaved),
+        (keys, keys + cache.nbytes // 2, slots, head_dim),
     )
     loops.attention_block(
         x.data_ptr(), width, norm, eps, projections, *rotation, *held, np.array(spans), out.data_ptr(), _threads()

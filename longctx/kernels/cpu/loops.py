@@ -143,12 +143,12 @@ def rms_norm(x: int, rows: int, width: int, weight: int, storage: int, eps: floa
 
 @njit(**_OPTIONS)
 def rotate(
-    x: int, tokens: int, heads: int, width: int, turns: int, turn_rows: int, interleaved: bool, out: int
+    x: int, tokens: int, heads: int, width: int, freqs_cis: int, freqs_rows: int, interleaved: bool, out: int
 ) -> None:
-    inputs, outputs, cos_sin = pointer(x, FP32), pointer(out, FP32), pointer(turns, FP32)
+    inputs, outputs, cos_sin = pointer(x, FP32), pointer(out, FP32), pointer(freqs_cis, FP32)
     step, gap = (2, 1) if interleaved else (1, width // 2)
     for head in range(tokens * heads):
-        angles = head // heads % turn_rows * width
+        angles = head // heads % freqs_rows * width
         for pair in range(width // 2):
             cos, sin, first = cos_sin[angles + 2 * pair], cos_sin[angles + 2 * pair + 1], head * width + pair * step
             a, b = inputs[first], inputs[first + gap]
@@ -410,29 +410,29 @@ def attention_block(
     norm: Norm,
     eps: float,
     projections: tuple[Projection, ...],
-    turns: int,
-    turn_rows: int,
+    freqs_cis: int,
+    freqs_rows: int,
     interleaved: bool,
     keys: int,
     values: int,
     slots: int,
-    head_width: int,
+    head_dim: int,
     spans: Any,
     out: int,
     threads: int,
 ) -> None:
-    """The cache is [rows, heads, slots, head_width]. Each row's new key and value go to the last slot of its span."""
+    """The cache is [rows, heads, slots, head_dim]. Each row's new key and value go to the last slot of its span."""
     rows, normed = len(spans), _normed(x, len(spans), width, norm, eps)
     q, k = _projected(normed, projections[0], threads), _projected(normed, projections[1], threads)
     v = _projected(normed, projections[2], threads)
-    heads, kv_heads, head_stride = q.shape[1] // head_width, k.shape[1] // head_width, slots * head_width
+    heads, kv_heads, head_stride = q.shape[1] // head_dim, k.shape[1] // head_dim, slots * head_dim
     for turned in (q, k):
         address = np.intp(turned.ctypes.data)
-        rotate(address, rows, turned.shape[1] // head_width, head_width, turns, turn_rows, interleaved, address)
+        rotate(address, rows, turned.shape[1] // head_dim, head_dim, freqs_cis, freqs_rows, interleaved, address)
     cached_keys, cached_values = pointer(keys, FP32), pointer(values, FP32)
     for r in range(rows):
         for n in range(k.shape[1]):
-            index = (r * kv_heads + n // head_width) * head_stride + (spans[r, 1] - 1) * head_width + n % head_width
+            index = (r * kv_heads + n // head_dim) * head_stride + (spans[r, 1] - 1) * head_dim + n % head_dim
             cached_keys[index], cached_values[index] = k[r, n], v[r, n]
     address = np.intp(q.ctypes.data)  # the result replaces the queries, once all of them have been used
     attention_step(
@@ -440,13 +440,13 @@ def attention_block(
         keys,
         values,
         kv_heads * head_stride,
-        head_width,
+        head_dim,
         head_stride,
         spans,
         _ALL,
         kv_heads,
         heads // kv_heads,
-        head_width,
+        head_dim,
         address,
         threads,
     )

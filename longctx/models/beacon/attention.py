@@ -7,7 +7,7 @@ from torch import Tensor
 from longctx import kernels
 from longctx.models.beacon.cache import CompressedCache
 from longctx.models.beacon.plan import SlotLayout, Step
-from longctx.models.cache import KeyValueCache
+from longctx.models.cache import KVCache
 from longctx.models.layers import Linear, split_heads
 from longctx.models.layout import Layout
 from longctx.models.llama.config import LlamaConfig
@@ -21,10 +21,10 @@ class BeaconAttention(Attention):
         assert config.beacon is not None
         for name in config.beacon.param:
             base = getattr(self, f"{name}_proj")
-            twin = Linear(base.in_features, base.out_features, config.backend, base.bias is not None)
-            self.add_module(f"beacon_{name}_proj", twin)
+            beacon_proj = Linear(base.in_features, base.out_features, config.backend, base.bias is not None)
+            self.add_module(f"beacon_{name}_proj", beacon_proj)
 
-    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None) -> Tensor:
         assert isinstance(layout, SlotLayout)
         q, k, v = (split_heads(self._project(name, x, layout), self.head_dim) for name in "qkv")
         q, k, starts = rotation(q), rotation(k), None
@@ -38,12 +38,12 @@ class BeaconAttention(Attention):
         return self._project("o", out.flatten(2), layout)
 
     def _project(self, name: str, x: Tensor, layout: SlotLayout) -> Tensor:
-        out, twin = getattr(self, f"{name}_proj")(x), getattr(self, f"beacon_{name}_proj", None)
-        # In training the twin runs even on no beacon, since every rank must have a gradient for it.
-        if twin is None or not (len(layout.beacons[0]) or torch.is_grad_enabled()):
+        out, beacon_proj = getattr(self, f"{name}_proj")(x), getattr(self, f"beacon_{name}_proj", None)
+        # In training the beacon projection runs even on no beacon, since every rank must have a gradient for it.
+        if beacon_proj is None or not (len(layout.beacons[0]) or torch.is_grad_enabled()):
             return out
         put = out.index_put if torch.is_grad_enabled() else out.index_put_
-        return put(layout.beacons, twin(x[layout.beacons]))
+        return put(layout.beacons, beacon_proj(x[layout.beacons]))
 
     def _by_window(self, q: Tensor, k: Tensor, v: Tensor, layout: SlotLayout, cache: CompressedCache | None) -> Tensor:
         outputs = {}

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from longctx.models.beacon.windows import Cursor, Walk
-from longctx.models.cache import KeyValueCache
+from longctx.models.beacon.windows import Cursor, WindowSchedule
+from longctx.models.cache import KVCache
 
 
-class CompressedCache(KeyValueCache):
+class CompressedCache(KVCache):
     """One layer's sink, memory and open window, end to end."""
 
     def reserve(self, length: int) -> None:
@@ -43,13 +43,13 @@ class Cursors:
     def reserve(self, length: int) -> None:
         self._expected = max(self._expected, length)
 
-    def entries_needed(self, walk: Walk, lengths: Sequence[int]) -> int:
+    def entries_needed(self, schedule: WindowSchedule, lengths: Sequence[int]) -> int:
         """The most that a row will hold up to the expected length or, past that, until its window closes."""
-        window = walk.config.window
+        window = schedule.config.window
         if max(lengths) > self._planned or self._expected > self._planned:
             self._planned = self._expected if self._expected >= max(lengths) else max(lengths) + -max(lengths) % window
             for cursor, length in set(zip(self.rows, lengths, strict=True)):
-                ahead = list(walk.segments(cursor, self._planned - length, self._planned))
+                ahead = list(schedule.segments(cursor, self._planned - length, self._planned))
                 peaks = (max(segment.before.held + segment.slots, segment.after.held) for segment in ahead)
                 self._entries = max(self._entries, cursor.held, *peaks)
         return self._entries

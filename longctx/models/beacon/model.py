@@ -9,22 +9,23 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from longctx.config.arithmetic import ceil_div
 from longctx.kernels import IGNORE
 from longctx.models.beacon.attention import BeaconAttention
 from longctx.models.beacon.cache import CompressedCache, Cursors
-from longctx.models.beacon.config import BEACON
 from longctx.models.beacon.plan import SlotLayout, plan_call
-from longctx.models.beacon.windows import Cursor, Segment, Walk
-from longctx.models.cache import KeyValueCache, LayerCache
+from longctx.models.beacon.windows import Cursor, Segment, WindowSchedule
+from longctx.models.cache import KVCache, LayerCache
 from longctx.models.costs import Costs, StepReads
 from longctx.models.layers import Embedding
 from longctx.models.layout import Layout
+from longctx.models.llama.beacon_config import BEACON
 from longctx.models.llama.config import LlamaConfig
 from longctx.models.llama.model import Layer, Llama
 from longctx.models.rope import Rotation
 from longctx.models.splits import Splits
 
-_LEAST_PREFILL_PIECE = 1024
+_MIN_PREFILL_CHUNK = 1024
 
 
 class RatioWarning(UserWarning):
@@ -40,7 +41,7 @@ class BeaconLayer(Layer):
         super().__init__(config, window=None)
         self.self_attn = BeaconAttention(config)
 
-    def attend(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None) -> Tensor:
+    def attend(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None) -> Tensor:
         assert isinstance(layout, SlotLayout)
         if layout.groups:  # the fused kernel for one token knows nothing of a window that closes
             return x + self.self_attn(self.input_layernorm(x), layout, rotation, cache)
@@ -56,19 +57,19 @@ class BeaconLlama(Llama):
         self.ratios_drawn: set[int] = set()  # in training, for the checkpoint to record
         self.model.layers = nn.ModuleList(BeaconLayer(config) for _ in range(config.n_layers))
         self.model.beacon_embed_tokens = Embedding(1, config.dim)
-        windows = max(self.beacon.parallel_window, -(-_LEAST_PREFILL_PIECE // self.beacon.window))
-        self.prefill_piece = windows * self.beacon.window
+        windows = max(self.beacon.parallel_window, ceil_div(_MIN_PREFILL_CHUNK, self.beacon.window))
+        self.prefill_chunk_size = windows * self.beacon.window
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
-        walk, cursors = self._walk(self.training and caches is None), caches[-1] if caches else Cursors()
+        schedule, cursors = self._schedule(self.training and caches is None), caches[-1] if caches else Cursors()
         before = cursors.rows or [Cursor()] * len(ids)
-        rows = [self._segments(walk, cursor, layout, row) for row, cursor in enumerate(before)]
+        rows = [self._segments(schedule, cursor, layout, row) for row, cursor in enumerate(before)]
         plan = plan_call(self.config, rows, [cursor.held for cursor in before], ids, self.compute_dtype)
         if caches:
             cursors.rows = [
                 segments[-1].after if segments else cursor for segments, cursor in zip(rows, before, strict=True)
             ]
-            entries = cursors.entries_needed(walk, layout.reached)
+            entries = cursors.entries_needed(schedule, layout.reached)
             for cache in caches[:-1]:
                 cache.reserve_entries(entries)
 
@@ -79,7 +80,7 @@ class BeaconLlama(Llama):
         )
         return self.model.norm(x.take_along_dim(plan.places[..., None], 1))
 
-    def learnable(
+    def mask_targets(
         self, targets: Tensor, attention_mask: Tensor | None = None, document_ids: Tensor | None = None
     ) -> Tensor:
         """Appended beacons have no part in a document's first window, so training does not score it."""
@@ -98,43 +99,46 @@ class BeaconLlama(Llama):
 
     def costs(self, context: int) -> Costs:
         config, beacon = self.config, self.beacon
-        ratios = beacon.ratios if beacon.headroom is None else [self._walk(False).ratio_for(Cursor(), context)]
+        ratios = beacon.ratios if beacon.headroom is None else [self._schedule(False).ratio_for(Cursor(), context)]
         kept, added = fmean(1 / (ratio or 1) for ratio in ratios), fmean(1 / ratio if ratio else 0 for ratio in ratios)
         window = min(beacon.window, context) * (1 + added)
         keys = (max(context - beacon.window, 0) * kept + window) / 2
         sizes = {name: weight.numel() for name, weight in self.model.layers.named_parameters() if weight.ndim > 1}
-        # The count of products with weights has every matrix once a token, which beacons add to and twins do not reach.
+        # The dense count has every matrix once a token. Beacons add tokens, and only those use the beacon projections.
         products = 2 * sum(-size if BEACON in name else size * added for name, size in sizes.items())
-        entry = 2 * config.kv_heads * config.head_width * config.n_layers
+        entry = 2 * config.kv_heads * config.resolved_head_dim * config.n_layers
         dense = super().costs(context)
         return replace(
             dense,
-            mixing_flops=(1 + added) * 4 * config.n_heads * config.head_width * config.n_layers * keys + products,
+            mixing_flops=(1 + added) * 4 * config.n_heads * config.resolved_head_dim * config.n_layers * keys
+            + products,
             cache_per_token=math.ceil(entry * kept),
             cache_in_windows=entry * math.ceil(window + beacon.sink_size - min(beacon.step, context) * kept),
             activations=tuple(math.ceil(size * (1 + added)) for size in dense.activations),
         )
 
     def step_reads(self, batch: int) -> StepReads:
-        twins = (name for name, module in self.named_modules() if BEACON in name and isinstance(module, nn.Linear))
-        return StepReads(dict.fromkeys(twins, 0.0))
+        beacon_projs = (
+            name for name, module in self.named_modules() if BEACON in name and isinstance(module, nn.Linear)
+        )
+        return StepReads(dict.fromkeys(beacon_projs, 0.0))
 
-    def _walk(self, training: bool) -> Walk:
+    def _schedule(self, training: bool) -> WindowSchedule:
         beacon = self.beacon if training else self.outside_training
         seed = self.training_seed if training else beacon.seed
-        return Walk(beacon, self.config.scaled_length or beacon.window, seed, training)
+        return WindowSchedule(beacon, self.config.scaled_length or beacon.window, seed, training)
 
-    def _segments(self, walk: Walk, cursor: Cursor, layout: Layout, row: int) -> tuple[Segment, ...]:
+    def _segments(self, schedule: WindowSchedule, cursor: Cursor, layout: Layout, row: int) -> tuple[Segment, ...]:
         segments: list[Segment] = []
         for index, size in enumerate(sizes := layout.documents[row]):
             past = 0 if index else layout.pasts[row]
             upcoming = layout.upcoming[row] if layout.upcoming and index == len(sizes) - 1 else 0
-            segments += walk.segments(cursor if past else Cursor(), size, past + size + upcoming)
+            segments += schedule.segments(cursor if past else Cursor(), size, past + size + upcoming)
         used, known = {segment.ratio for segment in segments} - {0}, self.beacon.trained_ratios
-        if walk.training:
+        if schedule.training:
             self.ratios_drawn |= used
         in_progress = self.beacon.ratios if self.ratios_drawn else ()
-        for ratio in () if walk.training else used - {*known, *in_progress}:
+        for ratio in () if schedule.training else used - {*known, *in_progress}:
             trained = (
                 f"were trained at {sorted({*known, *self.ratios_drawn})}, not at ratio {ratio}"
                 if known or in_progress

@@ -70,7 +70,7 @@ def plan_call(
         alike[segments].append(row)
     geometry = _Geometry(config, torch.empty(0, dtype=dtype, device=ids.device))
     slots = {segments: geometry.slots(segments) for segments in alike}
-    is_beacon, positions, turns = (
+    is_beacon, positions, freqs_cis = (
         pad_sequence(list(part), True) for part in zip(*(slots[row] for row in rows), strict=True)
     )
 
@@ -92,7 +92,7 @@ def plan_call(
         beacons=tuple(index.to(ids.device) for index in is_beacon.nonzero(as_tuple=True)),
         groups={} if only_adds else groups,
     )
-    return Plan(layout, Rotation(turns, False, config.backend), sources.to(ids.device), places.to(ids.device))
+    return Plan(layout, Rotation(freqs_cis, False, config.backend), sources.to(ids.device), places.to(ids.device))
 
 
 def _only_adds(steps: list[Step], held: int) -> bool:
@@ -107,17 +107,17 @@ class _Geometry:
     def slots(self, segments: Sequence[Segment]) -> tuple[Tensor, ...]:
         """Whether each slot is a beacon, its position and its turns. A row with no slot gets one of padding."""
         if not segments:
-            return torch.tensor([False]), torch.tensor([0]), self._turns(torch.tensor([0]), 0)
+            return torch.tensor([False]), torch.tensor([0]), self._freqs_cis(torch.tensor([0]), 0)
         positions = [self._positions(segment)[segment.before.slots :] for segment in segments]
         kinds = [self._is_beacon(segment)[segment.before.slots :] for segment in segments]
-        turns = [self._turns(own, segment.reach) for own, segment in zip(positions, segments, strict=True)]
-        return torch.cat(kinds), torch.cat(positions), torch.cat(turns)
+        freqs_cis = [self._freqs_cis(own, segment.reach) for own, segment in zip(positions, segments, strict=True)]
+        return torch.cat(kinds), torch.cat(positions), torch.cat(freqs_cis)
 
     def step(self, segment: Segment) -> Step:
         before, opening = segment.before, None
         if before.held and self._stretch(before.reach) != self._stretch(segment.reach):
             everything = torch.arange(before.held)
-            opening = self._move(0, everything, self._turns(everything, before.reach), segment.reach)
+            opening = self._move(0, everything, self._freqs_cis(everything, before.reach), segment.reach)
         return Step(
             before.held, segment.slots, opening, self._mask(segment), self._closing(segment) if segment.closes else None
         )
@@ -156,14 +156,14 @@ class _Geometry:
         memory = kinds.nonzero()[:, 0] if segment.ratio else torch.arange(beacon.step)
         slots = torch.cat([sink, memory, torch.arange(beacon.step, beacon.window)])
         return self._move(
-            settled, settled + slots, self._turns(self._positions(segment)[slots], segment.reach), segment.reach
+            settled, settled + slots, self._freqs_cis(self._positions(segment)[slots], segment.reach), segment.reach
         )
 
     def _move(self, kept: int, sources: Tensor, turned: Tensor, reach: int) -> Move:
-        turns = self._turns(kept + torch.arange(len(sources)), reach) / turned
-        return Move(kept, sources.to(self._like.device), Rotation(turns[None], False, self._config.backend))
+        freqs_cis = self._freqs_cis(kept + torch.arange(len(sources)), reach) / turned
+        return Move(kept, sources.to(self._like.device), Rotation(freqs_cis[None], False, self._config.backend))
 
-    def _turns(self, positions: Tensor, reach: int) -> Tensor:
+    def _freqs_cis(self, positions: Tensor, reach: int) -> Tensor:
         config, length = self._config, self._stretch(reach)
         if config.rope_method == "yarn" and self._beacon.authors_yarn:
             factor = max(config.rope_factor, length / config.unscaled_length)
@@ -173,7 +173,7 @@ class _Geometry:
         where = positions.to(self._like.device)
         return rotation_at(
             where, frequencies, self._like, interleaved=False, backend=config.backend, magnitude=magnitude
-        ).turns
+        ).freqs_cis
 
     def _stretch(self, reach: int) -> int:
         """`reach` where the frequencies depend on it, and otherwise 0."""

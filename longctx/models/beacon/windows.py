@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from longctx.models.beacon.config import BeaconConfig
+from longctx.models.llama.beacon_config import BeaconConfig
 
-UNDRAWN = -1
+NO_RATIO = -1
 
 
 class Cursor(NamedTuple):
@@ -19,8 +19,8 @@ class Cursor(NamedTuple):
 
     window: int = 0  # the index of the open one
     filled: int = 0  # its raw tokens
-    ratio: int = UNDRAWN
-    first_ratio: int = UNDRAWN
+    ratio: int = NO_RATIO
+    first_ratio: int = NO_RATIO
     uncompressed: int = 0  # windows so far of ratio 0
     sink: int = 0  # these three count the entries held
     memory: int = 0
@@ -53,7 +53,7 @@ class Segment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Walk:
+class WindowSchedule:
     """The rules of one call."""
 
     config: BeaconConfig
@@ -70,7 +70,7 @@ class Walk:
             last = self.training and not tokens  # nothing would ever read its beacons
             closes = cursor.filled + raw == config.window and not last
             drawn = cursor
-            if cursor.ratio == UNDRAWN and (closes or (config.interleaves and not last)):
+            if cursor.ratio == NO_RATIO and (closes or (config.interleaves and not last)):
                 ratio = self.ratio_for(cursor, length)
                 drawn = cursor._replace(ratio=ratio, first_ratio=cursor.first_ratio if cursor.window else ratio)
             ratio, reach, beacons = max(drawn.ratio, 0), cursor.settled + config.window, 0
@@ -117,7 +117,7 @@ class Walk:
             window=full.window + 1,
             filled=config.window - config.step,
             slots=config.window - config.step,
-            ratio=UNDRAWN,
+            ratio=NO_RATIO,
             uncompressed=full.uncompressed + (full.ratio == 0),
             sink=config.sink_size,
             memory=full.memory + config.step // (full.ratio or 1),

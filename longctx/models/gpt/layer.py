@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from longctx.models.cache import KeyValueCache
+from longctx.models.cache import KVCache
 from longctx.models.gpt.config import GptConfig
 from longctx.models.layers import LayerNorm, Linear, SelfAttention
 from longctx.models.layout import Layout
@@ -25,7 +25,7 @@ class Attention(SelfAttention):
         super().__init__(dim, heads, heads, dim // heads, config.backend, bias=True, dropout=config.attention_dropout)
         self.out_proj = Linear(dim, dim, config.backend, bias=True)
 
-    def forward(self, x: Tensor, layout: Layout, cache: KeyValueCache | None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
         return self.out_proj(self.attend(x, layout, None, cache))
 
 
@@ -40,7 +40,7 @@ class Layer(nn.Module):
         self.fc1 = Linear(config.dim, config.mlp_dim, config.backend, bias=True)
         self.fc2 = Linear(config.mlp_dim, config.dim, config.backend, bias=True)
 
-    def forward(self, x: Tensor, layout: Layout, dtype: torch.dtype, cache: KeyValueCache | None = None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, dtype: torch.dtype, cache: KVCache | None = None) -> Tensor:
         """The branches compute in `dtype`. The residual stream `x` may be wider."""
         x = self._residual(x, self.self_attn_layer_norm, lambda u: self.self_attn(u.to(dtype), layout, cache))
         return self._residual(x, self.final_layer_norm, lambda u: self.fc2(self.activation(self.fc1(u.to(dtype)))))

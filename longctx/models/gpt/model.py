@@ -8,16 +8,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longctx.models.base import LanguageModel
-from longctx.models.cache import KeyValueCache, LayerCache
+from longctx.models.cache import KVCache, LayerCache
 from longctx.models.costs import Costs, StepReads, attention_flops
 from longctx.models.gpt.config import GptConfig
 from longctx.models.gpt.flash_attn import flash_attn_format
 from longctx.models.gpt.layer import Layer
 from longctx.models.gpt.sparse_layer import SparseLayer
-from longctx.models.layers import Embedding, Head, LayerNorm, Linear
+from longctx.models.layers import Embedding, LayerNorm, Linear, LMHead
 from longctx.models.layout import Layout
 from longctx.models.sparse.config import ROUTER
-from longctx.models.splits import Along, FlashAttnFormat, Split, Splits, attention_splits, mlp_splits, vocabulary_splits
+from longctx.models.splits import (
+    FlashAttnFormat,
+    ParallelStyle,
+    Split,
+    Splits,
+    attention_splits,
+    mlp_splits,
+    vocabulary_splits,
+)
 
 _INIT_STD = 0.02
 
@@ -37,7 +45,7 @@ class Gpt(LanguageModel):
         )
         self.final_layer_norm = LayerNorm(dim, config.eps) if config.norm_first else nn.Identity()
         self.project_out = nn.Identity() if word_dim == dim else Linear(dim, word_dim, backend)
-        self.lm_head = Head(word_dim, config.vocab, backend)
+        self.lm_head = LMHead(word_dim, config.vocab, backend)
         self.tie_weights()
 
     @property
@@ -45,7 +53,7 @@ class Gpt(LanguageModel):
         return self.embed_tokens
 
     @property
-    def head(self) -> Head:
+    def head(self) -> LMHead:
         return self.lm_head
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
@@ -59,7 +67,7 @@ class Gpt(LanguageModel):
         return self.project_out(self.final_layer_norm(x).to(dtype))
 
     def layer_caches(self) -> list[LayerCache]:
-        return [KeyValueCache() for _ in self.layers]
+        return [KVCache() for _ in self.layers]
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         config = self.config
@@ -83,7 +91,7 @@ class Gpt(LanguageModel):
         return (
             attention_splits("*.self_attn", config.n_heads, config.n_heads, out="out_proj")
             | mlp_splits(config.mlp_dim, into=("*[0-9].fc1", "*.mlp_router.fc2"), out="*[0-9].fc2")
-            | {"*.mha_router.linear1": Split(Along.ROWS, config.n_heads, "heads")}
+            | {"*.mha_router.linear1": Split(ParallelStyle.COLWISE, config.n_heads, "heads")}
             | vocabulary_splits(config.vocab, "embed_tokens", "lm_head")
         )
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from longctx import kernels
-from longctx.kernels.sparse import as_mask, selected_attention, selected_mlp
-from longctx.models.cache import KeyValueCache
+from longctx.kernels.reference import as_mask
+from longctx.kernels.sparse import selected_attention, selected_mlp
+from longctx.models.cache import KVCache
 from longctx.models.costs import StepReads
 from longctx.models.gpt.config import GptConfig
 from longctx.models.gpt.layer import Layer
@@ -17,14 +18,14 @@ from longctx.models.layout import Layout, Phase
 from longctx.models.sparse.activity import Activity, Routed
 from longctx.models.sparse.config import share_of
 from longctx.models.sparse.routers import HeadRouter, NeuronRouter
-from longctx.models.splits import Peers
+from longctx.models.splits import TensorParallelGroup
 
 
 class SparseLayer(Layer, Routed):
     def __init__(self, config: GptConfig, index: int) -> None:
         super().__init__(config)
         sparse, dim = config.sparse, config.dim
-        self.backend, self.autotune, self.peers = config.backend, config.autotune, Peers()
+        self.backend, self.autotune, self.tp_group = config.backend, config.autotune, TensorParallelGroup()
         assert sparse is not None
         self.mha_router = HeadRouter(sparse, index, dim, config.n_heads, self.backend) if sparse.attn_router else None
         self.mlp_router = None
@@ -32,21 +33,21 @@ class SparseLayer(Layer, Routed):
             self.mlp_router = NeuronRouter(sparse, index, dim, config.mlp_dim, self.backend)
             self.fc2.weight = nn.Parameter(torch.empty(config.mlp_dim, dim).T)  # a neuron's weights lie together
 
-    def forward(self, x: Tensor, layout: Layout, dtype: torch.dtype, cache: KeyValueCache | None = None) -> Tensor:
-        if layout.phase is Phase.READING:
+    def forward(self, x: Tensor, layout: Layout, dtype: torch.dtype, cache: KVCache | None = None) -> Tensor:
+        if layout.phase is Phase.PREFILL:
             return super().forward(x, layout, dtype, cache)
         u = (self.self_attn_layer_norm(x) if self.norm_first else x).to(dtype)
         x = x + self._attend(u, layout, cache)
         x = x if self.norm_first else self.self_attn_layer_norm(x)
         return self._residual(x, self.final_layer_norm, lambda normed: self._mlp(normed.to(dtype), u, layout))
 
-    def _attend(self, u: Tensor, layout: Layout, cache: KeyValueCache | None) -> Tensor:
+    def _attend(self, u: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
         attention, router = self.self_attn, self.mha_router
         if router is None or (heads := router(u)) is None:
             return attention(u, layout, cache)
         q, k, v, rows = attention.project(u, layout, None, cache)  # skipped heads are cached too, for later tokens
         kept = as_mask(heads, q.shape[2])
-        if layout.phase is Phase.DECODING:
+        if layout.phase is Phase.DECODE:
             outputs = selected_attention(q, k, v, rows, heads[:, 0], self.backend, self.autotune)
         else:
             outputs, kept = kernels.attention(q, k, v, rows, backend=self.backend), kept | _is_prompt(layout)
@@ -56,14 +57,14 @@ class SparseLayer(Layer, Routed):
         router, fc1, fc2 = self.mlp_router, self.fc1, self.fc2
         if router is None:
             return fc2(self.activation(fc1(x)))
-        if layout.phase is Phase.REPLAYING:
+        if layout.phase is Phase.TEACHER_FORCED:
             return self._masked_mlp(x, router(u[:, :, None]), _is_prompt(layout))
         voters = [row for row, count in enumerate(layout.counts) if count] or [0]  # padding has no say
         neurons = router(u[:, 0] if layout.real is None else u[voters, 0])
         if not (isinstance(fc1, Linear) and isinstance(fc2, Linear)):  # wrapped or quantised
             return self._masked_mlp(x, neurons, False)
         part = selected_mlp(x[:, 0], fc1.weight, fc1.bias, fc2.weight, neurons, self.backend, self.autotune)
-        return (self.peers.add_up(part) + fc2.bias.to(x.dtype))[:, None]
+        return (self.tp_group.all_reduce(part) + fc2.bias.to(x.dtype))[:, None]
 
     def _masked_mlp(self, x: Tensor, neurons: Tensor | None, dense: Tensor | bool) -> Tensor:
         hidden = self.activation(self.fc1(x))
@@ -73,8 +74,8 @@ class SparseLayer(Layer, Routed):
         heads, neurons, matrices = self.mha_router, self.mlp_router, {}
         if neurons is not None and neurons.config.mlp_rule == "topk":
             count = neurons.count(batch)
-            unread = dict.fromkeys(("mlp_router.fc1", "mlp_router.fc2"), 0.0)
-            matrices = unread if count is None else dict.fromkeys(("fc1", "fc2"), count / neurons.units)
+            pending = dict.fromkeys(("mlp_router.fc1", "mlp_router.fc2"), 0.0)
+            matrices = pending if count is None else dict.fromkeys(("fc1", "fc2"), count / neurons.units)
         return StepReads(matrices, 1 if heads is None else share_of(heads.units, heads.density) / heads.units)
 
     @contextmanager

@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from longctx.errors import ConfigError
-from longctx.models.beacon.config import BEACON, BeaconConfig, beacon_of
 from longctx.models.config import ModelConfig
+from longctx.models.llama.beacon_config import BEACON, BeaconConfig, beacon_of
 
 
 class LlamaConfig(ModelConfig):
@@ -45,7 +45,7 @@ class LlamaConfig(ModelConfig):
         return self.n_kv_heads or self.n_heads
 
     @property
-    def head_width(self) -> int:
+    def resolved_head_dim(self) -> int:
         return self.head_dim or self.dim // self.n_heads
 
     @property
@@ -132,9 +132,9 @@ class LlamaConfig(ModelConfig):
         self._require_multiple("n_heads", of="n_kv_heads")
         if self.head_dim is None:
             self._require_multiple("dim", of="n_heads")
-        if self.head_width % 2 or self.head_width < 4:
+        if self.resolved_head_dim % 2 or self.resolved_head_dim < 4:
             raise ValueError(
-                f"Heads of width {self.head_width} cannot rotate. Set an even model.head_dim of 4 or more."
+                f"Heads of width {self.resolved_head_dim} cannot rotate. Set an even model.head_dim of 4 or more."
             )
         if self.rope_factor != 1 and self.rope_method is None:
             raise ValueError(

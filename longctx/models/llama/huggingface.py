@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from longctx.errors import CheckpointError
-from longctx.models.beacon.config import BEACON, BeaconConfig
 from longctx.models.keys import HfFormat, KeyTable, read_fields, write_fields
+from longctx.models.llama.beacon_config import BEACON, BeaconConfig
 from longctx.models.llama.config import LlamaConfig
 
 _TABLE = KeyTable(optional_prefix="model.", ignored=(".rotary_emb.inv_freq",))
@@ -135,7 +135,10 @@ def _read_rope(source: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _write_common(config: LlamaConfig) -> dict[str, Any]:
-    values = write_fields(config, _FIELDS) | {"num_key_value_heads": config.kv_heads, "head_dim": config.head_width}
+    values = write_fields(config, _FIELDS) | {
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.resolved_head_dim,
+    }
     # The older spelling, which every version of transformers, and every other reader, understands.
     values |= {"hidden_act": "silu", "rope_theta": config.rope_theta, "rope_scaling": None}
     if config.rope_method in _ROPE_FIELDS:

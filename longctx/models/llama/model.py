@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from longctx import kernels
 from longctx.models.base import LanguageModel
 from longctx.models.blocks import attention_block, gated_mlp_block
-from longctx.models.cache import KeyValueCache, LayerCache
+from longctx.models.cache import KVCache, LayerCache
 from longctx.models.costs import Costs, attention_flops
-from longctx.models.layers import Embedding, Head, Linear, RMSNorm, SelfAttention
+from longctx.models.layers import Embedding, Linear, LMHead, RMSNorm, SelfAttention
 from longctx.models.layout import Layout
 from longctx.models.llama.config import LlamaConfig
 from longctx.models.llama.frequencies import rotary_frequencies
@@ -23,11 +23,11 @@ _INIT_STD = 0.02
 
 class Attention(SelfAttention):
     def __init__(self, config: LlamaConfig, window: int | None) -> None:
-        dim, heads, width = config.dim, config.n_heads, config.head_width
+        dim, heads, width = config.dim, config.n_heads, config.resolved_head_dim
         super().__init__(dim, heads, config.kv_heads, width, config.backend, bias=config.qkv_bias, window=window)
         self.o_proj = Linear(heads * width, dim, config.backend, config.out_bias)
 
-    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None) -> Tensor:
         return self.o_proj(self.attend(x, layout, rotation, cache))
 
 
@@ -51,11 +51,11 @@ class Layer(nn.Module):
         self.post_attention_layernorm = RMSNorm(config.dim, config.norm_eps, config.backend)
         self.mlp = Mlp(config)
 
-    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None = None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None = None) -> Tensor:
         x, mlp = self.attend(x, layout, rotation, cache), self.mlp
         return gated_mlp_block(x, self.post_attention_layernorm, mlp, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
 
-    def attend(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None) -> Tensor:
+    def attend(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None) -> Tensor:
         attention = self.self_attn
         return attention_block(x, self.input_layernorm, attention, attention.o_proj, layout, rotation, cache)
 
@@ -75,7 +75,7 @@ class Llama(LanguageModel):
         super().__init__()
         self.config = config
         self.model = Decoder(config)
-        self.lm_head = Head(config.dim, config.vocab, config.backend)
+        self.lm_head = LMHead(config.dim, config.vocab, config.backend)
         self.tie_weights()
 
     @property
@@ -83,7 +83,7 @@ class Llama(LanguageModel):
         return self.model.embed_tokens
 
     @property
-    def head(self) -> Head:
+    def head(self) -> LMHead:
         return self.lm_head
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
@@ -96,7 +96,7 @@ class Llama(LanguageModel):
         return rotation_at(layout.positions, frequencies, like, interleaved=False, backend=backend, magnitude=magnitude)
 
     def layer_caches(self) -> list[LayerCache]:
-        return [KeyValueCache(window) for window in self.config.windows]
+        return [KVCache(window) for window in self.config.windows]
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
@@ -113,7 +113,7 @@ class Llama(LanguageModel):
 
     def costs(self, context: int) -> Costs:
         config, windows = self.config, self.config.windows
-        q_dim, kv_dim = config.n_heads * config.head_width, config.kv_heads * config.head_width
+        q_dim, kv_dim = config.n_heads * config.resolved_head_dim, config.kv_heads * config.resolved_head_dim
         # Two norms' inputs and outputs, q, k, v, the attention's output, and the MLP's two projections and product.
         activations = 4 * config.dim + 2 * q_dim + 2 * kv_dim + 3 * config.hidden_dim
         return Costs(

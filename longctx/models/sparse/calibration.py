@@ -36,7 +36,7 @@ class LayerReport:
     head_recall: float | None = None
 
 
-class Tally:
+class RouterStats:
     """One layer's running sums. They take the same memory for any amount of text."""
 
     def __init__(self, layer: Routed, batch_sizes: Sequence[int] = (1,)) -> None:
@@ -60,11 +60,11 @@ class Tally:
                 terms[size] = recall_by_rank(scores[batches], firing[batches])
         self._sums = {name: term.double() + self._sums.get(name, 0) for name, term in terms.items()}
 
-    def pool(self, add_up: Callable[[Tensor], Tensor]) -> None:
+    def pool(self, all_reduce: Callable[[Tensor], Tensor]) -> None:
         """Take in the sums of the other ranks."""
-        self._sums = {name: add_up(value) for name, value in self._sums.items()}
+        self._sums = {name: all_reduce(value) for name, value in self._sums.items()}
 
-    def least_k(self, batch: int, recall: float) -> int:
+    def min_k(self, batch: int, recall: float) -> int:
         return _least_count(self._sums[batch], recall)
 
     def at(self, batch: int, k: int) -> tuple[float, float]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, ValidatorFunctionWrapHandler, field_validator
 
+from longctx.config.arithmetic import ceil_div
 from longctx.config.settings import Settings
 from longctx.errors import ConfigError
 from longctx.models.config import ModelConfig
@@ -107,7 +108,7 @@ class SparseConfig(Settings):
             if not share_of(heads, density := self.head_density(layer)):
                 raise ValueError(
                     f"model.sparse.attn_topk={density:g} selects no head of the {heads} in layer {layer}. "
-                    f"Set it to at least {least_density(heads)}."
+                    f"Set it to at least {min_density(heads)}."
                 )
 
     @field_validator("attn_topk", mode="wrap")
@@ -126,8 +127,8 @@ def share_of(count: int, density: float) -> int:
     return int(count * density + 1e-9)
 
 
-def least_density(count: int) -> float:
-    return -(-1000 // count) / 1000
+def min_density(count: int) -> float:
+    return ceil_div(1000, count) / 1000
 
 
 def sparse_of(config: ModelConfig) -> SparseConfig | None:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.sparse import as_mask
+from longctx.kernels.reference import as_mask
 from longctx.models.sparse.activity import Activity
 from longctx.models.sparse.config import share_of
 from longctx.models.sparse.routers import HeadRouter

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from longctx.errors import ConfigError
 from longctx.kernels import Backend
 from longctx.models.layers import Linear
-from longctx.models.sparse.config import DENSE_ABOVE, SparseConfig, least_density, share_of
-from longctx.models.splits import Peers
+from longctx.models.sparse.config import DENSE_ABOVE, SparseConfig, min_density, share_of
+from longctx.models.splits import TensorParallelGroup
 
 
 def batch_scores(z: Tensor) -> Tensor:
@@ -20,22 +20,22 @@ class _Router(nn.Module):
     def __init__(self, config: SparseConfig, layer: int, units: int) -> None:
         super().__init__()
         self.config, self.layer, self.units = config, layer, units
-        self.peers = Peers()
+        self.tp_group = TensorParallelGroup()
 
     @property
-    def parts(self) -> int:
+    def n_selections(self) -> int:
         """How many separate choices the ranks make."""
-        return self.peers.size if self.config.selection == "per_rank" else 1
+        return self.tp_group.size if self.config.selection == "per_rank" else 1
 
     @property
     def own(self) -> slice:
-        size = self.units // self.peers.size
-        return slice(self.peers.rank * size, (self.peers.rank + 1) * size)
+        size = self.units // self.tp_group.size
+        return slice(self.tp_group.rank * size, (self.tp_group.rank + 1) * size)
 
     def _best(self, scores: Tensor, count: int) -> Tensor:
-        if self.parts == self.peers.size:
+        if self.n_selections == self.tp_group.size:
             return scores.topk(count, sorted=False).indices
-        best, own = self.peers.join(scores).topk(count, sorted=False).indices, self.own
+        best, own = self.tp_group.all_gather(scores).topk(count, sorted=False).indices, self.own
         return torch.where((best >= own.start) & (best < own.stop), best - own.start, -1)
 
 
@@ -55,11 +55,11 @@ class HeadRouter(_Router):
         """From [B, T, D] to each token's heads, [B, T, K]. None is all of them."""
         if self.density == 1:
             return None
-        candidates = self.units // self.parts
+        candidates = self.units // self.n_selections
         if not (count := share_of(candidates, self.density)):
             raise ConfigError(
                 f"model.sparse.attn_topk={self.density:g} selects no head of a rank's {candidates} in layer "
-                f"{self.layer}. Set it to at least {least_density(candidates)}, or use model.sparse.selection=global."
+                f"{self.layer}. Set it to at least {min_density(candidates)}, or use model.sparse.selection=global."
             )
         fixed = self.config.attn_rule == "fixed"
         return self._best(self.mean_norm[self.own].expand(*u.shape[:2], -1) if fixed else self.linear1(u), count)
@@ -81,8 +81,8 @@ class NeuronRouter(_Router):
 
     def count(self, batch: int) -> int | None:
         """The k of each choice. None where the layer runs dense."""
-        count = max(self.config.neuron_count(self.layer, self.units, batch) // self.parts, 1)
-        return None if count > DENSE_ABOVE * self.units / self.parts else count
+        count = max(self.config.neuron_count(self.layer, self.units, batch) // self.n_selections, 1)
+        return None if count > DENSE_ABOVE * self.units / self.n_selections else count
 
     def forward(self, u: Tensor) -> Tensor | None:
         """From batches [..., B, D] to the neurons of each, [..., K]. None is all of them."""
@@ -94,5 +94,7 @@ class NeuronRouter(_Router):
     def _above_threshold(self, scores: Tensor) -> Tensor:
         kept = scores > self.config.mlp_act_th
         count = kept.sum(-1, keepdim=True)
-        crowded = (self.peers.add_up(count) if self.parts == 1 else count) > DENSE_ABOVE * self.units / self.parts
+        crowded = (
+            self.tp_group.all_reduce(count) if self.n_selections == 1 else count
+        ) > DENSE_ABOVE * self.units / self.n_selections
         return torch.where(kept | crowded, torch.arange(kept.shape[-1], device=kept.device), -1)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longctx import kernels
-from longctx.models.cache import KeyValueCache, RecurrentState
+from longctx.models.cache import KVCache, RecurrentState
 from longctx.models.layers import Linear, SelfAttention, split_heads
 from longctx.models.layout import Layout
 from longctx.models.rope import Rotation
@@ -52,11 +52,11 @@ class WindowAttention(SelfAttention):
         super().__init__(config.dim, heads, heads, config.self_head_dim, config.backend, window=config.sliding_window)
         self.out_proj = Linear(config.dim, config.dim, config.backend)
 
-    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None = None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None = None) -> Tensor:
         return self.out_proj(self.attend(x, layout, rotation, cache))
 
 
-class SharedMemory(NamedTuple):
+class SharedKV(NamedTuple):
     """The one set of keys and values that every cross-decoder layer reads."""
 
     keys: Tensor
@@ -71,6 +71,6 @@ class CrossAttention(nn.Module):
         self.q_proj = Linear(config.dim, config.dim, config.backend)
         self.out_proj = Linear(config.dim, config.dim, config.backend)
 
-    def forward(self, x: Tensor, memory: SharedMemory, rotation: Rotation) -> Tensor:
+    def forward(self, x: Tensor, memory: SharedKV, rotation: Rotation) -> Tensor:
         q = rotation(split_heads(self.q_proj(x), self.head_dim))
         return self.out_proj(kernels.attention(q, *memory, backend=self.backend).flatten(2))

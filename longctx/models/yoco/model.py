@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from longctx import kernels
 from longctx.models.base import LanguageModel
 from longctx.models.blocks import gated_mlp_block
-from longctx.models.cache import KeyValueCache, LayerCache, RecurrentState
+from longctx.models.cache import KVCache, LayerCache, RecurrentState
 from longctx.models.costs import Costs
-from longctx.models.layers import Embedding, Head, Linear, RMSNorm, split_heads
+from longctx.models.layers import Embedding, Linear, LMHead, RMSNorm, split_heads
 from longctx.models.layout import Layout
 from longctx.models.rope import Rotation, rotation_at
-from longctx.models.splits import Along, Split, Splits, attention_splits, mlp_splits, vocabulary_splits
+from longctx.models.splits import ParallelStyle, Split, Splits, attention_splits, mlp_splits, vocabulary_splits
 from longctx.models.yoco.config import YocoConfig
 from longctx.models.yoco.costs import yoco_costs
-from longctx.models.yoco.mixers import CrossAttention, GatedRetention, SharedMemory, WindowAttention
+from longctx.models.yoco.mixers import CrossAttention, GatedRetention, SharedKV, WindowAttention
 
 
 class FeedForward(nn.Module):
@@ -68,18 +68,18 @@ class CrossDecoder(nn.Module):
         self.v_proj = Linear(config.dim, config.kv_dim, config.backend)
         self.layers = nn.ModuleList(Layer(config, CrossAttention(config)) for _ in range(config.n_layers // 2))
 
-    def remember(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KeyValueCache | None) -> SharedMemory:
+    def project_kv(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None) -> SharedKV:
         x = self.kv_layer_norm(x)
         keys, values = rotation(split_heads(self.k_proj(x), self.head_dim)), split_heads(self.v_proj(x), self.head_dim)
         starts = None
         if cache is not None:
             keys, values, starts = cache.append(keys, values, layout.counts)
-        return SharedMemory(keys, values, layout.rows(starts))
+        return SharedKV(keys, values, layout.rows(starts))
 
 
 class Yoco(LanguageModel):
     # Activations of this many tokens stay in a CPU's cache, and retention loses nothing by small pieces.
-    prefill_piece = 1024
+    prefill_chunk_size = 1024
     config: YocoConfig
 
     def __init__(self, config: YocoConfig) -> None:
@@ -89,7 +89,7 @@ class Yoco(LanguageModel):
         self.self_decoder = SelfDecoder(config)
         self.cross_decoder = CrossDecoder(config)
         self.layer_norm = RMSNorm(config.dim, config.norm_eps, config.backend)
-        self.output_projection = Head(config.dim, config.vocab, config.backend)
+        self.output_projection = LMHead(config.dim, config.vocab, config.backend)
         self.tie_weights()
 
     @property
@@ -97,31 +97,29 @@ class Yoco(LanguageModel):
         return self.embed_tokens
 
     @property
-    def head(self) -> Head:
+    def head(self) -> LMHead:
         return self.output_projection
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
-        x, memory, rotation = self._lower_half(ids, layout, caches)
+        x, memory, rotation = self._self_decode(ids, layout, caches)
         # No cross-decoder layer reads another token's state, so it can skip the tokens before the first target.
         skipped = 0 if layout.first_targets is None or memory.rows is not None else int(layout.first_targets.min())
         if skipped:
-            x, rotation = x[:, skipped:], replace(rotation, turns=rotation.turns[:, skipped:])
+            x, rotation = x[:, skipped:], replace(rotation, freqs_cis=rotation.freqs_cis[:, skipped:])
         x = self.layer_norm(self.run_layers(self.cross_decoder.layers, x, memory, rotation))
         return F.pad(x, (0, 0, skipped, 0)) if skipped else x
 
-    def absorb(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
+    def fill_cache(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
         """The cross-decoder writes to no cache, so a prompt skips it. That makes prefill linear in the length."""
-        self._lower_half(ids, layout, caches)
+        self._self_decode(ids, layout, caches)
 
-    def prefill_cuts(self, length: int) -> list[int]:
-        return [*super().prefill_cuts(length - 1), length - 1] if length > 1 else []
+    def prefill_boundaries(self, length: int) -> list[int]:
+        return [*super().prefill_boundaries(length - 1), length - 1] if length > 1 else []
 
     def layer_caches(self) -> list[LayerCache]:
         window = self.config.sliding_window
-        own: list[LayerCache] = [
-            KeyValueCache(window) if window else RecurrentState() for _ in self.self_decoder.layers
-        ]
-        return [*own, KeyValueCache()]
+        own: list[LayerCache] = [KVCache(window) if window else RecurrentState() for _ in self.self_decoder.layers]
+        return [*own, KVCache()]
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
@@ -140,9 +138,10 @@ class Yoco(LanguageModel):
         heads, kv_heads = config.n_attn_heads, config.n_attn_kv_heads or config.n_attn_heads
         return (
             dict.fromkeys(
-                (f"{own}.{x}_proj" for x in ("q", "k", "v", "g", "gt")), Split(Along.ROWS, config.n_self_heads, "heads")
+                (f"{own}.{x}_proj" for x in ("q", "k", "v", "g", "gt")),
+                Split(ParallelStyle.COLWISE, config.n_self_heads, "heads"),
             )
-            | {f"{own}.out_proj": Split(Along.COLUMNS, config.n_self_heads, "heads")}
+            | {f"{own}.out_proj": Split(ParallelStyle.ROWWISE, config.n_self_heads, "heads")}
             | attention_splits("cross_decoder*", heads, kv_heads, out="out_proj")
             | mlp_splits(config.hidden_dim, into=("*.ffn.fc1", "*.ffn.gate"), out="*.ffn.fc2")
             | vocabulary_splits(config.vocab, "embed_tokens", "output_projection")
@@ -151,15 +150,15 @@ class Yoco(LanguageModel):
     def costs(self, context: int) -> Costs:
         return yoco_costs(self.config, context)
 
-    def _lower_half(
+    def _self_decode(
         self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None
-    ) -> tuple[Tensor, SharedMemory, Rotation]:
+    ) -> tuple[Tensor, SharedKV, Rotation]:
         config = self.config
         x = self.embed_tokens(ids).to(self.compute_dtype) * config.dim**0.5
         rotations = {width: self._rotation(layout, width, x) for width in {config.self_head_dim, config.cross_head_dim}}
         x = self.run_layers(self.self_decoder.layers, x, layout, rotations[config.self_head_dim], caches=caches)
         rotation = rotations[config.cross_head_dim]
-        return x, self.cross_decoder.remember(x, layout, rotation, caches[-1] if caches else None), rotation
+        return x, self.cross_decoder.project_kv(x, layout, rotation, caches[-1] if caches else None), rotation
 
     def _rotation(self, layout: Layout, head_dim: int, like: Tensor) -> Rotation:
         # Unlike the usual RoPE, the exponents reach 1: the slowest frequency is exactly 1 / theta.

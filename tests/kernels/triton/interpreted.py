@@ -15,8 +15,8 @@ from longctx.kernels.checks import (
     selected_attention_errors,
     selected_mlp_errors,
 )
-from longctx.kernels.retention import retention_op
-from longctx.kernels.sparse import attention_op, mlp_op, selected_attention, selected_mlp
+from longctx.kernels.ops import attention_op, mlp_op, retention_op
+from longctx.kernels.sparse import selected_attention, selected_mlp
 from longctx.kernels.triton import launch, retention
 from longctx.kernels.triton.launch import CONFIGURATIONS
 from longctx.kernels.triton.tiles import matrices

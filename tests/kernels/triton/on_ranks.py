@@ -6,7 +6,8 @@ import torch.distributed as dist
 
 import longctx.sharding.parallelize  # noqa: F401
 from longctx.kernels import backend
-from longctx.loading import build_on_ranks, select
+from longctx.loading.distributed import build_on_ranks
+from longctx.tasks.selection import select
 from tests.sparse_cases import assert_matches, decode_case, imported
 
 

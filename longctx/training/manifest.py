@@ -11,10 +11,10 @@ from longctx.config.schema import Experiment
 from longctx.config.settings import Settings
 from longctx.data.corpus import Corpus
 from longctx.data.sources import Source
-from longctx.data.tokenizers import Tokenizer
 from longctx.errors import ConfigError, DataError, abridge
 from longctx.files import interpreting, read_versioned, write_json
 from longctx.models.registry import parse_model_config
+from longctx.tokenizers import Tokenizer
 
 # None of these alters the samples or the model. The data may move, as it is known by its content.
 _MAY_CHANGE = (
@@ -39,7 +39,7 @@ class _Source(Settings):
         return self.share, [digest for _, digest in self.files]
 
 
-class Origin(Settings):
+class RunManifest(Settings):
     settings: dict[str, Any]
     tokenizer: dict[str, Any]
     train: list[_Source]
@@ -59,8 +59,8 @@ class Origin(Settings):
     @classmethod
     def read(cls, run: Run) -> Self:
         with interpreting(run.manifest):
-            origin = cls.parse(read_versioned(run.manifest, FORMAT_VERSION)["origin"])
-            return origin.replace(settings=_spelled_out(Experiment.parse(origin.settings)))
+            manifest = cls.parse(read_versioned(run.manifest, FORMAT_VERSION)["origin"])
+            return manifest.replace(settings=_spelled_out(Experiment.parse(manifest.settings)))
 
     def write(self, run: Run) -> None:
         write_json(run.manifest, {"format_version": FORMAT_VERSION, "longctx": __version__, "origin": self.to_dict()})
@@ -85,7 +85,7 @@ class Origin(Settings):
 
     def check_data(self, run: Run, experiment: Experiment, corpus: Corpus, *, of_stage: bool = False) -> None:
         """The stages may cut the same files into other numbers of tokens."""
-        now = Origin.of(experiment, corpus)
+        now = RunManifest.of(experiment, corpus)
         changes = [*_file_changes(self.train, now.train), *_file_changes(self.validation, now.validation)]
         if changes or (not of_stage and self.train_tokens != now.train_tokens):
             raise DataError(

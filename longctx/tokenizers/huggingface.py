@@ -6,8 +6,8 @@ from typing import Any
 
 import tokenizers
 
-from longctx.data.tokenizers.base import Tokenizer
 from longctx.errors import DataError
+from longctx.tokenizers.base import Tokenizer
 
 _END_OF_TEXT = "<|endoftext|>"  # GPT-2's files name no special token: its tokenizer class supplies this one
 

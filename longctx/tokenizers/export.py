@@ -7,9 +7,9 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from longctx.data.tokenizers.base import Tokenizer
-from longctx.data.tokenizers.chat import TEMPLATE_FILE
 from longctx.errors import DataError
+from longctx.tokenizers.base import Tokenizer
+from longctx.tokenizers.chat import TEMPLATE_FILE
 
 _SPACE = "\u2581"
 _PROBE = "It was 1897;  the caf\u00e9's \ufb01rst guests\n\n\tdidn't  leave... \u4e16\u754c \U0001f987 f(x)**2\n"

@@ -15,12 +15,13 @@ from longctx.checkpoints.runs import Run
 from longctx.checkpoints.yoco_original import PARAMS_FILE, read_yoco
 from longctx.config.overrides import parse_overrides
 from longctx.config.schema import TaskConfig
-from longctx.data.hub import Hub, looks_like_hub_id
 from longctx.errors import CheckpointError, DataError
 from longctx.files import read_json_object
+from longctx.files.hub import Hub, looks_like_hub_id
 from longctx.models.config import ModelConfig
-from longctx.models.registry import skeleton
+from longctx.models.registry import meta_model
 from longctx.sharding.shard_folder import MANIFEST, read_shards
+from longctx.tokenizers import Tokenizer, open_tokenizer
 
 ModelSource = str | os.PathLike[str]
 
@@ -82,7 +83,7 @@ def paths_read(source: ModelSource | None, overrides: Sequence[str] = ()) -> Ite
 
 def with_new_adapter(base: Checkpoint, task: TaskConfig, seed: int) -> Checkpoint:
     """The adapter names its base such that `open_checkpoint` finds it again."""
-    adapter = new_adapter(skeleton(base.config), task, lasting_name(base.name), seed)
+    adapter = new_adapter(meta_model(base.config), task, lasting_name(base.name), seed)
     check_exportable(adapter, peft_names(base.config))
     before = peek_config(base.name).stored()
     changed = tuple(name for name, value in base.config.stored().items() if value != before[name])
@@ -128,3 +129,9 @@ def _adapter_on_its_base(folder: Path, name: str, hub: Hub | None, bases: tuple[
     if not is_own_base(folder, adapted):
         raise CheckpointError(f"{base.name} no longer has the weights that {name} was trained on.\n{advice}")
     return adapted
+
+
+def load_tokenizer(source: ModelSource) -> Tokenizer:
+    """Load the tokenizer of anything that `load` takes."""
+    folder = without_weights(source)
+    return open_tokenizer(str(folder)) if folder else open_checkpoint(source).tokenizer()

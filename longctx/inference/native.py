@@ -10,11 +10,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from longctx.data.batches import collate
 from longctx.data.samples import Sample
-from longctx.engines.base import Decoding
 from longctx.errors import not_finite
-from longctx.hardware import DTYPE_NAMES
+from longctx.inference.engine import GenerationConfig
 from longctx.models.base import LanguageModel
 from longctx.models.cache import Cache
+from longctx.system.hardware import DTYPE_NAMES
 
 
 class NativeEngine:
@@ -23,14 +23,14 @@ class NativeEngine:
     def __init__(self, model: LanguageModel, cache: Cache | None = None) -> None:
         self._model, self._cache, self.dtype = model, cache, DTYPE_NAMES[model.compute_dtype]
 
-    def stream(self, prompt: list[int], decoding: Decoding, progress: Callable[[int], object]) -> Iterator[int]:
+    def stream(self, prompt: list[int], decoding: GenerationConfig, progress: Callable[[int], object]) -> Iterator[int]:
         ids = torch.tensor([prompt], device=self._model.device)
         tokens = self._model.stream(
             ids, None, decoding.max_new_tokens, sampling=decoding.sampling, progress=progress, cache=self._cache
         )
         return map(int, tokens)
 
-    def complete(self, prompts: Sequence[list[int]], decoding: Decoding) -> list[list[int]]:
+    def complete(self, prompts: Sequence[list[int]], decoding: GenerationConfig) -> list[list[int]]:
         rows = [torch.tensor(prompt, device=self._model.device) for prompt in prompts]
         new = self._model.generate(
             pad_sequence(rows, batch_first=True),

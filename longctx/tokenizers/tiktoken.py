@@ -7,9 +7,9 @@ from typing import Any, AnyStr, Self
 
 import tiktoken
 
-from longctx.data.tokenizers.base import Tokenizer
-from longctx.data.tokenizers.export import tiktoken_as_hf
 from longctx.errors import DataError
+from longctx.tokenizers.base import Tokenizer
+from longctx.tokenizers.export import tiktoken_as_hf
 
 RANKS_FILE = "tokenizer.tiktoken"
 NAMES = ("bytes", "gpt2", "r50k_base", "p50k_base", "cl100k_base", "o200k_base")

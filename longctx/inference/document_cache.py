@@ -7,18 +7,18 @@ from typing import NamedTuple
 import torch
 
 from longctx.checkpoints.saved_cache import load_cache, read_header, save_cache
-from longctx.data.tokenizers import Tokenizer
-from longctx.data.tokenizers.streaming import Piece, encode_long, split_off_end
 from longctx.display.progress import progress_bar
 from longctx.errors import CheckpointError, ConfigError
 from longctx.files import interpreting
 from longctx.models.base import LanguageModel
 from longctx.models.cache import Cache
+from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.streaming import TextChunk, encode_long, split_off_end
 
 log = logging.getLogger(__name__)
 
 
-class Unread(NamedTuple):
+class PendingText(NamedTuple):
     """The end of a document stays out of its cache, as text, since a token may span it and what is added later."""
 
     context: str  # the last text that the cache does hold
@@ -30,14 +30,14 @@ class Unread(NamedTuple):
         """What is left to read before the reply."""
         text = self.text + (self.closing or "")
         if self.context:
-            return Piece(self.context, text).encode(tokenizer, self.parse_special)
+            return TextChunk(self.context, text).encode(tokenizer, self.parse_special)
         return self.first_ids(tokenizer, text)
 
     def first_ids(self, tokenizer: Tokenizer, text: str) -> list[int]:
         return encode_long(tokenizer, text, parse_special=self.parse_special, as_prompt=self.closing is None)
 
 
-def reopen(model: LanguageModel, tokenizer: Tokenizer, path: Path, *, chat: bool) -> tuple[Cache, Unread]:
+def reopen(model: LanguageModel, tokenizer: Tokenizer, path: Path, *, chat: bool) -> tuple[Cache, PendingText]:
     cache, notes = load_cache(model, path), read_header(path)["notes"]
     with interpreting(path):
         if not notes or "unread" not in notes:
@@ -46,23 +46,25 @@ def reopen(model: LanguageModel, tokenizer: Tokenizer, path: Path, *, chat: bool
             raise CheckpointError(
                 f"{path} was made with another tokenizer or chat template. Use the same, or read the text again."
             )
-        unread = Unread(*notes["unread"])
-    if chat != (unread.closing is not None):
+        pending = PendingText(*notes["unread"])
+    if chat != (pending.closing is not None):
         raise ConfigError(f"{path} was saved {'without' if chat else 'with'} --chat. Continue it in the same way.")
     if model.config.adapts_to_prompt:
         log.warning("This model adapts to a prompt's length, and the cache keeps what it chose for the document alone.")
-    return cache, unread
+    return cache, pending
 
 
-def read_and_save(model: LanguageModel, tokenizer: Tokenizer, cache: Cache, unread: Unread, path: Path) -> Unread:
+def read_and_save(
+    model: LanguageModel, tokenizer: Tokenizer, cache: Cache, pending: PendingText, path: Path
+) -> PendingText:
     """Advance `cache` over all but the end of the text, and return that end."""
-    body, end = split_off_end(unread.text, tokenizer, unread.parse_special)
+    body, end = split_off_end(pending.text, tokenizer, pending.parse_special)
     if body:
-        piece = Piece(unread.context, body)
-        ids = piece.encode(tokenizer, unread.parse_special) if unread.context else unread.first_ids(tokenizer, body)
+        piece = TextChunk(pending.context, body)
+        ids = piece.encode(tokenizer, pending.parse_special) if pending.context else pending.first_ids(tokenizer, body)
         model.check_length(sum(cache.lengths) + len(ids))
         with progress_bar("Reading the document", len(ids), unit="tokens") as advance:
             model.prefill(torch.tensor([ids], device=model.device), cache=cache, progress=advance)
-        unread = unread._replace(context=end.context, text=end.text)
-    save_cache(model, cache, path, notes={"unread": unread, "tokenizer": tokenizer.fingerprint}, force=True)
-    return unread
+        pending = pending._replace(context=end.context, text=end.text)
+    save_cache(model, cache, path, notes={"unread": pending, "tokenizer": tokenizer.fingerprint}, force=True)
+    return pending

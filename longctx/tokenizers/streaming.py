@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from longctx.data.tokenizers.base import Tokenizer
+from longctx.tokenizers.base import Tokenizer
 
 CONTEXT_CHARS = 64
 _CONTEXT_TOKENS = 8
@@ -14,7 +14,7 @@ _CUTS_TO_TRY = 32
 _LONG_CHARS = 1 << 16
 
 
-class Piece(NamedTuple):
+class TextChunk(NamedTuple):
     """Part of a document, with the text just before it. Some tokenizers treat the start of their input specially."""
 
     context: str
@@ -31,30 +31,30 @@ class Piece(NamedTuple):
         return ids[len(before) :] if ids[: len(before)] == before else None
 
 
-def cut_into_pieces(chunks: Iterable[str], tokenizer: Tokenizer, parse_special: bool = False) -> Iterator[Piece]:
+def split_into_chunks(chunks: Iterable[str], tokenizer: Tokenizer, parse_special: bool = False) -> Iterator[TextChunk]:
     """Move the edges of a document's chunks to places where a token ends."""
     context = pending = ""
     for chunk in chunks:
         held, pending = len(pending), pending + chunk
         if cut := _token_edge(pending, held, tokenizer, parse_special):
-            yield Piece(context, pending[:cut])
+            yield TextChunk(context, pending[:cut])
             context, pending = (context + pending[:cut])[-CONTEXT_CHARS:], pending[cut:]
     if pending:
-        yield Piece(context, pending)
+        yield TextChunk(context, pending)
 
 
 def encode_long(tokenizer: Tokenizer, text: str, *, parse_special: bool = False, as_prompt: bool = False) -> list[int]:
     """`encode` or `encode_prompt`, a piece at a time: in one go, a tokenizer takes a hundred times the text's size."""
     chunks = (text[start : start + _LONG_CHARS] for start in range(0, len(text), _LONG_CHARS))
-    first, *others = list(cut_into_pieces(chunks, tokenizer, parse_special)) or [Piece("", "")]
+    first, *others = list(split_into_chunks(chunks, tokenizer, parse_special)) or [TextChunk("", "")]
     ids = (tokenizer.encode_prompt if as_prompt else tokenizer.encode)(first.text, parse_special=parse_special)
     return [*ids, *chain.from_iterable(piece.encode(tokenizer, parse_special) for piece in others)]
 
 
-def split_off_end(text: str, tokenizer: Tokenizer, parse_special: bool) -> tuple[str, Piece]:
+def split_off_end(text: str, tokenizer: Tokenizer, parse_special: bool) -> tuple[str, TextChunk]:
     """Cut where a token ends, whatever may follow the text. A short text is all end."""
     cut = _token_edge(text, len(text), tokenizer, parse_special) or 0
-    return text[:cut], Piece(text[max(cut - CONTEXT_CHARS, 0) : cut], text[cut:])
+    return text[:cut], TextChunk(text[max(cut - CONTEXT_CHARS, 0) : cut], text[cut:])
 
 
 def _token_edge(text: str, near: int, tokenizer: Tokenizer, parse_special: bool) -> int | None:
@@ -65,7 +65,7 @@ def _token_edge(text: str, near: int, tokenizer: Tokenizer, parse_special: bool)
         return None
     word_ends = (found.start() for found in islice(_WORD_END.finditer(text, near, last), _CUTS_TO_TRY))
     for cut in chain(word_ends, range(near, near + _CUTS_TO_TRY)):
-        around = Piece(text[cut - CONTEXT_CHARS : cut], text[cut : cut + CONTEXT_CHARS])
+        around = TextChunk(text[cut - CONTEXT_CHARS : cut], text[cut : cut + CONTEXT_CHARS])
         if around.encode_after_context(tokenizer, parse_special) is not None:
             return cut
     return None

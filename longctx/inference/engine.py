@@ -14,7 +14,7 @@ from longctx.models.sampling import Sampling
 _NEW_TOKENS = 64
 
 
-class Placement(Settings):
+class EngineConfig(Settings):
     engine: Literal["longctx", "vllm"] = "longctx"
     device: str = "auto"
     world_size: PositiveInt = 1  # parts of the model
@@ -32,7 +32,7 @@ class Placement(Settings):
         return self
 
 
-class Decoding(NamedTuple):
+class GenerationConfig(NamedTuple):
     max_new_tokens: int
     sampling: Sampling
     stop_ids: Collection[int]
@@ -45,7 +45,7 @@ class Decoding(NamedTuple):
         sampling: Sampling,
         do_sample: bool | None,
         stop_ids: Collection[int],
-    ) -> "Decoding":
+    ) -> Self:
         """Fill what was left open from the model's generation settings. Its sampling is used only on request."""
         if do_sample:
             own = {name: published.get(name) or None for name in ("temperature", "top_k", "top_p")}
@@ -60,10 +60,10 @@ class Decoding(NamedTuple):
 class Engine(Protocol):
     dtype: str  # of the arithmetic
 
-    def stream(self, prompt: list[int], decoding: Decoding, progress: Callable[[int], object]) -> Iterator[int]:
+    def stream(self, prompt: list[int], decoding: GenerationConfig, progress: Callable[[int], object]) -> Iterator[int]:
         """The tokens that follow one prompt. The caller ends them at a stop token."""
 
-    def complete(self, prompts: Sequence[list[int]], decoding: Decoding) -> list[list[int]]:
+    def complete(self, prompts: Sequence[list[int]], decoding: GenerationConfig) -> list[list[int]]:
         """The tokens that follow each prompt, less the stop token."""
 
     def losses(self, samples: Sequence[Sample]) -> list[NDArray[np.float64]]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import sentencepiece
 
-from longctx.data.tokenizers.base import Tokenizer
-from longctx.data.tokenizers.export import sentencepiece_as_hf
 from longctx.errors import ConfigError, DataError
+from longctx.tokenizers.base import Tokenizer
+from longctx.tokenizers.export import sentencepiece_as_hf
 
 MODEL_FILE = "tokenizer.model"
 
@@ -26,9 +26,9 @@ class SentencePieceTokenizer(Tokenizer):
             raise DataError(
                 "The tokenizer is not a SentencePiece model, tiktoken ranks or a tokenizer.json."
             ) from error
-        self._pieces = self._model.vocab_size()
-        self._added = {token: name for name, token in self._hf_added().items() if token >= self._pieces}
-        self.vocab_size = max(self._added, default=self._pieces - 1) + 1
+        self._shard_count = self._model.vocab_size()
+        self._added = {token: name for name, token in self._hf_added().items() if token >= self._shard_count}
+        self.vocab_size = max(self._added, default=self._shard_count - 1) + 1
         own_ids = self._model.bos_id(), self._model.eos_id(), self._model.pad_id()
         self.bos_id, self.eos_id, self.pad_id = (
             self._special_id(name, own) for name, own in zip(("bos", "eos", "pad"), own_ids, strict=True)
@@ -44,7 +44,7 @@ class SentencePieceTokenizer(Tokenizer):
         return [token for ids in encoded for token in ids]
 
     def _decode(self, ids: list[int]) -> str:
-        return self._model.decode([token for token in ids if 0 <= token < self._pieces])
+        return self._model.decode([token for token in ids if 0 <= token < self._shard_count])
 
     def _all_special(self) -> list[str]:
         return list(self._controls)
@@ -57,7 +57,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     @cached_property
     def _controls(self) -> dict[str, int]:
-        tokens = [*(token for token in range(self._pieces) if self._model.is_control(token)), *self._added]
+        tokens = [*(token for token in range(self._shard_count) if self._model.is_control(token)), *self._added]
         return {self.spelling(token): token for token in tokens}
 
     def _special_id(self, name: str, own: int) -> int | None:

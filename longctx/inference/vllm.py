@@ -13,17 +13,17 @@ from numpy.typing import NDArray
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import write_hf
 from longctx.data.samples import Sample
-from longctx.engines.base import Decoding, Placement
 from longctx.errors import ConfigError
-from longctx.extras import import_extra
-from longctx.hardware import DTYPE_NAMES, DTYPES
+from longctx.inference.engine import EngineConfig, GenerationConfig
 from longctx.kernels import IGNORE
+from longctx.system.extras import import_extra
+from longctx.system.hardware import DTYPE_NAMES, DTYPES
 
 _MEMORY_SHARE = 0.9
 
 
 class VllmEngine:
-    def __init__(self, checkpoint: Checkpoint, placement: Placement, folder: Path) -> None:
+    def __init__(self, checkpoint: Checkpoint, engine_config: EngineConfig, folder: Path) -> None:
         """The export goes into the empty `folder`, which has to outlive the engine."""
         plain = checkpoint.merged()
         config = plain.config
@@ -40,19 +40,19 @@ class VllmEngine:
             model=str(folder),
             skip_tokenizer_init=True,
             dtype="auto" if chosen is None else str(chosen).removeprefix("torch."),
-            gpu_memory_utilization=placement.vllm_mem or _MEMORY_SHARE,
-            tensor_parallel_size=placement.world_size,
-            max_model_len=placement.vllm_len,
-            disable_custom_all_reduce=placement.vllm_disable_ar,
+            gpu_memory_utilization=engine_config.vllm_mem or _MEMORY_SHARE,
+            tensor_parallel_size=engine_config.world_size,
+            max_model_len=engine_config.vllm_len,
+            disable_custom_all_reduce=engine_config.vllm_disable_ar,
         )
         settled = self._llm.llm_engine.model_config
         self.dtype, self._longest = DTYPE_NAMES[settled.dtype], settled.max_model_len
 
-    def stream(self, prompt: list[int], decoding: Decoding, progress: Callable[[int], object]) -> Iterator[int]:
+    def stream(self, prompt: list[int], decoding: GenerationConfig, progress: Callable[[int], object]) -> Iterator[int]:
         """All at once, as vLLM's offline interface gives them."""
         return iter(self._generate([prompt], decoding)[0])
 
-    def complete(self, prompts: Sequence[list[int]], decoding: Decoding) -> list[list[int]]:
+    def complete(self, prompts: Sequence[list[int]], decoding: GenerationConfig) -> list[list[int]]:
         rows = self._generate(prompts, decoding)
         return [list(takewhile(lambda token: token not in decoding.stop_ids, row)) for row in rows]
 
@@ -70,7 +70,7 @@ class VllmEngine:
             for sample, output in zip(samples, outputs, strict=True)
         ]
 
-    def _generate(self, prompts: Sequence[list[int]], decoding: Decoding) -> list[list[int]]:
+    def _generate(self, prompts: Sequence[list[int]], decoding: GenerationConfig) -> list[list[int]]:
         if decoding.max_new_tokens == 0:
             return [[] for _ in prompts]
         sampling = decoding.sampling

@@ -14,14 +14,14 @@ from longctx.data.chat_templates import with_chat_template
 from longctx.data.readers import naming_place
 from longctx.data.record_samples import Counts, Limits
 from longctx.data.records import Conversation, Record
-from longctx.data.tokenizers import Tokenizer
-from longctx.engines import Decoding, Engine
 from longctx.errors import DataError
 from longctx.evaluation.batching import in_batches
 from longctx.evaluation.overlap import mean_scores
 from longctx.files import write_lines
-from longctx.models.registry import derived_seed, skeleton
+from longctx.inference import Engine, GenerationConfig
+from longctx.models.registry import derived_seed, meta_model
 from longctx.models.sampling import Sampling
+from longctx.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +33,16 @@ class Question(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Exam:
+class QADataset:
     questions: list[Question]
     counts: Counts
     settings: EvalConfig
-    decoding: Decoding
+    decoding: GenerationConfig
     tokenizer: Tokenizer
     stop_strings: list[str]
 
-    def predictions(self, engine: Engine, batch_size: int, copies: int = 1) -> list[str]:
-        """If the ranks hold `copies` of the model, each takes a share of the questions."""
+    def predictions(self, engine: Engine, batch_size: int, dp_size: int = 1) -> list[str]:
+        """If the ranks hold `dp_size` of the model, each takes a share of the questions."""
         sampling = self.decoding.sampling
 
         def answer(batch: list[Question]) -> list[list[int]]:
@@ -51,7 +51,7 @@ class Exam:
 
         # The rows of a batch share their noise, which would then not average out over the questions.
         lengths = [len(question.prompt) for question in self.questions]
-        rows = in_batches(answer, self.questions, lengths, batch_size if sampling.greedy else 1, copies)
+        rows = in_batches(answer, self.questions, lengths, batch_size if sampling.greedy else 1, dp_size)
         texts = [self.tokenizer.decode(row) for row in rows]
         for stop in self.stop_strings:
             texts = [text.partition(stop)[0] for text in texts]
@@ -69,7 +69,7 @@ class Exam:
         write_lines(path, rows)
 
 
-def set_exam(
+def qa_dataset(
     name: str,
     records: Iterable[tuple[str, Record]],
     checkpoint: Checkpoint,
@@ -78,7 +78,7 @@ def set_exam(
     limits: Limits,
     seed: int,
     parse_special: bool,
-) -> Exam:
+) -> QADataset:
     """A record's question is its first user message, after any system prompt. The limits are on that prompt."""
     if tokenizer.chat_template is None:
         log.info("The tokenizer has no chat template, so prompts go in as they are")
@@ -86,7 +86,9 @@ def set_exam(
     labeller, config = ChatLabeller(tokenizer), checkpoint.config
     stop_ids = {token for token in (*config.eos_token_ids, tokenizer.eos_id, labeller.end_id) if token is not None}
     sampling = Sampling(temperature=settings.temperature, top_p=settings.top_p, seed=seed)
-    decoding = Decoding.settle(checkpoint.generation, settings.max_new_tokens, sampling, settings.do_sample, stop_ids)
+    decoding = GenerationConfig.settle(
+        checkpoint.generation, settings.max_new_tokens, sampling, settings.do_sample, stop_ids
+    )
     if settings.max_length is None and config.position_limit is not None:
         limits = limits._replace(most=min(limits.most, config.position_limit - decoding.max_new_tokens))
 
@@ -104,9 +106,9 @@ def set_exam(
             questions.append(Question(number, prompt, record.answers))
     counts = Counts(len(questions) + too_short + too_long, len(questions), too_short, too_long)
     counts.report(f"Questions of {name}", limits)
-    skeleton(config).check_length(max(len(question.prompt) for question in questions), decoding.max_new_tokens)
+    meta_model(config).check_length(max(len(question.prompt) for question in questions), decoding.max_new_tokens)
     mean_scores([""], [[""]], settings.metrics)  # a missing package should not wait for the predictions
-    return Exam(questions, counts, settings, decoding, tokenizer, labeller.stop_strings)
+    return QADataset(questions, counts, settings, decoding, tokenizer, labeller.stop_strings)
 
 
 def result_name(data: Sequence[str]) -> str:

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from longctx.data.hub import Hub, looks_like_hub_id
-from longctx.data.tokenizers.base import FORMAT_VERSION, MANIFEST, Tokenizer
-from longctx.data.tokenizers.chat import TEMPLATE_FILE
-from longctx.data.tokenizers.huggingface import HuggingFaceTokenizer
-from longctx.data.tokenizers.sentencepiece import MODEL_FILE, SentencePieceTokenizer
-from longctx.data.tokenizers.tiktoken import NAMES, TiktokenTokenizer, is_ranks_file
 from longctx.errors import DataError, abridge, suggest
 from longctx.files import interpreting, plain_names, read_versioned
+from longctx.files.hub import Hub, looks_like_hub_id
+from longctx.tokenizers.base import FORMAT_VERSION, MANIFEST, Tokenizer
+from longctx.tokenizers.chat import TEMPLATE_FILE
+from longctx.tokenizers.huggingface import HuggingFaceTokenizer
+from longctx.tokenizers.sentencepiece import MODEL_FILE, SentencePieceTokenizer
+from longctx.tokenizers.tiktoken import NAMES, TiktokenTokenizer, is_ranks_file
 
 _KINDS = {kind.kind: kind for kind in (HuggingFaceTokenizer, SentencePieceTokenizer, TiktokenTokenizer)}
 _HF_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)

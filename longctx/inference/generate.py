@@ -12,16 +12,17 @@ from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.schema import ChatTemplate
 from longctx.data.chat_labels import ChatLabeller
 from longctx.data.chat_templates import with_chat_template
-from longctx.data.tokenizers import Tokenizer
-from longctx.data.tokenizers.streaming import decode_stream, encode_long
 from longctx.display.progress import progress_bar
-from longctx.engines import Decoding, Engine, NativeEngine, Placement, open_engine
-from longctx.engines.reading import Unread, read_and_save, reopen
 from longctx.errors import ConfigError
 from longctx.files import check_new_file
-from longctx.loading import build_on_ranks, select
+from longctx.inference import Engine, EngineConfig, GenerationConfig, NativeEngine, open_engine
+from longctx.inference.document_cache import PendingText, read_and_save, reopen
+from longctx.loading.distributed import build_on_ranks
 from longctx.models.sampling import Sampling
 from longctx.sharding import ranks
+from longctx.tasks.selection import select
+from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.streaming import decode_stream, encode_long
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def generate(
     checkpoint: str | None,
     overrides: Sequence[str],
     request: Request,
-    placement: Placement,
+    engine_config: EngineConfig,
     write: Callable[[str], object],
 ) -> Generated:
     """Call `write` with each new stretch of text, as soon as it is certain."""
@@ -71,57 +72,59 @@ def generate(
     chosen = select(checkpoint, overrides)
     tokenizer = with_chat_template(chosen.tokenizer(), request.chat_template)
     if request.chat and not request.parse_special:
-        system = request.system and tokenizer.shield(request.system)
-        request = replace(request, prompt=tokenizer.shield(request.prompt), system=system)
+        system = request.system and tokenizer.escape_special(request.system)
+        request = replace(request, prompt=tokenizer.escape_special(request.prompt), system=system)
     ends, stops = [*chosen.config.eos_token_ids, tokenizer.eos_id], [*request.stop]
     if request.chat and request.stop_at_eos:
         labeller = ChatLabeller(tokenizer)
         ends, stops = [*ends, labeller.end_id], [*stops, *labeller.stop_strings]
     stop_ids = {*request.stop_ids, *(token for token in ends if token is not None and request.stop_at_eos)}
-    with _opened(chosen, tokenizer, request, placement) as (engine, prompt, cached):
-        prompt, sampling = ranks.from_all(prompt)[0], request.sampling  # a pipe reaches the first rank only
+    with _opened(chosen, tokenizer, request, engine_config) as (engine, prompt, cached):
+        prompt, sampling = ranks.all_gather_object(prompt)[0], request.sampling  # a pipe reaches rank 0 only
         if sampling.seed is None:  # every rank has to draw the same tokens
-            sampling = sampling.replace(seed=ranks.on_first_rank(lambda: secrets.randbits(63)))
-        decoding = Decoding.settle(chosen.generation, request.max_new_tokens, sampling, request.do_sample, stop_ids)
+            sampling = sampling.replace(seed=ranks.on_rank_zero(lambda: secrets.randbits(63)))
+        decoding = GenerationConfig.settle(
+            chosen.generation, request.max_new_tokens, sampling, request.do_sample, stop_ids
+        )
         result = _stream(engine, tokenizer, prompt, decoding, stops, write)
         return replace(result, prompt_tokens=cached + len(prompt))
 
 
 @contextmanager
 def _opened(
-    chosen: Checkpoint, tokenizer: Tokenizer, request: Request, placement: Placement
+    chosen: Checkpoint, tokenizer: Tokenizer, request: Request, engine_config: EngineConfig
 ) -> Iterator[tuple[Engine, list[int], int]]:
     """The engine, the tokens that it has to read, and how many it has read already."""
     if request.cache is None and request.save_cache is None:
         prompt = _encode(tokenizer, request)
-        with open_engine(chosen, placement) as engine:
+        with open_engine(chosen, engine_config) as engine:
             yield engine, prompt, 0
         return
-    if placement.engine != "longctx" or placement.world_size > 1 or chosen.config.device_map != "none":
+    if engine_config.engine != "longctx" or engine_config.world_size > 1 or chosen.config.device_map != "none":
         raise ConfigError("A saved cache is that of one device. Drop --engine, --world-size and model.device_map.")
     if request.cache is not None and request.system is not None:
         raise ConfigError("A system message comes before the document. Give --system when you save the cache.")
     if request.save_cache is not None:
         check_new_file(request.save_cache, force=request.force)
-    model = build_on_ranks(chosen, placement.device)
+    model = build_on_ranks(chosen, engine_config.device)
     if request.cache is not None:
-        cache, unread = reopen(model, tokenizer, request.cache, chat=request.chat)
+        cache, pending = reopen(model, tokenizer, request.cache, chat=request.chat)
     else:
         opening, closing = tokenizer.chat_frame(request.system) if request.chat else ("", None)
-        cache, unread = model.new_cache(), Unread("", opening, closing, request.parse_special or request.chat)
-    unread = unread._replace(
-        text=unread.text + request.prompt, parse_special=unread.parse_special or request.parse_special
+        cache, pending = model.new_cache(), PendingText("", opening, closing, request.parse_special or request.chat)
+    pending = pending._replace(
+        text=pending.text + request.prompt, parse_special=pending.parse_special or request.parse_special
     )
     if request.save_cache is not None:
-        unread = read_and_save(model, tokenizer, cache, unread, request.save_cache)
-    yield NativeEngine(model, cache), unread.ids(tokenizer), sum(cache.lengths)
+        pending = read_and_save(model, tokenizer, cache, pending, request.save_cache)
+    yield NativeEngine(model, cache), pending.ids(tokenizer), sum(cache.lengths)
 
 
 def _stream(
     engine: Engine,
     tokenizer: Tokenizer,
     prompt: list[int],
-    decoding: Decoding,
+    decoding: GenerationConfig,
     stops: Sequence[str],
     write: Callable[[str], object],
 ) -> Generated:

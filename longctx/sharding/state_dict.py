@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from longctx.config.arithmetic import ceil_div
 from longctx.errors import ConfigError
 from longctx.models.base import LanguageModel
-from longctx.models.splits import Along, Split
+from longctx.models.splits import ParallelStyle, Split
 
 
-class Cut(NamedTuple):
+class ShardSpec(NamedTuple):
     """Rank r holds `size` entries of axis `dim`, from starts[r]. Entries past the tensor's end are padding."""
 
     dim: int
@@ -20,37 +21,37 @@ class Cut(NamedTuple):
     starts: tuple[int | None, ...]  # None where a rank holds nothing
 
     @classmethod
-    def blocks(cls, dim: int, length: int, ranks: int) -> "Cut":
-        size = -(-length // ranks)
+    def blocks(cls, dim: int, length: int, ranks: int) -> Self:
+        size = ceil_div(length, ranks)
         return cls(dim, size, tuple(range(0, size * ranks, size)))
 
     @classmethod
-    def copies(cls, length: int, ranks: int) -> "Cut":
+    def replicated(cls, length: int, ranks: int) -> Self:
         return cls(0, length, (0,) * ranks)
 
-    def shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
-        return (*whole[: self.dim], self.size, *whole[self.dim + 1 :])
+    def shape(self, full: tuple[int, ...]) -> tuple[int, ...]:
+        return (*full[: self.dim], self.size, *full[self.dim + 1 :])
 
-    def part(self, whole: Tensor, rank: int) -> Tensor:
+    def shard(self, full: Tensor, rank: int) -> Tensor:
         """A view of the rank's part, without padding."""
         start = self.starts[rank]
         assert start is not None
-        return whole[(slice(None),) * self.dim + (slice(start, start + self.size),)]
+        return full[(slice(None),) * self.dim + (slice(start, start + self.size),)]
 
-    def padded_part(self, whole: Tensor, rank: int) -> Tensor:
-        part = self.part(whole, rank)
-        if missing := self.size - part.shape[self.dim]:
-            return torch.cat([part, part.new_zeros(self._replace(size=missing).shape(part.shape))], self.dim)
-        return part
+    def padded_shard(self, full: Tensor, rank: int) -> Tensor:
+        shard = self.shard(full, rank)
+        if missing := self.size - shard.shape[self.dim]:
+            return torch.cat([shard, shard.new_zeros(self._replace(size=missing).shape(shard.shape))], self.dim)
+        return shard
 
-    def join(self, read: Callable[[int], Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """The inverse of `padded_part`. Every copy of a shared part is read, so that a damaged one is noticed."""
-        whole = torch.empty(shape, dtype=dtype)
+    def merge(self, read: Callable[[int], Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """The inverse of `padded_shard`. Every copy of a shared part is read, so that a damaged one is noticed."""
+        full = torch.empty(shape, dtype=dtype)
         for rank, start in enumerate(self.starts):
             if start is not None:
-                place = self.part(whole, rank)
+                place = self.shard(full, rank)
                 place.copy_(read(rank).narrow(self.dim, 0, place.shape[self.dim]))
-        return whole
+        return full
 
 
 def module_splits(model: LanguageModel) -> dict[str, Split]:
@@ -58,24 +59,26 @@ def module_splits(model: LanguageModel) -> dict[str, Split]:
     return {name: split for name, _ in model.named_modules() for pattern, split in rules if fnmatchcase(name, pattern)}
 
 
-def tensor_cuts(model: LanguageModel, ranks: int) -> dict[str, Cut]:
+def tensor_parallel_specs(model: LanguageModel, ranks: int) -> dict[str, ShardSpec]:
     """The cut of every parameter under tensor parallelism."""
-    splits, cuts = module_splits(model), {}
+    splits, specs = module_splits(model), {}
     for name, parameter in model.named_parameters():
         split = splits.get(name.rpartition(".")[0])
-        if split is None or (split.along is Along.COLUMNS and parameter.ndim == 1):  # that bias is added after the sum
-            cuts[name] = Cut.copies(len(parameter), ranks)
+        if split is None or (
+            split.style is ParallelStyle.ROWWISE and parameter.ndim == 1
+        ):  # that bias is added after the sum
+            specs[name] = ShardSpec.replicated(len(parameter), ranks)
         elif split.shareable and split.units < ranks:
             size = len(parameter) // split.units
-            cuts[name] = Cut(0, size, tuple(rank * split.units // ranks * size for rank in range(ranks)))
+            specs[name] = ShardSpec(0, size, tuple(rank * split.units // ranks * size for rank in range(ranks)))
         else:
-            dim = int(split.along is Along.COLUMNS)
-            cuts[name] = Cut.blocks(dim, parameter.shape[dim], ranks)
-    return cuts
+            dim = int(split.style is ParallelStyle.ROWWISE)
+            specs[name] = ShardSpec.blocks(dim, parameter.shape[dim], ranks)
+    return specs
 
 
-def flat_cuts(model: LanguageModel, ranks: int) -> dict[str, Cut]:
-    return {name: Cut.blocks(0, len(parameter), ranks) for name, parameter in model.named_parameters()}
+def flat_specs(model: LanguageModel, ranks: int) -> dict[str, ShardSpec]:
+    return {name: ShardSpec.blocks(0, len(parameter), ranks) for name, parameter in model.named_parameters()}
 
 
 def tensor_sizes(model: LanguageModel) -> list[int]:

@@ -10,13 +10,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar, SupportsInt
 
-from longctx.data.tokenizers.chat import TEMPLATE_FILE, Message, render_chat
 from longctx.errors import DataError
 from longctx.files import write_json
+from longctx.tokenizers.chat import TEMPLATE_FILE, Message, render_chat
 
 MANIFEST = "longctx_tokenizer.json"
 FORMAT_VERSION = 1
-_SHIELD = "\ufdd0"  # Unicode sets this aside for a program's own use
+_ESCAPE = "\ufdd0"  # Unicode sets this aside for a program's own use
 
 
 class Tokenizer(ABC):
@@ -35,19 +35,19 @@ class Tokenizer(ABC):
 
     def encode(self, text: str, *, parse_special: bool = False) -> list[int]:
         """The ids of `text`, with nothing added. A special token's spelling stays text, unless `parse_special`."""
-        if not (parse_special and _SHIELD in text):
+        if not (parse_special and _ESCAPE in text):
             return self._encode(text, parse_special)
         ids: list[int] = []
-        for shielded, parts in groupby(self._special_pattern.split(text), lambda part: _SHIELD in part):
-            ids += self._encode("".join(parts).replace(_SHIELD, ""), parse_special=not shielded)
+        for escaped, parts in groupby(self._special_pattern.split(text), lambda part: _ESCAPE in part):
+            ids += self._encode("".join(parts).replace(_ESCAPE, ""), parse_special=not escaped)
         return ids
 
-    def shield(self, text: str) -> str:
+    def escape_special(self, text: str) -> str:
         """Make the special spellings in `text` stay text, even inside a template whose own are parsed."""
-        return self._special_pattern.sub(lambda found: found[0][0] + _SHIELD + found[0][1:], text)
+        return self._special_pattern.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], text)
 
-    def shield_messages(self, messages: Sequence[Message]) -> list[Message]:
-        return [{**message, "content": self.shield(message["content"])} for message in messages]
+    def escape_messages(self, messages: Sequence[Message]) -> list[Message]:
+        return [{**message, "content": self.escape_special(message["content"])} for message in messages]
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
         """The text of `ids`. Control tokens, and ids that have no token, give none."""
@@ -77,7 +77,7 @@ class Tokenizer(ABC):
 
     def encode_chat(self, messages: Sequence[Message], *, parse_special: bool = False) -> list[int]:
         """The prompt for the reply to `messages`, by the tokenizer's own chat template."""
-        text = self.render_chat(messages if parse_special else self.shield_messages(messages))
+        text = self.render_chat(messages if parse_special else self.escape_messages(messages))
         return self.encode(text, parse_special=True)
 
     def render_chat(self, messages: Sequence[Message], *, prompt: bool = True) -> str:
@@ -133,7 +133,7 @@ class Tokenizer(ABC):
         try:
             return json.loads(self.files.get(name, b"{}"))
         except (ValueError, RecursionError) as error:
-            raise DataError(f"The tokenizer's {name} is not valid JSON ({error}). Mend or replace it.") from error
+            raise DataError(f"The tokenizer's {name} is not valid JSON ({error}). Fix or replace it.") from error
 
     def _hf_added(self) -> dict[str, int]:
         """Tokens added beside a vocabulary that, unlike a tokenizer.json, has no place for them."""

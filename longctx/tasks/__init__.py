@@ -1,0 +1,1 @@
+"""What a task trains, and from which model."""
