@@ -3,14 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-all gpu-check lint format
+.PHONY: install demo test test-all gpu-check lint format constraints check-constraints
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "longctx needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
+ifdef CPU # PyTorch's build without CUDA is several gigabytes smaller on Linux
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --torch-backend cpu torch
+else
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch
+endif
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
@@ -21,7 +26,8 @@ demo: install
 	@echo
 
 # The models are tiny, so a file for each core is faster than a thread for each.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# Many tests start Python anew, which should not have to compile the same files again.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test: install
 	$(PYTEST) -m 'not slow'
@@ -34,7 +40,7 @@ test-all: install
 gpu-check:
 	@$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m longctx.bench.gpu_check
 
-lint: install
+lint: install check-constraints
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -43,3 +49,14 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+# uv reads the published wheels' metadata, so a local build of torch cannot hide a conflict.
+RESOLVE := $(BIN)/uv pip compile pyproject.toml --quiet --extra dev --python-version 3.11 --no-annotate
+
+# Keeps the pins that still fit. UPGRADE=--upgrade takes the newest versions.
+constraints: install
+	$(RESOLVE) --universal $(UPGRADE) --custom-compile-command 'make constraints' --output-file constraints.txt
+
+check-constraints: install
+	$(RESOLVE) --constraint constraints.txt --python-platform x86_64-manylinux_2_28 > /dev/null
+	MACOSX_DEPLOYMENT_TARGET=14.0 $(RESOLVE) --constraint constraints.txt --python-platform aarch64-apple-darwin > /dev/null

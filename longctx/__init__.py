@@ -7,12 +7,14 @@ from longctx.errors import LongctxError
 
 if TYPE_CHECKING:
     from longctx.checkpoints.saved_cache import load_cache, save_cache
+    from longctx.conversion import save
     from longctx.loading import load, load_tokenizer
 
 __version__ = "0.1.0"
-__all__ = ["LongctxError", "load", "load_cache", "load_tokenizer", "save_cache"]
+__all__ = ["LongctxError", "load", "load_cache", "load_tokenizer", "save", "save_cache"]
 
 _HOMES = {
+    "save": "longctx.conversion",
     **dict.fromkeys(("load", "load_tokenizer"), "longctx.loading"),
     **dict.fromkeys(("load_cache", "save_cache"), "longctx.checkpoints.saved_cache"),
 }

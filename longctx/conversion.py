@@ -1,5 +1,6 @@
 """`convert`, `shard` and `merge`. Each streams tensor by tensor, and its result appears whole or not at all."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,11 +17,14 @@ from longctx.errors import CheckpointError, ResourceError
 from longctx.files import check_writable, new_folder
 from longctx.files.hub import Hub
 from longctx.loading.sources import open_checkpoint, open_with, paths_read
+from longctx.models.base import LanguageModel
 from longctx.models.registry import meta_model
+from longctx.sharding import ranks
 from longctx.sharding.layouts import shard_layout
 from longctx.sharding.shard_folder import MANIFEST, read_shards, write_shards
 from longctx.system.hardware import free_disk
 from longctx.tasks.selection import select
+from longctx.tokenizers import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,10 @@ def hf_to_native(
 ) -> Written:
     destination = _checked(source, destination, "native", overrides, force, *routers)
     if any(routers):
-        return save(import_routers(open_checkpoint(source, hub).merged(), routers, overrides), destination, force=force)
-    return save(open_with(source, overrides, hub), destination, force=force)
+        return save_checkpoint(
+            import_routers(open_checkpoint(source, hub).merged(), routers, overrides), destination, force=force
+        )
+    return save_checkpoint(open_with(source, overrides, hub), destination, force=force)
 
 
 def native_to_hf(
@@ -47,7 +53,7 @@ def native_to_hf(
     checkpoint = open_with(source, overrides)
     if not with_tokenizer:
         checkpoint = replace(checkpoint, open_tokenizer=lambda: None)
-    return save(checkpoint, destination, force=force, write=write_hf)
+    return save_checkpoint(checkpoint, destination, force=force, write=write_hf)
 
 
 def yoco_to_native(
@@ -63,25 +69,27 @@ def yoco_to_native(
     if source.is_file() and source.name != PARAMS_FILE:
         weights = weights or source
     destination = _checked(str(folder), destination, "native", overrides, force, weights, tokenizer)
-    return save(read_yoco(folder, weights, tokenizer).with_overrides(overrides), destination, force=force)
+    return save_checkpoint(read_yoco(folder, weights, tokenizer).with_overrides(overrides), destination, force=force)
 
 
 def shard(
-    source: str | None, destination: Path | None, overrides: Sequence[str], ranks: int, layout: str, *, force: bool
+    source: str | None, destination: Path | None, overrides: Sequence[str], world_size: int, layout: str, *, force: bool
 ) -> Written:
     checkpoint = select(source, overrides)
-    shards = shard_layout(layout, meta_model(checkpoint.config), ranks)
-    destination = _checked(checkpoint.name, destination or Path(f"shards-{ranks}"), "", overrides, force, source)
-    return save(checkpoint, destination, force=force, write=partial(write_shards, name=layout, layout=shards))
+    shards = shard_layout(layout, meta_model(checkpoint.config), world_size)
+    destination = _checked(checkpoint.name, destination or Path(f"shards-{world_size}"), "", overrides, force, source)
+    return save_checkpoint(
+        checkpoint, destination, force=force, write=partial(write_shards, name=layout, layout=shards)
+    )
 
 
 def merge(shards: Path, destination: Path, *, force: bool) -> Written:
     if not (shards / MANIFEST).is_file():
         raise CheckpointError(f"{shards} has no {MANIFEST}. Give a folder that `longctx shard` wrote.")
-    return save(read_shards(shards), _checked(str(shards), destination, "", [], force), force=force)
+    return save_checkpoint(read_shards(shards), _checked(str(shards), destination, "", [], force), force=force)
 
 
-def save(
+def save_checkpoint(
     checkpoint: Checkpoint, destination: Path, *, force: bool, write: Callable[[Checkpoint, Path], None] = write_native
 ) -> Written:
     checkpoint = checkpoint.merged()
@@ -106,3 +114,27 @@ def _checked(
     destination = destination or Path(f"{Path(source).resolve().name.removesuffix('-native')}-{suffix}")
     check_writable(destination, force=force, inputs=chain(inputs, paths_read(source, overrides)))
     return destination
+
+
+def save(
+    model: LanguageModel, path: str | os.PathLike[str], tokenizer: Tokenizer | None = None, *, force: bool = False
+) -> None:
+    """Write a native checkpoint, which `load` and every command open. It appears whole or not at all.
+
+    An adapter is merged in. If the model is sharded, every rank must call this.
+
+    Args:
+        model: from `load`, or the `model` of one of our LightningModules.
+        path: the folder to write.
+        tokenizer: stored beside the weights, so that the commands can read text.
+        force: replace a model that is there.
+    """
+    from longctx.loading.snapshot import checkpoint_of, is_sharded  # DTensor is slow to import
+
+    write = partial(
+        save_checkpoint, replace(checkpoint_of(model), open_tokenizer=lambda: tokenizer), Path(path), force=force
+    )
+    if is_sharded(model):
+        ranks.on_rank_zero(write)
+    elif ranks.rank() == 0:
+        write()

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -94,3 +95,8 @@ def logged(caplog):
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)
+
+
+def pytest_collection_finish():
+    """The libraries hold millions of objects, which every full collection would otherwise walk."""
+    gc.freeze()

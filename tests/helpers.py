@@ -6,8 +6,10 @@ import torch
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.untrained import untrained
 from longctx.checkpoints.weights import LazyTensor
-from longctx.conversion import save
+from longctx.conversion import save_checkpoint
+from longctx.data.samples import Sample
 from longctx.files import read_lines
+from longctx.inference import NativeEngine
 from longctx.loading import build
 from longctx.models.registry import parse_model_config
 
@@ -54,7 +56,9 @@ def tiny_model(variant, **settings):
 
 def saved(model, folder, tokenizer=None):
     weights = {name: LazyTensor.of(parameter) for name, parameter in model.named_parameters()}
-    return save(Checkpoint("a test model", model.config, weights, lambda: tokenizer), Path(folder), force=False).path
+    return save_checkpoint(
+        Checkpoint("a test model", model.config, weights, lambda: tokenizer), Path(folder), force=False
+    ).path
 
 
 def shaken(model):
@@ -86,3 +90,9 @@ def with_gradients(function, *inputs):
 
 def read_metrics(run):
     return read_lines(run.metrics)
+
+
+def decoding_losses(model, ids, targets):
+    samples = [Sample(row.numpy(), own.numpy(), 0 * row.numpy()) for row, own in zip(ids, targets, strict=True)]
+    scores, greedy = zip(*NativeEngine(model).loglikelihood(samples), strict=True)
+    return -torch.tensor(scores), greedy

@@ -194,7 +194,7 @@ def test_device_map_and_cpu(cli, ask, monkeypatch):
 
 
 def test_batch_size(ask, calls):
-    prompts = calls("generate")
+    prompts = calls("prefill")
     assert ask() == ask("--batch-size", 3)
     assert [len(ids) for ids, _ in prompts] == [1, 1, 1, 1, 3, 1]
 
@@ -250,7 +250,7 @@ def test_load_in_4_bit(tune, capsys):
     assert_close(loaded("model.load_in_4_bit=false", source="run"), loaded())
     requantised = longctx.load("run", ["adapter.merge=true"])
     assert requantised.state_dict().keys() == four_bit.state_dict().keys()
-    assert "rounded to four bits again" in capsys.readouterr().err
+    assert "quantized again" in capsys.readouterr().err
 
 
 def test_max_new_tokens(cli, ask):
@@ -283,7 +283,7 @@ def test_output_dir(tune):
 
 
 def test_per_device_train_batch_size_and_per_device_eval_batch_size(tune, calls):
-    training, validation, asking = calls("loss"), calls("token_losses"), calls("generate")
+    training, validation, asking = calls("loss"), calls("token_losses"), calls("prefill")
     tune("data.micro_batch_size=2", "eval.batch_size=3", "eval.method=generation", "eval.max_new_tokens=2")
     assert [[len(ids) for ids, _ in seen] for seen in (training, validation, asking)] == [[2, 2], [3, 1], [3, 1]]
 
@@ -339,7 +339,7 @@ def test_eval_method_generation_and_metrics(cli, tune):
 @pytest.mark.parametrize("method", ["perplexity", "generation"])
 def test_eval_min_length_eval_max_length_and_max_eval_num(cli, tune, calls, method):
     write_records("valid.jsonl", [{"prompt": "Z" * length, "answer": "Z"} for length in (1, 20, 60, 21, 22)])
-    rows = calls("token_losses" if method == "perplexity" else "generate")
+    rows = calls("token_losses" if method == "perplexity" else "prefill")
     limits = ["eval.min_length=20", "eval.max_length=50", "eval.max_samples=4", "eval.batch_size=1"]
     tune("data.val_path=valid.jsonl", f"eval.method={method}", *limits)
     (letter,) = longctx.load_tokenizer("base").encode("Z")

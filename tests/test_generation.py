@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import longctx
-from longctx.inference.generate import StopStrings
+from longctx.inference.stopping import StopStrings
 
 PROMPT = "[red]${x} café"
 
@@ -54,7 +54,9 @@ def test_mistakes(generate):
 
 @given(st.lists(st.text("abc", max_size=3), max_size=8), st.text("abc", min_size=1, max_size=4))
 def test_nothing_of_a_stop_string_gets_out(parts, stop):
-    assert "".join(StopStrings([stop]).cut(parts)) == "".join(parts).partition(stop)[0]
+    cutter = StopStrings([stop])
+    passed = "".join(cutter.push(part) for part in parts if not cutter.matched)
+    assert passed + ("" if cutter.matched else cutter.push("", last=True)) == "".join(parts).partition(stop)[0]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def test_an_installed_copy_trains_outside_the_checkout(form, monkeypatch):
         source = next(Path().glob("*.whl"))
     subprocess.run([*pip, "install", "--no-deps", "--target", "site", source], check=True)
     monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
-    where = [sys.executable, "-c", "from longctx.config.compose import CONF_DIR; print(CONF_DIR)"]
+    where = [sys.executable, "-c", "from longctx.config.presets import CONF_DIR; print(CONF_DIR)"]
     assert subprocess.check_output(where, text=True).strip() == str(Path("site/longctx/conf").absolute())
     subprocess.run(["site/bin/longctx", "train", "trainer.max_steps=2", "run_dir=run"], check=True)
     assert Path("run/checkpoints/step-0000002/model.safetensors").is_file()

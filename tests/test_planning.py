@@ -2,16 +2,17 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from longctx.display.units import parse_bytes
 from longctx.planning.report import plan
 from longctx.planning.work import prefill_flops, training_flops_per_token
-from tests.helpers import random_ids, tiny_model
+from tests.helpers import random_ids, saved, tiny_model
 
 
 def test_yoco_3b(cli, monkeypatch):
-    monkeypatch.delattr("longctx.planning.sizes.tokenizer_for")
+    monkeypatch.delattr("longctx.tasks.task.tokenizer_for")
     result = cli("plan", "model=yoco_3b", "--context", 1_000_000, "--json").json
     assert (result["parameters"], result["non_embedding_parameters"]) == (3_445_303_296, 2_829_133_824)
     assert (result["cache_bytes_per_token"], result["dtype"]) == (4096, "bf16")
@@ -66,3 +67,15 @@ def test_the_smallest_layout_fits(length, size, strategy):
     layout = plan(overrides, device_memory=size).smallest_layout.split()
     assert layout[0].startswith(f"strategy={strategy}")
     assert plan([*overrides, *layout]).train_memory_bytes <= parse_bytes(size)
+
+
+@pytest.mark.parametrize("fast_bf16", [False, True])
+def test_the_planned_cache_is_the_one_that_a_cpu_allocates_however_it_trains(cli, monkeypatch, fast_bf16):
+    monkeypatch.setattr("longctx.system.hardware.has_fast_bf16", lambda _: fast_bf16)
+    model = tiny_model("llama")
+    cache = model.new_cache(100)
+    model.prefill(torch.ones(1, 1).long(), cache=cache)
+    plan = cli(
+        "plan", "--checkpoint", saved(model, "model"), "--context", 100, "trainer.accelerator=cpu", "--json"
+    ).json
+    assert (plan["dtype"], plan["cache_bytes_at_context"]) == ("bf16" if fast_bf16 else "fp32", cache.nbytes)

@@ -15,6 +15,7 @@ from longctx.bench.worker import Worker
 from longctx.bench.workloads import Job, Measurement
 from longctx.errors import ConfigError
 from longctx.models.llama.beacon_config import beacon_of
+from longctx.models.quantization import quantizer_for
 from longctx.models.registry import meta_model
 from longctx.planning.work import decode_bytes, prefill_flops, training_flops_per_token
 from longctx.system.hardware import DTYPE_NAMES, DTYPES, available_memory, describe, pick_device, training_dtype
@@ -72,8 +73,8 @@ def compare(
     longest, where = max(lengths) + new_tokens * (work == "decode"), pick_device(device)
     task, overrides = benchmarked_task(work, overrides)
     chosen = benchmarked_model(checkpoint, overrides, longest)
-    if work == "train" and chosen.config.load_in_4_bit and task.adapter is None:
-        raise ConfigError("Weights in four bits cannot learn. Use task=lora, or drop model.load_in_4_bit.")
+    if work == "train":
+        task.check_quantization(chosen.config)
     if synthetic_cache and beacon_of(chosen.config):
         raise ConfigError(
             "What beacons hold depends on their windows, so noise cannot stand in. Drop --synthetic-cache."
@@ -90,12 +91,24 @@ def compare(
         for length, batch in product(lengths, batch_sizes):
             log.info("Timing %s at length %d, batch %d", work, length, batch)
             sizes = length, batch, chosen.config.vocab, str(where), dtype, new_tokens, synthetic_cache
-            jobs = [Job(work, side.engine, side.folder, side.overrides, *sizes, task, side.adapter) for side in sides]
+            jobs = [
+                Job(
+                    work,
+                    side.engine,
+                    side.folder,
+                    side.overrides,
+                    *sizes,
+                    task,
+                    side.adapter,
+                    quantizer_for(side.config),
+                )
+                for side in sides
+            ]
             if work != "decode" or _held_bytes(sides, jobs) < available_memory(where):
-                measured = _take_turns(jobs, repeats)
+                measured = _measure_interleaved(jobs, repeats)
             else:
                 log.info("The sides do not fit in memory together, so each runs alone")
-                measured = [_take_turns([job], repeats)[0] for job in jobs]
+                measured = [_measure_interleaved([job], repeats)[0] for job in jobs]
             results += _results(sides, jobs, measured, limit)
     flops, reading = (None, limit) if work == "decode" else (limit, None)
     name = chosen.name + (" with random routers" if checkpoint is None and chosen.config.decodes_sparsely else "")
@@ -108,7 +121,7 @@ def _held_bytes(sides: Sequence[Side], jobs: Sequence[Job]) -> float:
     return 1.3 * len(sides) * max(_minimum_work(*pair) / pair[1].new_tokens for pair in zip(sides, jobs, strict=True))
 
 
-def _take_turns(jobs: Sequence[Job], repeats: int) -> list[tuple[Measurement, int]]:
+def _measure_interleaved(jobs: Sequence[Job], repeats: int) -> list[tuple[Measurement, int]]:
     """Each job's median time and its peak memory. Taking turns spreads a machine's noise over all sides."""
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(job)) for job in jobs]

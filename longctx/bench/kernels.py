@@ -96,7 +96,7 @@ def compare_kernels(
             results += _measure(case, batch, device, repeats, rates)
     shapes = (
         f"retention: {config.n_self_heads} heads of {config.self_head_dim}; attention: {config.n_attn_heads} over "
-        f"{config.kv_dim // config.cross_head_dim} of {config.cross_head_dim}; MLP: {config.dim} x "
+        f"{config.cross_spec.kv_dim // config.cross_head_dim} of {config.cross_head_dim}; MLP: {config.dim} x "
         f"{config.hidden_dim}; selected: {_SELECTED_SHARE:.0%}"
     )
     return KernelComparison(describe(device), DTYPE_NAMES[draw.dtype], shapes, *rates, results)
@@ -136,7 +136,7 @@ def _cases_at(config: YocoConfig, draw: Inputs, batch: int, length: int, with_fl
     yield _Case("retention and gradients", length, inputs, 3 * flops, 11 * elements * size, engines, softmax, True)
 
     heads, width = config.n_attn_heads, config.cross_head_dim
-    kv_heads, cache = config.kv_dim // width, 2 * batch * length * config.kv_dim * size
+    kv_heads, cache = config.cross_spec.kv_dim // width, 2 * batch * length * config.cross_spec.kv_dim * size
 
     def sequences() -> list[Tensor]:
         return [draw.normal(batch, length, count, width) for count in (heads, kv_heads, kv_heads)]

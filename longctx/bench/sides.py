@@ -13,16 +13,15 @@ from longctx.checkpoints.peft_folder import write_adapter
 from longctx.checkpoints.untrained import untrained
 from longctx.config.compose import compose
 from longctx.config.overrides import only_in, parse_overrides
-from longctx.config.schema import TaskConfig
-from longctx.conversion import save
+from longctx.conversion import save_checkpoint
 from longctx.errors import ConfigError, ResourceError
-from longctx.loading.sources import open_checkpoint, with_new_adapter
+from longctx.loading.sources import open_checkpoint
 from longctx.models.config import ModelConfig
 from longctx.models.llama.beacon_config import beacon_of
 from longctx.models.registry import parse_model_config
 from longctx.models.sparse.config import is_routable, sparse_of
-from longctx.planning.sizes import planned_config
 from longctx.system.hardware import DTYPE_NAMES
+from longctx.tasks import Task, task_for
 from longctx.tasks.selection import select
 
 
@@ -43,11 +42,11 @@ class Side:
         return *(f"model.{name}={value}" for name, value in settings.items()), *adapter
 
 
-def benchmarked_task(work: str, overrides: Sequence[str]) -> tuple[TaskConfig, list[str]]:
+def benchmarked_task(work: str, overrides: Sequence[str]) -> tuple[Task, list[str]]:
     """The task that the overrides choose, and the rest of them."""
     parsed = parse_overrides(overrides)
-    task = compose([override for override in parsed if override.section == "task"]).task
-    if task.name != "pretrain" and (work != "train" or not task.tunes):
+    task = task_for(compose([override for override in parsed if override.section == "task"]))
+    if work not in task.benchmarks:
         raise ConfigError(
             f"bench {work} cannot time task={task.name}. Only bench train takes a task: finetune or lora."
         )
@@ -61,7 +60,7 @@ def benchmarked_model(checkpoint: str | None, overrides: Sequence[str], length: 
     parsed = parse_overrides(["model=yoco_bench", *overrides])
     only_in(["model", "tokenizer", "seed"], parsed, "a benchmark takes its sizes from --length and --batch-size")
     experiment = compose([*parsed, *parse_overrides([f"data.seq_len={length}"])])
-    config = planned_config(experiment)
+    config = task_for(experiment).planned_config()
     config.check_decodable()  # a sparse model gets random routers, which take as long as trained ones
     return untrained(config, experiment.seed)
 
@@ -69,7 +68,7 @@ def benchmarked_model(checkpoint: str | None, overrides: Sequence[str], length: 
 def write_sides(
     chosen: Checkpoint, work: str, device: torch.device, dtype: str, folder: Path, *, peer: bool
 ) -> list[Side]:
-    """Ours, then our dense decoder if ours is sparse or has no counterpart in transformers, then the peer."""
+    """Write our side, our dense decoder if ours is sparse or transformers lacks it, and the peer."""
     if peer and find_spec("transformers") is None:
         raise ResourceError(
             "The peer, transformers, is not installed. Run `pip install transformers`, or pass --no-peer."
@@ -78,7 +77,7 @@ def write_sides(
     chosen = chosen if work == "decode" else dense
     stored = DTYPE_NAMES[chosen.dtype]
     weights = "fp32" if work == "train" else dtype
-    ours = Side("longctx", save(chosen, folder / "ours", force=False).path, chosen.config, weights)
+    ours = Side("longctx", save_checkpoint(chosen, folder / "ours", force=False).path, chosen.config, weights)
     sides = [ours]
     if work != "train" and device.type == "cpu" and stored != weights:
         sides.insert(0, replace(ours, weights=stored))
@@ -92,14 +91,21 @@ def write_sides(
         runtime = {name: getattr(chosen.config, name) for name in chosen.config.RUNTIME_KEYS}
         chosen = untrained(parse_model_config(shape | runtime), seed=0)
         if work == "train":  # tells the gain from our code apart from the gain from the architecture
-            sides.append(Side("longctx", save(chosen, folder / "dense", force=False).path, chosen.config, weights))
+            sides.append(
+                Side("longctx", save_checkpoint(chosen, folder / "dense", force=False).path, chosen.config, weights)
+            )
     return [
         *sides,
-        Side("transformers", save(chosen, folder / "peer", force=False, write=write_hf).path, chosen.config, weights),
+        Side(
+            "transformers",
+            save_checkpoint(chosen, folder / "peer", force=False, write=write_hf).path,
+            chosen.config,
+            weights,
+        ),
     ]
 
 
-def with_adapters(sides: Sequence[Side], task: TaskConfig) -> list[Side]:
+def with_adapters(sides: Sequence[Side], task: Task) -> list[Side]:
     """Give each side the task's adapter in peft's format. Like sides get the same one."""
     if task.adapter is None:
         return list(sides)
@@ -107,5 +113,5 @@ def with_adapters(sides: Sequence[Side], task: TaskConfig) -> list[Side]:
     for side in adapted:
         assert side.adapter is not None
         side.adapter.mkdir()
-        write_adapter(with_new_adapter(open_checkpoint(side.folder), task, seed=0), side.adapter)
+        write_adapter(task.with_adapter(open_checkpoint(side.folder)), side.adapter)
     return adapted

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from longctx.bench.limits import timed
-from longctx.config.schema import OptimConfig, TaskConfig
+from longctx.config.schema import OptimConfig
 from longctx.lit_modules.optimization import new_optimizer
 from longctx.loading import load
 from longctx.models.cache import KVCache
+from longctx.models.quantization import Quantizer
 from longctx.system.extras import import_extra
 from longctx.system.hardware import DTYPES
+from longctx.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,9 @@ class Job:
     dtype: str  # of the arithmetic
     new_tokens: int
     synthetic_cache: bool  # decode after noise, which spares a large model its prefill
-    task: TaskConfig
+    task: Task
     adapter: Path | None  # in peft's format
+    quantizer: Quantizer | None
 
 
 class Measurement(NamedTuple):
@@ -58,8 +61,7 @@ class _Longctx:
         self.model.prefill(torch.zeros(batch, 1, dtype=torch.long, device=self.model.device), cache=cache)
         for layer in cache.layers:
             if isinstance(layer, KVCache):
-                noise = _noise(layer.state_dict()["keys"][:, 0], length - 1).transpose(1, 2)
-                layer.append(noise, noise, [length - 1] * batch)
+                layer.pad_with_noise(length)
         cache.lengths, cache.positions = [length] * batch, [length] * batch
 
     def step(self, token: Tensor) -> Tensor:
@@ -67,7 +69,7 @@ class _Longctx:
 
 
 class _Transformers:
-    """At its best: SDPA, logits for a prompt's last position only, and none of `generate`'s overhead."""
+    """transformers at its best: SDPA, logits for a prompt's last position only, and no `generate` overhead."""
 
     def __init__(self, job: Job) -> None:
         import transformers
@@ -75,13 +77,8 @@ class _Transformers:
         transformers.logging.disable_progress_bar()
         dtype = torch.float32 if job.work == "train" else DTYPES[job.dtype]
         options = {"dtype": dtype, "attn_implementation": "sdpa"}
-        if _in_four_bits(job):
-            options["quantization_config"] = transformers.BitsAndBytesConfig(
-                load_in_4bit=True,
-                bnb_4bit_quant_type="nf4",
-                bnb_4bit_use_double_quant=True,
-                bnb_4bit_compute_dtype=DTYPES[job.dtype],
-            )
+        if job.quantizer is not None:
+            options |= job.quantizer.transformers_options(DTYPES[job.dtype])
         self.model = transformers.AutoModelForCausalLM.from_pretrained(job.folder, **options)
         self.model.to(job.device)
         self._cache_name = "cache" if "cache" in signature(self.model.forward).parameters else "past_key_values"
@@ -119,17 +116,13 @@ def _noise(like: Tensor, length: int) -> Tensor:
     return torch.randn(length, like.shape[-1]).to(like).expand(*like.shape[:2], -1, -1)
 
 
-def _in_four_bits(job: Job) -> bool:
-    return "model.load_in_4_bit=True" in job.overrides
-
-
 def import_engine(job: Job) -> None:
     """Import all that the work will, so that none of it counts as the work's memory."""
     torch.optim.AdamW([torch.nn.Parameter(torch.zeros(1))])
     if job.adapter is not None:
         import_extra("peft", "finetune", "task=lora")
-    if _in_four_bits(job):
-        import_extra("bitsandbytes", "finetune", "model.load_in_4_bit")
+    if job.quantizer is not None:
+        job.quantizer.import_packages()
     if job.engine == "transformers":
         import transformers
 

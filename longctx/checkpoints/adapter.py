@@ -1,6 +1,6 @@
 """A LoRA adapter as lazy tensors under native names: starting one, and merging one into its base."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from longctx.checkpoints.weights import LazyTensor, Weights
-from longctx.config.schema import TaskConfig
+from longctx.config.schema import LoraConfig
 from longctx.models.base import LanguageModel
-from longctx.models.four_bit import rounded_to_four_bits
-from longctx.models.lora import lora_targets, trained_in_full
+from longctx.models.lora import lora_targets
+from longctx.models.quantization import Quantizer
 from longctx.models.registry import derived_seed
 
 
@@ -35,13 +35,11 @@ class Adapter:
     trained: tuple[str, ...] = ()  # the weights that are the adapter's own, and no longer the base's
     dropout: float = 0.0
     changed: tuple[str, ...] = ()  # the model's settings that its run changed from the base's
-    merge: bool | None = None  # on loading; None merges, unless the base is in four bits
+    merge: bool | None = None  # on loading; None merges, unless the base is quantized
 
 
-def new_adapter(model: LanguageModel, task: TaskConfig, base: str, seed: int) -> Adapter:
+def new_adapter(model: LanguageModel, lora: LoraConfig, trained: Sequence[str], base: str, seed: int) -> Adapter:
     """It starts as peft's does, with B at zero, but each A follows from the seed and its name alone."""
-    lora = task.adapter
-    assert lora is not None
 
     def first_a(name: str, shape: tuple[int, int]) -> Tensor:
         generator, bound = torch.Generator().manual_seed(derived_seed(seed, name, "lora")), shape[1] ** -0.5
@@ -52,16 +50,16 @@ def new_adapter(model: LanguageModel, task: TaskConfig, base: str, seed: int) ->
         a_shape, b_shape = (lora.rank, module.in_features), (module.out_features, lora.rank)
         a = LazyTensor(a_shape, torch.float32, partial(first_a, name, a_shape))
         factors[name] = Factors(a, LazyTensor(b_shape, torch.float32, partial(torch.zeros, b_shape)), lora.alpha)
-    return Adapter(base, factors, tuple(trained_in_full(model, task)), lora.dropout, merge=False)
+    return Adapter(base, factors, tuple(trained), lora.dropout, merge=False)
 
 
-def merge(weights: Weights, adapter: Adapter, four_bit: Collection[str], dtype: torch.dtype) -> Weights:
-    """Plain weights that compute what the adapted model does. So a 4-bit base keeps the rounding it was tuned with."""
+def merge(weights: Weights, adapter: Adapter, formats: Mapping[str, Quantizer], dtype: torch.dtype) -> Weights:
+    """Plain weights that compute what the adapted model does. A quantized base keeps its rounding."""
 
     def read(name: str) -> Tensor:
         weight = weights[name].read().float()
-        if name in four_bit:
-            weight = rounded_to_four_bits(weight)
+        if name in formats:
+            weight = formats[name].round_trip(weight)
         if factors := adapter.factors.get(name.removesuffix(".weight")):
             weight = weight.addmm(
                 factors.b.read().float(), factors.a.read().float(), alpha=factors.alpha / factors.rank

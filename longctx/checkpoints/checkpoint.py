@@ -14,7 +14,7 @@ from longctx.config.overrides import apply_overrides, merged, only_in, parse_ove
 from longctx.config.settings import Settings
 from longctx.errors import CheckpointError, ConfigError
 from longctx.models.config import ModelConfig
-from longctx.models.four_bit import four_bit_weights
+from longctx.models.quantization import Quantizer, quantized_weights
 from longctx.models.registry import meta_model, parse_model_config
 from longctx.models.vocabulary import fit_to_tokenizer
 from longctx.system.hardware import DTYPES
@@ -60,7 +60,7 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the largest tensor."""
+        """The dtype of the largest tensor."""
         return max(self.weights.values(), key=lambda lazy: lazy.nbytes).dtype
 
     @property
@@ -76,16 +76,16 @@ class Checkpoint:
             )
         return tokenizer
 
-    def four_bit_weights(self) -> list[str]:
-        return four_bit_weights(meta_model(self.config), self.adapter.trained if self.adapter else ())
+    def quantized_weights(self) -> dict[str, Quantizer]:
+        return quantized_weights(meta_model(self.config), self.adapter.trained if self.adapter else ())
 
     def merged(self) -> Self:
         """The same model without an adapter. Its weights are fp32, unless `model.dtype` asks to round them."""
         if self.adapter is None:
             return self
         dtype = DTYPES.get(self.config.dtype, torch.float32)
-        weights = merge(self.weights, self.adapter, set(self.four_bit_weights()), dtype)
-        return replace(self, config=self.config.replace(load_in_4_bit=False), weights=weights, adapter=None)
+        weights = merge(self.weights, self.adapter, self.quantized_weights(), dtype)
+        return replace(self, config=self.config.replace(quantization="none"), weights=weights, adapter=None)
 
     def with_overrides(self, overrides: Sequence[str]) -> Self:
         """Apply overrides of `model.*`, of `adapter.merge`, and of `tokenizer.path`, which replaces the tokenizer."""

@@ -15,7 +15,7 @@ def write_checksums(folder: Path) -> None:
 
 
 def check_checksums(folder: Path) -> None:
-    """Files that were added later do not count."""
+    """Refuse a folder in which a file is missing or has changed. Files that were added later do not count."""
     then, now = read_json_object(folder / CHECKSUMS_FILE), _checksums(folder)
     if missing := then.keys() - now.keys():
         raise CheckpointError(f"It lacks {abridge(missing)}.")

@@ -48,7 +48,7 @@ def foreign_names(table: KeyTable, shapes: Shapes, layers: int) -> dict[str, str
 
 
 def keys_of_tensors(table: KeyTable, shapes: Shapes, layers: int) -> list[Key]:
-    """Spell the table out: one key for each foreign tensor."""
+    """Expand the table to one key for each foreign tensor."""
     spelled: dict[str, Key] = {}
     for key in table.keys:
         for layer in range(layers if "{i}" in key.foreign else 1):

@@ -17,7 +17,7 @@ from longctx.config.schema import Fraction
 from longctx.config.settings import Settings
 from longctx.errors import CheckpointError
 from longctx.files import interpreting, read_json_object, read_versioned, write_json
-from longctx.models.config import ModelConfig
+from longctx.models.config import ModelConfig, resolve_aliases
 from longctx.models.lora import projections
 from longctx.models.registry import meta_model, parse_model_config
 from longctx.tokenizers import tokenizer_in
@@ -100,12 +100,12 @@ def write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
     write_json(folder / PEFT_CONFIG, settings)
     header = {
         "format_version": FORMAT_VERSION,
-        "model": config.stored() | {"load_in_4_bit": config.load_in_4_bit},
+        "model": config.stored() | {"quantization": config.quantization},
         "generation": checkpoint.generation,
         "modules": list(adapter.factors),
         "trained": adapter.trained,
         "changed": adapter.changed,
-        "base_mark": _mark(checkpoint.weights, adapter),
+        "base_mark": _fingerprint(checkpoint.weights, adapter),
     }
     write_json(folder / PEFT_HEADER, header)
     if (tokenizer := checkpoint.open_tokenizer()) is not None:
@@ -115,8 +115,8 @@ def write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
 def read_adapter(folder: Path, base: Checkpoint, name: str, *, transplanted: bool = False) -> Checkpoint:
     """`base` with the folder's adapter on it. A base that is not its own keeps the settings that the run left alone."""
     settings, header = _read_settings(folder), _read_header(folder)
-    stored, changed = (header.model, header.changed_settings) if header else ({}, ())
-    taken = {key: value for key, value in stored.items() if not transplanted or key in (*changed, "load_in_4_bit")}
+    stored, changed = (resolve_aliases(header.model), header.changed_settings) if header else ({}, ())
+    taken = {key: value for key, value in stored.items() if not transplanted or key in (*changed, "quantization")}
     with interpreting(folder / PEFT_HEADER):
         config = parse_model_config(base.config.to_dict() | taken)
     path = next((folder / file for file in PEFT_WEIGHTS if (folder / file).exists()), folder / PEFT_WEIGHTS[0])
@@ -156,17 +156,17 @@ def is_own_base(folder: Path, adapted: Checkpoint) -> bool:
     # Loosely, because the base may have been read in bf16 then.
     return header is None or all(
         math.isclose(old, new, rel_tol=1e-2, abs_tol=1e-6)
-        for old, new in zip(header.base_mark, _mark(adapted.weights, adapted.adapter), strict=False)
+        for old, new in zip(header.base_mark, _fingerprint(adapted.weights, adapted.adapter), strict=False)
     )
 
 
-def _mark(weights: Weights, adapter: Adapter) -> list[float]:
+def _fingerprint(weights: Weights, adapter: Adapter) -> list[float]:
     """A few entries of the last adapted matrix. Hashing a base would take as long as loading it."""
     return weights[f"{max(adapter.factors)}.weight"].read()[:8, :8].flatten().tolist()
 
 
 def _ties(config: ModelConfig) -> dict[str, str]:
-    """The second name of each tied matrix, and its first."""
+    """Map the second name of each tied matrix to its first."""
     model = meta_model(config)
     first = {parameter: name for name, parameter in model.named_parameters()}
     every = model.named_parameters(remove_duplicate=False)

@@ -56,7 +56,7 @@ def check_exportable(adapter: Adapter, names: PeftNames) -> None:
 
 
 def export_factors(adapter: Adapter, names: PeftNames) -> dict[str, Factors]:
-    """By foreign module. The parts of a fused one have one rank and one alpha, as all that we train do."""
+    """The factors by foreign module. The parts of a fused module share one rank and one alpha."""
     exported = {}
     for module, key in names.adapted(adapter.factors).items():
         parts = [adapter.factors.get(_module(name)) for name in key.native]

@@ -9,6 +9,7 @@ from longctx.config.schema import Experiment
 from longctx.config.yaml_file import read_yaml
 from longctx.errors import CheckpointError
 from longctx.files import read_versioned
+from longctx.models.config import resolve_aliases
 
 FORMAT_VERSION = 1
 RUNS = Path("runs")
@@ -66,7 +67,8 @@ class Run:
         read_versioned(self.manifest, FORMAT_VERSION)
         file = read_yaml(self.config)
         with file.naming_lines():
-            return Experiment.parse(file.values)
+            experiment = Experiment.parse(file.values)
+            return experiment.replace(model=resolve_aliases(experiment.model))
 
     def newest_checkpoint(self) -> Path:
         read_versioned(self.manifest, FORMAT_VERSION)

@@ -33,7 +33,15 @@ def save_cache(
     notes: Mapping[str, Any] | None = None,
     force: bool = False,
 ) -> None:
-    """Write `cache`, which `model` has filled. The file appears whole, and replaces another only with `force`."""
+    """Write a cache to a file, which appears whole or not at all.
+
+    Args:
+        model: the model that filled the cache. No other will open the file.
+        cache: the cache, which is left as it is.
+        path: the file to write.
+        notes: JSON values to keep in its header.
+        force: replace a file that is there.
+    """
     tensors = {name: tensor.cpu().contiguous() for name, tensor in cache.state_dict().items()}
     header = {"format_version": FORMAT_VERSION, "model": identity(model), "checksum": _digest(tensors), "notes": notes}
     with new_file(Path(path), force=force) as partial:
@@ -41,7 +49,13 @@ def save_cache(
 
 
 def load_cache(model: LanguageModel, path: str | os.PathLike[str], capacity: int | None = None) -> Cache:
-    """A cache to go on from. Each call gives a fresh one, and the file never changes."""
+    """Read a cache to go on from. Each call gives a fresh one, and the file never changes.
+
+    Args:
+        model: the model that filled the cache.
+        path: a file that `save_cache` wrote.
+        capacity: the most tokens that a row will hold, to allocate once. By default the cache grows.
+    """
     header = read_header(Path(path))
     # model.sparse says how to decode, and any cache suits that.
     if differing := set(differences(header["model"], identity(model))) - {"sparse"}:

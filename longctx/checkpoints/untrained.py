@@ -13,7 +13,7 @@ from longctx.tokenizers import Tokenizer
 
 
 def untrained(config: ModelConfig, seed: int, tokenizer: Tokenizer | None = None) -> Checkpoint:
-    """Its weights are drawn as they are read, so it can be saved without ever being held whole."""
+    """A checkpoint whose weights are drawn as they are read, so that it is never held whole."""
     model, dtype = meta_model(config), DTYPES.get(config.dtype, torch.float32)
     weights = {
         name: LazyTensor(tuple(parameter.shape), dtype, partial(initial_weight, model, name, seed))

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Option
 
 from longctx.commands.options import (
@@ -24,12 +23,13 @@ from longctx.commands.options import (
     VllmMem,
     WorldSize,
     engine_config,
+    group,
 )
 from longctx.display.console import is_rank_zero
 from longctx.display.results import show_result
 from longctx.errors import ConfigError
 
-app = typer.Typer()
+app = group()
 
 
 @app.command()

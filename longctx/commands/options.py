@@ -1,10 +1,16 @@
 """The arguments that several commands share."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
+
+from longctx.config.presets import using_config_dir
 
 if TYPE_CHECKING:
     from longctx.inference import EngineConfig
@@ -17,6 +23,7 @@ Model = Annotated[
     ),
 ]
 ConfigFile = Annotated[Path | None, Option("--config", help="A YAML file of settings. Overrides win over it.")]
+ConfigDir = Annotated[Path | None, Option(metavar="DIR", help="A folder of your own Hydra groups and presets.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Force = Annotated[bool, Option("--force", help="Replace what is there.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
@@ -48,8 +55,32 @@ def engine_config(
     return EngineConfig.parse(ranks | {"vllm_mem": memory, "vllm_len": length, "vllm_disable_ar": disable_ar})
 
 
-def group(description: str) -> typer.Typer:
-    return typer.Typer(
+def _with_config_dir(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --config-dir, which holds while the command runs."""
+
+    @wraps(command)
+    def run(config_dir: Path | None, **arguments: Any) -> None:
+        with nullcontext() if config_dir is None else using_config_dir(config_dir):
+            command(**arguments)
+
+    option = Parameter("config_dir", Parameter.KEYWORD_ONLY, default=None, annotation=ConfigDir)
+    vars(run)["__signature__"] = Signature([*signature(command).parameters.values(), option])
+    run.__annotations__ = command.__annotations__ | {"config_dir": ConfigDir}
+    return run
+
+
+class _Group(typer.Typer):
+    """Every command that takes overrides also takes --config-dir."""
+
+    def command(self, name: str | None = None, **options: Any) -> Any:
+        register = super().command(name, **options)
+        return lambda command: register(
+            _with_config_dir(command) if "overrides" in command.__annotations__ else command
+        )
+
+
+def group(description: str | None = None) -> typer.Typer:
+    return _Group(
         help=description,
         no_args_is_help=True,
         add_completion=False,

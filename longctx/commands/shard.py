@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
-from longctx.commands.options import Force, Json, Model, Overrides, WorldSize
+from longctx.commands.options import Force, Json, Model, Overrides, WorldSize, group
 from longctx.display.results import show_result
 
-app = typer.Typer()
+app = group()
 
 
 @app.command()

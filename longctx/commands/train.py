@@ -8,22 +8,25 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from longctx.commands.options import ConfigFile, Force, Json, Model, Overrides
+from longctx.commands.options import ConfigFile, Force, Json, Model, Overrides, group
 from longctx.display.console import is_rank_zero
 from longctx.display.results import show_result
 from longctx.errors import ConfigError
-from longctx.files import check_writable
+from longctx.files import check_new_file, check_writable
 
 if TYPE_CHECKING:
     from longctx.config.schema import Experiment
+    from longctx.training.run_comparison import RunComparison
+    from longctx.training.train import Trained
 
-app = typer.Typer()
+app = group()
 
 
 @app.command()
 def train(
     overrides: Overrides = None,
     resume: Annotated[Path | None, Option(metavar="RUN", help="Go on with this run.")] = None,
+    multirun: Annotated[bool, Option("--multirun", "-m", help="Make a run for each value of key=a,b,c.")] = False,
     config: ConfigFile = None,
     force: Force = False,
     json: Json = False,
@@ -33,20 +36,29 @@ def train(
     Example: longctx train model=gpt2_tiny data.path=books/ trainer.max_steps=1000
 
     Example: longctx train task=lora checkpoint=HuggingFaceTB/SmolLM2-135M-Instruct data.path=chats.jsonl
+
+    Example: longctx train --multirun optim.lr=1e-3,3e-3
     """
     if resume is not None and (config is not None or force):
         raise ConfigError("--resume goes on with the run's own config.yaml. Drop --config and --force.")
-    if resume is not None:
+    if resume is not None and multirun:
+        raise ConfigError("A sweep goes on when the same command is run again. Drop --resume.")
+    result: Trained | RunComparison
+    if multirun:
+        result = _sweep(overrides or [], config, force)
+    elif resume is not None:
+        from longctx.config.overrides import parse_overrides
         from longctx.training.train import resume as resume_run
 
-        result = resume_run(resume, overrides or [])
+        result = resume_run(resume, parse_overrides(overrides or []))
     else:
         with _composed(overrides, config) as experiment:
             from longctx.evaluation.generation import Evaluation
+            from longctx.tasks import task_for
             from longctx.training.train import train
 
-            if experiment.only_evaluates:
-                show_result(Evaluation.of(experiment, force=force).run(), as_json=json)
+            if (task := task_for(experiment)).only_evaluates:
+                show_result(Evaluation.of(task, force=force).run(), as_json=json)
                 return
             if force and config and experiment.run_dir and config.name != "config.yaml":  # a run's own is written anew
                 check_writable(Path(experiment.run_dir), force=True, inputs=[config])
@@ -54,6 +66,25 @@ def train(
     show_result(result, as_json=json)
     if result.stopped_by_signal and is_rank_zero():  # the launcher would take the others' status for a crash
         raise typer.Exit(128 + result.stopped_by_signal)
+
+
+@app.command()
+def runs(
+    paths: Annotated[list[Path] | None, typer.Argument(metavar="[RUN]...", help="Default: all under runs/.")] = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Default: loss_curves.png beside the runs.")] = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Compare runs: the settings that differ, their results, and their loss curves.
+
+    Example: longctx runs runs/first runs/second
+    """
+    from longctx.training.run_comparison import compare_runs, default_plot, find_runs
+
+    found = find_runs(paths or [])
+    if plot is not None:
+        check_new_file(plot, force=force)
+    show_result(compare_runs(found, plot or default_plot(found)), as_json=json)
 
 
 @app.command()
@@ -106,6 +137,19 @@ def init(
         from longctx.training.prepare import initialize
 
         show_result(initialize(experiment, out, force=force), as_json=json)
+
+
+def _sweep(overrides: list[str], config: Path | None, force: bool) -> "RunComparison":
+    from longctx.config.sweep import expand_sweep
+    from longctx.training.sweep import run_sweep
+
+    experiments = {}
+    for name, arguments in expand_sweep(overrides).items():
+        with _composed(arguments, config) as experiment:
+            experiments[name] = experiment
+    # A sweep that is run again with another trainer.stop_at, say, is still the same sweep.
+    identity = [each for each in overrides if not each.startswith("trainer.") or "," in each] + [str(config)]
+    return run_sweep(experiments, identity, force=force)
 
 
 @contextmanager

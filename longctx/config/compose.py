@@ -2,25 +2,24 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
+import yaml
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from longctx.config.overrides import Override, apply_overrides, flattened, parse_overrides
+from longctx.config.overrides import Override, apply_overrides, flattened, merged, parse_overrides
+from longctx.config.presets import CONF_DIR, GROUPS, presets, presets_in, user_dir, user_groups
 from longctx.config.schema import Experiment, LengthStage
 from longctx.config.yaml_file import YamlFile, read_yaml
 from longctx.errors import ConfigError, suggest
-
-_PACKAGE = Path(__file__).parents[1]
-# A wheel carries conf/ inside the package; an editable install reads the checkout's.
-CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-
-
-def presets(group: str) -> list[str]:
-    return sorted(path.stem for path in (CONF_DIR / group).glob("*.yaml"))
 
 
 def compose(overrides: Sequence[Override] = (), file: YamlFile | None = None) -> Experiment:
@@ -39,9 +38,7 @@ def compose(overrides: Sequence[Override] = (), file: YamlFile | None = None) ->
     if from_checkpoint or ("model.family" in given and "model" not in choices):
         # The default model does not apply, and neither does the high learning rate that it brings.
         values = {"model": {}} | _compose_presets(choices, "~model")
-    experiment = Experiment.parse(
-        apply_overrides(values, [setting for setting in settings if not setting.picks_preset])
-    )
+    experiment = _resolve(values, settings)
     if "stages" not in dict(overrides):  # whoever types the stages sees what they set
         _refuse_shadowed(experiment, dict(overrides))
     return experiment
@@ -67,22 +64,72 @@ def recompose(experiment: Experiment, overrides: Sequence[Override]) -> Experime
     """Apply overrides to a finished experiment. A preset replaces its whole section."""
     choices = {choice.key: choice.value for choice in overrides if choice.picks_preset}
     chosen = _compose_presets(choices) if choices else {}
-    values = experiment.to_dict() | {group: chosen[group] for group in choices}
-    return Experiment.parse(apply_overrides(values, [setting for setting in overrides if not setting.picks_preset]))
+    if whole := [f"{group}={name}" for group, name in choices.items() if group not in chosen]:
+        raise ConfigError(
+            f"{whole[0]} sets more than one section, so it cannot change a run. Give its settings instead."
+        )
+    kept = [setting for setting in flattened(experiment.to_dict()) if setting.section not in choices]
+    return _resolve({"model": {}} | {group: chosen[group] for group in choices}, overrides, kept)
+
+
+def _resolve(chosen: dict[str, Any], overrides: Sequence[Override], kept: Sequence[Override] = ()) -> Experiment:
+    """Put what is `kept` and the overrides on top of the presets, which may refer to them. Both stay literal."""
+    literals = [*kept, *(each for each in overrides if not each.picks_preset)]
+    values = apply_overrides(chosen, literals)
+    if "${" in repr(chosen):
+        # What a resolver returns is not interpolated again.
+        OmegaConf.register_new_resolver("longctx.literal", lambda index: literals[index].value, replace=True)
+        marks = [Override(key, f"${{longctx.literal:{index}}}") for index, (key, _) in enumerate(literals)]
+        config = OmegaConf.create(apply_overrides(merged(Experiment(model={}).to_dict(), chosen), marks))
+        with _naming_user_dir():
+            values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+    variables = user_groups() - Experiment.model_fields.keys()  # such a group only serves interpolation
+    if unknown := [
+        key for key, _ in literals if key.partition(".")[0] in variables and key not in dict(flattened(chosen))
+    ]:
+        raise ConfigError(f"Unknown setting {unknown[0]}. No chosen preset has it.")
+    return Experiment.parse({name: value for name, value in values.items() if name not in variables})
 
 
 def _compose_presets(choices: Mapping[str, Any], *deletions: str) -> dict[str, Any]:
+    """The presets' settings, not interpolated yet."""
     if "logger" in choices and choices["logger"] not in presets("logger"):  # any of Lightning's can be named
         return _compose_presets({**choices, "logger": "none"}, *deletions) | {"logger": {"name": choices["logger"]}}
+    folder, arguments = user_dir.get(), []
     for group, name in choices.items():
         if name not in presets(group):
             raise ConfigError(f"Unknown preset {group}={name}. {suggest(str(name), presets(group), f'{group}=')}")
+        if name in presets_in(CONF_DIR, group) & presets_in(folder, group):
+            raise ConfigError(f"{group}={name} is both built in and in {folder}. Give yours another name.")
+        arguments.append(f"{'' if group in GROUPS else '+'}{group}={_quoted(name)}")
+    if folder is None:
+        return deepcopy(_built_in(*arguments, *deletions))
+    with _naming_user_dir():
+        return _hydra_compose(f"hydra.searchpath=[{_quoted(f'file://{folder}')}]", *arguments, *deletions)
+
+
+def _hydra_compose(*arguments: str) -> dict[str, Any]:
     # The calling program may be a Hydra application itself. Its instance is put back on leaving the block.
     outer = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
         with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-            composed = hydra.compose("config", [*(f"{group}={name}" for group, name in choices.items()), *deletions])
+            return cast(dict[str, Any], OmegaConf.to_container(hydra.compose("config", list(arguments))))
     finally:
         GlobalHydra.instance().hydra = outer
-    return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
+
+
+_built_in = cache(_hydra_compose)
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+@contextmanager
+def _naming_user_dir() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+        cause = " ".join(str(error).partition("Config search path")[0].split())
+        raise ConfigError(f"A preset in {user_dir.get()} cannot be used: {cause}\nFix that file.") from error

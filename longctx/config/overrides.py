@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from longctx.config.presets import GROUPS, user_groups
 from longctx.errors import ConfigError
 
-GROUPS = ("model", "data", "tokenizer", "task", "optim", "strategy", "trainer", "logger", "experiment")
 # An item of a list such as [a.jsonl[100],b.jsonl], which YAML takes only in quotes.
 _WITH_A_COUNT = re.compile(r"""([\[,]\s*)([^\[\],'"\\]+\[\d+\])(?=\s*[,\]])""")
 _SINGLE_PATHS = (
@@ -27,7 +27,7 @@ class Override(NamedTuple):
 
     @property
     def picks_preset(self) -> bool:
-        return self.key in GROUPS
+        return self.key in GROUPS or self.key in user_groups()
 
 
 def parse_overrides(arguments: Iterable[str]) -> list[Override]:
@@ -66,7 +66,7 @@ def apply_overrides(values: Mapping[str, Any], overrides: Iterable[Override]) ->
 
 
 def merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A change inside a section leaves the rest of that section as it is."""
+    """Merge nested settings. A change inside a section leaves the rest of that section as it is."""
     result = dict(values)
     for name, change in changes.items():
         both_sections = isinstance(change, dict) and isinstance(result.get(name), dict)

@@ -30,6 +30,7 @@ Paths = Annotated[list[str], _OneOrMore]
 Names = Annotated[list[str], _OneOrMore]
 Metric = Literal["rouge", "f1"]
 ChatTemplate = Literal["hf", "no", "mistral", "llama-2", "llama-3", "qwen"]
+TARGET = "_target_"
 _ROOT_PREFIX = "long-llm:"
 _OF_GENERATION = ("metrics", "max_new_tokens", "do_sample", "temperature", "top_p")
 
@@ -72,6 +73,9 @@ class DataConfig(Settings):
         share = self.global_batch_size // replicas
         return min(self.micro_batch_size or share, share)
 
+    def micro_batches_per_step(self, replicas: int = 1) -> int:
+        return ceil_div(self.global_batch_size // replicas, self.micro_batch(replicas))
+
     @field_validator("path", "val_path")
     @classmethod
     def _under_the_root(cls, paths: list[str] | None, info: ValidationInfo) -> list[str] | None:
@@ -79,7 +83,7 @@ class DataConfig(Settings):
 
 
 class EvalConfig(Settings):
-    """For records. The limits are on a whole sample or, under generation, on its prompt."""
+    """How records are evaluated. The limits are on a whole sample or, under generation, on its prompt."""
 
     method: Literal["perplexity", "generation"] = "perplexity"
     min_length: NonNegativeInt = 0
@@ -140,26 +144,6 @@ class TaskConfig(Settings):
     lora: LoraConfig = LoraConfig()
     beacon: BeaconTraining = BeaconTraining()
 
-    @property
-    def tunes(self) -> bool:
-        """Whether the task adapts a trained model to new data."""
-        return self.name in ("finetune", "lora", "beacon")
-
-    @property
-    def adapter(self) -> LoraConfig | None:
-        """The adapter that the task trains. It is then saved with what `trains` chooses, and the rest only named."""
-        return self.lora if "lora" in (self.name, self.beacon.base) else None
-
-    def trains(self, parameter: str) -> bool:
-        """Whether the model's own parameter of this name learns."""
-        if self.name == "lora":
-            return self.lora.trains_in_full(parameter)
-        if self.name == "beacon":
-            return ".beacon_" in parameter or self.beacon.base == "trained" or self.lora.trains_in_full(parameter)
-        if self.name == "routers":
-            return ".mlp_router." in parameter or ".mha_router.linear1." in parameter
-        return True
-
 
 class OptimConfig(Settings):
     lr: PositiveFloat = 3e-4
@@ -212,6 +196,20 @@ def _secrets(values: dict[str, Any]) -> Iterator[str]:
             yield name
 
 
+def _constructor_arguments(args: dict[str, Any], section: str) -> dict[str, Any]:
+    """No schema knows their types, so a number or a truth value is taken for what it looks like."""
+    if secrets := list(_secrets(args)):
+        raise ValueError(
+            f"{section}.{secrets[0]} would be stored in the run's config.yaml. "
+            "Give it in its library's environment variable instead."
+        )
+    plain = r"true|false|-?\d+(\.\d+)?"
+    return {
+        name: yaml.safe_load(value) if isinstance(value, str) and re.fullmatch(plain, value) else value
+        for name, value in args.items()
+    }
+
+
 class LoggerConfig(Settings):
     name: str = "none"  # or a Lightning logger, as in csv, WandbLogger or my.package.MyLogger
     args: dict[str, Any] = Field({})  # for its constructor
@@ -222,24 +220,25 @@ class LoggerConfig(Settings):
             raise ValueError(f"logger.args.{min(self.args)} does nothing without a logger. Name one, as in logger=csv.")
         return self
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_target(cls, values: Any) -> Any:
+        """Hydra's spelling: the class in `_target_`, with its arguments beside it."""
+        if not isinstance(values, dict) or TARGET not in values:
+            return values
+        arguments = {name: value for name, value in values.items() if name not in (TARGET, "args")}
+        if arguments.get("name") == "none":  # the default preset's
+            del arguments["name"]
+        return {"name": values[TARGET], "args": arguments | values.get("args", {})}
+
     @field_validator("args")
     @classmethod
     def _typed_and_not_secret(cls, args: dict[str, Any]) -> dict[str, Any]:
-        """No schema knows their types, so a number or a truth value is taken for what it looks like."""
-        if secrets := list(_secrets(args)):
-            raise ValueError(
-                f"logger.args.{secrets[0]} would be stored in the run's config.yaml. "
-                "Give it in the logger's environment variable instead."
-            )
-        plain = r"true|false|-?\d+(\.\d+)?"
-        return {
-            name: yaml.safe_load(value) if isinstance(value, str) and re.fullmatch(plain, value) else value
-            for name, value in args.items()
-        }
+        return _constructor_arguments(args, "logger.args")
 
 
 class LengthStage(Settings):
-    """What is left open is the experiment's own."""
+    """One stage of a run that grows in length. A setting that is left open is the experiment's own."""
 
     # The setting that each one stands in for.
     KEYS: ClassVar = {
@@ -270,7 +269,16 @@ class Experiment(Settings):
     strategy: StrategyConfig = StrategyConfig()
     trainer: TrainerConfig = TrainerConfig()
     logger: LoggerConfig = LoggerConfig()
+    callbacks: dict[str, dict[str, Any]] = Field({})  # Lightning's, by any name, each with its `_target_`
     stages: tuple[LengthStage, ...] = ()
+
+    @field_validator("callbacks")
+    @classmethod
+    def _callbacks_have_targets(cls, callbacks: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        for name, config in callbacks.items():
+            if not isinstance(config.get(TARGET), str):
+                raise ValueError(f"callbacks.{name} has no {TARGET}. Give the import path of its class there.")
+        return {name: _constructor_arguments(config, f"callbacks.{name}") for name, config in callbacks.items()}
 
     @property
     def inputs(self) -> list[str | None]:
@@ -278,7 +286,7 @@ class Experiment(Settings):
         return [self.checkpoint, self.tokenizer.path, *(self.data.path or ()), *(self.data.val_path or ())]
 
     def anchored(self) -> Self:
-        """With absolute paths, so that the run resumes from any directory."""
+        """The experiment with absolute paths, so that the run resumes from any directory."""
 
         def absolute(path: str | None) -> str | None:
             return path and str(Path(path).expanduser().absolute())
@@ -293,10 +301,6 @@ class Experiment(Settings):
     @property
     def longest_seq_len(self) -> int:
         return max((stage.seq_len for stage in self.stages), default=self.data.seq_len)
-
-    @property
-    def only_evaluates(self) -> bool:
-        return self.task.tunes and self.data.path is None and self.data.val_path is not None
 
     @property
     def eval_batch_size(self) -> int:
@@ -317,14 +321,6 @@ class Experiment(Settings):
         return Mesh(ranks // (context * tensor), context, tensor, replicated=strategy.name == "ddp")
 
     @model_validator(mode="after")
-    def _task_settings_are_used(self) -> Self:
-        if self.task.name != "beacon" and (changed := self.task.beacon.changed()):
-            raise ValueError(f"task.beacon.{changed[0]} is set, but this run trains no beacons. Use task=beacon.")
-        if self.task.adapter is None and (changed := self.task.lora.changed()):
-            raise ValueError(f"task.lora.{changed[0]} is set, but this run trains no adapter. Use task=lora.")
-        return self
-
-    @model_validator(mode="after")
     def _ranks_suit_the_strategy(self) -> Self:
         name, mesh, ranks = self.strategy.name, self.mesh, self.devices * self.trainer.num_nodes
         if name == "single" and ranks > 1:
@@ -333,10 +329,6 @@ class Experiment(Settings):
             raise ValueError(f"strategy={name} splits neither layers nor sequences. Choose tp, fsdp_tp or cp.")
         if name not in ("single", "ddp") and self.trainer.precision == "fp16":
             raise ValueError(f"strategy={name} has no loss scaling, which fp16 needs. Use trainer.precision=bf16.")
-        if name not in ("single", "ddp") and self.task.name == "routers":
-            raise ValueError(f"task=routers keeps the frozen model whole. Use strategy=single or ddp, not {name}.")
-        if mesh.tp_size > 1 and self.task.adapter:
-            raise ValueError("An adapter's layers cannot be split. Use strategy=ddp, fsdp or cp, or task=finetune.")
         if mesh.cp_size > 1 and self.data.padding_side == "left":
             raise ValueError("Sequences that are split over ranks are padded on the right. Drop data.padding_side.")
         if mesh.ranks != ranks:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from longctx.config.overrides import GROUPS, flattened
+from longctx.config.overrides import flattened
+from longctx.config.presets import GROUPS
 from longctx.errors import ConfigError
 from longctx.files import read_settings_text
 

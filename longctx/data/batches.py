@@ -1,18 +1,19 @@
-"""Batches of samples. One item of the training set is one optimizer step, in micro-batches."""
+"""Batches of samples."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from longctx.config.arithmetic import ceil_div
 from longctx.config.schema import DataConfig
 from longctx.data.corpus import Corpus
 from longctx.data.retrieval import WithRetrieval
 from longctx.data.samples import Ids, Sample, SampleSource
+from longctx.errors import DataError
 from longctx.kernels import IGNORE
 
 # The keyword arguments of `model.loss`.
@@ -29,7 +30,7 @@ def shuffled(corpus: Corpus, seed: int) -> Order:
 
 
 def collate(samples: Sequence[Sample], *, separate_documents: bool = False, padding_side: str = "right") -> Batch:
-    """Padding has no target, and a mask."""
+    """Pad samples to tensors [B, T]. Padding has no target, and gets an attention mask."""
     length = max(len(sample.input_ids) for sample in samples)
 
     def stacked(columns: Iterable[Ids], padding: int) -> Tensor:
@@ -46,25 +47,54 @@ def collate(samples: Sequence[Sample], *, separate_documents: bool = False, padd
     return batch | {"document_ids": stacked(document_ids, -1)} if separate_documents else batch
 
 
-class TrainingSteps(Dataset[list[Batch]]):
-    """One replica's share of each step's samples."""
+def with_targets(batch: Mapping[str, Tensor]) -> Batch:
+    """Check a batch from any loader, and turn transformers' unshifted `labels` into targets."""
+    keys = set(batch) if isinstance(batch, Mapping) else set()
+    if keys - {"attention_mask", "document_ids"} not in ({"input_ids", "labels"}, {"input_ids", "targets"}):
+        found = sorted(keys) or f"a {type(batch).__name__}"
+        raise DataError(
+            f"A batch is a dict of input_ids and labels, and may have attention_mask and document_ids. Got {found}."
+        )
+    batch = dict(batch)
+    if "labels" in batch:
+        batch["targets"] = F.pad(batch.pop("labels")[..., 1:], (0, 1), value=IGNORE)
+    return batch
 
-    def __init__(self, config: DataConfig, order: Order, steps: range, replica: int = 0, replicas: int = 1) -> None:
-        self._config, self._order, self._steps = config, order, steps
+
+class TrainingBatches:
+    """One replica's micro-batches, `length` on each pass. A pass goes on where the last one stopped."""
+
+    def __init__(
+        self, config: DataConfig, order: Order, length: int, first_step: int = 0, replica: int = 0, replicas: int = 1
+    ) -> None:
+        self._config, self._order, self._length = config, order, length
         self._replica, self._replicas = replica, replicas
+        self._per_step = config.micro_batches_per_step(replicas)
+        self._position = first_step * self._per_step
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return self._length
 
-    def __getitem__(self, index: int) -> list[Batch]:
-        samples, places = self._order(self._steps[index])
-        own = [samples[place] for place in places[self._replica :: self._replicas]]
-        if len(own) * self._replicas < len(places):  # every rank must take as many, so this one scores nothing
+    def __iter__(self) -> Iterator[Batch]:
+        for _ in range(self._length):
+            self._position += 1
+            yield self._micro_batch(*divmod(self._position - 1, self._per_step))
+
+    def state_dict(self) -> dict[str, int]:
+        return {"position": self._position}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._position = state["position"]
+
+    def _micro_batch(self, step: int, index: int) -> Batch:
+        (samples, places), size = self._order(step), self._config.micro_batch(self._replicas)
+        own = [samples[place] for place in places[self._replica :: self._replicas][index * size :][:size]]
+        if not own:  # a short step. Every rank must take as many micro-batches, so this one scores nothing
             own.append((spare := samples[places[0]])._replace(targets=np.full_like(spare.targets, IGNORE)))
-        return [_collated(group, self._config) for group in _groups(own, self._config.micro_batch(self._replicas))]
+        return _collated(own, self._config)
 
 
-class ValidationBatches(Dataset[Batch]):
+class ValidationBatches:
     """One replica's share of one pass over the validation text."""
 
     def __init__(self, corpus: Corpus, batch_size: int, replica: int = 0, replicas: int = 1) -> None:
@@ -76,7 +106,10 @@ class ValidationBatches(Dataset[Batch]):
     def __len__(self) -> int:
         return ceil_div(len(self._groups), self._replicas)
 
-    def __getitem__(self, index: int) -> Batch:
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self._batch, range(len(self)))
+
+    def _batch(self, index: int) -> Batch:
         own = index * self._replicas + self._replica
         group = self._groups[min(own, len(self._groups) - 1)]
         batch = _collated([samples[i] for samples, i in group], self._config)

@@ -29,7 +29,7 @@ class ChatLabeller:
         ids: list[int] = []
         scored: list[bool] = []
         context = ""
-        for text, is_reply in self._stretches(messages if parse_special else self._tokenizer.escape_messages(messages)):
+        for text, is_reply in self._spans(messages if parse_special else self._tokenizer.escape_messages(messages)):
             tokens = TextChunk(context, text).encode_after_context(self._tokenizer, parse_special=True)
             if tokens is None:  # a token would span the edge, and SentencePiece puts a space before a text alone
                 tokens = TextChunk("\n", text).encode(self._tokenizer, parse_special=True)
@@ -70,12 +70,12 @@ class ChatLabeller:
         return self._tokenizer.render_chat(turn, prompt=False).partition(_PLACEHOLDER)[::2]
 
     @cached_property
-    def _lead(self) -> str:
+    def _reply_prefix(self) -> str:
         """What stands between a prompt and its reply, such as the space after [/INST]. The model has to write it."""
         opening, prompt = self._one_turn[0], self._tokenizer.render_chat([_QUESTION])
         return opening[len(prompt) :] if opening.startswith(prompt) else ""
 
-    def _stretches(self, messages: Sequence[Message]) -> Iterator[tuple[str, bool]]:
+    def _spans(self, messages: Sequence[Message]) -> Iterator[tuple[str, bool]]:
         text = self._tokenizer.render_chat(messages, prompt=False)
         if messages[0]["role"] == "system" and messages[0]["content"].strip() not in text:
             raise DataError(f"The chat template leaves the system prompt out. {_ADVICE}")
@@ -87,7 +87,7 @@ class ChatLabeller:
             shown = next((form for form in forms if text.startswith(form + after, position)), None)
             if shown is None:
                 raise DataError(f"The chat template rewrites the reply {reply[:40]!r}, so it has no labels. {_ADVICE}")
-            start = position - len(self._lead) * text.endswith(self._lead, done, position)
+            start = position - len(self._reply_prefix) * text.endswith(self._reply_prefix, done, position)
             stop = position + len(shown) + len(self.end_marker) * after.startswith(self.end_marker)
             yield from ((text[done:start], False), (text[start:stop], True))
             done, position = stop, position + len(shown) + len(after)

@@ -59,7 +59,7 @@ class Corpus(ABC):
 
     @abstractmethod
     def summary(self) -> list[dict[str, Any]]:
-        """For each source, its sizes."""
+        """The sizes of each source."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, *, parse_special: bool
 
 
 def training_sources(config: DataConfig, find: Callable[[list[str]], list[Source]] = find_sources) -> list[Source]:
-    """Without the files that validation takes."""
+    """The sources of `data.path`, without the files that validation takes."""
     if config.path is None:
         return [python_source(cache_root(config.cache_dir))]
     held_out, sources = {file.resolve() for source in validation_sources(config) for file in source.files}, []

@@ -59,7 +59,7 @@ class Needle(NamedTuple):
 
 
 def mentions(text: str, number: int) -> bool:
-    """As a whole number: 4123 and 12.5 do not mention 12, and 4,123 mentions 4123."""
+    """Whether the text has the whole number: 4123 and 12.5 do not mention 12, and 4,123 mentions 4123."""
     found = re.findall(r"[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+(?:\.[0-9]+)?", text)
     return str(number) in (each.replace(",", "") for each in found)
 
@@ -72,7 +72,7 @@ class Needles:
     chat: bool = False
 
     def draw(self, rng: random.Random, count: int) -> list[Needle]:
-        """No two share a city or a number. The first is the one to ask for."""
+        """Draw needles that share no city and no number. The first is the one to ask for."""
         cities, numbers, needles = _CITIES[self.split].split(), _NUMBERS[self.kind], list[Needle]()
         while len(needles) < count:
             number = numbers[below(rng, len(numbers))]
@@ -123,5 +123,5 @@ class Needles:
 
 
 def below(rng: random.Random, count: int) -> int:
-    """Of all its methods, Python promises to keep only `random` the same across versions."""
+    """A random integer below `count`. It uses `random`, the only method that Python keeps the same across versions."""
     return int(rng.random() * count)

@@ -78,11 +78,13 @@ class RecordCorpus(Corpus):
         ]
 
 
-def corpus_for(experiment: Experiment, tokenizer: Tokenizer, shortest: int = 0) -> Corpus:
-    """Its tokenizer carries the chat template that the experiment names. Records under `shortest` are dropped."""
+def corpus_for(
+    experiment: Experiment, tokenizer: Tokenizer, shortest: int = 0, *, prefer_records: bool = False
+) -> Corpus:
+    """Open the experiment's data, with the chat template that it names. Records under `shortest` tokens are dropped."""
     data, parse_special = experiment.data, experiment.tokenizer.parse_special
     tokenizer = with_chat_template(tokenizer, data.chat_template)
-    if _takes_records(experiment):
+    if _takes_records(data, prefer_records):
         data = data.replace(min_length=max(data.min_length, shortest))
         return open_records(data, experiment.eval, tokenizer, experiment.seed, parse_special=parse_special)
     unused = [f"eval.{name}" for name in experiment.eval.changed() if name not in ("batch_size", "log_path")]
@@ -134,12 +136,11 @@ def validation_limits(config: DataConfig, evaluation: EvalConfig) -> Limits:
     return Limits(evaluation.min_length, evaluation.max_length or config.seq_len, "eval.min_length", "eval.max_length")
 
 
-def _takes_records(experiment: Experiment) -> bool:
-    """Left open, fine-tuning does. But a book is no record: all except its start would be cut."""
-    data = experiment.data
+def _takes_records(data: DataConfig, preferred: bool) -> bool:
+    """Text files are a stream even where records are preferred: as a record, a book would lose all but its start."""
     if data.samples != "auto":
         return data.samples == "records"
-    if not experiment.task.tunes or data.path is None:
+    if not preferred or data.path is None:
         return False
     sources = separate_sources(data.path)
     return any(source.draw for source in sources) or all(
@@ -170,5 +171,5 @@ def _validation(
 
 
 def _how_many_fit(sizes: np.ndarray, budget: int) -> int:
-    """At least one."""
+    """How many of the first samples fit in `budget` tokens, and at least one."""
     return max(int((sizes.cumsum() <= budget).sum()), 1)

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Limits(NamedTuple):
-    """In tokens. The settings' names are for messages."""
+    """Limits on a sample's tokens, with the names of their settings for messages."""
 
     least: int
     most: int
@@ -84,7 +84,7 @@ class RecordSamples:
         return replace(self, numbers=self.numbers[places], lengths=self.lengths[places])
 
     def drawn(self, count: int, seed: int) -> Self:
-        """`count` of them at random, or all if there are fewer."""
+        """Draw `count` samples at random, or all if there are fewer."""
         content = int.from_bytes(hashlib.sha256(self.cache.folder.name.encode()).digest()[:8])
         order = np.random.PCG64([seed, content]).random_raw(len(self)).argsort(kind="stable")
         return self.only(np.sort(order[:count]))

@@ -35,7 +35,7 @@ class Source:
 
     @cached_property
     def digests(self) -> list[str]:
-        """Of each file's content. Sizes and times would be quicker, and would miss some edits."""
+        """The digest of each file's content. Sizes and times would be quicker, and would miss some edits."""
         with ThreadPoolExecutor() as pool:
             return list(pool.map(_digest, self.files))
 

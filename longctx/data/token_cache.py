@@ -26,7 +26,7 @@ from longctx.tokenizers.streaming import TextChunk, split_into_chunks
 FORMAT_VERSION = 1
 _THREADS = min(os.cpu_count() or 1, 16)
 
-# A piece of text, or None where a document ends.
+# A chunk of text, or None where a document ends.
 _Item = TextChunk | None
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
@@ -104,12 +104,12 @@ def _fill(folder: Path, source: Source, tokenizer: Tokenizer, text_field: str | 
     def encode(batch: Sequence[_Item]) -> tuple[bytes, NDArray[np.int64], int]:
         ids: list[int] = []
         ends = []
-        for piece in batch:
-            if piece is None:
+        for chunk in batch:
+            if chunk is None:
                 ids.append(eos)
                 ends.append(len(ids))
             else:
-                ids += ([] if piece.context else [bos]) + piece.encode(tokenizer, parse_special)
+                ids += ([] if chunk.context else [bos]) + chunk.encode(tokenizer, parse_special)
         return np.array(ids, dtype).tobytes(), np.array(ends, "<i8"), len(ids)
 
     total = 0
@@ -134,14 +134,14 @@ def _batches(
     batch: list[_Item] = []
     size = 0
     for document in source.documents(text_field):
-        piece = None
-        for piece in split_into_chunks(document, tokenizer, parse_special):
-            batch.append(piece)
-            size += len(piece.text)
+        chunk = None
+        for chunk in split_into_chunks(document, tokenizer, parse_special):
+            batch.append(chunk)
+            size += len(chunk.text)
             if size >= CHUNK_CHARS:
                 yield batch
                 batch, size = [], 0
-        if piece is not None:
+        if chunk is not None:
             batch.append(None)
     yield batch
 

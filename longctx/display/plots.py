@@ -56,6 +56,17 @@ def plot_losses(records: Sequence[Mapping[str, float]], path: Path) -> None:
                 axes.legend(frameon=False)
 
 
+def plot_runs(runs: Mapping[str, Sequence[Mapping[str, float]]], path: Path) -> None:
+    """A line for the training loss of each run, and dots of the same colour for its validation loss."""
+    with _axes(path, "optimizer step", "loss (line: training, dots: validation)") as axes:
+        for index, (name, records) in enumerate(runs.items()):
+            for key, style, label in (("train_loss", "-", name), ("val_loss", "o", None)):
+                points = [record for record in records if key in record]
+                steps, losses = ([point[each] for point in points] for each in ("step", key))
+                axes.plot(steps, losses, style, color=f"C{index}", label=label, linewidth=1.2, markersize=4)
+        axes.legend(frameon=False, fontsize="small")
+
+
 def plot_tradeoff(points: Mapping[str, tuple[float, float]], path: Path) -> None:
     with _axes(path, "decoded tokens a second", "perplexity") as axes:
         for name, point in points.items():

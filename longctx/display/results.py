@@ -49,7 +49,7 @@ def _table(rows: Sequence[Mapping[str, Any]]) -> Table:
 
 
 def _label(name: str) -> str:
-    return name.replace("_", " ")
+    return name if "." in name else name.replace("_", " ")  # a setting is shown as it is typed
 
 
 def _format(name: str, value: Any) -> str:

@@ -96,7 +96,7 @@ def compare(
 
 
 def _curve(result: Perplexity) -> list[tuple[float, float]]:
-    """In bits per byte, at the text's mean bytes a token, so that models with other tokenizers compare."""
+    """The loss by position in bits per byte, so that models with other tokenizers compare."""
     buckets = result.by_position or []
     mean = sum(bucket.loss * bucket.scored_tokens for bucket in buckets) / result.scored_tokens
     return [(bucket.most_context, bucket.loss / (mean or 1) * result.bits_per_byte) for bucket in buckets]

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.runs import run_of
-from longctx.config.schema import DataConfig, EvalConfig, Experiment
+from longctx.config.schema import DataConfig, EvalConfig
 from longctx.data.chat_templates import with_chat_template
 from longctx.data.record_corpus import first_records, whole_source
 from longctx.data.record_samples import Concatenation, Counts, Limits, within_limits
@@ -24,10 +24,9 @@ from longctx.evaluation.qa import qa_dataset, result_name
 from longctx.files import check_new_file
 from longctx.inference import EngineConfig, open_engine
 from longctx.kernels import IGNORE
-from longctx.models.llama.beacon_config import beacon_of
 from longctx.models.registry import meta_model
 from longctx.sharding import ranks
-from longctx.tasks.selection import starting_point
+from longctx.tasks import Task
 from longctx.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -56,8 +55,9 @@ class Evaluation:
     parse_special: bool = False
 
     @classmethod
-    def of(cls, experiment: Experiment, *, force: bool) -> "Evaluation":
+    def of(cls, task: Task, *, force: bool) -> "Evaluation":
         """What a run would measure, on the model that it would start from."""
+        experiment = task.experiment
         if experiment.checkpoint is None:
             raise ConfigError("With data.val_path alone, train evaluates a model. Name it with checkpoint=MODEL.")
         log.info("There is no data.path, so nothing is trained")
@@ -67,9 +67,8 @@ class Evaluation:
             raise ConfigError(
                 "With data.val_path alone, train scores records. For a stream, use `longctx eval perplexity`."
             )
-        model = starting_point(experiment)
-        if beacon := beacon_of(model.config):
-            model = model.with_settings({"beacon": beacon.for_validation(experiment.task.beacon).to_dict()})
+        model = task.starting_point()
+        model = model.with_config(task.validated_config(model.config))
         if experiment.trainer.precision != "auto":
             model = model.with_settings({"compute_dtype": experiment.trainer.precision})
         return cls(

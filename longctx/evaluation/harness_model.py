@@ -7,16 +7,14 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-from torch.nn.utils.rnn import pad_sequence
 
-from longctx.data.batches import collate
 from longctx.data.samples import Sample
 from longctx.errors import ConfigError
 from longctx.evaluation.batching import in_batches
+from longctx.inference import GenerationConfig, NativeEngine, Stops, TextGenerator
 from longctx.kernels import IGNORE
 from longctx.models.base import LanguageModel
 from longctx.models.registry import derived_seed
@@ -35,7 +33,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         super().__init__()
         self._model, self._tokenizer, self._max_length, self._seed = model, tokenizer, max_length, seed
         self._batch_size = 1 if model.config.depends_on_call_length else batch_size
-        self._batches = 0
+        self._engine, self._batches = NativeEngine(model), 0
 
     @property
     def eot_token_id(self) -> int | None:
@@ -131,33 +129,15 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             tokens = np.array((context + continuation + [0] * (not continuation))[-self._max_length - 1 :])
             scored = np.arange(len(tokens) - 1)[::-1] < len(continuation)
             samples.append(Sample(tokens[:-1], np.where(scored, tokens[1:], IGNORE), np.zeros_like(tokens[1:])))
-        batch = {name: x.to(self._model.device) for name, x in collate(samples).items()}
-        losses, greedy = self._model.loglikelihood(**batch)
-        return list(zip((-losses).tolist(), greedy.tolist(), strict=True))
+        return self._engine.loglikelihood(samples)
 
     def _complete(self, prompts: Sequence[list[int]], most: int, sampling: Sampling, stops: Sequence[str]) -> list[str]:
-        model, decode, ends = (
-            self._model,
-            self._tokenizer.decode,
-            {self.eot_token_id, *self._model.config.eos_token_ids},
-        )
-        ids = pad_sequence([torch.tensor(prompt, device=model.device) for prompt in prompts], True, -1)
         self._batches += 1
         sampling = sampling.replace(seed=derived_seed(self._seed, self._batches))
-        replies: list[list[int]] = [[] for _ in prompts]
-        open_rows = set(range(len(prompts)))
-        for tokens in model.stream(ids, ids >= 0, most, sampling=sampling):
-            for row, token in enumerate(tokens.tolist()):
-                if row in open_rows and token not in ends:
-                    replies[row].append(token)
-                if row in open_rows and (token in ends or any(stop in decode(replies[row]) for stop in stops)):
-                    open_rows.remove(row)
-            if not open_rows:
-                break
-        return [
-            text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
-            for text in map(decode, replies)
-        ]
+        config = GenerationConfig(
+            most, sampling, Stops.of_model(self._model.config, self._tokenizer).including((), stops)
+        )
+        return [row.text for row in TextGenerator(self._engine, self._tokenizer).generate(prompts, config)]
 
     def _note_cuts(self, count: int) -> None:
         if count:

@@ -11,7 +11,6 @@ from statistics import fmean
 from typing import Annotated, Any, Self
 
 import numpy as np
-import torch
 from pydantic import Field, PositiveInt, model_validator
 
 from longctx.checkpoints.saved_cache import identity
@@ -23,15 +22,17 @@ from longctx.data.samples import Ids
 from longctx.data.sources import find_sources, python_help
 from longctx.display.plots import plot_heat_map
 from longctx.display.progress import progress_bar
-from longctx.errors import DataError, not_finite
+from longctx.errors import DataError
 from longctx.evaluation.trial_log import PLOT_FILE, RESULTS_FILE, Trial, TrialLog, default_folder
 from longctx.files import write_json
+from longctx.inference import GenerationConfig, NativeEngine, Stops, TextGenerator
 from longctx.loading.distributed import build_on_ranks
 from longctx.models.base import LanguageModel
+from longctx.models.sampling import Sampling
 from longctx.sharding import ranks
 from longctx.tasks.selection import select
 from longctx.tokenizers import Tokenizer
-from longctx.tokenizers.streaming import decode_stream, split_into_chunks
+from longctx.tokenizers.streaming import split_into_chunks
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +95,7 @@ def needle_test(
     tokenizer = with_chat_template(chosen.tokenizer(), task.chat_template)
     task = task.replace(chat=tokenizer.chat_template is not None) if task.chat is None else task
     trials = _Trials(tokenizer, task, _haystack(haystack, tokenizer, task))
-    lengths, depths, repeats = _settled(grid, task, chosen.config.trained_length)
+    lengths, depths, repeats = _with_defaults(grid, task, chosen.config.trained_length)
     trials.prompt(lengths[0], 0, 0)  # is there room?
     model = build_on_ranks(chosen, device, tp_size=world_size)
     model.check_length(lengths[-1], _ANSWER_TOKENS)
@@ -134,7 +135,7 @@ def needle_test(
     return result
 
 
-def _settled(grid: NeedleGrid, task: NeedleTask, trained: int | None) -> tuple[list[int], list[float], int]:
+def _with_defaults(grid: NeedleGrid, task: NeedleTask, trained: int | None) -> tuple[list[int], list[float], int]:
     """By default, lengths double up to the trained one. With several needles, the one asked for is never at an end."""
     longest = min(trained or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
     doubling = takewhile(lambda length: length < longest, (2**n for n in count(9)))
@@ -148,9 +149,9 @@ def _haystack(paths: Sequence[str], tokenizer: Tokenizer, task: NeedleTask) -> I
         texts = [PASSKEY_FILLER * 64] if task.passkey else python_help()
         return np.array([token for text in texts for token in tokenizer.encode(text)])
     documents = (chain(document, "\n") for source in find_sources(paths, "valid") for document in source.documents())
-    pieces = (piece for document in documents for piece in split_into_chunks(document, tokenizer))
+    chunks = (chunk for document in documents for chunk in split_into_chunks(document, tokenizer))
     ids = np.fromiter(
-        islice(chain.from_iterable(piece.encode(tokenizer) for piece in pieces), _HAYSTACK_TOKENS), np.int64
+        islice(chain.from_iterable(chunk.encode(tokenizer) for chunk in chunks), _HAYSTACK_TOKENS), np.int64
     )
     if not tokenizer.decode(ids[:4096]).strip():
         raise DataError(f"There is no text in {', '.join(paths)}. Give files that have some.")
@@ -163,7 +164,7 @@ class _Trials:
         self._needles = Needles(tokenizer, "test", "passkey" if task.passkey else "needle", bool(task.chat))
 
     def prompt(self, length: int, depth: float, index: int) -> tuple[Ids, int]:
-        """A function of the seed and the cell alone."""
+        """The prompt and its number, which depend on the seed and the cell alone."""
         task = self._task
         rng = random.Random(f"{task.seed}:{length}:{depth:.6f}:{index}")
         start = below(rng, len(self.haystack))
@@ -183,22 +184,9 @@ class _Trials:
         self, model: LanguageModel, length: int, depth: float, index: int, progress: Callable[[int], object]
     ) -> Trial:
         prompt, number = self.prompt(length, depth, index)
-        tokenizer, cache = self._tokenizer, model.new_cache(length + _ANSWER_TOKENS)
-        stops = {tokenizer.eos_id, *model.config.eos_token_ids}
-        banned = [token for token in {tokenizer.bos_id, tokenizer.pad_id} - stops if token is not None]
-        logits, reply = (
-            model.prefill(torch.from_numpy(prompt)[None].to(model.device), cache=cache, progress=progress),
-            [],
-        )
-        if not logits.isfinite().all():
-            raise not_finite("logits")
-        while True:
-            logits[:, banned] = -torch.inf
-            if int(token := logits.argmax(-1)) in stops:
-                break
-            reply.append(int(token))
-            if len(reply) == _ANSWER_TOKENS:
-                break
-            logits = model(token[:, None], cache=cache)[:, 0]
-        text = "".join(decode_stream(tokenizer, reply, prompt[-16:].tolist()))
+        tokenizer, stops = self._tokenizer, Stops.of_model(model.config, self._tokenizer)
+        controls = [token for token in {tokenizer.bos_id, tokenizer.pad_id} - stops.token_ids if token is not None]
+        config = GenerationConfig(_ANSWER_TOKENS, Sampling(suppress_tokens=tuple(controls)), stops)
+        generator = TextGenerator(NativeEngine(model), tokenizer)
+        text = generator.generate([prompt.tolist()], config, continue_text=True, progress=progress)[0].text
         return Trial(length, depth, index, number, text, mentions(text, number))

@@ -144,7 +144,7 @@ class Text:
     def __init__(self, model: Checkpoint, paths: Sequence[str], protocol: PerplexityConfig) -> None:
         self.model, self.paths = model.name, list(paths) or [str(_validation_text(model.name))]
         self._sources, self._tokenizer = find_sources(self.paths, "valid"), model.tokenizer()
-        self.protocol = _settled(protocol, model.config)
+        self.protocol = _with_defaults(protocol, model.config)
         self.bytes = self.documents = self._left = 0
 
     @property
@@ -162,12 +162,12 @@ class Text:
 
     def _ids(self, document: Document) -> Iterator[list[int]]:
         tokenizer, parse_special = self._tokenizer, self.protocol.parse_special
-        for piece in split_into_chunks(document, tokenizer, parse_special):
-            whole = piece.encode(tokenizer, parse_special)
+        for chunk in split_into_chunks(document, tokenizer, parse_special):
+            whole = chunk.encode(tokenizer, parse_special)
             ids = whole[: self._left]
             self._left -= len(ids)
-            self.bytes += len((piece.text if ids == whole else tokenizer.decode(ids)).encode())
-            if not piece.context:
+            self.bytes += len((chunk.text if ids == whole else tokenizer.decode(ids)).encode())
+            if not chunk.context:
                 self.documents += 1
                 if self.protocol.add_bos:
                     ids = tokenizer.encode_prompt("") + ids
@@ -193,7 +193,7 @@ def _as_sample(window: Window) -> Sample:
     return Sample(inputs, targets, np.zeros_like(inputs))
 
 
-def _settled(protocol: PerplexityConfig, config: ModelConfig) -> PerplexityConfig:
+def _with_defaults(protocol: PerplexityConfig, config: ModelConfig) -> PerplexityConfig:
     trained = config.trained_length
     window = protocol.window or min(trained or _WINDOW_OF_UNKNOWN_MODEL, _LONGEST_DEFAULT_WINDOW)
     stride = protocol.stride or window

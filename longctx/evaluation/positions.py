@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class PositionBucket:
-    """The tokens that had this much context, both ends included."""
+    """The mean loss of the tokens that had this much context, both ends included."""
 
     least_context: int
     most_context: int
@@ -18,7 +18,7 @@ class PositionBucket:
 
 
 class LossByPosition:
-    """Sums for stretches that double in length, since what more context gives falls off about as fast."""
+    """Sums the losses in buckets that double in length."""
 
     def __init__(self, window: int) -> None:
         self.window = window
@@ -26,7 +26,7 @@ class LossByPosition:
         self.sums = np.zeros((2, len(self.starts)))
 
     def add(self, losses: NDArray[np.float64], scored: int) -> None:
-        """The last `scored` of a window's losses count."""
+        """Add the last `scored` of a window's losses."""
         places = np.arange(len(losses) - scored, len(losses))
         bucket = np.searchsorted(self.starts, places, "right") - 1
         self.sums += [np.bincount(bucket, weights, len(self.starts)) for weights in (losses[places], None)]

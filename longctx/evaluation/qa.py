@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.schema import EvalConfig
-from longctx.data.chat_labels import ChatLabeller
 from longctx.data.chat_templates import with_chat_template
 from longctx.data.readers import naming_place
 from longctx.data.record_samples import Counts, Limits
@@ -18,7 +17,7 @@ from longctx.errors import DataError
 from longctx.evaluation.batching import in_batches
 from longctx.evaluation.overlap import mean_scores
 from longctx.files import write_lines
-from longctx.inference import Engine, GenerationConfig
+from longctx.inference import Engine, GenerationConfig, Stops, TextGenerator
 from longctx.models.registry import derived_seed, meta_model
 from longctx.models.sampling import Sampling
 from longctx.tokenizers import Tokenizer
@@ -37,25 +36,21 @@ class QADataset:
     questions: list[Question]
     counts: Counts
     settings: EvalConfig
-    decoding: GenerationConfig
+    generation: GenerationConfig
     tokenizer: Tokenizer
-    stop_strings: list[str]
 
     def predictions(self, engine: Engine, batch_size: int, dp_size: int = 1) -> list[str]:
-        """If the ranks hold `dp_size` of the model, each takes a share of the questions."""
-        sampling = self.decoding.sampling
+        """The replies. Each of `dp_size` ranks that hold the whole model takes a share of the questions."""
+        sampling, generator = self.generation.sampling, TextGenerator(engine, self.tokenizer)
 
-        def answer(batch: list[Question]) -> list[list[int]]:
+        def answer(batch: list[Question]) -> list[str]:
             own = sampling.replace(seed=derived_seed(sampling.seed, batch[0].number))
-            return engine.complete([question.prompt for question in batch], self.decoding._replace(sampling=own))
+            rows = generator.generate([question.prompt for question in batch], self.generation._replace(sampling=own))
+            return [row.text.strip() for row in rows]
 
         # The rows of a batch share their noise, which would then not average out over the questions.
         lengths = [len(question.prompt) for question in self.questions]
-        rows = in_batches(answer, self.questions, lengths, batch_size if sampling.greedy else 1, dp_size)
-        texts = [self.tokenizer.decode(row) for row in rows]
-        for stop in self.stop_strings:
-            texts = [text.partition(stop)[0] for text in texts]
-        return [text.strip() for text in texts]
+        return in_batches(answer, self.questions, lengths, batch_size if sampling.greedy else 1, dp_size)
 
     def scores(self, predictions: Sequence[str]) -> dict[str, float]:
         return mean_scores(predictions, [question.answers for question in self.questions], self.settings.metrics)
@@ -83,14 +78,14 @@ def qa_dataset(
     if tokenizer.chat_template is None:
         log.info("The tokenizer has no chat template, so prompts go in as they are")
         tokenizer = with_chat_template(tokenizer, "no")
-    labeller, config = ChatLabeller(tokenizer), checkpoint.config
-    stop_ids = {token for token in (*config.eos_token_ids, tokenizer.eos_id, labeller.end_id) if token is not None}
+    config = checkpoint.config
+    stops = Stops.of_model(config, tokenizer, chat=True)
     sampling = Sampling(temperature=settings.temperature, top_p=settings.top_p, seed=seed)
-    decoding = GenerationConfig.settle(
-        checkpoint.generation, settings.max_new_tokens, sampling, settings.do_sample, stop_ids
+    generation = GenerationConfig.with_defaults(
+        checkpoint.generation, settings.max_new_tokens, sampling, settings.do_sample, stops
     )
     if settings.max_length is None and config.position_limit is not None:
-        limits = limits._replace(most=min(limits.most, config.position_limit - decoding.max_new_tokens))
+        limits = limits._replace(most=min(limits.most, config.position_limit - generation.max_new_tokens))
 
     questions, too_short, too_long = [], 0, 0
     for number, (place, record) in enumerate(islice(records, settings.max_samples)):
@@ -106,9 +101,9 @@ def qa_dataset(
             questions.append(Question(number, prompt, record.answers))
     counts = Counts(len(questions) + too_short + too_long, len(questions), too_short, too_long)
     counts.report(f"Questions of {name}", limits)
-    meta_model(config).check_length(max(len(question.prompt) for question in questions), decoding.max_new_tokens)
+    meta_model(config).check_length(max(len(question.prompt) for question in questions), generation.max_new_tokens)
     mean_scores([""], [[""]], settings.metrics)  # a missing package should not wait for the predictions
-    return QADataset(questions, counts, settings, decoding, tokenizer, labeller.stop_strings)
+    return QADataset(questions, counts, settings, generation, tokenizer)
 
 
 def result_name(data: Sequence[str]) -> str:

@@ -125,7 +125,7 @@ def _neuron_figures(model: LanguageModel, layer_stats: list[RouterStats]) -> lis
 
 @torch.no_grad()
 def _decoding_speed(model: LanguageModel, text: Text, batch_size: int) -> float:
-    """Tokens a second at the end of a window, by the median step. Each row reads its own stretch of the text."""
+    """Decoded tokens a second at the end of a window, by the median step."""
     length = max(text.window, 2)
     stream = cycle(chain.from_iterable(window.tokens[:-1] for window in text.windows()))
     ids = torch.tensor(list(islice(stream, batch_size * length)), device=model.device).view(batch_size, length)

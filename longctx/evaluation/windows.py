@@ -10,12 +10,12 @@ class Window(NamedTuple):
     scored: int  # how many of the last targets no earlier window scored
 
 
-def slide(pieces: Iterable[list[int]], document: int, window: int, stride: int) -> Iterator[Window]:
+def slide(chunks: Iterable[list[int]], document: int, window: int, stride: int) -> Iterator[Window]:
     """Windows start at 0, stride, 2 * stride and so on, until one reaches the last token."""
     held: list[int] = []
     covered = 0  # targets in `held` that are scored already
-    for piece in pieces:
-        held += piece
+    for chunk in chunks:
+        held += chunk
         start = 0
         while len(held) - start > window:
             yield Window(document, held[start : start + window + 1], window - covered)

@@ -150,7 +150,7 @@ def _taken(destination: Path) -> CheckpointError:
 
 
 def _flush(path: Path) -> None:
-    """To the disk itself, so that a power cut cannot leave the name without the content."""
+    """Flush to the disk itself, so that a power cut cannot leave the name without the content."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

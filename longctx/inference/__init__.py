@@ -1,7 +1,9 @@
-"""What completes prompts and scores samples: longctx's own models, or vLLM."""
+"""Completing prompts and scoring samples, with longctx's own models or with vLLM."""
 
 from longctx.inference.engine import Engine, EngineConfig, GenerationConfig
+from longctx.inference.launch import open_engine
 from longctx.inference.native import NativeEngine
-from longctx.inference.open_engine import open_engine
+from longctx.inference.stopping import Stops
+from longctx.inference.text_generator import TextGenerator
 
-__all__ = ["Engine", "EngineConfig", "GenerationConfig", "NativeEngine", "open_engine"]
+__all__ = ["Engine", "EngineConfig", "GenerationConfig", "NativeEngine", "Stops", "TextGenerator", "open_engine"]

@@ -60,8 +60,8 @@ def read_and_save(
     """Advance `cache` over all but the end of the text, and return that end."""
     body, end = split_off_end(pending.text, tokenizer, pending.parse_special)
     if body:
-        piece = TextChunk(pending.context, body)
-        ids = piece.encode(tokenizer, pending.parse_special) if pending.context else pending.first_ids(tokenizer, body)
+        chunk = TextChunk(pending.context, body)
+        ids = chunk.encode(tokenizer, pending.parse_special) if pending.context else pending.first_ids(tokenizer, body)
         model.check_length(sum(cache.lengths) + len(ids))
         with progress_bar("Reading the document", len(ids), unit="tokens") as advance:
             model.prefill(torch.tensor([ids], device=model.device), cache=cache, progress=advance)

@@ -1,6 +1,6 @@
 """What an engine does, and the settings that all of them take."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from longctx.config.settings import Settings
 from longctx.data.samples import Sample
+from longctx.inference.stopping import Stops
 from longctx.models.sampling import Sampling
 
 _NEW_TOKENS = 64
@@ -17,8 +18,8 @@ _NEW_TOKENS = 64
 class EngineConfig(Settings):
     engine: Literal["longctx", "vllm"] = "longctx"
     device: str = "auto"
-    world_size: PositiveInt = 1  # parts of the model
-    devices: PositiveInt = 1  # copies of it
+    world_size: PositiveInt = 1  # ranks that split the model
+    devices: PositiveInt = 1  # ranks that each hold all of it
     vllm_mem: Annotated[float, Field(gt=0, le=1)] | None = None
     vllm_len: PositiveInt | None = None
     vllm_disable_ar: bool = False
@@ -35,16 +36,16 @@ class EngineConfig(Settings):
 class GenerationConfig(NamedTuple):
     max_new_tokens: int
     sampling: Sampling
-    stop_ids: Collection[int]
+    stops: Stops
 
     @classmethod
-    def settle(
+    def with_defaults(
         cls,
         published: Mapping[str, Any],
         max_new_tokens: int | None,
         sampling: Sampling,
         do_sample: bool | None,
-        stop_ids: Collection[int],
+        stops: Stops,
     ) -> Self:
         """Fill what was left open from the model's generation settings. Its sampling is used only on request."""
         if do_sample:
@@ -54,17 +55,16 @@ class GenerationConfig(NamedTuple):
         elif do_sample is not None:
             sampling = Sampling(seed=sampling.seed)
         length = (published.get("max_new_tokens") or _NEW_TOKENS) if max_new_tokens is None else max_new_tokens
-        return cls(length, sampling, stop_ids)
+        return cls(length, sampling, stops)
 
 
 class Engine(Protocol):
     dtype: str  # of the arithmetic
 
-    def stream(self, prompt: list[int], decoding: GenerationConfig, progress: Callable[[int], object]) -> Iterator[int]:
-        """The tokens that follow one prompt. The caller ends them at a stop token."""
-
-    def complete(self, prompts: Sequence[list[int]], decoding: GenerationConfig) -> list[list[int]]:
-        """The tokens that follow each prompt, less the stop token."""
+    def stream(
+        self, prompts: Sequence[list[int]], config: GenerationConfig, progress: Callable[[int], object] | None = None
+    ) -> Iterator[Sequence[int]]:
+        """Yield the next token of each prompt, step by step. The caller ignores a row once that has stopped."""
 
     def losses(self, samples: Sequence[Sample]) -> list[NDArray[np.float64]]:
         """The cross-entropy at each position, with 0 where there is no target."""

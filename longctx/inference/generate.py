@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,19 +10,20 @@ from typing import Literal
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.schema import ChatTemplate
-from longctx.data.chat_labels import ChatLabeller
 from longctx.data.chat_templates import with_chat_template
 from longctx.display.progress import progress_bar
 from longctx.errors import ConfigError
 from longctx.files import check_new_file
 from longctx.inference import Engine, EngineConfig, GenerationConfig, NativeEngine, open_engine
 from longctx.inference.document_cache import PendingText, read_and_save, reopen
+from longctx.inference.stopping import Stops
+from longctx.inference.text_generator import TextGenerator
 from longctx.loading.distributed import build_on_ranks
 from longctx.models.sampling import Sampling
 from longctx.sharding import ranks
 from longctx.tasks.selection import select
 from longctx.tokenizers import Tokenizer
-from longctx.tokenizers.streaming import decode_stream, encode_long
+from longctx.tokenizers.streaming import encode_long
 
 
 @dataclass(frozen=True)
@@ -74,24 +75,21 @@ def generate(
     if request.chat and not request.parse_special:
         system = request.system and tokenizer.escape_special(request.system)
         request = replace(request, prompt=tokenizer.escape_special(request.prompt), system=system)
-    ends, stops = [*chosen.config.eos_token_ids, tokenizer.eos_id], [*request.stop]
-    if request.chat and request.stop_at_eos:
-        labeller = ChatLabeller(tokenizer)
-        ends, stops = [*ends, labeller.end_id], [*stops, *labeller.stop_strings]
-    stop_ids = {*request.stop_ids, *(token for token in ends if token is not None and request.stop_at_eos)}
-    with _opened(chosen, tokenizer, request, engine_config) as (engine, prompt, cached):
+    stops = Stops.of_model(chosen.config, tokenizer, chat=request.chat) if request.stop_at_eos else Stops()
+    stops = stops.including(request.stop_ids, request.stop)
+    with _open_engine(chosen, tokenizer, request, engine_config) as (engine, prompt, cached):
         prompt, sampling = ranks.all_gather_object(prompt)[0], request.sampling  # a pipe reaches rank 0 only
         if sampling.seed is None:  # every rank has to draw the same tokens
             sampling = sampling.replace(seed=ranks.on_rank_zero(lambda: secrets.randbits(63)))
-        decoding = GenerationConfig.settle(
-            chosen.generation, request.max_new_tokens, sampling, request.do_sample, stop_ids
+        config = GenerationConfig.with_defaults(
+            chosen.generation, request.max_new_tokens, sampling, request.do_sample, stops
         )
-        result = _stream(engine, tokenizer, prompt, decoding, stops, write)
+        result = _stream(TextGenerator(engine, tokenizer), prompt, config, write)
         return replace(result, prompt_tokens=cached + len(prompt))
 
 
 @contextmanager
-def _opened(
+def _open_engine(
     chosen: Checkpoint, tokenizer: Tokenizer, request: Request, engine_config: EngineConfig
 ) -> Iterator[tuple[Engine, list[int], int]]:
     """The engine, the tokens that it has to read, and how many it has read already."""
@@ -121,59 +119,22 @@ def _opened(
 
 
 def _stream(
-    engine: Engine,
-    tokenizer: Tokenizer,
-    prompt: list[int],
-    decoding: GenerationConfig,
-    stops: Sequence[str],
-    write: Callable[[str], object],
+    generator: TextGenerator, prompt: list[int], config: GenerationConfig, write: Callable[[str], object]
 ) -> Generated:
-    new_ids: list[int] = []
-    began = first_token = time.perf_counter()
+    began, token_times = time.perf_counter(), list[float]()
 
-    def tokens() -> Iterator[int]:
-        nonlocal first_token
-        with ExitStack() as reading:
-            advance = reading.enter_context(progress_bar("Reading the prompt", len(prompt), unit="tokens"))
-            for token in engine.stream(prompt, decoding, advance):
-                if not new_ids:
-                    reading.close()
-                    first_token = time.perf_counter()
-                new_ids.append(token)
-                if token in decoding.stop_ids:
-                    return
-                yield token
-
-    text, cutter = "", StopStrings(stops)
-    for part in cutter.cut(decode_stream(tokenizer, tokens(), prompt)):
+    def on_text(_: int, text: str) -> None:
+        prefill.close()
+        token_times.append(time.perf_counter())
         if ranks.rank() == 0:
-            write(part)
-        text += part
-    stopped = cutter.matched or any(token in decoding.stop_ids for token in new_ids[-1:])
+            write(text)
+
+    with ExitStack() as prefill:
+        advance = prefill.enter_context(progress_bar("Reading the prompt", len(prompt), unit="tokens"))
+        (done,) = generator.generate([prompt], config, continue_text=True, progress=advance, on_text=on_text)
+    first_token = min(token_times, default=began)
     seconds = first_token - began, time.perf_counter() - first_token
-    return Generated(text, new_ids, len(prompt), "stop" if stopped else "length", *seconds)
-
-
-class StopStrings:
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self.matched = False
-
-    def cut(self, parts: Iterable[str]) -> Iterator[str]:
-        """Pass text on up to the first stop string, holding back whatever could be the start of one."""
-        held = ""
-        for part in parts:
-            held += part
-            if found := [held.index(stop) for stop in self._stops if stop in held]:
-                self.matched = True
-                yield held[: min(found)]
-                return
-            safe = next(
-                (i for i in range(len(held)) if any(stop.startswith(held[i:]) for stop in self._stops)), len(held)
-            )
-            yield held[:safe]
-            held = held[safe:]
-        yield held
+    return Generated(done.text, done.token_ids, len(prompt), done.finish_reason or "length", *seconds)
 
 
 def _encode(tokenizer: Tokenizer, request: Request) -> list[int]:

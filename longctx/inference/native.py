@@ -1,10 +1,10 @@
 """Our own models as an engine."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import takewhile
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch.nn.utils.rnn import pad_sequence
 
@@ -12,34 +12,35 @@ from longctx.data.batches import collate
 from longctx.data.samples import Sample
 from longctx.errors import not_finite
 from longctx.inference.engine import GenerationConfig
+from longctx.kernels import IGNORE
+from longctx.kernels.cross_entropy import logit_rows
 from longctx.models.base import LanguageModel
 from longctx.models.cache import Cache
+from longctx.models.decoding import decode
 from longctx.system.hardware import DTYPE_NAMES
 
 
 class NativeEngine:
-    """Each call is one batch. With a `cache`, `stream` goes on from it."""
+    """Runs one of our models. Each call is one batch. With a `cache`, `stream` goes on from it."""
 
     def __init__(self, model: LanguageModel, cache: Cache | None = None) -> None:
         self._model, self._cache, self.dtype = model, cache, DTYPE_NAMES[model.compute_dtype]
 
-    def stream(self, prompt: list[int], decoding: GenerationConfig, progress: Callable[[int], object]) -> Iterator[int]:
-        ids = torch.tensor([prompt], device=self._model.device)
-        tokens = self._model.stream(
-            ids, None, decoding.max_new_tokens, sampling=decoding.sampling, progress=progress, cache=self._cache
+    def stream(
+        self, prompts: Sequence[list[int]], config: GenerationConfig, progress: Callable[[int], object] | None = None
+    ) -> Iterator[Sequence[int]]:
+        ids = pad_sequence([torch.tensor(prompt, device=self._model.device) for prompt in prompts], True, -1)
+        mask = None if len(prompts) == 1 else ids >= 0
+        steps = decode(
+            self._model,
+            ids,
+            mask,
+            config.max_new_tokens,
+            sampling=config.sampling,
+            progress=progress,
+            cache=self._cache,
         )
-        return map(int, tokens)
-
-    def complete(self, prompts: Sequence[list[int]], decoding: GenerationConfig) -> list[list[int]]:
-        rows = [torch.tensor(prompt, device=self._model.device) for prompt in prompts]
-        new = self._model.generate(
-            pad_sequence(rows, batch_first=True),
-            pad_sequence([torch.ones_like(row) for row in rows], batch_first=True),
-            decoding.max_new_tokens,
-            stop_ids=list(decoding.stop_ids),
-            **dict(decoding.sampling),
-        )
-        return [list(takewhile(lambda token: token not in decoding.stop_ids, row)) for row in new.tolist()]
+        return (tokens.tolist() for tokens in steps)
 
     @torch.no_grad()
     def losses(self, samples: Sequence[Sample]) -> list[NDArray[np.float64]]:
@@ -48,3 +49,19 @@ class NativeEngine:
         if not np.isfinite(losses).all():
             raise not_finite("losses")
         return [row[: len(sample.targets)] for row, sample in zip(losses, samples, strict=True)]
+
+    @torch.no_grad()
+    def loglikelihood(self, samples: Sequence[Sample]) -> list[tuple[float, bool]]:
+        """For each sample, the log-probability of decoding its targets, and whether greedy decoding gives them."""
+        model = self._model
+        batch = {name: x.to(model.device) for name, x in collate(samples).items()}
+        hidden, targets = model.teacher_forced_states(**batch)
+        losses, missed = torch.zeros(2, len(targets), dtype=torch.float64, device=model.device)
+        for rows in (targets != IGNORE).nonzero()[:, 0].split(logit_rows(model.config.vocab, model.device)):
+            logits = model.head(hidden[rows]).float()
+            losses[rows] = F.cross_entropy(logits, targets[rows], reduction="none").double()
+            missed[rows] = (logits.argmax(-1) != targets[rows]).double()
+        if not losses.isfinite().all():
+            raise not_finite("losses")
+        totals, misses = (x.view(len(samples), -1).sum(1).tolist() for x in (losses, missed))
+        return [(-total, not miss) for total, miss in zip(totals, misses, strict=True)]

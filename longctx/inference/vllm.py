@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,9 @@ class VllmEngine:
         """The export goes into the empty `folder`, which has to outlive the engine."""
         plain = checkpoint.merged()
         config = plain.config
-        if config.load_in_4_bit or config.device_map != "none" or config.decodes_sparsely:
+        if config.is_quantized or config.device_map != "none" or config.decodes_sparsely:
             raise ConfigError(
-                "vLLM would ignore model.load_in_4_bit, model.device_map and model.sparse. "
+                "vLLM would ignore model.quantization, model.device_map and model.sparse. "
                 "Turn them off, or drop --engine vllm."
             )
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for the result
@@ -48,13 +48,11 @@ class VllmEngine:
         settled = self._llm.llm_engine.model_config
         self.dtype, self._longest = DTYPE_NAMES[settled.dtype], settled.max_model_len
 
-    def stream(self, prompt: list[int], decoding: GenerationConfig, progress: Callable[[int], object]) -> Iterator[int]:
-        """All at once, as vLLM's offline interface gives them."""
-        return iter(self._generate([prompt], decoding)[0])
-
-    def complete(self, prompts: Sequence[list[int]], decoding: GenerationConfig) -> list[list[int]]:
-        rows = self._generate(prompts, decoding)
-        return [list(takewhile(lambda token: token not in decoding.stop_ids, row)) for row in rows]
+    def stream(
+        self, prompts: Sequence[list[int]], config: GenerationConfig, progress: Callable[[int], object] | None = None
+    ) -> Iterator[Sequence[int]]:
+        """vLLM's offline interface gives all tokens at once. A row that is shorter than others has stopped."""
+        return zip_longest(*self._generate(prompts, config), fillvalue=-1)
 
     def losses(self, samples: Sequence[Sample]) -> list[NDArray[np.float64]]:
         # The last target is no input, but vLLM scores only what is in the prompt.
@@ -70,18 +68,18 @@ class VllmEngine:
             for sample, output in zip(samples, outputs, strict=True)
         ]
 
-    def _generate(self, prompts: Sequence[list[int]], decoding: GenerationConfig) -> list[list[int]]:
-        if decoding.max_new_tokens == 0:
+    def _generate(self, prompts: Sequence[list[int]], config: GenerationConfig) -> list[list[int]]:
+        if config.max_new_tokens == 0:
             return [[] for _ in prompts]
-        sampling = decoding.sampling
+        sampling = config.sampling
         outputs = self._run(
             prompts,
-            max_tokens=decoding.max_new_tokens,
+            max_tokens=config.max_new_tokens,
             temperature=0 if sampling.greedy else sampling.temperature or 1.0,
             top_k=sampling.top_k or 0,
             top_p=sampling.top_p or 1.0,
             seed=sampling.seed,
-            stop_token_ids=sorted(decoding.stop_ids),
+            stop_token_ids=sorted(config.stops.token_ids),
             ignore_eos=True,  # stop_ids has it, if it is wanted
         )
         return [list(output.outputs[0].token_ids) for output in outputs]

@@ -3,7 +3,6 @@
 Kernels take plain local tensors, with heads laid out as [batch, time, heads, head_dim].
 """
 
-from longctx.kernels import Row
 from longctx.kernels.activations import swiglu
 from longctx.kernels.attention import attention
 from longctx.kernels.backend import Backend
@@ -12,6 +11,7 @@ from longctx.kernels.linear import linear
 from longctx.kernels.norms import rms_norm
 from longctx.kernels.retention import gated_retention
 from longctx.kernels.rotary import rotate
+from longctx.kernels.rows import Row
 
 __all__ = [
     "IGNORE",

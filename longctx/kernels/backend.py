@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from longctx.errors import ConfigError
+from longctx.kernels.operations import Operation
 from longctx.system.hardware import DTYPE_NAMES
 
 log = logging.getLogger(__name__)
 
 Backend = Literal["auto", "reference", "cpu", "triton", "flash"]
-Operation = Literal["attention", "gated retention", "selected MLP", "selected attention"]
 # "torch" is the tuned PyTorch code, which runs on any device, and the Numba kernels where `decoding_kernels` has them.
 Implementation = Literal["reference", "torch", "triton", "flash"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from longctx.kernels.backend import Operation
 from longctx.kernels.dtypes import int32_like
+from longctx.kernels.operations import Operation
 from longctx.kernels.ops import attention_op, mlp_op, retention_op
 from longctx.kernels.reference import mask_heads, recurrent_retention, reference_attention, reference_selected_mlp
 from longctx.kernels.rows import Row, step_spans
@@ -72,7 +72,7 @@ class Inputs:
 
 
 def error(actual: Tensor, expected: Tensor) -> float:
-    """Infinite where there is a NaN."""
+    """The norm of the difference as a share of the reference's, or infinity if there is a NaN."""
     share = (actual.double() - expected).norm() / expected.double().norm().clamp_min(1e-300)
     return share.nan_to_num(torch.inf, torch.inf).item()
 

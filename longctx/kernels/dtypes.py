@@ -27,7 +27,7 @@ def accumulator_dtype(x: Tensor) -> torch.dtype:
 
 
 def matmul_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which `x` enters a matrix product."""
+    """The dtype in which `x` enters a matmul."""
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 

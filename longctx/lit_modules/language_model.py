@@ -1,169 +1,281 @@
-"""Next-token training.
-
-One Lightning batch is one optimizer step, a list of micro-batches. That lets the step weigh every token alike, and
-makes every count in the loop independent of how the batch is cut.
-"""
+"""Next-token training, in which every token of an optimizer step weighs the same."""
 
 import math
-from dataclasses import replace
-from functools import partial
-from typing import Any, cast
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
-from longctx.checkpoints.adapter import Adapter
 from longctx.checkpoints.checkpoint import Checkpoint
-from longctx.checkpoints.weights import LazyTensor
-from longctx.config.stages import Stage
-from longctx.data.batches import Batch
-from longctx.errors import TrainingError
+from longctx.config.compose import compose
+from longctx.config.overrides import Override
+from longctx.config.schema import OptimConfig
+from longctx.data.batches import Batch, with_targets
+from longctx.errors import ConfigError
 from longctx.kernels import IGNORE
+from longctx.lit_modules.building import ModelArgument, build_for_training, check_strategy, open_model
 from longctx.lit_modules.optimization import learning_rate, new_optimizer
-from longctx.loading import build
+from longctx.loading.snapshot import checkpoint_of, is_sharded
 from longctx.models.base import LanguageModel
-from longctx.models.lora import factor_names
+from longctx.models.config import ModelConfig
+from longctx.models.lora import lora_modules
 from longctx.models.registry import derived_seed
 from longctx.sharding import ranks
-from longctx.sharding.collectives import full_tensor, to_local
 from longctx.sharding.context_parallel import local_slice
-from longctx.sharding.parallelize import clip_gradients, for_training
-from longctx.sharding.strategy import MeshStrategy
-from longctx.system.hardware import training_dtype
+from longctx.sharding.parallelize import gradient_norm, local_gradients, reshard
+from longctx.tasks import Stage
 
 
 class LanguageModelModule(LightningModule):
+    """Trains any longctx model. It logs `train_loss`, `val_loss`, `test_loss`, `grad_norm` and `lr`.
+
+    A batch maps `input_ids` and `labels` to tensors [B, T], and may have `attention_mask` and `document_ids`. As in
+    transformers, labels are not shifted, and -100 skips one. `targets`, which are shifted, may stand in their place.
+
+    Args:
+        model: a module from `longctx.load`; or a MODEL, a preset's name or a dict of `model.*` settings. Those are
+            built in `configure_model`, each rank's shards alone. The result is the attribute `model`.
+        overrides: settings of `model.*`, as on the command line, for a model that is not built yet.
+        seed: of a new model's weights and of dropout. By default it is that of `seed_everything`, or 0.
+        compile: send each layer through `torch.compile`.
+        optim: any `optim.*` setting, such as `lr`, `warmup_steps` or `weight_decay`. The class's recipe has the rest.
+    """
+
+    recipe: ClassVar[str] = "adamw"  # a preset of `optim`
     model: LanguageModel
 
-    def __init__(self, start: Checkpoint, stage: Stage, step: int, *, by_record: bool = False) -> None:
+    def __init__(
+        self,
+        model: ModelArgument,
+        overrides: Sequence[str] = (),
+        *,
+        seed: int | None = None,
+        compile: bool = False,
+        **optim: Any,
+    ) -> None:
         super().__init__()
-        self.automatic_optimization = False
-        self.start, self.stage, self.experiment, self.mesh = start, stage, stage.experiment, stage.experiment.mesh
-        self.step = step  # the run's finished optimizer steps, those before a resume included
+        self.optim = OptimConfig.parse(compose([Override("optim", self.recipe)]).optim.to_dict() | optim, "optim.")
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+        named = {"model": os.fspath(model)} if isinstance(model, str | os.PathLike) else {}
+        self.save_hyperparameters(named | {"overrides": list(overrides), "seed": self.seed, **self.optim.to_dict()})
+        if isinstance(model, LanguageModel):
+            if overrides:
+                raise ConfigError("This model is built already. Give the overrides to longctx.load.")
+            self.model = model
+        self._source = None if isinstance(model, LanguageModel) else model
+        self._overrides, self._compile, self._configured = overrides, compile, False
+        self.step_metrics: dict[str, float] = {}  # of the last optimizer step
         self.val_metrics: dict[str, float] = {}
-        self._by_record = by_record  # whether each row is a record, and so has a perplexity of its own
-        self.report: dict[str, Any] = {}  # findings to keep with the checkpoint
-        self._validation: list[Tensor] = []
+        self.report: dict[str, Any] = {}  # findings to keep with a checkpoint
+        self._step_sums: list[Tensor] = []  # the loss and the targets of each micro-batch so far
+        self._eval_sums: list[Tensor] = []
+        # `for_stage` sets these.
+        self._stage: Stage | None = None
+        self._first_step, self._per_record = 0, False
+
+    @classmethod
+    def for_stage(cls, stage: Stage, start: Checkpoint, first_step: int, *, per_record: bool) -> Self:
+        """The module for a stage of a run, from `first_step` on. With `per_record`, each row has a perplexity."""
+        settings = stage.experiment
+        module = cls(start, seed=settings.seed, compile=settings.trainer.compile, **settings.optim.to_dict())
+        module._stage, module._first_step, module._per_record = stage, first_step, per_record
+        return module
+
+    @property
+    def step(self) -> int:
+        """The finished optimizer steps, with those that a run took before this Trainer."""
+        return self._first_step + self.global_step
 
     @property
     def scaler(self) -> torch.amp.GradScaler | None:
         return getattr(self.trainer.precision_plugin, "scaler", None)
 
+    # What a subclass may change.
+
+    @staticmethod
+    def is_for(config: ModelConfig) -> bool:
+        return True
+
+    def with_method(self, start: Checkpoint) -> Checkpoint:
+        """Add the parameters of this module's method to a model that lacks them."""
+        return start
+
+    def trains(self, parameter: str) -> bool:
+        """Whether the parameter of this name learns. One that the caller has frozen stays so."""
+        return True
+
+    def summed_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The loss of this rank's part of the batch, summed over its targets, and the number of those."""
+        if (mesh := self._context_mesh) is not None:
+            return self.model.loss(**local_slice(self.model, batch, mesh))
+        return self.model.loss(**cast(dict[str, Any], batch))
+
+    def update_config(self) -> None:
+        """Note in `model.config` what training has found. All ranks call this before the model is saved."""
+
+    # Lightning's hooks.
+
     def configure_model(self) -> None:
-        strategy, device = self.trainer.strategy, self.trainer.strategy.root_device
-        if isinstance(strategy, MeshStrategy):
-            dtype = training_dtype(self.experiment.trainer.precision, device)
-            self.model = for_training(self.start, strategy.meshes, device, dtype).train()
-        else:
-            self.model = build(self.start, device).train()
-        if self.start.adapter is None:  # an adapter has frozen its base already
-            for name, parameter in self.model.named_parameters():
-                parameter.requires_grad_(self.experiment.task.trains(name))
-        for layer in self.model.layers_in_order() if self.experiment.trainer.compile else ():
-            layer.compile()
+        if self._configured:
+            return
+        if self._trainer is not None:
+            check_strategy(self._trainer)
+        frozen = self._build()
+        trains = self.trains if self._stage is None else self._stage.task.trains
+        adapted = bool(lora_modules(self.model))  # an adapter has frozen its base already
+        if self.model.config.is_quantized and not adapted and all(map(trains, dict(self.model.named_parameters()))):
+            raise ConfigError("Quantized weights cannot learn. Train an adapter, or set model.quantization=none.")
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(parameter.requires_grad and name not in frozen and (adapted or trains(name)))
+            if parameter.requires_grad and parameter.dtype.itemsize < 4:  # small updates would round away
+                parameter.data = parameter.data.float()
+        if self._compile:
+            for layer in self.model.layers_in_order():
+                layer.compile()
+        self.model.train()
+        self._configured = True
 
-    def checkpoint(self) -> Checkpoint:
-        """The model as it stands. Every rank must call this, and read the weights in order."""
-        learning = (to_local(parameter.detach()) for parameter in self.model.parameters() if parameter.requires_grad)
-        # Zero times a finite weight is zero, and times any other NaN.
-        _check_finite(
-            "a weight", ranks.all_reduce(torch.stack([(0 * x).sum() for x in learning]).sum()).item(), self.step
-        )
-        if self.start.adapter is not None:
-            return self._with_trained_adapter(self.start.adapter)
-        weights = {
-            name: LazyTensor(tuple(parameter.shape), parameter.dtype, partial(full_tensor, parameter.detach()))
-            for name, parameter in self.model.named_parameters()
-        }
-        return replace(self.start, weights=weights)
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        optimizer = new_optimizer(self.model, self.optim)
+        scheduler = LambdaLR(optimizer, lambda step: self._learning_rate(step) / self.optim.lr)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return new_optimizer(self.model, self.experiment.optim)
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """The logits [B, T, V] of `input_ids` [B, T]."""
+        return self.model(input_ids, attention_mask)
 
-    def training_step(self, batch: list[Batch], batch_idx: int) -> dict[str, Any]:
-        mesh, optimizer = self.mesh, cast(LightningOptimizer, self.optimizers())
-        # Dropout then depends on the step alone, so a resumed run repeats it. Ranks that split a layer drop alike.
-        torch.manual_seed(derived_seed(self.experiment.seed, self.step, self.global_rank // mesh.tp_size))
-        self.model.training_seed = derived_seed(self.experiment.seed, self.step)
-        scored = (self.model.mask_targets(x["targets"], x.get("attention_mask"), x.get("document_ids")) for x in batch)
-        own_tokens = torch.stack([(targets != IGNORE).sum() for targets in scored]).sum()
-        tokens = int(ranks.all_reduce(own_tokens)) // (mesh.cp_size * mesh.tp_size)
-        loss = torch.zeros((), device=self.device)
-        for micro_batch in batch:
-            with optimizer.toggle_model(sync_grad=micro_batch is batch[-1]):
-                share = self._loss(micro_batch)[0] / max(tokens, 1)
-                self.manual_backward(share * (mesh.dp_size * mesh.cp_size))  # DDP and FSDP average, and we need the sum
-            loss += share.detach()
+    def on_train_epoch_start(self) -> None:
+        self._step_sums.clear()
 
-        if scaler := self.scaler:
-            scaler.unscale_(optimizer.optimizer)
-        norm = clip_gradients(self.model.parameters(), self.experiment.optim.clip_norm)
-        metrics = {"train_loss": ranks.all_reduce(loss).item() / mesh.tp_size, "grad_norm": norm}
-        if scaler:
-            metrics["loss_scale"] = scaler.get_scale()
-            if not math.isfinite(norm) and scaler.get_scale() > 1:  # the scaler skips the step, and halves the scale
-                del metrics["grad_norm"]
-        for name, value in metrics.items():
-            _check_finite(name, value, self.step + 1)
+    def training_step(self, batch: Mapping[str, Tensor], batch_idx: int) -> Tensor:
+        """The step's targets are not all known yet, so its first micro-batch's count stands in for them."""
+        if not self._step_sums:
+            # Dropout depends on the step alone, so a resumed run repeats it. Ranks that split a layer drop alike.
+            torch.manual_seed(derived_seed(self.seed, self.step, self.global_rank // self._tp_size))
+            self.model.training_seed = derived_seed(self.seed, self.step)
+        total, count = self.summed_loss(with_targets(batch))
+        if not self._step_sums:
+            self._divisor = ranks.all_reduce(count.clone()).clamp(min=1) / self.trainer.world_size
+        self._step_sums.append(torch.stack([total.detach().double(), count.double()]))
+        return total / self._divisor  # DDP and FSDP average over the ranks, and Lightning over the micro-batches
 
-        rate = learning_rate(self.experiment.optim, self.step - self.stage.steps.start, len(self.stage.steps))
-        for group in optimizer.param_groups:
-            group["lr"] = rate
-        optimizer.step()
-        optimizer.zero_grad()
-        self.step += 1
-        return metrics | {"lr": rate, "tokens": tokens}
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        total, count = (ranks.all_reduce(torch.stack(self._step_sums).sum(0)) / self._tp_size).tolist()
+        self._step_sums.clear()
+        if self.scaler and getattr(optimizer, "_step_supports_amp_scaling", False):  # Lightning leaves it to these
+            self.scaler.unscale_(optimizer)
+        if (micro_batches := self.trainer.accumulate_grad_batches) > 1:
+            assumed = self._divisor * (micro_batches * self.trainer.world_size / self._tp_size)
+            torch._foreach_mul_(local_gradients(self.parameters()), assumed / max(count, 1))
+        self.step_metrics = {"train_loss": total / max(count, 1), "grad_norm": gradient_norm(self.parameters())}
+        if self.scaler:
+            self.step_metrics["loss_scale"] = scale = self.scaler.get_scale()
+            if not math.isfinite(self.step_metrics["grad_norm"]) and scale > 1:  # it skips the step, and halves that
+                del self.step_metrics["grad_norm"]
+        self.step_metrics |= {"lr": optimizer.param_groups[0]["lr"], "tokens": round(count)}
+        self._log_all(self.step_metrics)
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        if self._by_record:
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Clip by the Trainer's limit or else the recipe's. Lightning's own clipping cannot mix DTensors and others."""
+        limit = self.optim.clip_norm if gradient_clip_val is None else gradient_clip_val
+        if limit and gradient_clip_algorithm == "value":
+            for gradient in local_gradients(self.parameters()):
+                gradient.clamp_(-limit, limit)
+        elif limit and (norm := self.step_metrics.get("grad_norm", 0)) > limit:
+            torch._foreach_mul_(local_gradients(self.parameters()), limit / norm)
+
+    def validation_step(self, batch: Mapping[str, Tensor], batch_idx: int) -> None:
+        batch = with_targets(batch)
+        if self._per_record:
             losses, counts = self._row_losses(batch), (batch["targets"] != IGNORE).sum(1).double()
-            slices = self.mesh.cp_size  # each has counted whole rows
+            slices = self._context_mesh.size() if self._context_mesh else 1  # each has counted whole rows
             sums = [losses, counts / slices, losses / counts.clamp(min=1), counts.sign() / slices]
         else:
-            sums = list(self._loss(batch))
-        self._validation.append(torch.stack([part.double().sum() for part in sums]))
+            sums = list(self.summed_loss(batch))
+        self._eval_sums.append(torch.stack([part.double().sum() for part in sums]))
+
+    def test_step(self, batch: Mapping[str, Tensor], batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
 
     def on_validation_epoch_end(self) -> None:
-        total, count, *of_records = ranks.all_reduce(torch.stack(self._validation).sum(0))
-        self.val_metrics = {"loss": (total / count.clamp(min=1)).item()}
-        _check_finite("val_loss", self.val_metrics["loss"], self.step)
-        if of_records:
-            self.val_metrics["perplexity"] = torch.div(*of_records).exp().item()
-        self._validation.clear()
+        self.val_metrics = self._finish_evaluation("val")
 
-    def _with_trained_adapter(self, adapter: Adapter) -> Checkpoint:
-        """What has been trained is small, so it is gathered at once."""
-        trained = {
-            name: LazyTensor.of(full_tensor(parameter.detach()).cpu())
-            for name, parameter in self.model.named_parameters()
-            if parameter.requires_grad
-        }
-        factors = {}
-        for module, each in adapter.factors.items():
-            a, b = map(trained.pop, factor_names(module))
-            factors[module] = each._replace(a=a, b=b)
-        return replace(self.start, weights=self.start.weights | trained, adapter=replace(adapter, factors=factors))
+    def on_test_epoch_end(self) -> None:
+        self._finish_evaluation("test")
+
+    def on_train_end(self) -> None:
+        self.update_config()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """With a plain model's settings, `load_from_checkpoint` needs nothing but the file."""
+        self.update_config()
+        if not (lora_modules(self.model) or self.model.config.is_quantized):
+            checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] |= {"model": self.model.config.stored(), "overrides": []}
+
+    @property
+    def _tp_size(self) -> int:
+        return 1 if self.device_mesh is None else self.device_mesh["tensor_parallel"].size()
+
+    @property
+    def _context_mesh(self) -> DeviceMesh | None:
+        return getattr(self.trainer.strategy, "context_mesh", None)
+
+    @property
+    def _schedule_start(self) -> int:
+        return 0 if self._stage is None else self._stage.steps.start
+
+    def _build(self) -> set[str]:
+        """Set `self.model`, and return the names of the parameters that the caller has frozen."""
+        trainer, source, frozen = self._trainer, self._source, set[str]()
+        if source is None:
+            sharded = trainer is not None and isinstance(trainer.strategy, ModelParallelStrategy)
+            if self.is_for(self.model.config) and (not sharded or is_sharded(self.model)):
+                return frozen
+            frozen = {name for name, parameter in self.model.named_parameters() if not parameter.requires_grad}
+            source = checkpoint_of(self.model).with_settings({"quantization": self.model.config.quantization})
+        elif not isinstance(source, Checkpoint):
+            source = open_model(source, self._overrides, self.seed, getattr(trainer, "datamodule", None))
+        if not self.is_for(source.config):
+            source = self.with_method(source)
+        self.model, self._source = build_for_training(source, trainer), None
+        return frozen
+
+    def _learning_rate(self, step: int) -> float:
+        if self._stage is not None:
+            return learning_rate(self.optim, self._first_step + step - self._schedule_start, len(self._stage.steps))
+        # Asking for the number of steps sets up the data, which has to wait until a checkpoint has been restored.
+        steps = self.trainer.estimated_stepping_batches if step else 1
+        return learning_rate(self.optim, step, steps if steps > 0 else math.inf)
+
+    def _log_all(self, metrics: Mapping[str, float]) -> None:
+        """All ranks have the same values. A run feeds the loggers itself, since it counts steps from its own start."""
+        for name, value in metrics.items():
+            to_logger = None if self._stage is None else False
+            self.log(name, float(value), name.endswith("_loss"), to_logger, sync_dist=not self.trainer.training)
+
+    def _finish_evaluation(self, prefix: str) -> dict[str, float]:
+        total, count, *of_records = ranks.all_reduce(torch.stack(self._eval_sums).sum(0))
+        self._eval_sums.clear()
+        reshard(self.model)
+        metrics = {"loss": (total / count.clamp(min=1)).item()}
+        if of_records:
+            metrics["perplexity"] = torch.div(*of_records).exp().item()
+        self._log_all({f"{prefix}_{name}": value for name, value in metrics.items()})
+        return metrics
 
     def _row_losses(self, batch: Batch) -> Tensor:
-        """Of this rank's slice."""
-        if self.mesh.cp_size == 1:
+        """The summed loss of each row, on this rank's slice of the sequence."""
+        if self._context_mesh is None:
             return self.model.token_losses(**cast(dict[str, Any], batch)).double().sum(1)
         rows = ({name: x[row, None] for name, x in batch.items()} for row in range(len(batch["targets"])))
-        return torch.stack([self._loss(row)[0] for row in rows]).double()
-
-    def _loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        if self.mesh.cp_size == 1:
-            return self.model.loss(**cast(dict[str, Any], batch))
-        return self.model.loss(**local_slice(self.model, batch, cast(MeshStrategy, self.trainer.strategy).context_mesh))
-
-
-def _check_finite(name: str, value: float, step: int) -> None:
-    """`value` is the same on all ranks."""
-    if not math.isfinite(value):
-        advice = (
-            "With a lower optim.lr or more optim.warmup_steps, start again, or from one that still gave a finite loss: "
-            "checkpoint=RUN/checkpoints/step-N."
-        )
-        ranks.stop_all(TrainingError(f"{name} is {value} at step {step}. The earlier checkpoints are kept. {advice}"))
+        return torch.stack([self.summed_loss(row)[0] for row in rows]).double()

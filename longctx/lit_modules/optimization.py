@@ -22,7 +22,7 @@ def new_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
 
 
-def learning_rate(config: OptimConfig, step: int, max_steps: int) -> float:
+def learning_rate(config: OptimConfig, step: int, max_steps: float) -> float:
     """The rate of the update that follows `step` finished ones. It has no state, so there is none to resume."""
     if step < config.warmup_steps:
         return config.lr * (step + 1) / config.warmup_steps

@@ -20,10 +20,10 @@ def build_on_ranks(checkpoint: Checkpoint, device: str, *, tp_size: int = 1, dp_
         raise ConfigError("model.device_map spreads the model within one process. Drop --world-size and --devices.")
     if tp_size > 1:
         checkpoint = with_adapter_resolved(checkpoint)
-        if checkpoint.adapter is not None or checkpoint.config.load_in_4_bit:
+        if checkpoint.adapter is not None or checkpoint.config.is_quantized:
             raise ConfigError(
                 "--world-size splits plain weights only. Use model.device_map=auto, or else "
-                "model.load_in_4_bit=false, and leave an adapter to be merged."
+                "model.quantization=none, and leave an adapter to be merged."
             )
     check_divides(meta_model(checkpoint.config), tp_size, "Use one of them as --world-size.")
     first = pick_device(device)

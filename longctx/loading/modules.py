@@ -20,9 +20,13 @@ log = logging.getLogger(__name__)
 
 
 def load(source: ModelSource, overrides: Sequence[str] = (), *, device: str | torch.device = "cpu") -> LanguageModel:
-    """Load a native checkpoint, a run folder, an adapter, a Hugging Face model or an original YOCO checkpoint.
+    """Load a model, in eval mode.
 
-    `overrides` are settings of `model.*` and `adapter.*`, as on the command line. The model is returned in eval mode.
+    Args:
+        source: a native checkpoint, a run or shard folder, an adapter, a Hugging Face id or folder, or a checkpoint of
+            the YOCO authors' code.
+        overrides: settings of `model.*` and `adapter.*`, as on the command line.
+        device: "cpu", "cuda", "cuda:N" or "auto".
     """
     return build(open_with(source, overrides), pick_device(device))
 
@@ -39,7 +43,7 @@ def build(checkpoint: Checkpoint, device: torch.device) -> LanguageModel:
     for place in dict.fromkeys(places.values()):
         own = ((name, lazy.read()) for name, lazy in assembly.parameters.items() if places[name] == place)
         materialize(model, own, place)
-    for name in assembly.four_bit:
+    for name in assembly.quantized:
         assembly.quantize(name, places[name])
     assembly.freeze()
     return model.eval()
@@ -47,12 +51,12 @@ def build(checkpoint: Checkpoint, device: torch.device) -> LanguageModel:
 
 def with_adapter_resolved(checkpoint: Checkpoint) -> Checkpoint:
     """Merge the adapter into the weights, unless it has to run beside them."""
-    adapter, four_bit = checkpoint.adapter, checkpoint.config.load_in_4_bit
-    if adapter is None or adapter.merge is False or (adapter.merge is None and four_bit):
+    adapter, config = checkpoint.adapter, checkpoint.config
+    if adapter is None or adapter.merge is False or (adapter.merge is None and config.is_quantized):
         return checkpoint
-    if four_bit:
-        log.warning("The merged weights are rounded to four bits again, which loses much of the adapter.")
-    return checkpoint.merged().with_settings({"load_in_4_bit": four_bit})
+    if config.is_quantized:
+        log.warning("The merged weights are quantized again, which loses much of the adapter.")
+    return checkpoint.merged().with_settings({"quantization": config.quantization})
 
 
 def _spread_layers(assembly: Assembly) -> dict[str, torch.device]:
@@ -78,5 +82,5 @@ def check_fits(checkpoint: Checkpoint, sizes: Sequence[int], device: torch.devic
         raise ResourceError(
             f"Loading {checkpoint.name} needs {format_bytes(needed)} of memory, and {format_bytes(available)} is "
             f"available on {device}. Use a smaller model{', or halve this one with model.dtype=bf16' if wide else ''}"
-            f"{'.' if checkpoint.config.load_in_4_bit else ', or set model.load_in_4_bit=true.'}"
+            f"{'.' if checkpoint.config.is_quantized else ', or set model.quantization=nf4.'}"
         )

@@ -5,21 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from longctx.checkpoints.adapter import new_adapter
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import PEFT_CONFIG, download, read_hf, read_hf_config
 from longctx.checkpoints.native import CONFIG_FILE, read_native
-from longctx.checkpoints.peft_folder import base_of, is_own_base, peft_names, read_adapter
-from longctx.checkpoints.peft_keys import check_exportable
+from longctx.checkpoints.peft_folder import base_of, is_own_base, read_adapter
 from longctx.checkpoints.runs import Run
 from longctx.checkpoints.yoco_original import PARAMS_FILE, read_yoco
 from longctx.config.overrides import parse_overrides
-from longctx.config.schema import TaskConfig
 from longctx.errors import CheckpointError, DataError
 from longctx.files import read_json_object
 from longctx.files.hub import Hub, looks_like_hub_id
 from longctx.models.config import ModelConfig
-from longctx.models.registry import meta_model
 from longctx.sharding.shard_folder import MANIFEST, read_shards
 from longctx.tokenizers import Tokenizer, open_tokenizer
 
@@ -81,15 +77,6 @@ def paths_read(source: ModelSource | None, overrides: Sequence[str] = ()) -> Ite
         source = base_of(folder) if (folder / PEFT_CONFIG).is_file() else None
 
 
-def with_new_adapter(base: Checkpoint, task: TaskConfig, seed: int) -> Checkpoint:
-    """The adapter names its base such that `open_checkpoint` finds it again."""
-    adapter = new_adapter(meta_model(base.config), task, lasting_name(base.name), seed)
-    check_exportable(adapter, peft_names(base.config))
-    before = peek_config(base.name).stored()
-    changed = tuple(name for name, value in base.config.stored().items() if value != before[name])
-    return replace(base, adapter=replace(adapter, changed=changed))
-
-
 def peek_config(source: ModelSource) -> ModelConfig:
     """A model's settings, without downloading its weights."""
     folder = without_weights(source)
@@ -107,7 +94,7 @@ def is_remote(source: ModelSource) -> bool:
 
 
 def lasting_name(source: str) -> str:
-    """One that holds in any working directory."""
+    """A name for the MODEL that holds in any working directory."""
     return source if is_remote(source) else str(Path(source).expanduser().absolute())
 
 
@@ -132,6 +119,6 @@ def _adapter_on_its_base(folder: Path, name: str, hub: Hub | None, bases: tuple[
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer:
-    """Load the tokenizer of anything that `load` takes."""
+    """Load the tokenizer of `source`, which is anything that `load` takes. No weights are downloaded."""
     folder = without_weights(source)
     return open_tokenizer(str(folder)) if folder else open_checkpoint(source).tokenizer()

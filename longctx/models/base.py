@@ -2,30 +2,26 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from longctx import kernels
-from longctx.errors import ConfigError, not_finite
-from longctx.kernels.cross_entropy import logit_rows
-from longctx.models.cache import Cache, LayerCache
+from longctx.errors import ConfigError
+from longctx.models.cache import Cache, CacheSize, LayerCache
 from longctx.models.config import ModelConfig
 from longctx.models.costs import Costs, StepReads
+from longctx.models.decoding import decode
 from longctx.models.layers import LMHead
-from longctx.models.layout import Layout, Phase
-from longctx.models.sampling import Sampler, Sampling
+from longctx.models.layout import Layout, Phase, count_real
+from longctx.models.sampling import Sampling
 from longctx.models.splits import FlashAttnFormat, Splits
 from longctx.system.hardware import DTYPES
-
-# A huge max_new_tokens means "until it stops", so past this the cache grows as needed.
-_MAX_TOKENS_RESERVED = 8192
 
 
 class LengthWarning(UserWarning):
@@ -80,7 +76,7 @@ class LanguageModel(nn.Module, ABC):
     def mask_targets(
         self, targets: Tensor, attention_mask: Tensor | None = None, document_ids: Tensor | None = None
     ) -> Tensor:
-        """`targets`, less any that this model does not score."""
+        """Return `targets` [B, T] with -100 for those that this model does not score."""
         return targets
 
     def fill_cache(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
@@ -88,7 +84,7 @@ class LanguageModel(nn.Module, ABC):
         self.hidden_states(ids, layout, caches)
 
     def prefill_boundaries(self, length: int) -> list[int]:
-        """Where `prefill` cuts a prompt. It absorbs every piece but the last."""
+        """Where `prefill` cuts a prompt. Every chunk but the last only fills the cache."""
         return (
             []
             if self.config.depends_on_call_length
@@ -126,6 +122,11 @@ class LanguageModel(nn.Module, ABC):
         """An empty cache. With a `capacity` in tokens it allocates once; without, it grows."""
         return Cache(self.layer_caches(), capacity)
 
+    def cache_size(self, context: int, dtype: torch.dtype) -> CacheSize:
+        """The bytes that one sequence of `context` tokens keeps, if the model computes in `dtype`."""
+        sizes = (layer.size(context, dtype) for layer in self.layer_caches())
+        return CacheSize(*map(sum, zip(*sizes, strict=True)))
+
     def forward(
         self,
         input_ids: Tensor,
@@ -133,7 +134,14 @@ class LanguageModel(nn.Module, ABC):
         document_ids: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        """Logits [B, T, V]. A call with a cache advances it, and records no gradient."""
+        """Return the logits [B, T, V].
+
+        Args:
+            input_ids: [B, T].
+            attention_mask: [B, T], 0 on padding.
+            document_ids: [B, T]. A document ends where this changes.
+            cache: what came before. The call advances it, and then records no gradient.
+        """
         decoding = cache is not None and any(cache.lengths) and input_ids.shape[-1:] == (1,)
         phase = Phase.DECODE if decoding else Phase.PREFILL
         with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None):
@@ -148,9 +156,12 @@ class LanguageModel(nn.Module, ABC):
         *,
         cache: Cache | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The summed cross-entropy, and the number of its terms. Position t predicts targets[t]; -100 skips it.
+        """Return the summed cross-entropy and the number of its terms, without ever holding all logits.
 
-        `cache` is for context parallelism, whose caches pass gradients on.
+        Args:
+            input_ids, attention_mask, document_ids: [B, T], as in `forward`.
+            targets: [B, T], already shifted: position t predicts targets[t]. -100 skips it.
+            cache: for context parallelism, whose caches pass gradients on.
         """
         targets = self._scored(input_ids, targets, attention_mask, document_ids)
         hidden = self._hidden(input_ids, attention_mask, document_ids, cache, targets=targets).flatten(0, 1)
@@ -165,30 +176,23 @@ class LanguageModel(nn.Module, ABC):
         *,
         as_decoded: bool = False,
     ) -> Tensor:
-        """The terms of `loss`, [B, T], with 0 for those skipped.
+        """Return the terms of `loss`, [B, T], with 0 for those skipped.
 
-        `as_decoded` gives what decoding each row alone, token by token, would. It matters to a sparse model only.
+        Args:
+            input_ids, targets, attention_mask, document_ids: [B, T], as in `loss`.
+            as_decoded: give what decoding each row alone, token by token, would. It matters to a sparse model only.
         """
         targets = self._scored(input_ids, targets, attention_mask, document_ids)
         phase = Phase.TEACHER_FORCED if as_decoded else Phase.PREFILL
         hidden = self._hidden(input_ids, attention_mask, document_ids, None, phase).flatten(0, 1)
         return self.head.token_losses(hidden, targets).view(input_ids.shape)
 
-    @torch.no_grad()
-    def loglikelihood(
+    def teacher_forced_states(
         self, input_ids: Tensor, targets: Tensor, attention_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Per row, the loss of decoding its targets after what comes before, and whether greedy decoding gives them."""
+        """The head's inputs [B * T, D] as if each row's targets were decoded, and the targets [B * T] that count."""
         targets = self._scored(input_ids, targets, attention_mask, None)
-        hidden = self._hidden(input_ids, attention_mask, None, None, Phase.TEACHER_FORCED, targets).flatten(0, 1)
-        losses, missed = torch.zeros(2, len(targets), dtype=torch.float64, device=targets.device)
-        for rows in (targets != kernels.IGNORE).nonzero()[:, 0].split(logit_rows(self.config.vocab, targets.device)):
-            logits = self.head(hidden[rows]).float()
-            losses[rows] = F.cross_entropy(logits, targets[rows], reduction="none").double()
-            missed[rows] = (logits.argmax(-1) != targets[rows]).double()
-        if not losses.isfinite().all():
-            raise not_finite("losses")
-        return losses.view(input_ids.shape).sum(1), missed.view(input_ids.shape).sum(1) == 0
+        return self._hidden(input_ids, attention_mask, None, None, Phase.TEACHER_FORCED, targets).flatten(0, 1), targets
 
     @torch.no_grad()
     def prefill(
@@ -200,13 +204,16 @@ class LanguageModel(nn.Module, ABC):
         *,
         progress: Callable[[int], object] | None = None,
     ) -> Tensor:
-        """Read a prompt the cheapest way, and return the logits [B, V] of each row's last real token.
+        """Read a prompt in chunks, and return the logits [B, V] of each row's last real token.
 
-        `progress` is called with the size of each piece once that is read.
+        Args:
+            input_ids, attention_mask, document_ids: [B, T], as in `forward`.
+            cache: what came before. The call advances it.
+            progress: called with the size of each chunk once that is read.
         """
-        self._check_inputs(input_ids, attention_mask, document_ids)
+        self.check_inputs(input_ids, attention_mask, document_ids)
         cache = self.new_cache() if cache is None else cache
-        counts = _count_real(input_ids, attention_mask)
+        counts = count_real(input_ids, attention_mask)
         width = max(*counts, 1)
         longest = max(cache.lengths_after(counts))
         if document_ids is None:  # refuse now, not halfway through
@@ -234,41 +241,6 @@ class LanguageModel(nn.Module, ABC):
                 progress(stop - start)
         return self.head(last)
 
-    @torch.no_grad()
-    def stream(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None = None,
-        max_new_tokens: int = 16,
-        *,
-        sampling: Sampling | None = None,
-        progress: Callable[[int], object] | None = None,
-        cache: Cache | None = None,
-    ) -> Iterator[Tensor]:
-        """Yield the next token of every row, [B], `max_new_tokens` times. The prompt follows what `cache` holds."""
-        if max_new_tokens < 0:
-            raise ConfigError(f"max_new_tokens={max_new_tokens} is negative. Ask for 0 or more.")
-        if max_new_tokens == 0:
-            return
-        self._check_inputs(input_ids, attention_mask, None)
-        counts = _count_real(input_ids, attention_mask)
-        if min(counts) == 0:
-            raise ConfigError(f"Row {counts.index(0)} of the prompt is all padding. Give each row at least one token.")
-        cache = self.new_cache() if cache is None else cache
-        prompt = max(cache.lengths_after(counts))
-        self.config.check_decodable()
-        self.check_length(prompt, max_new_tokens)
-        cache.reserve(prompt + min(max_new_tokens - 1, _MAX_TOKENS_RESERVED))
-        choose = Sampler(sampling or Sampling(), input_ids.device)
-        logits = self.prefill(input_ids, attention_mask, cache=cache, progress=progress)
-        if not logits.isfinite().all():  # they would decode to one token, over and over
-            raise not_finite("logits")
-        token = choose(logits)
-        yield token
-        for _ in range(max_new_tokens - 1):
-            token = choose(self(token[:, None], cache=cache)[:, 0])
-            yield token
-
     def generate(
         self,
         input_ids: Tensor,
@@ -283,11 +255,20 @@ class LanguageModel(nn.Module, ABC):
         seed: int | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        """The new ids [B, N]. A row that has stopped repeats its stop token until all rows have."""
+        """Return the new ids [B, N]. A row that has stopped repeats its stop token until all rows have.
+
+        Args:
+            input_ids, attention_mask: the prompts, [B, T], as in `forward`.
+            max_new_tokens: the most that N can be.
+            stop_at_eos, stop_ids: stop at the config's `eos_token_ids`, and at these.
+            temperature, top_k, top_p: sample, with these applied in this order. With none of them, decoding is greedy.
+            seed: makes sampling repeatable.
+            cache: what the prompts follow. It takes in all but the last new token, so begin the next call with that.
+        """
         sampling = Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed})
         stops = input_ids.new_tensor([*stop_ids, *(self.config.eos_token_ids if stop_at_eos else ())])
         tokens: list[Tensor] = []
-        for token in self.stream(input_ids, attention_mask, max_new_tokens, sampling=sampling, cache=cache):
+        for token in decode(self, input_ids, attention_mask, max_new_tokens, sampling=sampling, cache=cache):
             tokens.append(tokens[-1].where(torch.isin(tokens[-1], stops), token) if tokens else token)
             if torch.isin(tokens[-1], stops).all():
                 break
@@ -316,7 +297,7 @@ class LanguageModel(nn.Module, ABC):
         phase: Phase = Phase.PREFILL,
         targets: Tensor | None = None,
     ) -> Tensor:
-        self._check_inputs(ids, attention_mask, document_ids)
+        self.check_inputs(ids, attention_mask, document_ids)
         if phase is not Phase.PREFILL:
             self.config.check_decodable()
         layout = self._layout(ids, attention_mask, document_ids, cache, phase)
@@ -340,7 +321,7 @@ class LanguageModel(nn.Module, ABC):
         self._check_positions(layout.longest, f"{layout.longest:,} tokens")
         return layout
 
-    def _check_inputs(self, ids: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None) -> None:
+    def check_inputs(self, ids: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None) -> None:
         if ids.ndim != 2 or ids.numel() == 0 or ids.is_floating_point():
             raise ConfigError(
                 f"input_ids must be integers [batch, time], not empty. Got {ids.dtype} {list(ids.shape)}."
@@ -375,10 +356,6 @@ def _check_shapes(ids: Tensor, **others: Tensor | None) -> None:
                 f"{name} is {list(other.shape)} but input_ids is {list(ids.shape)}. "
                 "They must match: with a cache, both cover the new tokens only."
             )
-
-
-def _count_real(ids: Tensor, attention_mask: Tensor | None) -> list[int]:
-    return [ids.shape[1]] * len(ids) if attention_mask is None else attention_mask.bool().sum(1).tolist()
 
 
 def _real_ids(ids: Tensor, layout: Layout) -> Tensor:

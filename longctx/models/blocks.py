@@ -3,11 +3,14 @@
 That kernel reads the weights itself, so it steps aside for any module that is wrapped, replaced or hooked.
 """
 
+from functools import partial
+
 from torch import Tensor, nn
 
 from longctx.kernels.backend import decoding_kernels
+from longctx.models.attention import SelfAttention
 from longctx.models.cache import KVCache
-from longctx.models.layers import Linear, RMSNorm, SelfAttention
+from longctx.models.layers import Linear, RMSNorm
 from longctx.models.layout import Layout
 from longctx.models.rope import Rotation
 
@@ -28,22 +31,19 @@ def attention_block(
     attention: SelfAttention,
     out_proj: Linear,
     layout: Layout,
-    rotation: Rotation,
+    rotation: Rotation | None,
     cache: KVCache | None,
 ) -> Tensor:
     """x + attention(norm(x)), for rotary self-attention that ends in `out_proj`."""
     one_token = x.shape[1] == 1 and layout.real is None and not (attention.training and attention.dropout)
-    cpu = decoding_kernels(x) if one_token else None
-    buffer = cache.buffer_with_spare_slot() if cpu and cache else None
+    plain = attention.spec.qk_norm_eps is None and attention.spec.scale is None
+    cpu = decoding_kernels(x) if one_token and plain else None
     projections = attention.q_proj, attention.k_proj, attention.v_proj, out_proj
-    if cpu and cache and buffer is not None and (weights := _plain_weights(norm, attention, projections)):
-        reach = [past if attention.window is None else min(past, attention.window - 1) for past in layout.pasts]
-        spans = [(slot - back, slot + 1) for slot, back in zip(cache.lengths, reach, strict=True)]
-        out = cpu.attention_block(
-            x, norm.weight, norm.eps, weights, rotation.freqs_cis, rotation.interleaved, buffer, spans
+    if cpu and cache and rotation and (weights := _plain_weights(norm, attention, projections)):
+        kernel = partial(
+            cpu.attention_block, x, norm.weight, norm.eps, weights, rotation.freqs_cis, rotation.interleaved
         )
-        if out is not None:
-            cache.lengths = [stop for _, stop in spans]
+        if (out := cache.step_in_place(kernel, layout)) is not None:
             return out
     return x + attention(norm(x), layout, rotation, cache)
 

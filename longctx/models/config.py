@@ -1,8 +1,9 @@
 """The settings that every family has."""
 
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, model_validator
 
 from longctx.config.settings import Settings
 from longctx.errors import ConfigError
@@ -13,10 +14,30 @@ Dtype = Literal["auto", "fp32", "bf16", "fp16"]
 MAX_LAYERS = 1024
 
 
+_NF4_ALIAS = "load_in_4_bit"
+
+
+def resolve_aliases(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Spell `load_in_4_bit` as `quantization`."""
+    values = dict(values)
+    if _NF4_ALIAS not in values:
+        return values
+    given, named = values.pop(_NF4_ALIAS), values.get("quantization", "none")
+    try:
+        wanted = TypeAdapter(bool).validate_python(given)
+    except ValueError:
+        raise ConfigError(f"model.{_NF4_ALIAS}={given} is not valid: it is true or false.") from None
+    if named in ("none", "nf4"):
+        return values | {"quantization": "nf4" if wanted else "none"}
+    if wanted:
+        raise ConfigError(f"model.{_NF4_ALIAS}=true means model.quantization=nf4, not {named}. Drop one of them.")
+    return values
+
+
 class ModelConfig(Settings):
     # These say how to run a model, not what it is, so checkpoints leave them out.
     RUNTIME_KEYS: ClassVar = frozenset(
-        {"backend", "autotune", "dtype", "compute_dtype", "activation_checkpointing", "load_in_4_bit", "device_map"}
+        {"backend", "autotune", "dtype", "compute_dtype", "activation_checkpointing", "quantization", "device_map"}
     )
 
     # Parts of the names of parameters that a setting adds to the plain model, and that changing it takes away again.
@@ -37,8 +58,21 @@ class ModelConfig(Settings):
     dtype: Dtype = "auto"  # of the weights; auto keeps a checkpoint's, and is fp32 for a new model
     compute_dtype: Dtype = "auto"  # of the arithmetic; auto is fp32 on a CPU, and the weights' on a GPU
     activation_checkpointing: bool = False
-    load_in_4_bit: bool = False  # the layers' matrices as NF4, through bitsandbytes
+    quantization: Literal["none", "nf4"] = "none"  # the format of the frozen matrices
     device_map: Literal["none", "auto"] = "none"  # auto spreads the layers over the devices there are
+
+    @model_validator(mode="before")
+    @classmethod
+    def _resolve_aliases(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return resolve_aliases(values)
+
+    @classmethod
+    def keys_below(cls, prefix: str = "") -> Iterator[str]:
+        yield from (*super().keys_below(prefix), prefix + _NF4_ALIAS)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.quantization != "none"
 
     @property
     def vocab(self) -> int:
@@ -58,7 +92,7 @@ class ModelConfig(Settings):
 
     @property
     def depends_on_call_length(self) -> bool:
-        """Whether a token's logits depend on how far its call reaches, so on the pieces and on the other rows."""
+        """Whether a token's logits depend on how far its call reaches, so on the chunks and on the other rows."""
         return False
 
     @property

@@ -6,12 +6,9 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Costs:
-    """Counts for one sequence of a given length. Sizes are in elements, whatever the dtype."""
+    """The arithmetic and the activations, in elements, of one sequence of a given length."""
 
     mixing_flops: float  # forward, per token, in attention and retention; products with weights come on top
-    cache_per_token: int  # what each further token adds to the cache
-    cache_in_windows: int  # keys and values that stop growing
-    cache_in_states: int  # recurrent states, which are always fp32
     activations: tuple[int, ...]  # per token, what each layer keeps for the backward pass
     prefill_skips: tuple[str, ...] = ()  # prefixes of the parameters that only a prompt's last token needs
     prefill_skipped_flops: float = 0  # likewise, of `mixing_flops`

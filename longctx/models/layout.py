@@ -11,8 +11,8 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
+from longctx.errors import ConfigError
 from longctx.kernels import Row
-from longctx.models.cache import Cache
 
 
 class Phase(Enum):
@@ -21,6 +21,28 @@ class Phase(Enum):
     PREFILL = auto()  # training, scoring or a prompt
     DECODE = auto()  # one token a row, after a prompt
     TEACHER_FORCED = auto()  # all tokens at once, each computed as if it were decoded, in a batch of one
+
+
+class SequenceState:
+    """How far each row of a batch has been read."""
+
+    def __init__(self, capacity: int | None) -> None:
+        self.capacity = capacity
+        self.lengths: list[int] = []  # per row, the real tokens read
+        self.positions: list[int] = []  # per row, those of them that belong to the open document
+        self.documents: list[int] = []  # per row, that document's id, if ids were given
+
+    def lengths_after(self, counts: Sequence[int]) -> list[int]:
+        """Check that the cache can take counts[b] more tokens in row b."""
+        if self.lengths and len(counts) != len(self.lengths):
+            raise ConfigError(f"The cache holds {len(self.lengths)} rows and the input {len(counts)}. Use a new cache.")
+        lengths = [old + new for old, new in zip(self.lengths or [0] * len(counts), counts, strict=True)]
+        if self.capacity is not None and max(lengths) > self.capacity:
+            raise ConfigError(
+                f"{max(lengths):,} tokens do not fit a cache of capacity {self.capacity:,}. "
+                "Give new_cache a larger capacity, or none to let it grow."
+            )
+        return lengths
 
 
 @dataclass(frozen=True)
@@ -34,7 +56,7 @@ class Layout:
     has_documents: bool = False
     phase: Phase = Phase.PREFILL
     first_targets: Tensor | None = None  # [B, 1], if nobody reads a row's outputs before that column
-    upcoming: Sequence[int] = ()  # per row, the tokens of its last document that later pieces of this prompt bring
+    upcoming: Sequence[int] = ()  # per row, the tokens of its last document that later chunks of this prompt bring
 
     @classmethod
     def of(
@@ -42,7 +64,7 @@ class Layout:
         ids: Tensor,
         attention_mask: Tensor | None,
         document_ids: Tensor | None,
-        cache: Cache | None,
+        cache: SequenceState | None,
         phase: Phase = Phase.PREFILL,
     ) -> "Layout":
         batch, length = ids.shape
@@ -95,7 +117,7 @@ class Layout:
         rows = zip(self.documents, starts, self.pasts, self.counts, strict=True)
         return [Row(sizes, max(start - past, 0), start + count) for sizes, start, past, count in rows]
 
-    def advance(self, cache: Cache, document_ids: Tensor | None) -> None:
+    def advance(self, cache: SequenceState, document_ids: Tensor | None) -> None:
         cache.lengths = cache.lengths_after(self.counts)
         cache.positions = self.reached
         if document_ids is not None:
@@ -113,3 +135,8 @@ def _positions(documents: list[tuple[int, ...]], pasts: list[int], length: int) 
                 [torch.arange(past, past + sizes[0]), *map(torch.arange, sizes[1:])]
             )
     return positions
+
+
+def count_real(ids: Tensor, attention_mask: Tensor | None) -> list[int]:
+    """The number of tokens in each row that are not padding."""
+    return [ids.shape[1]] * len(ids) if attention_mask is None else attention_mask.bool().sum(1).tolist()

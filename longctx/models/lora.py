@@ -1,12 +1,13 @@
 """Which modules a LoRA adapter covers, and putting peft's layers around them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
-from longctx.config.schema import LoraConfig, TaskConfig
+from longctx.config.schema import LoraConfig
 from longctx.errors import ConfigError, abridge, suggest
 from longctx.models.base import LanguageModel
 from longctx.system.extras import import_extra
@@ -42,25 +43,6 @@ def lora_targets(model: LanguageModel, lora: LoraConfig) -> dict[str, nn.Linear]
     return {name: module for name, module in candidates.items() if any(_ends_in(name, each) for each in targets)}
 
 
-def trained_in_full(model: LanguageModel, task: TaskConfig) -> list[str]:
-    """The model's own parameters that learn. A tied matrix does if either of its names is chosen."""
-    every_name = dict(model.named_parameters(remove_duplicate=False))
-    chosen = {parameter for name, parameter in every_name.items() if task.trains(name)}
-    names = [name for name, parameter in model.named_parameters() if parameter in chosen]
-    if (lora := task.adapter) is None:
-        return names
-    for ending in lora.extra_params:
-        if not any(map(lora.replace(extra_params=[ending]).trains_in_full, every_name)):
-            kinds = {name.split(".")[-2] for name in every_name}
-            raise ConfigError(f"task.lora.extra_params names {ending}, which ends no module. {suggest(ending, kinds)}")
-    if both := lora_targets(model, lora).keys() & {name.rpartition(".")[0] for name in names}:
-        raise ConfigError(
-            f"{abridge(both, 2)} would be both adapted and trained in full. "
-            "Take them out of task.lora.targets or task.lora.extra_params."
-        )
-    return names
-
-
 def add_lora(model: LanguageModel, ranks_and_alphas: Mapping[str, tuple[int, float]], dropout: float) -> None:
     """Wrap modules of a meta model. Their weights move to `<module>.base_layer`, beside the two new factors."""
     peft = import_extra("peft", "finetune", "An adapter that is kept apart")
@@ -90,3 +72,22 @@ def unwrapped_name(parameter: str) -> str:
 
 def _ends_in(name: str, parts: str) -> bool:
     return f".{name}".endswith(f".{parts}")
+
+
+def check_extra_params(model: LanguageModel, lora: LoraConfig, trained: Iterable[str]) -> None:
+    """Each of `extra_params` must name a module, and no weight in `trained` may be adapted as well."""
+    every_name = dict(model.named_parameters(remove_duplicate=False))
+    for ending in lora.extra_params:
+        if not any(map(lora.replace(extra_params=[ending]).trains_in_full, every_name)):
+            kinds = {name.split(".")[-2] for name in every_name}
+            raise ConfigError(f"task.lora.extra_params names {ending}, which ends no module. {suggest(ending, kinds)}")
+    if both := lora_targets(model, lora).keys() & {name.rpartition(".")[0] for name in trained}:
+        raise ConfigError(
+            f"{abridge(both, 2)} would be both adapted and trained in full. "
+            "Take them out of task.lora.targets or task.lora.extra_params."
+        )
+
+
+def lora_modules(model: nn.Module) -> dict[str, Any]:
+    """peft's layers in `model`, by name."""
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}

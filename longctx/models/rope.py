@@ -21,6 +21,10 @@ class Rotation:
         return kernels.rotate(x, self.freqs_cis, interleaved=self.interleaved, backend=self.backend)
 
 
+# The rotations of one call, by RoPE base. A layer without RoPE finds none.
+Rotations = dict[float | None, Rotation]
+
+
 def rotation_at(
     positions: Tensor, frequencies: Tensor, like: Tensor, *, interleaved: bool, backend: Backend, magnitude: float = 1.0
 ) -> Rotation:

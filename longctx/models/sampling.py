@@ -17,6 +17,7 @@ class Sampling(Settings):
     top_k: PositiveInt | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: Seed | None = None
+    suppress_tokens: tuple[int, ...] = ()  # never chosen
 
     @property
     def greedy(self) -> bool:
@@ -43,6 +44,8 @@ class Sampler:
         self._generator = None if sampling.seed is None else torch.Generator(device).manual_seed(sampling.seed)
 
     def __call__(self, logits: Tensor) -> Tensor:
+        if suppressed := self._sampling.suppress_tokens:
+            logits = logits.index_fill(-1, torch.tensor(suppressed, device=logits.device), -torch.inf)
         if self._sampling.greedy:
             return logits.argmax(-1)
         probabilities = self._sampling.probabilities(logits)

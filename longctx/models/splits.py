@@ -55,7 +55,7 @@ def vocabulary_splits(size: int, *names: str) -> Splits:
 
 
 class TensorParallelGroup:
-    """The ranks that share a layer, for a module that must hear from them. Sharding replaces a module's `tp_group`."""
+    """The ranks that share a layer. Sharding replaces a module's `tp_group`; unsharded, it is one rank."""
 
     rank, size = 0, 1
 

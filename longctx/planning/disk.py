@@ -3,38 +3,36 @@
 from pathlib import Path
 
 from longctx.checkpoints.runs import RUNS, Run
-from longctx.config.schema import Experiment, TaskConfig
-from longctx.config.stages import last_step, stages_of
 from longctx.display.units import format_bytes
 from longctx.errors import ResourceError
 from longctx.models.base import LanguageModel
 from longctx.models.registry import meta_model
-from longctx.planning.sizes import planned_config
 from longctx.planning.work import count_parameters, count_trained
 from longctx.system.hardware import free_disk
+from longctx.tasks import Task
 
 # The tokenizer's files, the indexes and the logs.
 _OTHER_BYTES = 4 * 2**20
 
 
-def checkpoint_bytes(model: LanguageModel, task: TaskConfig) -> int:
+def checkpoint_bytes(model: LanguageModel, task: Task) -> int:
     """The weights in fp32, less an adapter's base, and two moments of each that learns."""
     trained = count_trained(model, task)
     return 4 * (trained if task.adapter else count_parameters(model)) + 8 * trained
 
 
-def check_disk(experiment: Experiment, run: Run | None = None) -> None:
+def check_disk(task: Task, run: Run | None = None) -> None:
     """Stop a run whose checkpoints would not fit. `run` is the one that it resumes."""
-    settings, stages, saved = experiment.trainer, stages_of(experiment), run.steps() if run else []
+    settings, stages, saved = task.experiment.trainer, task.stages(), run.steps() if run else []
     if not settings.check_disk:
         return
-    size = max(checkpoint_bytes(meta_model(planned_config(each)), each.task) for each, _ in stages)
-    first, last, every = max(saved, default=0), last_step(experiment), settings.save_every
+    size = max(checkpoint_bytes(meta_model(each.planned_config()), each) for each, _ in stages)
+    first, last, every = max(saved, default=0), task.last_step, settings.save_every
     ends = {min(stage.steps.stop, last) for stage in stages}
     saves = last // every - first // every + sum(end > first and end % every > 0 for end in ends)
     # An old checkpoint goes only once the new one is whole.
     count = min(saves, max(settings.keep_last + 1 - len(saved), 0))
-    folder = Path(experiment.run_dir or RUNS)
+    folder = Path(task.experiment.run_dir or RUNS)
     if (needed := count * size + _OTHER_BYTES) > (free := free_disk(folder)):
         fitting = (free - _OTHER_BYTES) // size + len(saved) - 1
         raise ResourceError(

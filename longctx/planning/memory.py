@@ -10,18 +10,17 @@ from longctx.config.arithmetic import ceil_div
 from longctx.config.compose import compose
 from longctx.config.mesh import Mesh
 from longctx.config.overrides import Override, apply_overrides
-from longctx.config.schema import Experiment, TaskConfig
+from longctx.config.schema import Experiment
 from longctx.display.units import format_bytes
 from longctx.errors import ResourceError
 from longctx.kernels.cross_entropy import logit_rows
 from longctx.models.base import LanguageModel
-from longctx.models.four_bit import four_bit_bytes, four_bit_weights
-from longctx.models.lora import trained_in_full
+from longctx.models.quantization import quantized_weights
 from longctx.models.registry import meta_model
-from longctx.planning.sizes import planned_config
 from longctx.planning.work import count_factors, local_parameters
 from longctx.sharding.state_dict import tensor_sizes
 from longctx.system.hardware import DTYPES, available_memory, pick_device, training_dtype
+from longctx.tasks import Task, task_for
 
 # Python, PyTorch and Lightning in a training process; on a GPU, CUDA's context and workspaces.
 _RUNTIME_BYTES = 480 * 2**20
@@ -33,7 +32,7 @@ _MAX_RANKS = 1024
 
 def training_memory(
     model: LanguageModel,
-    task: TaskConfig,
+    task: Task,
     seq_len: int,
     micro_batch: int,
     mesh: Mesh,
@@ -49,11 +48,11 @@ def training_memory(
     stored = len(layers) * config.dim + max(layers) if config.activation_checkpointing else sum(layers)
     activations = tokens * (stored + max(layers) + 6 * config.dim) * dtype.itemsize
     if mesh.cp_size > 1:  # the gathered keys and values, the part in use, and the gradients of both
-        activations += 4 * micro_batch * seq_len * costs.cache_per_token * dtype.itemsize // mesh.tp_size
+        activations += 4 * micro_batch * seq_len * model.cache_size(seq_len, dtype).per_token // mesh.tp_size
     if dtype != torch.float32:  # the residual stream stays fp32
         activations += tokens * 2 * config.dim * len(layers)
 
-    head_learns = any(model.get_parameter(name) is model.head.weight for name in trained_in_full(model, task))
+    head_learns = any(model.get_parameter(name) is model.head.weight for name in task.trained_parameters(model))
     return _parameter_memory(model, task, mesh, dtype) | {
         "activations": int(activations * (1 + _FRAGMENTATION)),
         "loss": 4 * (min(tokens, logit_rows(vocabulary, device)) * vocabulary + head * head_learns),
@@ -61,10 +60,12 @@ def training_memory(
     }
 
 
-def _parameter_memory(model: LanguageModel, task: TaskConfig, mesh: Mesh, dtype: torch.dtype) -> dict[str, int]:
-    """What learns is fp32, with a gradient and two moments. An adapter's base may be narrower, or in four bits."""
-    config, sizes, names = model.config, local_parameters(model, mesh.tp_size), trained_in_full(model, task)
-    four_bit = sum(sizes.pop(name) for name in four_bit_weights(model, names))
+def _parameter_memory(model: LanguageModel, task: Task, mesh: Mesh, dtype: torch.dtype) -> dict[str, int]:
+    """What learns is fp32, with a gradient and two moments. An adapter's base may be narrower, or quantized."""
+    config, sizes, names = model.config, local_parameters(model, mesh.tp_size), task.trained_parameters(model)
+    formats = quantized_weights(model, names)
+    quantized = sum(each.nbytes(model.get_parameter(name).shape) for name, each in formats.items())
+    sizes = {name: size for name, size in sizes.items() if name not in formats}
     in_full = sum(sizes[name] for name in names)
     trained, frozen = in_full + count_factors(model, task), sum(sizes.values()) - in_full
     stored = torch.float32 if task.adapter is None else DTYPES.get(config.dtype, dtype)
@@ -79,7 +80,7 @@ def _parameter_memory(model: LanguageModel, task: TaskConfig, mesh: Mesh, dtype:
         copies += 4 * trained * (mesh.replicated and mesh.ranks > 1)  # DDP's buckets
     own = ceil_div(trained, mesh.weight_shards)
     return {
-        "weights": 4 * own + stored.itemsize * ceil_div(frozen, mesh.weight_shards) + four_bit_bytes(four_bit),
+        "weights": 4 * own + stored.itemsize * ceil_div(frozen, mesh.weight_shards) + quantized,
         "gradients": 4 * own,
         "optimizer": 8 * own,
         "working_copies": round(copies),
@@ -88,9 +89,10 @@ def _parameter_memory(model: LanguageModel, task: TaskConfig, mesh: Mesh, dtype:
 
 def memory_of(experiment: Experiment, device: torch.device) -> dict[str, int]:
     data, mesh, dtype = experiment.data, experiment.mesh, training_dtype(experiment.trainer.precision, device)
+    task = task_for(experiment)
     return training_memory(
-        meta_model(planned_config(experiment)),
-        experiment.task,
+        meta_model(task.planned_config()),
+        task,
         data.seq_len,
         data.micro_batch(mesh.dp_size),
         mesh,
@@ -101,10 +103,11 @@ def memory_of(experiment: Experiment, device: torch.device) -> dict[str, int]:
 
 def smallest_layout(experiment: Experiment, size: int, device: torch.device) -> str:
     """Overrides for the least power of two of devices of `size` bytes, one sequence at a time. FSDP comes first."""
-    model, data = meta_model(planned_config(experiment)), experiment.data
+    task, data = task_for(experiment), experiment.data
+    model = meta_model(task.planned_config())
     dtype, tensors = (
         training_dtype(experiment.trainer.precision, device),
-        [1] if experiment.task.adapter else tensor_sizes(model),
+        [1] if task.adapter else tensor_sizes(model),
     )
     powers = [2**n for n in range(_MAX_RANKS.bit_length())]
     for ranks, context, tensor in product(powers, powers, powers[: _RANKS_ON_A_NODE.bit_length()]):
@@ -116,7 +119,7 @@ def smallest_layout(experiment: Experiment, size: int, device: torch.device) -> 
             or context > data.seq_len
         ):
             continue
-        if sum(training_memory(model, experiment.task, data.seq_len, 1, mesh, dtype, device).values()) <= size:
+        if sum(training_memory(model, task, data.seq_len, 1, mesh, dtype, device).values()) <= size:
             settings = {
                 "strategy": "single" if ranks == 1 else "cp" if context > 1 else "fsdp_tp" if tensor > 1 else "fsdp",
                 "strategy.context_parallel": context,
@@ -154,7 +157,7 @@ def check_training_fits(experiment: Experiment) -> None:
 
 
 def _memory_of(experiment: Experiment, device: torch.device) -> int:
-    """On one GPU, or for all of a node's CPU ranks."""
+    """The memory of one GPU rank, or of all the CPU ranks of a node."""
     return sum(memory_of(experiment, device).values()) * (experiment.devices if device.type == "cpu" else 1)
 
 
@@ -165,11 +168,8 @@ def _smaller(experiment: Experiment) -> Iterator[tuple[str, Experiment]]:
         smaller = Experiment.parse(apply_overrides(experiment.to_dict(), map(Override._make, changes.items())))
         return " ".join(f"{key.removesuffix('.name')}={value}" for key, value in changes.items()), smaller
 
-    micro_batch, seq_len, config = (
-        experiment.data.micro_batch(experiment.mesh.dp_size),
-        experiment.data.seq_len,
-        planned_config(experiment),
-    )
+    task, data = task_for(experiment), experiment.data
+    micro_batch, seq_len, config = data.micro_batch(experiment.mesh.dp_size), data.seq_len, task.planned_config()
     changes: dict[str, Any] = {}
     while micro_batch > 1:
         changes["data.micro_batch_size"] = micro_batch = micro_batch // 2
@@ -177,9 +177,9 @@ def _smaller(experiment: Experiment) -> Iterator[tuple[str, Experiment]]:
     if not config.activation_checkpointing:
         changes["model.activation_checkpointing"] = "true"
         yield attempt(changes)
-    if experiment.task.tunes and experiment.mesh.tp_size == 1:
-        adapted = changes | ({} if experiment.task.adapter else {"task.name": "lora"})
-        yield from (attempt(adapted), attempt(adapted | {"model.load_in_4_bit": "true"}))
+    if task.with_frozen_base is not None and experiment.mesh.tp_size == 1:
+        adapted = changes | task.with_frozen_base
+        yield from (attempt(adapted), attempt(adapted | {"model.quantization": "nf4"}))
     while seq_len > 256:
         seq_len //= 2
         yield attempt(changes | {"data.seq_len": seq_len})

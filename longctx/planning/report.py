@@ -14,7 +14,6 @@ from longctx.display.units import parse_bytes
 from longctx.models.registry import meta_model
 from longctx.planning.disk import checkpoint_bytes
 from longctx.planning.memory import memory_of, smallest_layout
-from longctx.planning.sizes import planned_config
 from longctx.planning.work import (
     bytes_sent,
     cache_bytes,
@@ -25,6 +24,7 @@ from longctx.planning.work import (
 )
 from longctx.sharding.state_dict import check_divides
 from longctx.system.hardware import DTYPE_NAMES, DTYPES, pick_device, training_dtype
+from longctx.tasks import task_for
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Plan:
     trained_parameters: int
     dtype: str
     context: int
+    cache_dtype: str
     cache_bytes_per_token: int
     cache_bytes_fixed: int
     cache_bytes_at_context: int
@@ -67,7 +68,8 @@ def plan(
         name = checkpoint or ", ".join(map(str, chosen.values())) or str(file.path if file else "yoco_tiny")
         experiment = compose([*parsed, *([Override("checkpoint", checkpoint)] if checkpoint else [])], file)
 
-    config, data = planned_config(experiment), experiment.data
+    task = task_for(experiment)
+    config, data = task.planned_config(), experiment.data
     model, context = meta_model(config), context or data.seq_len
     device = (
         torch.device("cuda")
@@ -75,7 +77,10 @@ def plan(
         else pick_device(experiment.trainer.accelerator)
     )
     dtype = DTYPES.get(config.compute_dtype) or training_dtype(experiment.trainer.precision, device)
-    per_token, held = model.costs(context).cache_per_token * dtype.itemsize, cache_bytes(model, context, dtype)
+    # Training's choice of bf16 on a CPU does not carry over to inference, which computes in fp32 there.
+    inferred = config.compute_dtype == experiment.trainer.precision == "auto" and device.type == "cpu"
+    cache_dtype = torch.float32 if inferred else dtype
+    per_token, held = model.cache_size(context, cache_dtype).per_token, cache_bytes(model, context, cache_dtype)
     mesh = experiment.mesh
     check_divides(model, mesh.tp_size, "Use one as strategy.tensor_parallel, or strategy=fsdp.")
     memory = memory_of(experiment, device)
@@ -84,20 +89,21 @@ def plan(
         model=name,
         parameters=parameters,
         non_embedding_parameters=parameters - sum(p.numel() for p in {model.embedding.weight, model.head.weight}),
-        trained_parameters=count_trained(model, experiment.task),
+        trained_parameters=count_trained(model, task),
         dtype=DTYPE_NAMES[dtype],
         context=context,
+        cache_dtype=DTYPE_NAMES[cache_dtype],
         cache_bytes_per_token=per_token,
         cache_bytes_fixed=held - per_token * context,
         cache_bytes_at_context=held,
         prefill_flops=prefill_flops(model, context),
-        train_flops_per_token=training_flops_per_token(model, data.seq_len, experiment.task),
+        train_flops_per_token=training_flops_per_token(model, data.seq_len, task),
         train_seq_len=data.seq_len,
         train_micro_batch=data.micro_batch(mesh.dp_size),
         train_memory_bytes=sum(memory.values()),
         train_memory_bytes_for=memory,
-        checkpoint_bytes=checkpoint_bytes(model, experiment.task),
+        checkpoint_bytes=checkpoint_bytes(model, task),
         ranks=str(mesh),
-        bytes_sent_per_step=sum(bytes_sent(model, data, mesh, dtype, experiment.task).values()),
+        bytes_sent_per_step=sum(bytes_sent(model, data, mesh, dtype, task).values()),
         smallest_layout=smallest_layout(experiment, parse_bytes(device_memory), device) if device_memory else None,
     )

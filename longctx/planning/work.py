@@ -6,35 +6,38 @@ import torch
 
 from longctx.config.arithmetic import ceil_div
 from longctx.config.mesh import Mesh
-from longctx.config.schema import DataConfig, TaskConfig
+from longctx.config.schema import DataConfig
 from longctx.models.base import LanguageModel
-from longctx.models.four_bit import four_bit_weights
-from longctx.models.lora import lora_targets, trained_in_full
+from longctx.models.lora import lora_targets
+from longctx.models.quantization import quantized_weights
 from longctx.models.splits import ParallelStyle
 from longctx.sharding.state_dict import module_splits, tensor_parallel_specs
+from longctx.tasks import Task
 
 
 def count_parameters(model: LanguageModel) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def count_trained(model: LanguageModel, task: TaskConfig) -> int:
-    return sum(model.get_parameter(name).numel() for name in trained_in_full(model, task)) + count_factors(model, task)
+def count_trained(model: LanguageModel, task: Task) -> int:
+    return sum(model.get_parameter(name).numel() for name in task.trained_parameters(model)) + count_factors(
+        model, task
+    )
 
 
-def count_factors(model: LanguageModel, task: TaskConfig) -> int:
+def count_factors(model: LanguageModel, task: Task) -> int:
     """The entries of the task's adapter."""
     if (lora := task.adapter) is None:
         return 0
     return lora.rank * sum(module.in_features + module.out_features for module in lora_targets(model, lora).values())
 
 
-def training_flops_per_token(model: LanguageModel, seq_len: int, task: TaskConfig | None = None) -> float:
+def training_flops_per_token(model: LanguageModel, seq_len: int, task: Task | None = None) -> float:
     """Forward and backward, not counting what is recomputed. Under an adapter, frozen matrices take no gradient."""
     full = 3 * (_weight_flops(model) + model.costs(seq_len).mixing_flops)
     if task is None or task.adapter is None:
         return full
-    trained = {model.get_parameter(name) for name in trained_in_full(model, task)}
+    trained = {model.get_parameter(name) for name in task.trained_parameters(model)}
     matrices = (module.weight for module in model.modules() if isinstance(module, torch.nn.Linear))
     return full - sum(2 * each.numel() for each in matrices if each not in trained) + 6 * count_factors(model, task)
 
@@ -46,8 +49,8 @@ def prefill_flops(model: LanguageModel, context: int) -> float:
 
 
 def cache_bytes(model: LanguageModel, context: int, dtype: torch.dtype) -> int:
-    costs = model.costs(context)
-    return (costs.cache_per_token * context + costs.cache_in_windows) * dtype.itemsize + costs.cache_in_states * 4
+    size = model.cache_size(context, dtype)
+    return size.per_token * context + size.in_windows + size.in_states
 
 
 def decode_bytes(model: LanguageModel, context: int, batch: int, weights: torch.dtype, cache: torch.dtype) -> int:
@@ -63,9 +66,7 @@ def local_parameters(model: LanguageModel, tensor_ranks: int) -> dict[str, int]:
     return {name: math.prod(specs[name].shape(parameter.shape)) for name, parameter in model.named_parameters()}
 
 
-def bytes_sent(
-    model: LanguageModel, data: DataConfig, mesh: Mesh, dtype: torch.dtype, task: TaskConfig
-) -> dict[str, int]:
+def bytes_sent(model: LanguageModel, data: DataConfig, mesh: Mesh, dtype: torch.dtype, task: Task) -> dict[str, int]:
     """What one rank sends in an optimizer step, if gathering n bytes sends n (ranks - 1) / ranks."""
     config, sequences = model.config, data.global_batch_size // mesh.dp_size
     own, factors, sharing = (
@@ -73,23 +74,23 @@ def bytes_sent(
         count_factors(model, task),
         mesh.dp_size * mesh.cp_size,
     )
-    trained = trained_in_full(model, task)
+    trained = task.trained_parameters(model)
     gradients = sum(own[name] for name in trained) + factors
-    gathered = sum(own.values()) - sum(own[name] for name in four_bit_weights(model, trained)) + factors
+    gathered = sum(own.values()) - sum(own[name] for name in quantized_weights(model, trained)) + factors
     if mesh.replicated:  # one all-reduce of fp32 gradients, which is a scatter and a gather
         weights = 2 * 4 * gradients
     else:  # for each micro-batch, the weights are gathered twice and fp32 gradients scattered
         weights = ceil_div(sequences, data.micro_batch(mesh.dp_size)) * (2 * dtype.itemsize * gathered + 4 * gradients)
 
-    # A module split by columns sums its output. One split by rows sums its input's gradient.
+    # A row-parallel module all-reduces its output, and a column-parallel one its input's gradient.
     forwards = 2 if config.activation_checkpointing else 1
     sums = sum(forwards if split.style is ParallelStyle.ROWWISE else 1 for split in module_splits(model).values())
     activations = 2 * sums * sequences * data.seq_len // mesh.cp_size * config.dim * dtype.itemsize
 
     # What a cache would hold is gathered, and its gradient scattered.
-    costs = model.costs(data.seq_len)
-    edges = mesh.cp_size * (costs.cache_in_windows // 2 * dtype.itemsize + costs.cache_in_states * 4)
-    past = 2 * sequences * (costs.cache_per_token * data.seq_len * dtype.itemsize + edges) // mesh.tp_size
+    cache = model.cache_size(data.seq_len, dtype)
+    edges = mesh.cp_size * (cache.in_windows // 2 + cache.in_states)
+    past = 2 * sequences * (cache.per_token * data.seq_len + edges) // mesh.tp_size
     sizes = {"weights": (weights, sharing), "tensor": (activations, mesh.tp_size), "context": (past, mesh.cp_size)}
     return {name: size * (ranks - 1) // ranks for name, (size, ranks) in sizes.items()}
 

@@ -1,4 +1,4 @@
-"""PyTorch's collectives, named for the gradient that each needs."""
+"""PyTorch's collectives with their gradients, as tensor and context parallelism need them."""
 
 import torch
 from torch import Tensor
@@ -11,19 +11,19 @@ def to_local(tensor: Tensor) -> Tensor:
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """Every rank that holds a part of `tensor` must call this."""
+    """Gather a DTensor. Every rank that holds a shard of it must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def copy_to_tp_region(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    """`x`, which all ranks have, for work that differs between them. Their gradients are summed."""
+    """The identity, whose backward pass all-reduces the gradient."""
     if not (torch.is_grad_enabled() and x.requires_grad):
         return x
     return DTensor.from_local(x, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
 
 
 def all_reduce(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    """The sum over the ranks, for work that is the same on all of them."""
+    """The sum over the ranks, whose backward pass is the identity."""
     if not torch.is_grad_enabled():
         torch.distributed.all_reduce(x := x.contiguous(), group=mesh.get_group())
         return x
@@ -31,10 +31,10 @@ def all_reduce(x: Tensor, mesh: DeviceMesh) -> Tensor:
 
 
 def all_gather(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    """Every rank's `x`, [ranks, ...], for work that is the same on all of them."""
+    """Stack every rank's `x` to [ranks, ...], for work that is the same on all ranks."""
     return DTensor.from_local(x[None], mesh, [Shard(0)], run_check=False).full_tensor()
 
 
 def all_gather_with_partial_grad(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    """Every rank's `x`, [ranks, ...], for work that differs between them. Their gradients are summed."""
+    """`all_gather` for work that differs between the ranks, whose gradients are therefore summed."""
     return DTensor.from_local(x[None], mesh, [Shard(0)], run_check=False).full_tensor(grad_placements=[Partial()])

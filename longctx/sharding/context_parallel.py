@@ -1,11 +1,10 @@
 """Context parallelism: each rank holds a slice of every sequence.
 
-To a slice, the slices before it are what a cache is to a piece: the past. So the model runs as it always does, on
+To a slice, the slices before it are what a cache is to a chunk: the past. So the model runs as it always does, on
 caches that fetch that past from the other ranks, with gradients. Every rank uses the result of every collective, if
 only times zero, because all of them have to join it again in the backward pass.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,26 +16,28 @@ from longctx import kernels
 from longctx.config.arithmetic import ceil_div
 from longctx.data.batches import Batch
 from longctx.kernels import Backend
+from longctx.models.attention_spec import AttentionSpec
 from longctx.models.base import LanguageModel
-from longctx.models.cache import Cache, KVCache, RecurrentState
+from longctx.models.cache import Cache, KVCache, KVView, RecurrentState
+from longctx.models.layout import Layout
 from longctx.sharding.collectives import all_gather_with_partial_grad
 
 
 class _ContextParallelKV(KVCache):
     """Gathers the keys and values of the earlier slices or, under a window, only their edges."""
 
-    def __init__(self, window: int | None, mesh: DeviceMesh) -> None:
-        super().__init__(window)
+    def __init__(self, spec: AttentionSpec, mesh: DeviceMesh) -> None:
+        super().__init__(spec)
         self._mesh = mesh
 
-    def append(self, k: Tensor, v: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor, list[int]]:
+    def update(self, k: Tensor, v: Tensor, layout: Layout) -> KVView:
         own = torch.stack([k, v])
         edges = all_gather_with_partial_grad(own[:, :, -(self.window or k.shape[1]) :], self._mesh)
         earlier = edges[: self._mesh.get_local_rank()].movedim(0, 2).flatten(2, 3)
         if self.window is not None:
             earlier = earlier[:, :, -self.window :]
         keys, values = torch.cat([earlier, own], 2)
-        return keys, values, [earlier.shape[2]] * len(counts)
+        return KVView(keys, values, layout.rows([earlier.shape[2]] * len(k)), self.window)
 
 
 class _ContextParallelState(RecurrentState):
@@ -71,7 +72,7 @@ def local_slice(model: LanguageModel, batch: Batch, mesh: DeviceMesh) -> dict[st
     layers = model.layer_caches()
     cache = Cache(
         [
-            _ContextParallelKV(each.window, mesh) if isinstance(each, KVCache) else _ContextParallelState(mesh)
+            _ContextParallelKV(each.spec, mesh) if isinstance(each, KVCache) else _ContextParallelState(mesh)
             for each in layers
         ]
     )

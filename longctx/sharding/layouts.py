@@ -16,7 +16,9 @@ from longctx.sharding.state_dict import (
     ShardSpec,
     check_divides,
     flat_specs,
+    merge_state_dicts,
     module_splits,
+    shard_state_dict,
     tensor_parallel_specs,
     tensor_sizes,
 )
@@ -32,41 +34,36 @@ class ShardLayout:
     specs: dict[str, ShardSpec]
     table: KeyTable = field(default_factory=KeyTable)
     repeats: dict[str, str] = field(default_factory=dict)  # tensors stored a second time, under another name
-    left_over: dict[str, int] = field(default_factory=dict)  # first rows that no rank holds, kept for `merge`
+    unsharded_rows: dict[str, int] = field(default_factory=dict)  # first rows that no rank holds, kept for `merge`
 
     def split(self, weights: Weights, rank: int) -> Weights:
-        def read(name: str) -> Tensor:
-            return self.specs[name].padded_shard(weights[name].read()[self.left_over.get(name, 0) :], rank)
-
-        shapes = self._shapes(rank)
-        sources = {name: self.repeats.get(name, name) for name in shapes}
-        parts = {
-            name: LazyTensor(shapes[name], weights[source].dtype, partial(read, source))
-            for name, source in sources.items()
-        }
-        return export_weights(parts, self.table, self.model.config.n_layers)
+        kept = weights | {name: weights[name].rows(slice(rows, None)) for name, rows in self.unsharded_rows.items()}
+        shards = shard_state_dict(kept, self.specs, rank)
+        shards |= {name: shards[source] for name, source in self.repeats.items()}
+        return export_weights(shards, self.table, self.model.config.n_layers)
 
     def rest(self, weights: Weights) -> Weights:
-        return {name: LazyTensor.of(weights[name].read()[:rows]) for name, rows in self.left_over.items()}
+        return {name: LazyTensor.of(weights[name].read()[:rows]) for name, rows in self.unsharded_rows.items()}
 
     def native_parts(self, file: Weights, rank: int, source: object) -> Weights:
         return import_weights(file, self.table, self._shapes(rank), self.model.config.n_layers, source)
 
-    def merge(self, parts: list[Weights], rest: Weights) -> Weights:
-        def read(name: str) -> Tensor:
-            shape, dtype = self._sharded_shape(name), parts[0][name].dtype
-            full = self.specs[name].merge(lambda rank: parts[rank][name].read(), shape, dtype)
-            return torch.cat([rest[name].read(), full]) if name in self.left_over else full
+    def merge(self, shards: list[Weights], rest: Weights) -> Weights:
+        merged = merge_state_dicts(shards, self.specs, {name: self._sharded_shape(name) for name in self.specs})
 
-        named = self.model.named_parameters()
-        return {
-            name: LazyTensor(tuple(parameter.shape), parts[0][name].dtype, partial(read, name))
-            for name, parameter in named
+        def with_first_rows(name: str) -> Tensor:
+            return torch.cat([rest[name].read(), merged[name].read()])
+
+        return merged | {
+            name: LazyTensor(
+                tuple(self.model.get_parameter(name).shape), merged[name].dtype, partial(with_first_rows, name)
+            )
+            for name in self.unsharded_rows
         }
 
     def _sharded_shape(self, name: str) -> tuple[int, ...]:
         rows, *others = self.model.get_parameter(name).shape
-        return rows - self.left_over.get(name, 0), *others
+        return rows - self.unsharded_rows.get(name, 0), *others
 
     def _shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
         shapes = {
@@ -108,5 +105,5 @@ def _flash_attn(model: LanguageModel, ranks: int) -> ShardLayout:
             split.style is ParallelStyle.ROWWISE
         ):  # flash-attn adds this bias before the sum, so only one rank may have it
             specs[f"{module}.bias"] = specs[f"{module}.bias"]._replace(starts=(0, *[None] * (ranks - 1)))
-    left_over = {form.positions: form.unused_positions} if form.unused_positions else {}
-    return ShardLayout(model, ranks, specs, form.table, form.tied_head, left_over)
+    unsharded_rows = {form.positions: form.unused_positions} if form.unused_positions else {}
+    return ShardLayout(model, ranks, specs, form.table, form.tied_head, unsharded_rows)

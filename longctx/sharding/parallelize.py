@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from longctx.checkpoints.assembly import assemble
@@ -55,7 +55,7 @@ def for_training(checkpoint: Checkpoint, meshes: Meshes, device: torch.device, d
             if isinstance(parameter, DTensor):
                 value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
             to_local(parameter).copy_(to_local(value))
-    for name in assembly.four_bit:
+    for name in assembly.quantized:
         assembly.quantize(name, device)
     return model
 
@@ -77,17 +77,17 @@ def for_inference(checkpoint: Checkpoint, device: torch.device) -> LanguageModel
     return materialize(model, ((name, part(name)) for name in specs), device).eval()
 
 
-def clip_gradients(parameters: Iterable[nn.Parameter], limit: float | None) -> float:
-    """Clip to a global norm, however the gradients are spread, and return that norm as it was."""
+def local_gradients(parameters: Iterable[nn.Parameter]) -> list[Tensor]:
+    return [to_local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+
+
+def gradient_norm(parameters: Iterable[nn.Parameter]) -> float:
+    """The global norm of the gradients, however they are spread over the ranks."""
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    parts = [to_local(gradient) for gradient in gradients]
-    squares = torch.stack([torch.linalg.vector_norm(part) for part in parts]).double().square()
+    squares = torch.stack([torch.linalg.vector_norm(to_local(gradient)) for gradient in gradients]).double().square()
     # Summed over all ranks, each entry would count once for every rank that holds a copy of it.
     shares = squares.new_tensor([_shard_count(gradient) / ranks.world_size() for gradient in gradients])
-    norm = ranks.all_reduce(squares @ shares).sqrt().item()
-    if limit and norm > limit:
-        torch._foreach_mul_(parts, limit / norm)
-    return norm
+    return ranks.all_reduce(squares @ shares).sqrt().item()
 
 
 def _shard_count(tensor: Tensor) -> int:
@@ -95,3 +95,9 @@ def _shard_count(tensor: Tensor) -> int:
         return 1
     sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
     return math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward one, FSDP leaves the root's weights gathered, in the compute dtype."""
+    if isinstance(model, FSDPModule):
+        model.reshard()

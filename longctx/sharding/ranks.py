@@ -99,7 +99,7 @@ def all_gather_object(value: _Value) -> list[_Value]:
 
 
 def all_reduce(x: torch.Tensor) -> torch.Tensor:
-    """In place, the sum over all ranks."""
+    """Sum `x` over all ranks, in place."""
     if world_size() > 1:
         dist.all_reduce(x)
     return x
@@ -120,7 +120,7 @@ def on_every_rank(work: Callable[[], _Value]) -> _Value:
 
 
 def stop_all(error: Exception) -> NoReturn:
-    """For what all ranks know. A failing status from another would have the first killed before it has spoken."""
+    """Raise an error that all ranks know. The others exit quietly, or the launcher would kill rank 0 first."""
     raise error if rank() == 0 else SystemExit(0)
 
 

@@ -55,7 +55,7 @@ def read_shards(folder: Path) -> Checkpoint:
         config = parse_model_config(manifest.model)
         layout = shard_layout(manifest.layout, meta_model(config), manifest.world_size)
     parts = [layout.native_parts(file, rank, folder / _file_of(rank)) for rank, file in enumerate(files)]
-    weights = layout.merge(parts, _read(folder, _REST_FILE, manifest) if layout.left_over else {})
+    weights = layout.merge(parts, _read(folder, _REST_FILE, manifest) if layout.unsharded_rows else {})
     return Checkpoint(str(folder), config, weights, lambda: tokenizer_in(folder), manifest.generation)
 
 

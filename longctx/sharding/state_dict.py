@@ -1,12 +1,15 @@
-"""Which part of each tensor each rank holds."""
+"""State dicts by rank: which shard of each tensor a rank holds, and splitting and merging by that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from longctx.checkpoints.key_tables import Shapes
+from longctx.checkpoints.weights import LazyTensor, Weights
 from longctx.config.arithmetic import ceil_div
 from longctx.errors import ConfigError
 from longctx.models.base import LanguageModel
@@ -60,7 +63,7 @@ def module_splits(model: LanguageModel) -> dict[str, Split]:
 
 
 def tensor_parallel_specs(model: LanguageModel, ranks: int) -> dict[str, ShardSpec]:
-    """The cut of every parameter under tensor parallelism."""
+    """The `ShardSpec` of every parameter under tensor parallelism."""
     splits, specs = module_splits(model), {}
     for name, parameter in model.named_parameters():
         split = splits.get(name.rpartition(".")[0])
@@ -96,3 +99,25 @@ def check_divides(model: LanguageModel, ranks: int, otherwise: str) -> None:
             f"{' and '.join(uneven)} cannot be split among {ranks} ranks. "
             f"Sizes that work: {', '.join(map(str, tensor_sizes(model)))}. {otherwise}"
         )
+
+
+def shard_state_dict(weights: Weights, specs: Mapping[str, ShardSpec], rank: int) -> Weights:
+    """The rank's padded shards of the tensors that it holds a part of."""
+
+    def read(name: str) -> Tensor:
+        return specs[name].padded_shard(weights[name].read(), rank)
+
+    return {
+        name: LazyTensor(spec.shape(weights[name].shape), weights[name].dtype, partial(read, name))
+        for name, spec in specs.items()
+        if spec.starts[rank] is not None
+    }
+
+
+def merge_state_dicts(shards: Sequence[Weights], specs: Mapping[str, ShardSpec], shapes: Shapes) -> Weights:
+    """The inverse of `shard_state_dict`, for the shards of all ranks and the `shapes` of the full tensors."""
+
+    def read(name: str) -> Tensor:
+        return specs[name].merge(lambda rank: shards[rank][name].read(), shapes[name], shards[0][name].dtype)
+
+    return {name: LazyTensor(shape, shards[0][name].dtype, partial(read, name)) for name, shape in shapes.items()}

@@ -108,5 +108,5 @@ def distribute_parameters(model: LanguageModel, mesh: DeviceMesh) -> None:
         if isinstance(module := model.get_submodule(owner), _ParallelModule):
             placement: Placement = Shard(spec.dim) if len(set(spec.starts)) == mesh.size() else Replicate()
             spread = distribute_tensor(module.get_parameter(attribute).detach(), mesh, [placement], src_data_rank=None)
-            setattr(module, attribute, nn.Parameter(spread))
+            setattr(module, attribute, nn.Parameter(spread, module.get_parameter(attribute).requires_grad))
     model.tie_weights()

@@ -68,7 +68,7 @@ class Tokenizer(ABC):
         """How a special token is written."""
 
     def encode_prompt(self, text: str, *, parse_special: bool = False) -> list[int]:
-        """`encode`, after BOS where the model expects it or where there is nothing else to start from."""
+        """`encode`, with BOS first if the model expects it or the text is empty."""
         ids = self.encode(text, parse_special=parse_special)
         start = self.eos_id if self.bos_id is None else self.bos_id
         if start is not None and (not ids or (self.starts_with_bos and ids[0] != start)):
@@ -76,7 +76,12 @@ class Tokenizer(ABC):
         return ids
 
     def encode_chat(self, messages: Sequence[Message], *, parse_special: bool = False) -> list[int]:
-        """The prompt for the reply to `messages`, by the tokenizer's own chat template."""
+        """Return the ids of the prompt for the next reply, by the tokenizer's own chat template.
+
+        Args:
+            messages: the conversation so far, each message with a `role` and a `content`.
+            parse_special: read the spellings of special tokens in the messages as those tokens.
+        """
         text = self.render_chat(messages if parse_special else self.escape_messages(messages))
         return self.encode(text, parse_special=True)
 

@@ -25,7 +25,7 @@ class TextChunk(NamedTuple):
         return tokenizer.encode(self.text, parse_special=parse_special) if ids is None else ids
 
     def encode_after_context(self, tokenizer: Tokenizer, parse_special: bool) -> list[int] | None:
-        """None if a token spans the cut."""
+        """The ids of the text when it follows its context, or None if a token spans the two."""
         before = tokenizer.encode(self.context, parse_special=parse_special) if self.context else []
         ids = tokenizer.encode(self.context + self.text, parse_special=parse_special)
         return ids[len(before) :] if ids[: len(before)] == before else None
@@ -44,11 +44,11 @@ def split_into_chunks(chunks: Iterable[str], tokenizer: Tokenizer, parse_special
 
 
 def encode_long(tokenizer: Tokenizer, text: str, *, parse_special: bool = False, as_prompt: bool = False) -> list[int]:
-    """`encode` or `encode_prompt`, a piece at a time: in one go, a tokenizer takes a hundred times the text's size."""
+    """`encode` or `encode_prompt`, a chunk at a time: in one go, a tokenizer takes a hundred times the text's size."""
     chunks = (text[start : start + _LONG_CHARS] for start in range(0, len(text), _LONG_CHARS))
     first, *others = list(split_into_chunks(chunks, tokenizer, parse_special)) or [TextChunk("", "")]
     ids = (tokenizer.encode_prompt if as_prompt else tokenizer.encode)(first.text, parse_special=parse_special)
-    return [*ids, *chain.from_iterable(piece.encode(tokenizer, parse_special) for piece in others)]
+    return [*ids, *chain.from_iterable(chunk.encode(tokenizer, parse_special) for chunk in others)]
 
 
 def split_off_end(text: str, tokenizer: Tokenizer, parse_special: bool) -> tuple[str, TextChunk]:
@@ -71,22 +71,25 @@ def _token_edge(text: str, near: int, tokenizer: Tokenizer, parse_special: bool)
     return None
 
 
-def decode_stream(tokenizer: Tokenizer, tokens: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
-    """Yield the text that `tokens` add to `prompt`, as soon as each character is whole."""
-    # One of four neighbouring tokens starts a character, and the context must not start inside one.
-    tails = [list(prompt[-count:]) for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4)]
-    context = next((tail for tail in tails if not tokenizer.decode(tail).startswith("\ufffd")), tails[0])
-    pending: list[int] = []
+class IncrementalDecoder:
+    """Gives the text that tokens add to `prompt`, as soon as each character is whole."""
 
-    def added() -> str:
-        return tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :]
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
+        # One of four neighbouring tokens starts a character, and the context must not start inside one.
+        tails = [list(prompt[-count:]) for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4)]
+        self._context = next((tail for tail in tails if not tokenizer.decode(tail).startswith("\ufffd")), tails[0])
+        self._tokenizer, self._pending = tokenizer, list[int]()
 
-    for token in tokens:
-        pending.append(token)
-        text = added()
-        if text and not text.endswith("\ufffd"):
-            yield text
-            # Keep what was just decoded whole, so that the context never starts inside a character.
-            context, pending = pending, []
-    if text := added():
-        yield text
+    def push(self, token: int) -> str:
+        self._pending.append(token)
+        text = self.rest()
+        if not text or text.endswith("\ufffd"):
+            return ""
+        # Keep what was just decoded whole, so that the context never starts inside a character.
+        self._context, self._pending = self._pending, []
+        return text
+
+    def rest(self) -> str:
+        """The text of the tokens that `push` has held back."""
+        decode = self._tokenizer.decode
+        return decode(self._context + self._pending)[len(decode(self._context)) :]

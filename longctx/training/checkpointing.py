@@ -1,12 +1,12 @@
 """A run's checkpoints: a native checkpoint or an adapter, with the optimizer's state in a folder inside it."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -18,13 +18,17 @@ from longctx.checkpoints.checksums import write_checksums
 from longctx.checkpoints.native import write_native
 from longctx.checkpoints.peft_folder import write_adapter
 from longctx.checkpoints.runs import KEEP_FILE, REPORT_FILE, Run
-from longctx.checkpoints.weights import Weights
+from longctx.checkpoints.weights import LazyTensor, Weights
 from longctx.errors import LongctxError, NoRoomError
 from longctx.files import new_folder, read_json_object, remove, write_json
 from longctx.lit_modules import LanguageModelModule
+from longctx.loading.snapshot import gathered
+from longctx.models.base import LanguageModel
+from longctx.models.lora import factor_names
 from longctx.sharding import ranks
-from longctx.tokenizers import Tokenizer
-from longctx.training.callbacks import RunCallback
+from longctx.sharding.collectives import full_tensor, to_local
+from longctx.tasks import Stage
+from longctx.training.callbacks import RunCallback, check_finite
 
 RESUME_FOLDER = "resume"
 _SCALER_FILE = "loss_scale.json"
@@ -36,26 +40,33 @@ class Checkpoints(RunCallback):
     An old checkpoint goes only once the newest has given a finite loss, in the next step or in a validation.
     """
 
-    def __init__(self, run: Run, tokenizer: Tokenizer) -> None:
-        self._run, self._tokenizer, self._has_spare = run, tokenizer, True
+    def __init__(self, run: Run, stage: Stage, start: Checkpoint) -> None:
+        super().__init__(run, stage.experiment)
+        self._stage, self._start, self._needs_pruning, self._saved_step = stage, start, True, 0
 
     def begin(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        if module.step > module.stage.steps.start:
-            folder = self._run.checkpoint(module.step) / RESUME_FOLDER
+        if module.step > self._stage.steps.start:
+            folder = self.run.checkpoint(module.step) / RESUME_FOLDER
             _load_optimizer(module.model, trainer.optimizers[0], folder)
             if module.scaler and (folder / _SCALER_FILE).is_file():
                 module.scaler.load_state_dict(read_json_object(folder / _SCALER_FILE))
 
-    def after_step(self, trainer: Trainer, module: LanguageModelModule, metrics: Mapping[str, Any]) -> None:
-        self._prune(module)
-        if module.step % module.experiment.trainer.save_every == 0 or trainer.should_stop:
+    def after_step(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        self._prune()
+        if module.step % self.experiment.trainer.save_every == 0 or trainer.should_stop:
             self._save(module, trainer.optimizers[0])
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._prune(cast(LanguageModelModule, pl_module))
+    def after_validation(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        self._prune()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = cast(LanguageModelModule, pl_module)
+        if module.step > self._saved_step:  # one of the user's callbacks has stopped the run
+            self._save(module, trainer.optimizers[0])
 
     def _save(self, module: LanguageModelModule, optimizer: torch.optim.Optimizer) -> None:
-        checkpoint = replace(module.checkpoint(), open_tokenizer=lambda: self._tokenizer)
+        module.update_config()
+        checkpoint, self._saved_step = _trained(self._start, module.model, module.step), module.step
 
         def finish() -> None:
             if module.report:
@@ -66,21 +77,41 @@ class Checkpoints(RunCallback):
             stack.close()
 
         with ExitStack() as stack:
-            folder = ranks.on_rank_zero(lambda: stack.enter_context(new_folder(self._run.checkpoint(module.step))))
+            folder = ranks.on_rank_zero(lambda: stack.enter_context(new_folder(self.run.checkpoint(module.step))))
             ranks.on_every_rank(lambda: _write_model(checkpoint, folder))
             ranks.on_every_rank(lambda: _save_optimizer(module.model, optimizer, folder / RESUME_FOLDER))
             ranks.on_rank_zero(finish)
-        self._has_spare = True
+        self._needs_pruning = True
 
-    def _prune(self, module: LanguageModelModule) -> None:
+    def _prune(self) -> None:
         def prune() -> None:
-            for step in self._run.steps()[: -module.experiment.trainer.keep_last]:
-                if not (self._run.checkpoint(step) / KEEP_FILE).exists():
-                    remove(self._run.checkpoint(step))
+            for step in self.run.steps()[: -self.experiment.trainer.keep_last]:
+                if not (self.run.checkpoint(step) / KEEP_FILE).exists():
+                    remove(self.run.checkpoint(step))
 
-        if self._has_spare:
+        if self._needs_pruning:
             ranks.on_rank_zero(prune)
-        self._has_spare = False
+        self._needs_pruning = False
+
+
+def _trained(start: Checkpoint, model: LanguageModel, step: int) -> Checkpoint:
+    """`start` with the weights as they stand. Every rank must call this, and read the weights in order."""
+    learning = {name: parameter.detach() for name, parameter in model.named_parameters() if parameter.requires_grad}
+    # Zero times a finite weight is zero, and times any other NaN.
+    zero = torch.stack([(0 * to_local(x)).sum() for x in learning.values()]).sum()
+    check_finite("a weight", ranks.all_reduce(zero).item(), step)
+    if start.adapter is None:
+        weights = {
+            name: LazyTensor(tuple(parameter.shape), parameter.dtype, partial(full_tensor, parameter.detach()))
+            for name, parameter in model.named_parameters()
+        }
+        return replace(start, config=model.config, weights=weights)
+    trained, factors = {name: gathered(x) for name, x in learning.items()}, {}  # an adapter is small
+    for module, each in start.adapter.factors.items():
+        a, b = map(trained.pop, factor_names(module))
+        factors[module] = each._replace(a=a, b=b)
+    adapter = replace(start.adapter, factors=factors)
+    return replace(start, config=model.config, weights=start.weights | trained, adapter=adapter)
 
 
 def _write_model(checkpoint: Checkpoint, folder: Path) -> None:

@@ -2,33 +2,30 @@
 
 import logging
 import warnings
-from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
-from torch.utils.data import DataLoader
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.runs import Run
-from longctx.config.stages import Stage
-from longctx.data.batches import Batch, TrainingSteps, ValidationBatches
 from longctx.data.corpus import Corpus
 from longctx.data.record_corpus import RecordCorpus
 from longctx.evaluation.qa import QADataset
-from longctx.lit_modules import BeaconModule, LanguageModelModule, RoutersModule
-from longctx.models.llama.beacon_config import beacon_of
+from longctx.lit_modules import TextDataModule, module_class
 from longctx.models.registry import meta_model
 from longctx.planning.work import count_trained
 from longctx.sharding import ranks
 from longctx.sharding.strategy import new_strategy
 from longctx.system.hardware import DTYPE_NAMES, describe, training_dtype
-from longctx.training.beacons import order_for
-from longctx.training.callbacks import Report, Schedule
+from longctx.tasks import Stage
+from longctx.training.callbacks import Report, Schedule, StopOnDivergence
 from longctx.training.checkpointing import Checkpoints
+from longctx.training.components import new_callbacks, new_loggers
 from longctx.training.generation_eval import GenerationEvalCallback
-from longctx.training.loggers import new_loggers
 
 log = logging.getLogger(__name__)
 
@@ -46,19 +43,24 @@ def fit(
     """Train, and return the signal that ended training early, if one did."""
     experiment = stage.experiment
     dtype, mesh = DTYPE_NAMES[training_dtype(experiment.trainer.precision, device)], experiment.mesh
-    trained = count_trained(meta_model(start.config), experiment.task)
+    trained = count_trained(meta_model(start.config), stage.task)
     log.info(
         "Training %s (%s parameters) on %s tokens, in %s on %s%s. Run folder: %s",
-        *(f"{start.config.family}, task={experiment.task.name}", f"{trained:,}", f"{corpus.train_tokens:,}"),
+        *(f"{start.config.family}, task={stage.task.name}", f"{trained:,}", f"{corpus.train_tokens:,}"),
         *(dtype, describe(device), f", as {mesh} ranks" if mesh.ranks > 1 else "", run.folder),
     )
     ranks.quiet_lightning()
-    share = mesh.data_rank(ranks.rank()), mesh.dp_size
-    schedule, validation = Schedule(steps.stop, deadline), ValidationBatches(corpus, experiment.eval_batch_size, *share)
-    order = order_for(experiment, start.config, corpus)
-    if not validation and qa is None:
+    data = TextDataModule.for_steps(
+        corpus, stage.task.sample_order(start.config, corpus), steps, experiment.eval_batch_size
+    )
+    validates = len(data.val_dataloader()) > 0
+    if not validates and qa is None:
         log.warning("No text is held out, so the run is not validated. See data.val_fraction and data.val_path.")
-    callbacks = [schedule, Report(run), Checkpoints(run, corpus.tokenizer)]
+    schedule, own = Schedule(run, experiment, steps.stop, deadline), new_callbacks(experiment.callbacks)
+    callbacks: list[Callback] = [StopOnDivergence(run, experiment), schedule, Report(run, experiment)]
+    callbacks.append(Checkpoints(run, stage, replace(start, open_tokenizer=lambda: corpus.tokenizer)))
+    if qa is not None:
+        callbacks.append(GenerationEvalCallback(run, experiment, qa, schedule))
     with warnings.catch_warnings():
         # Advice on loader workers, which slices of a memory map do not need, and Lightning's own deprecations.
         warnings.simplefilter("ignore", PossibleUserWarning)
@@ -74,32 +76,22 @@ def fit(
             plugins=[*ranks.cluster_plugins(mesh.ranks), *_precision_plugins(dtype, device)],
             precision="bf16-mixed" if dtype == "bf16" else None,
             max_epochs=1,
-            limit_val_batches=len(validation),
+            accumulate_grad_batches=experiment.data.micro_batches_per_step(mesh.dp_size),
+            limit_val_batches=None if validates else 0,
+            val_check_interval=1,  # `Schedule` decides
+            check_val_every_n_epoch=None,
             num_sanity_val_steps=0,
             logger=new_loggers(experiment.logger, run.folder) or False,
-            callbacks=[*callbacks, *([GenerationEvalCallback(run, qa, schedule)] if qa else [])],
+            callbacks=[*callbacks, *own],
             default_root_dir=run.folder,
-            enable_checkpointing=False,
+            enable_checkpointing=any(isinstance(each, ModelCheckpoint) for each in own),
             enable_progress_bar=False,
             enable_model_summary=False,
             inference_mode=False,
         )
-        held_out = DataLoader(validation, batch_size=None)
-        trainer.fit(
-            _module(start, stage, steps.start, corpus, held_out),
-            DataLoader(TrainingSteps(corpus.config, order, steps, *share), batch_size=None),
-            held_out,
-        )
+        per_record = isinstance(corpus, RecordCorpus)
+        trainer.fit(module_class(start.config).for_stage(stage, start, steps.start, per_record=per_record), data)
     return schedule.received
-
-
-def _module(
-    start: Checkpoint, stage: Stage, step: int, corpus: Corpus, held_out: Iterable[Batch]
-) -> LanguageModelModule:
-    if stage.experiment.task.name == "routers":
-        return RoutersModule(start, stage, step, held_out)
-    kind = BeaconModule if beacon_of(start.config) else LanguageModelModule
-    return kind(start, stage, step, by_record=isinstance(corpus, RecordCorpus))
 
 
 def _precision_plugins(dtype: str, device: torch.device) -> list[MixedPrecision]:

@@ -1,17 +1,16 @@
 """Asking the model in training the held-out questions."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
 
 from lightning.pytorch import Trainer
 
 from longctx.checkpoints.runs import Run
+from longctx.config.schema import Experiment
 from longctx.evaluation.qa import QADataset, result_name
 from longctx.inference import NativeEngine
 from longctx.lit_modules import LanguageModelModule
 from longctx.sharding import ranks
-from longctx.training.callbacks import RunCallback, Schedule, record_evaluation
+from longctx.training.callbacks import RunCallback, Schedule
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +18,12 @@ log = logging.getLogger(__name__)
 class GenerationEvalCallback(RunCallback):
     """Runs whenever the validation loss does. The replies are kept, and their scores recorded."""
 
-    def __init__(self, run: Run, qa: QADataset, schedule: Schedule) -> None:
-        self._run, self._qa, self._schedule = run, qa, schedule
+    def __init__(self, run: Run, experiment: Experiment, qa: QADataset, schedule: Schedule) -> None:
+        super().__init__(run, experiment)
+        self._qa, self._schedule = qa, schedule
 
-    def after_step(self, trainer: Trainer, module: LanguageModelModule, metrics: Mapping[str, Any]) -> None:
-        experiment, mesh, model = module.experiment, module.mesh, module.model
+    def after_step(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        experiment, mesh, model = self.experiment, self.experiment.mesh, module.model
         if self._schedule.received or (module.step % experiment.trainer.val_every and not trainer.should_stop):
             return
         batch_size = 1 if model.config.depends_on_call_length else experiment.eval_batch_size
@@ -33,8 +33,8 @@ class GenerationEvalCallback(RunCallback):
             dp_size = mesh.ranks if mesh.replicated else 1
             predictions = self._qa.predictions(NativeEngine(model.eval()), batch_size, dp_size)
         model.train(was_training)
-        path = self._run.results(module.step) / result_name(experiment.data.val_path or [])
+        path = self.run.results(module.step) / result_name(experiment.data.val_path or [])
         ranks.on_rank_zero(lambda: self._qa.save(predictions, path))
         scores = ranks.on_rank_zero(lambda: self._qa.scores(predictions))
-        record_evaluation(self._run, trainer, module, scores)
+        self.record_evaluation(trainer, module.step, scores)
         log.info("step %d  %s", module.step, "  ".join(f"{name} {score:.3f}" for name, score in scores.items()))

@@ -18,7 +18,7 @@ from longctx.tokenizers import Tokenizer
 
 # None of these alters the samples or the model. The data may move, as it is known by its content.
 _MAY_CHANGE = (
-    *("trainer", "strategy", "logger", "eval", "run_dir"),
+    *("trainer", "strategy", "logger", "callbacks", "eval", "run_dir"),
     *("data.micro_batch_size", "data.path", "data.val_path", "data.root", "data.cache_dir"),
     *("model.activation_checkpointing", "model.backend", "model.autotune"),
 )
@@ -50,7 +50,7 @@ class RunManifest(Settings):
     def of(cls, experiment: Experiment, corpus: Corpus) -> Self:
         return cls(
             settings=experiment.to_dict(),
-            tokenizer=_traits(corpus.tokenizer),
+            tokenizer=_tokenizer_identity(corpus.tokenizer),
             train=list(map(_Source.of, corpus.sources)),
             validation=list(map(_Source.of, corpus.validation_sources)),
             train_tokens=corpus.train_tokens,
@@ -60,14 +60,14 @@ class RunManifest(Settings):
     def read(cls, run: Run) -> Self:
         with interpreting(run.manifest):
             manifest = cls.parse(read_versioned(run.manifest, FORMAT_VERSION)["origin"])
-            return manifest.replace(settings=_spelled_out(Experiment.parse(manifest.settings)))
+            return manifest.replace(settings=_with_defaults(Experiment.parse(manifest.settings)))
 
     def write(self, run: Run) -> None:
         write_json(run.manifest, {"format_version": FORMAT_VERSION, "longctx": __version__, "origin": self.to_dict()})
 
     def check_settings(self, run: Run, experiment: Experiment) -> None:
-        """Whether they come from overrides or from an edited config.yaml."""
-        before, now = (_fixed(each) for each in (self.settings, _spelled_out(experiment)))
+        """Refuse changed settings, whether they come from overrides or from an edited config.yaml."""
+        before, now = (_fixed(each) for each in (self.settings, _with_defaults(experiment)))
         if before["model.family"] != now["model.family"]:
             before, now = ({"model.family": each["model.family"]} for each in (before, now))
         if changes := list(_changes(before, now)):
@@ -77,14 +77,14 @@ class RunManifest(Settings):
             )
 
     def check_tokenizer(self, run: Run, tokenizer: Tokenizer) -> None:
-        if changes := list(_changes(self.tokenizer, _traits(tokenizer))):
+        if changes := list(_changes(self.tokenizer, _tokenizer_identity(tokenizer))):
             raise DataError(
                 f"The tokenizer in {run.tokenizer} has changed since the run began: {abridge(changes)}. "
                 + _START_ANEW.format(run.folder)
             )
 
     def check_data(self, run: Run, experiment: Experiment, corpus: Corpus, *, of_stage: bool = False) -> None:
-        """The stages may cut the same files into other numbers of tokens."""
+        """Refuse changed data. A stage may cut the same files into another number of tokens."""
         now = RunManifest.of(experiment, corpus)
         changes = [*_file_changes(self.train, now.train), *_file_changes(self.validation, now.validation)]
         if changes or (not of_stage and self.train_tokens != now.train_tokens):
@@ -94,8 +94,8 @@ class RunManifest(Settings):
             )
 
 
-def _spelled_out(experiment: Experiment) -> dict[str, Any]:
-    """With today's defaults for the settings that did not exist when the run began."""
+def _with_defaults(experiment: Experiment) -> dict[str, Any]:
+    """The settings, with today's defaults for those that did not exist when the run began."""
     return experiment.to_dict() | {"model": parse_model_config(experiment.model).to_dict()}
 
 
@@ -103,7 +103,7 @@ def _fixed(settings: dict[str, Any]) -> dict[str, Any]:
     return {each.key: each.value for each in flattened(settings) if {each.key, each.section}.isdisjoint(_MAY_CHANGE)}
 
 
-def _traits(tokenizer: Tokenizer) -> dict[str, Any]:
+def _tokenizer_identity(tokenizer: Tokenizer) -> dict[str, Any]:
     return {"kind": tokenizer.kind, "vocab_size": tokenizer.vocab_size, "checksum": tokenizer.fingerprint[:16]}
 
 

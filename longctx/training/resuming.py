@@ -8,12 +8,12 @@ from pathlib import Path
 from longctx.checkpoints.checksums import check_checksums
 from longctx.checkpoints.runs import Run, run_of
 from longctx.config.compose import recompose
-from longctx.config.overrides import parse_overrides
+from longctx.config.overrides import Override, parse_overrides
 from longctx.config.schema import Experiment
-from longctx.config.stages import stages_of
 from longctx.errors import CheckpointError, ConfigError, LongctxError
 from longctx.loading.sources import lasting_name
 from longctx.models.registry import parse_model_config
+from longctx.tasks import task_for
 from longctx.training.manifest import RunManifest
 
 log = logging.getLogger(__name__)
@@ -31,17 +31,17 @@ def run_to_resume(folder: Path) -> Run:
     return run
 
 
-def resumed_experiment(run: Run, manifest: RunManifest, overrides: Sequence[str]) -> Experiment:
-    parsed, stored = parse_overrides(overrides), run.experiment()
-    if refused := dict(parsed).keys() & {"experiment", "run_dir"}:
+def resumed_experiment(run: Run, manifest: RunManifest, overrides: Sequence[Override]) -> Experiment:
+    stored = run.experiment()
+    if refused := dict(overrides).keys() & {"experiment", "run_dir"}:
         raise ConfigError(f"{min(refused)} cannot be set on --resume, which goes on with {run.config}. Drop it.")
     # A pause applies to the command that asked for it, and the number of ranks to the strategy.
     resets = ["trainer.stop_at=null", "trainer.max_minutes=null"]
-    if "strategy" in dict(parsed):
+    if "strategy" in dict(overrides):
         resets += ["trainer.devices=null", "trainer.num_nodes=1"]
-    experiment = recompose(stored, [*parse_overrides(resets), *parsed])
+    experiment = recompose(stored, [*parse_overrides(resets), *overrides])
     model = parse_model_config(experiment.model)
-    if "model" in dict(parsed):
+    if "model" in dict(overrides):
         model = model.with_defaults(**{name: stored.model.get(name) for name in _SETTLED_AT_THE_START})
     start = experiment.checkpoint and lasting_name(experiment.checkpoint)
     experiment = experiment.anchored().replace(model=model.to_dict(), checkpoint=start, run_dir=str(run.folder))
@@ -52,7 +52,7 @@ def resumed_experiment(run: Run, manifest: RunManifest, overrides: Sequence[str]
 
 
 def step_to_resume(run: Run, named: Path) -> int:
-    """The newest checkpoint's. An earlier one may be named if all after it are damaged, and those are set aside."""
+    """The newest checkpoint's step. An earlier one may be named if all after it are damaged; those are set aside."""
     steps = run.steps()
     wanted = next((step for step in steps if run.checkpoint(step).resolve() == named.resolve()), None)
     if wanted is None and named.resolve() != run.folder.resolve():
@@ -88,7 +88,9 @@ def _damage(run: Run, step: int) -> str:
 
 def _check_new_end(run: Run, before: Experiment, after: Experiment) -> None:
     done = max(run.steps(), default=0)
-    starts = [[stage.steps.start for stage in stages_of(each) if stage.steps.start < done] for each in (before, after)]
+    starts = [
+        [stage.steps.start for stage in task_for(each).stages() if stage.steps.start < done] for each in (before, after)
+    ]
     if starts[0] != starts[1]:
         raise ConfigError(
             f"{run.folder} has stages, which trainer.max_steps would move from under it. Keep it at "

@@ -27,7 +27,7 @@ from longctx.training.manifest import RunManifest
 
 
 def inputs_of(experiment: Experiment) -> Iterator[str | Path | None]:
-    """What --force must spare."""
+    """The paths that the experiment reads, which --force must spare."""
     yield from (*experiment.inputs, *paths_read(experiment.checkpoint))
     for paths, split in ((experiment.data.path, "train"), (experiment.data.val_path, "valid")):
         for source in separate_sources(paths, split) if paths else ():
@@ -73,7 +73,7 @@ def rewind(run: Run, manifest: RunManifest, experiment: Experiment, step: int) -
 
 
 def _reserve_name() -> Path:
-    """The runs of a sweep may all start in one second."""
+    """Make a folder that is named after the time. Several runs may start in one second."""
     stamp, numbers = datetime.now().strftime("%Y%m%d-%H%M%S"), count(1)
     RUNS.mkdir(exist_ok=True)
     while True:

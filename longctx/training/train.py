@@ -14,14 +14,15 @@ import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.runs import REPORT_FILE, Run
+from longctx.config.overrides import Override
 from longctx.config.schema import Experiment
-from longctx.config.stages import last_step, stages_of
 from longctx.data.chat_labels import ChatLabeller
 from longctx.data.corpus import Corpus
-from longctx.data.record_corpus import RecordCorpus, corpus_for
+from longctx.data.record_corpus import RecordCorpus
 from longctx.display.console import is_rank_zero
 from longctx.display.plots import plot_losses
-from longctx.errors import ConfigError, NoRoomError, ResourceError
+from longctx.errors import NoRoomError, ResourceError
+from longctx.evaluation.metrics_log import check_log
 from longctx.evaluation.qa import QADataset
 from longctx.files import read_json_object, read_lines, remove_abandoned
 from longctx.loading.sources import lasting_name, open_checkpoint
@@ -29,24 +30,14 @@ from longctx.models.config import ModelConfig
 from longctx.models.registry import parse_model_config
 from longctx.planning.disk import check_disk
 from longctx.planning.memory import check_training_fits
-from longctx.planning.sizes import planned_config
 from longctx.sharding import ranks
 from longctx.sharding.ranks import on_rank_zero
-from longctx.system.hardware import training_dtype
-from longctx.tasks.selection import starting_point
+from longctx.tasks import task_for
 from longctx.tokenizers import Tokenizer, open_tokenizer
 from longctx.training import run_folder
-from longctx.training.beacons import shortest_useful
 from longctx.training.manifest import RunManifest
 from longctx.training.resuming import resumed_experiment, run_to_resume, step_to_resume
-from longctx.training.tasks import (
-    check_logging,
-    check_task,
-    check_trainable,
-    fit_for_task,
-    qa_dataset_for,
-    stored_for_training,
-)
+from longctx.training.validation_questions import qa_dataset_for
 
 log = logging.getLogger(__name__)
 
@@ -67,10 +58,7 @@ class Trained:
 
 def train(experiment: Experiment, *, force: bool = False) -> Trained:
     began = time.monotonic()
-    if experiment.task.tunes and experiment.checkpoint is None:
-        raise ConfigError(f"task={experiment.task.name} needs a trained model. Name it with checkpoint=MODEL.")
-    for stage in stages_of(experiment):
-        check_trainable(planned_config(stage.experiment), stage.experiment)
+    task_for(experiment).check_new_run()
     device = _launch(experiment)
     with ExitStack() as stack:
         on_rank_zero(lambda: run_folder.check_new(experiment, force=force))
@@ -78,38 +66,50 @@ def train(experiment: Experiment, *, force: bool = False) -> Trained:
         # A run that is named as the start stands for its newest checkpoint, which may be another by tomorrow.
         pinned = experiment.checkpoint and lasting_name(start.name)
         resolved = experiment.anchored().replace(model=start.config.to_dict(), checkpoint=pinned)
-        on_rank_zero(lambda: check_task(resolved, start, corpus))
-        on_rank_zero(lambda: check_disk(resolved.replace(checkpoint=None)))
+        on_rank_zero(lambda: task_for(resolved).check_data(start, corpus))
+        on_rank_zero(lambda: _check_components(resolved))
+        on_rank_zero(lambda: check_disk(task_for(resolved.replace(checkpoint=None))))
         qa = ranks.on_every_rank(lambda: qa_dataset_for(resolved, start, corpus))
         run = on_rank_zero(lambda: run_folder.create(resolved, corpus, force=force))
         on_rank_zero(lambda: stack.enter_context(run_folder.claim(run)))
-        return _go_on(run, resolved.replace(run_dir=str(run.folder)), start, corpus, qa, 0, device, began)
+        return _run_stages(run, resolved.replace(run_dir=str(run.folder)), start, corpus, qa, 0, device, began)
 
 
-def resume(folder: Path, overrides: Sequence[str] = ()) -> Trained:
+def resume(folder: Path, overrides: Sequence[Override] = ()) -> Trained:
     began, run = time.monotonic(), run_to_resume(folder)
     manifest = RunManifest.read(run)
     experiment = resumed_experiment(run, manifest, overrides)
-    check_trainable(parse_model_config(experiment.model), experiment)
+    task = task_for(experiment)
+    task.check_model(parse_model_config(experiment.model))
     device = _launch(experiment.replace(checkpoint=None))
     with ExitStack() as stack:
         on_rank_zero(lambda: stack.enter_context(run_folder.claim(run)))
         step = on_rank_zero(lambda: step_to_resume(run, folder))
         start, corpus = _rank_zero_first(lambda: _reopen_inputs(run, manifest, experiment, step))
-        if step >= last_step(experiment):
+        if step >= task.last_step:
             log.info("%s has reached step %d. Raise trainer.max_steps to train on.", run.folder, step)
             return _summary(run, began)
         qa = ranks.on_every_rank(lambda: qa_dataset_for(experiment, start, corpus))
-        on_rank_zero(lambda: check_logging(experiment))
+        on_rank_zero(lambda: _check_components(experiment))
         on_rank_zero(lambda: remove_abandoned(run.checkpoint(step).parent))
-        on_rank_zero(lambda: check_disk(experiment.replace(checkpoint=None), run))
+        on_rank_zero(lambda: check_disk(task_for(experiment.replace(checkpoint=None)), run))
         on_rank_zero(lambda: run_folder.rewind(run, manifest, experiment, step))
-        return _go_on(run, experiment, start, corpus, qa, step, device, began)
+        return _run_stages(run, experiment, start, corpus, qa, step, device, began)
+
+
+def _check_components(experiment: Experiment) -> None:
+    check_log(experiment.eval.log_path)
+    if experiment.logger.name not in ("none", "tensorboard") or experiment.callbacks:
+        from longctx.training.components import logger_class, new_callbacks  # it imports Lightning
+
+        new_callbacks(experiment.callbacks)
+        if experiment.logger.name != "none":
+            logger_class(experiment.logger.name)
 
 
 def _launch(experiment: Experiment) -> torch.device:
     if is_rank_zero():
-        for stage in stages_of(experiment):
+        for stage in task_for(experiment).stages():
             check_training_fits(stage.experiment)
     return ranks.launch(experiment.trainer.accelerator, experiment.devices, experiment.trainer.num_nodes)
 
@@ -123,20 +123,17 @@ def _rank_zero_first(open_inputs: Callable[[], tuple[Checkpoint, Corpus]]) -> tu
     return start, corpus
 
 
-def _corpus(experiment: Experiment, config: ModelConfig, tokenizer: Tokenizer) -> Corpus:
-    return corpus_for(experiment, tokenizer, shortest=shortest_useful(config, experiment))
-
-
 def _stage_corpus(run: Run, experiment: Experiment, config: ModelConfig, tokenizer: Tokenizer) -> Corpus:
-    """The files are read again, perhaps days after the run began."""
-    corpus = ranks.on_every_rank(lambda: _corpus(experiment, config, tokenizer))
+    """Open the data for a stage and check it again, since days may have passed."""
+    corpus = ranks.on_every_rank(lambda: task_for(experiment).open_corpus(config, tokenizer))
     on_rank_zero(lambda: RunManifest.read(run).check_data(run, experiment, corpus, of_stage=True))
     return corpus
 
 
 def _open_inputs(experiment: Experiment) -> tuple[Checkpoint, Corpus]:
-    start = starting_point(experiment)
-    corpus, stops = _corpus(experiment, start.config, start.tokenizer()), start.config.eos_token_ids
+    task = task_for(experiment)
+    start = task.starting_point()
+    corpus, stops = task.open_corpus(start.config, start.tokenizer()), start.config.eos_token_ids
     chats = experiment.data.chat_template != "hf" or (isinstance(corpus, RecordCorpus) and corpus.has_conversations)
     if chats and (end := ChatLabeller(corpus.tokenizer).end_id) not in (None, *stops):
         start = start.with_settings({"eos_token_ids": [*stops, end]})  # so that an export stops where replies end
@@ -146,9 +143,10 @@ def _open_inputs(experiment: Experiment) -> tuple[Checkpoint, Corpus]:
 def _reopen_inputs(run: Run, manifest: RunManifest, experiment: Experiment, step: int) -> tuple[Checkpoint, Corpus]:
     tokenizer = open_tokenizer(str(run.tokenizer))
     manifest.check_tokenizer(run, tokenizer)
-    corpus = _corpus(experiment, parse_model_config(experiment.model), tokenizer)
+    task = task_for(experiment)
+    corpus = task.open_corpus(parse_model_config(experiment.model), tokenizer)
     manifest.check_data(run, experiment, corpus)
-    return _saved(run, step, experiment) if step else starting_point(experiment, tokenizer), corpus
+    return _saved(run, step, experiment) if step else task.starting_point(tokenizer), corpus
 
 
 def _saved(run: Run, step: int, experiment: Experiment) -> Checkpoint:
@@ -158,7 +156,7 @@ def _saved(run: Run, step: int, experiment: Experiment) -> Checkpoint:
     )
 
 
-def _go_on(
+def _run_stages(
     run: Run,
     experiment: Experiment,
     start: Checkpoint,
@@ -170,17 +168,17 @@ def _go_on(
 ) -> Trained:
     from longctx.training.fit import fit  # Lightning takes seconds to import, and a mistake should not wait for it
 
+    task = task_for(experiment)
     received, deadline = None, time.monotonic() + 60 * (experiment.trainer.max_minutes or math.inf)
     try:
-        for stage in stages_of(experiment):
-            if not (steps := range(step, min(stage.steps.stop, last_step(experiment)))):
+        for stage in task.stages():
+            if not (steps := range(step, min(stage.steps.stop, task.last_step))):
                 continue
             if experiment.stages:
                 corpus = _stage_corpus(run, stage.experiment, start.config, corpus.tokenizer)
             if step == stage.steps.start:
-                start = fit_for_task(_saved(run, step, experiment) if step else start, stage.experiment, corpus)
-            stored = stored_for_training(start, training_dtype(stage.experiment.trainer.precision, device))
-            received = fit(run, stage, stored, corpus, qa, steps, deadline, device)
+                start = stage.task.begin_stage(_saved(run, step, experiment) if step else start, corpus)
+            received = fit(run, stage, start, corpus, qa, steps, deadline, device)
             step, late = on_rank_zero(lambda: (run.steps()[-1], time.monotonic() > deadline))
             if received or late or step < stage.steps.stop:
                 break
@@ -190,7 +188,7 @@ def _go_on(
         if ranks.rank() == 0:
             _plot(run)
     result = on_rank_zero(lambda: _summary(run, began, received))
-    if result.step < stages_of(experiment)[-1].steps.stop:
+    if result.step < task.stages()[-1].steps.stop:
         log.info("Paused. Go on with: %s", run.resume_command())
     return result
 

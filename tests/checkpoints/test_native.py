@@ -52,7 +52,7 @@ def test_a_newer_format_and_a_cut_file_are_named(folder):
 
 def test_a_model_too_large_is_refused_before_reading_it(folder, monkeypatch):
     monkeypatch.setattr("longctx.loading.modules.available_memory", lambda _: 1000)
-    monkeypatch.delattr("longctx.loading.materialize")
+    monkeypatch.delattr("longctx.loading.modules.materialize")
     with pytest.raises(ResourceError, match=r"needs .* KiB .* 1,000 B is available.*model\.dtype=bf16"):
         longctx.load(folder)
 

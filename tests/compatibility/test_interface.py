@@ -6,7 +6,7 @@ from pathlib import Path
 import typer
 
 from longctx.cli import app
-from longctx.config.compose import presets
+from longctx.config.presets import presets
 from longctx.config.schema import Experiment
 from longctx.models.registry import FAMILIES
 

@@ -4,11 +4,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from longctx.config.compose import compose, presets
-from longctx.config.overrides import GROUPS, parse_overrides
+from longctx.config.compose import compose
+from longctx.config.overrides import parse_overrides
+from longctx.config.presets import GROUPS, presets
 from longctx.config.yaml_file import read_yaml
 from longctx.errors import ConfigError
-from longctx.planning.sizes import planned_config
+from longctx.tasks import task_for
 
 
 def composed(*arguments, file=None):
@@ -17,7 +18,7 @@ def composed(*arguments, file=None):
 
 @pytest.mark.parametrize("choice", [f"{group}={name}" for group in GROUPS for name in presets(group)])
 def test_every_preset_composes_without_a_download(choice):
-    assert planned_config(composed(choice, "model.vocab_size=64")).vocab == 64
+    assert task_for(composed(choice, "model.vocab_size=64")).planned_config().vocab == 64
 
 
 def test_a_model_brings_its_recipe_and_the_user_wins_over_it():
@@ -55,7 +56,7 @@ def test_a_path_arrives_as_typed(path):
 )
 def test_a_mistake_gets_the_way_out(mistake, advice):
     with pytest.raises(ConfigError) as error:
-        planned_config(composed(mistake))
+        task_for(composed(mistake)).planned_config()
     assert advice in str(error.value)
 
 

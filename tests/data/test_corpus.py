@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from longctx.config.schema import DataConfig
 from longctx.data import readers, token_cache
-from longctx.data.batches import TrainingSteps, shuffled
+from longctx.data.batches import TrainingBatches, shuffled
 from longctx.data.corpus import open_corpus
 from longctx.data.mixture import BLOCK, Mixture, permute
 from longctx.errors import DataError
@@ -97,11 +97,9 @@ def test_sources_come_in_proportion_and_finish_an_epoch_before_repeating():
 def test_a_step_has_the_same_samples_from_any_start_and_in_any_micro_batches():
     def rows(start, micro_batch_size):
         corpus = corpus_of([prose(300)], seq_len=8, global_batch_size=5, micro_batch_size=micro_batch_size)
-        return [
-            row
-            for batch in TrainingSteps(corpus.config, shuffled(corpus, 0), range(start, 9))[7 - start]
-            for row in batch["targets"].tolist()
-        ]
+        per_step = corpus.config.micro_batches_per_step()
+        batches = list(TrainingBatches(corpus.config, shuffled(corpus, 0), (8 - start) * per_step, start))
+        return [row for batch in batches[-per_step:] for row in batch["targets"].tolist()]
 
     assert rows(0, 5) == rows(6, 2)
 

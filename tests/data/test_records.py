@@ -11,9 +11,9 @@ from longctx.config.overrides import parse_overrides
 from longctx.data import record_cache
 from longctx.data.batches import collate
 from longctx.data.corpus import StreamCorpus
-from longctx.data.record_corpus import corpus_for
 from longctx.errors import LongctxError
 from longctx.kernels import IGNORE
+from longctx.tasks import task_for
 from longctx.tokenizers import open_tokenizer
 from tests.helpers import assert_close, tiny_model
 from tests.tuning import chat, chat_tokenizer, chats, write_records
@@ -23,7 +23,7 @@ BYTES = open_tokenizer("bytes")
 
 def opened(*overrides, tokenizer=BYTES):
     defaults = ["task=finetune", "data.path=data.jsonl", "data.val_fraction=0", "data.chat_template=no"]
-    return corpus_for(compose(parse_overrides([*defaults, *overrides])), tokenizer)
+    return task_for(compose(parse_overrides([*defaults, *overrides]))).open_corpus(None, tokenizer)
 
 
 def corpus_of(records, *overrides, **options):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from longctx.errors import ConfigError, DataError
 from longctx.tokenizers import open_tokenizer
 from longctx.tokenizers.sentencepiece import train_sentencepiece
-from longctx.tokenizers.streaming import decode_stream, split_into_chunks
+from longctx.tokenizers.streaming import IncrementalDecoder, split_into_chunks
 from tests.helpers import prose
 
 TEXT = prose(1500) + "  def f():\n\t\treturn 🦇" + "世界" * 200 + "ab" * 150 + " " * 90 + prose(300, seed=1)
@@ -59,7 +59,7 @@ def test_pieces_encode_as_the_whole_does(tokenizer, size):
 @given(text=st.text("ab 世界🦇é\n", max_size=30))
 def test_streamed_text_equals_one_decode(tokenizer, text):
     prompt, ids = tokenizer.encode("the sea"), tokenizer.encode(f"the sea {text}")
-    assert "".join(decode_stream(tokenizer, ids[len(prompt) :], prompt)) == f" {text}"
+    assert streamed(tokenizer, ids, prompt) == f" {text}"
 
 
 def test_exported_files_give_the_same_ids(tokenizer, tmp_path):
@@ -96,7 +96,7 @@ def test_streaming_after_a_prompt_that_ends_in_bytes(tokenizer, tmp_path):
         (tmp_path / name).write_bytes(content)
     exported = open_tokenizer(str(tmp_path))
     prompt, ids = exported.encode("good 🦇🦇\n"), exported.encode("good 🦇🦇\n🦇 ok")
-    assert "".join(decode_stream(exported, ids[len(prompt) :], prompt)) == "🦇 ok"
+    assert streamed(exported, ids, prompt) == "🦇 ok"
 
 
 def test_tokens_added_beside_a_sentencepiece_model(tmp_path):
@@ -109,3 +109,8 @@ def test_tokens_added_beside_a_sentencepiece_model(tmp_path):
         321,
         [320],
     )
+
+
+def streamed(tokenizer, ids, prompt):
+    decoder = IncrementalDecoder(tokenizer, prompt)
+    return "".join(map(decoder.push, ids[len(prompt) :])) + decoder.rest()

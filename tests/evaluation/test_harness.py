@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from tests.helpers import assert_close, prose, random_ids, tiny_model
+from tests.helpers import assert_close, decoding_losses, prose, random_ids, tiny_model
 from tests.tuning import base_model, read_lines, write_records
 
 TASKS = {
@@ -113,8 +113,8 @@ def test_a_continuation_is_greedy_if_decoding_gives_it():
     ids = torch.cat([prompt, model.generate(prompt, max_new_tokens=4)], 1).repeat(2, 1)
     ids[1, -1] = (ids[1, -1] + 1) % 96
     targets = ids[:, 1:].masked_fill(torch.arange(12) < 8, -100)
-    losses, greedy = model.loglikelihood(ids[:, :-1], targets)
-    assert greedy.tolist() == [True, False]
+    losses, greedy = decoding_losses(model, ids[:, :-1], targets)
+    assert greedy == (True, False)
     assert_close(losses.float(), model.token_losses(ids[:, :-1], targets).sum(1))
 
 

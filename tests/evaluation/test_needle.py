@@ -25,7 +25,7 @@ def reader(monkeypatch):
         logits[..., BYTES.pad_id], logits[..., reply.pop(0)] = 2, 1  # PAD is banned
         return logits
 
-    def prefill(_, ids, **__):
+    def prefill(_, ids, *__, **___):
         prompts.append(ids[0].tolist())
         seen, _, start = BYTES.decode(ids[0, -400:]).rpartition("\n")
         found = re.search(rf"{start}( \d+)", seen)

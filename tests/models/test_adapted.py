@@ -9,11 +9,13 @@ from torch.overrides import TorchFunctionMode
 
 import longctx
 from longctx.checkpoints.weights import LazyTensor
-from longctx.config.schema import TaskConfig
+from longctx.config.schema import Experiment
 from longctx.loading import build
-from longctx.loading.sources import open_with, with_new_adapter
+from longctx.loading.sources import open_with
 from longctx.models.device_map import CPU, follow_layers, spread
-from longctx.models.four_bit import Linear4bit, four_bit_bytes, rounded_to_four_bits
+from longctx.models.quantization import NF4
+from longctx.models.quantization.nf4 import NF4Linear
+from longctx.tasks import task_for
 from tests.helpers import assert_close, random_ids, saved, tiny_model
 
 FOUR_BIT = "model.load_in_4_bit=true"
@@ -21,7 +23,7 @@ GPUS = [torch.device("cuda", index) for index in range(2)]
 
 
 def adapted(checkpoint, **lora):
-    new = with_new_adapter(checkpoint, TaskConfig.parse({"name": "lora", "lora": {"rank": 3, **lora}}), seed=0)
+    new = task_for(Experiment(model={}, task={"name": "lora", "lora": {"rank": 3, **lora}})).with_adapter(checkpoint)
     trained = {
         name: f._replace(b=LazyTensor.of(0.1 * torch.randn(f.b.shape))) for name, f in new.adapter.factors.items()
     }
@@ -58,14 +60,14 @@ def test_four_bits_are_those_of_transformers_with_bitsandbytes(cli):
     ours, ids = longctx.load("hf", [FOUR_BIT]), random_ids(1, 9)
     assert_close(ours(ids), theirs.train()(ids).logits)  # in eval mode, theirs may turn to bf16
     codes = ours.model.layers[0].self_attn.q_proj.codes
-    assert codes.nbytes == 128 * 128 // 2 < four_bit_bytes(128 * 128) < 1.04 * codes.nbytes
+    assert codes.nbytes == 128 * 128 // 2 < NF4().nbytes((128, 128)) < 1.04 * codes.nbytes
 
 
 def test_gradients_pass_through_four_bits():
     linear, x = torch.nn.Linear(70, 33), torch.randn(5, 70, requires_grad=True)
-    packed = Linear4bit(linear)
+    packed = NF4Linear(linear)
     packed.fill(linear.weight.detach())
-    expected = torch.nn.functional.linear(x, rounded_to_four_bits(linear.weight.detach()), linear.bias)
+    expected = torch.nn.functional.linear(x, NF4().round_trip(linear.weight.detach()), linear.bias)
     assert_close(*(torch.autograd.grad(out.square().sum(), [x, linear.bias]) for out in (packed(x), expected)))
 
 

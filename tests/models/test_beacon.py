@@ -19,6 +19,7 @@ from longctx.kernels import IGNORE
 from longctx.models.beacon.model import RatioWarning
 from longctx.models.beacon.windows import Cursor, WindowSchedule
 from longctx.models.llama.beacon_config import BeaconConfig
+from longctx.planning.work import cache_bytes
 from tests.helpers import REFERENCE, assert_close, random_ids, saved, tiny_config, tiny_model
 
 CASES = sorted(path.name for path in (REFERENCE / "beacon").iterdir())
@@ -39,7 +40,7 @@ def beacon_model(base=None, **beacon):
 
 def sizes(cache):
     cursor = cache.layers[-1].rows[0]
-    assert cache.layers[0].lengths[0] == cursor.held
+    assert cache.layers[0].state_dict()["lengths"][0] == cursor.held
     return [cursor.sink, cursor.memory, cursor.slots]
 
 
@@ -284,12 +285,12 @@ def test_a_batch_within_one_window_teaches_the_beacons_nothing_and_breaks_nothin
 @pytest.mark.parametrize("capacity", [None, 1024])
 def test_the_cache_stays_near_what_the_ratio_allows(capacity):
     """The proportions of a window of 1,024 at 32,768 tokens."""
-    model, dense = beacon_model(window=32, ratio=8), tiny_model("llama").costs(1024).cache_per_token * 1024 * 4
-    cache, held, costs = model.new_cache(capacity), set(), model.costs(1024)
+    model, dense = beacon_model(window=32, ratio=8), cache_bytes(tiny_model("llama"), 1024, torch.float32)
+    cache, held = model.new_cache(capacity), set()
     for piece in random_ids(1, 1024).split(31, 1):
         model(piece, cache=cache)
         held.add(cache.nbytes)
-    assert max(held) == dense / 6.4 == 4 * (1024 * costs.cache_per_token + costs.cache_in_windows)
+    assert max(held) == dense / 6.4 == cache_bytes(model, 1024, torch.float32)
     assert capacity is None or len(held) == 1
 
 

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from longctx.errors import ConfigError
 from longctx.kernels import IGNORE
+from longctx.planning.work import cache_bytes
 from tests.helpers import VARIANTS, assert_close, random_ids, tiny_model
 
 pytestmark = pytest.mark.parametrize("variant", VARIANTS)
@@ -105,10 +106,9 @@ def test_prompts_of_3_and_40_tokens_continue_together_as_alone(variant, side):
 
 def test_a_capacity_allocates_once_and_is_what_the_plan_says(variant):
     model = tiny_model(variant)
-    cache, costs = model.new_cache(50), model.costs(50)
+    cache, planned = model.new_cache(50), cache_bytes(model, 50, torch.float32)
     model.prefill(random_ids(1, 30), cache=cache)
     allocated = cache.nbytes
-    planned = 4 * (50 * costs.cache_per_token + costs.cache_in_windows + costs.cache_in_states)
     assert allocated == pytest.approx(planned, rel=0.1 * ("beacon" in variant))  # whose plan has the mean ratio
     for _ in range(20):
         assert cache.nbytes == allocated

@@ -1,18 +1,21 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from longctx.errors import ConfigError
 from longctx.models.base import LengthWarning
 from longctx.models.layout import Layout
+from longctx.models.llama import LlamaConfig
 from longctx.models.llama.frequencies import rotary_frequencies
-from tests.helpers import random_ids, tiny_config, tiny_model
+from tests.helpers import assert_close, random_ids, tiny_config, tiny_model
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 4e-3), (torch.float32, 1e-6)])  # half a last bit
 def test_angles_stay_accurate_far_out(dtype, tolerance):
     model, positions = tiny_model("llama").to(dtype), torch.tensor([[2_000, 131_071, 1_000_000]])
     unit = torch.tensor([1, 1, 1, 1, 0, 0, 0, 0], dtype=dtype).expand(1, 3, 1, 8)
-    turned = model.rotation(Layout(positions, [(3,)], [0], [3]), unit)(unit)
+    turned = model.rotations(Layout(positions, [(3,)], [0], [3]), unit)[10_000](unit)
     angles = positions[..., None, None] * 10_000 ** -(torch.arange(4).double() / 4)
     assert (turned - torch.cat([angles.cos(), angles.sin()], -1)).abs().max() < tolerance
 
@@ -51,3 +54,14 @@ def test_training_at_a_longer_length_leaves_the_frequencies_alone(method):
 def test_llama_3_states_its_final_length():
     rope = {"rope_method": "llama3", "rope_factor": 32, "rope_original_length": 8192}
     assert tiny_config("llama", max_position_embeddings=131_072, **rope).trained_length == 131_072
+
+
+@pytest.mark.parametrize("changes", [{"qk_norm_eps": 1e-6}, {"scale": 0.9}, {"rope_theta": None}, {"rope_theta": 50.0}])
+def test_the_fused_step_honours_the_attention_spec(changes, monkeypatch):
+    ids, specs = random_ids(1, 9), tiny_config("llama").attention_specs
+    plain = tiny_model("llama")(ids)
+    monkeypatch.setattr(LlamaConfig, "attention_specs", [specs[0], replace(specs[1], **changes)])
+    model = tiny_model("llama")
+    cache = model.new_cache(9)
+    assert_close(torch.cat([model(token, cache=cache) for token in ids.split(1, 1)], 1), model(ids))
+    assert not torch.allclose(model(ids), plain, atol=1e-3)

@@ -10,7 +10,7 @@ from longctx.models.sparse.activity import observe
 from longctx.models.sparse.calibration import RouterStats, recall_by_rank
 from longctx.models.sparse.config import SparseConfig
 from longctx.models.sparse.objectives import head_loss, neuron_loss, precision_recall_f1, top_heads
-from tests.helpers import assert_close, random_ids, saved, tiny_config, tiny_model
+from tests.helpers import assert_close, decoding_losses, random_ids, saved, tiny_config, tiny_model
 from tests.sparse_cases import EXPECTED, FOLDER, assert_matches, decode_case, imported
 
 SPARSE = {
@@ -192,6 +192,6 @@ def test_a_continuation_is_judged_after_a_dense_prompt():
     targets = ids[:, 1:].masked_fill(torch.arange(12) < torch.tensor([[7], [2]]), -100)
     logits = torch.cat([decoded(model, ids[:1, :-1], prompt=8), decoded(model, ids[1:, :-1], prompt=3)])
     assert_close(
-        model.loglikelihood(ids[:, :-1], targets)[0].float(),
+        decoding_losses(model, ids[:, :-1], targets)[0],
         F.cross_entropy(logits.mT, targets, reduction="none").sum(1),
     )

@@ -7,10 +7,8 @@ import pytest
 import longctx
 from longctx.cli import app
 from tests.helpers import assert_close, prose
-from tests.sharding.test_equivalence import run_on_ranks
+from tests.sharding.commands import quick_or_slow, run_on_ranks, selected
 from tests.tuning import BEACON, base_model, curve, logits_of, texts, write_records
-
-pytestmark = pytest.mark.slow
 
 TASKS = {
     "beacons": ["model.activation_checkpointing=true", "model.beacon.ratio=[0,2,4]", "model.beacon.param=[q,k,v,o]"],
@@ -28,20 +26,20 @@ GENERATE = ["generate", "--checkpoint", "beacons", "--prompt", prose(9), "--max-
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(request, tmp_path_factory):
     def train(task, name, *more):
         return ["train", *BEACON, *TASKS[task], "data.val_fraction=0.25", f"run_dir={name}", *more]
 
-    commands = {f"{task}-{on}": train(task, f"{task}-{on}", f"strategy={on}") for task, on in CASES}
+    commands = {f"{task}-{on}": train(task, f"{task}-{on}", f"strategy={on}") for task, on in selected(request, CASES)}
     with chdir(folder := tmp_path_factory.mktemp("beacon")):
         write_records("texts.jsonl", texts())
         base_model()
-        for task in TASKS:
+        for task in {"beacons", *(task for task, _ in selected(request, CASES))}:
             app(train(task, task), standalone_mode=False)
         return folder, run_on_ranks(2, commands | {"generate": [*GENERATE, "--world-size", "2"]})
 
 
-@pytest.mark.parametrize(("task", "strategy"), CASES)
+@pytest.mark.parametrize(("task", "strategy"), quick_or_slow(CASES, [("beacons", "tp"), ("all", "fsdp")]))
 def test_training(results, task, strategy):
     run, single = results[0] / f"{task}-{strategy}", results[0] / task
     for key in ("tokens", "train_loss", "grad_norm", "val_loss"):

@@ -1,10 +1,6 @@
 """Several ranks give the numbers of one process."""
 
-import json
-import subprocess
-import sys
 from contextlib import chdir
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +9,7 @@ import longctx
 from longctx.checkpoints.runs import Run
 from longctx.cli import app
 from tests.helpers import read_metrics
+from tests.sharding.commands import quick_or_slow, run_on_ranks, selected
 
 NO_DROPOUT = ["model.dropout=0", "model.attention_dropout=0"]
 MODELS = {
@@ -66,26 +63,6 @@ def on(strategy):
     return [*overrides, f"trainer.devices={ranks}"]
 
 
-def run_on_ranks(ranks, commands):
-    Path("commands.json").write_text(json.dumps(commands))
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-    ]
-    done = subprocess.run(
-        [*launcher, Path(__file__).with_name("commands.py"), "commands.json"],
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr[done.stderr.rfind("Running") :][:6000]
-    return json.loads(Path("commands.json").read_text())
-
-
 @pytest.fixture(scope="module")
 def results(request, tmp_path_factory, quick, corpus_file):
     """The folder of all runs, and what each command printed."""
@@ -97,10 +74,9 @@ def results(request, tmp_path_factory, quick, corpus_file):
         app(list(arguments), standalone_mode=False)
 
     commands = {2: {}, 4: {}}
-    selected = {item.name for item in request.session.items}
-    for model, strategy in CASES:
-        if f"test_training[{(name := f'{model}-{strategy}')}]" in selected:
-            commands[STRATEGIES[strategy][0]][name] = train(model, name, *on(strategy))
+    for model, strategy in selected(request, CASES):
+        name = f"{model}-{strategy}"
+        commands[STRATEGIES[strategy][0]][name] = train(model, name, *on(strategy))
     two, four = commands.values()
     two["relay2"] = ["train", "--resume", "relay", *on("tp"), "trainer.stop_at=2"]
     two["relay3"] = ["train", "--resume", "relay", *on("fsdp"), "trainer.stop_at=3"]
@@ -141,7 +117,7 @@ def assert_same_training(run, single):
 
 @pytest.mark.parametrize(
     ("model", "strategy"),
-    [case if case in QUICK_CASES else pytest.param(*case, marks=pytest.mark.slow) for case in CASES],
+    quick_or_slow(CASES, QUICK_CASES),
 )
 def test_training(results, model, strategy):
     assert_same_training(results[0] / f"{model}-{strategy}", results[0] / model)

@@ -14,7 +14,8 @@ import pytest
 from longctx.checkpoints.checksums import check_checksums
 from longctx.checkpoints.runs import Run
 from tests.helpers import read_metrics
-from tests.sharding.test_equivalence import run_on_ranks
+from tests.processes import Forked, run_command
+from tests.sharding.commands import run_on_ranks
 from tests.training.test_train import assert_same_run
 
 RUN = Run(Path("run"))
@@ -102,7 +103,12 @@ def test_a_run_survives(cli, quick, ranks, faults):
     for fault in faults:
         arguments = ["--resume", "run"] if RUN.manifest.exists() else [*settings, "run_dir=run", "trainer.save_every=2"]
         command = [sys.executable, "-m", "longctx", "train", *arguments]
-        with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+        forked = ranks == 1 and fault is not kill_while_starting
+        with (
+            Forked(run_command, "train", *arguments)
+            if forked
+            else psutil.Popen(command, stderr=subprocess.PIPE, text=True) as job
+        ):
             try:
                 fault(job, rng)
             finally:

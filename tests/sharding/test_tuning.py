@@ -7,10 +7,9 @@ import pytest
 import longctx
 from longctx.cli import app
 from tests.helpers import assert_close
-from tests.sharding.test_equivalence import run_on_ranks
+from tests.sharding.commands import quick_or_slow, run_on_ranks, selected
 from tests.tuning import QUICK, base_model, chats, curve, logits_of, read_lines, write_records
 
-pytestmark = pytest.mark.slow  # starting the ranks and importing peft in each takes half a minute
 LORA = ["task=lora", "task.lora.rank=3", "task.lora.extra_params=[embed_tokens,norm]"]
 TASKS = {
     "finetune": ["task=finetune", "checkpoint=llama"],
@@ -33,11 +32,11 @@ ASK = ["eval", "generation", "--checkpoint", "lora", "--max-new-tokens", "3", "-
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(request, tmp_path_factory):
     def train(task, name, *more):
         return ["train", *QUICK, *SETTINGS, *TASKS[task], f"run_dir={name}", *more]
 
-    commands = {f"{task}-{on}": train(task, f"{task}-{on}", f"strategy={on}") for task, on in CASES}
+    commands = {f"{task}-{on}": train(task, f"{task}-{on}", f"strategy={on}") for task, on in selected(request, CASES)}
     commands["relay"] = train("lora", "relay", "strategy=fsdp", "trainer.stop_at=1")
     commands["bf16"] = train("lora", "bf16", "strategy=fsdp", "trainer.precision=bf16")
     commands |= {flag: [*ASK, flag.strip("-"), flag, "2"] for flag in ("--world-size", "--devices")}
@@ -54,9 +53,16 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("task", "name"), [*((task, f"{task}-{on}") for task, on in CASES), ("lora", "relay")])
-def test_training_and_its_evaluations(folder, task, name):
-    run, single = folder / name, folder / task
+@pytest.mark.parametrize(("task", "strategy"), quick_or_slow(CASES, [("lora", "fsdp"), ("four_bit", "ddp")]))
+def test_training(folder, task, strategy):
+    assert_same_run(folder / f"{task}-{strategy}", folder / task)
+
+
+def test_an_adapter_passes_from_fsdp_to_one_process(folder):
+    assert_same_run(folder / "relay", folder / "lora")
+
+
+def assert_same_run(run, single):
     for key in ("tokens", "train_loss", "grad_norm", "val_loss", "val_perplexity"):
         assert curve(run, key) == pytest.approx(curve(single, key), rel=1e-4)
     assert_close(logits_of(longctx.load(run)), logits_of(longctx.load(single)))

@@ -90,7 +90,7 @@ def test_every_command_takes_the_result(cli, train):
     assert ("were trained at [4]" in trained.err, "were trained at [4]" in other.err) == (False, True)
     passkey = ["eval", "needle", "--passkey", "--no-chat", "--length", 200, "--depth", 0.5, "--trials", 1, "--json"]
     trained, other = (cli(*passkey, *more) for more in ([], ["model.beacon.ratio=2"]))
-    assert (trained.json["accuracy"], other.json["accuracy"]) == (0, 0)  # of a model trained for three steps
+    assert trained.json["out"] != other.json["out"]  # another ratio is another model, with trials of its own
     assert ("were trained at [4]" in trained.err, "were trained at [4]" in other.err) == (False, True)
 
 

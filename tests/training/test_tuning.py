@@ -83,7 +83,7 @@ def test_only_the_adapter_has_gradients_and_optimizer_state_and_plan_knows(cli, 
 def test_a_run_that_would_not_fit_is_told_of_lora_and_four_bits(monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda _: 3 * 2**30)
     sizes = ["model=llama_bench", "model.dim=4096", "model.n_layers=8", "data.seq_len=256", "trainer.precision=fp32"]
-    with pytest.raises(longctx.LongctxError, match=r"task=lora model\.load_in_4_bit=true"):
+    with pytest.raises(longctx.LongctxError, match=r"task=lora model\.quantization=nf4"):
         memory.check_training_fits(compose(parse_overrides(["task=finetune", *sizes])))
 
 

@@ -12,9 +12,10 @@ from longctx.bench.gpu_check.plan import Check, Plan, Skipped
 from longctx.display.units import format_bytes
 from longctx.kernels import Row, attention, checks, gated_retention
 from longctx.kernels.attention import pytorch_attention
-from longctx.kernels.backend import Operation, choose
+from longctx.kernels.backend import choose
 from longctx.kernels.checks import Errors, Inputs, error, excess
 from longctx.kernels.dtypes import int32_like
+from longctx.kernels.operations import Operation
 from longctx.kernels.ops import attention_op, mlp_op, retention_op
 from longctx.kernels.reference import recurrent_retention
 from longctx.kernels.sparse import selected_attention, selected_mlp

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from longctx import kernels
+from longctx.models.attention_spec import AttentionSpec
 from longctx.models.beacon.cache import CompressedCache
 from longctx.models.beacon.plan import SlotLayout, Step
 from longctx.models.cache import KVCache
@@ -16,25 +17,25 @@ from longctx.models.rope import Rotation
 
 
 class BeaconAttention(Attention):
-    def __init__(self, config: LlamaConfig) -> None:
-        super().__init__(config, window=None)
+    def __init__(self, config: LlamaConfig, spec: AttentionSpec) -> None:
+        super().__init__(config, spec)
         assert config.beacon is not None
         for name in config.beacon.param:
             base = getattr(self, f"{name}_proj")
             beacon_proj = Linear(base.in_features, base.out_features, config.backend, base.bias is not None)
             self.add_module(f"beacon_{name}_proj", beacon_proj)
 
-    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KVCache | None) -> Tensor:
         assert isinstance(layout, SlotLayout)
-        q, k, v = (split_heads(self._project(name, x, layout), self.head_dim) for name in "qkv")
-        q, k, starts = rotation(q), rotation(k), None
+        q, k, v = (split_heads(self._project(name, x, layout), self.spec.head_dim) for name in "qkv")
+        q, k = self.encode_positions(q, k, rotation)
         if layout.groups:
             assert cache is None or isinstance(cache, CompressedCache)
             out = self._by_window(q, k, v, layout, cache)
+        elif cache is not None:
+            out = cache.attend(q, k, v, layout, self.backend)
         else:
-            if cache is not None:
-                k, v, starts = cache.append(k, v, layout.counts)
-            out = kernels.attention(q, k, v, layout.rows(starts), backend=self.backend)
+            out = kernels.attention(q, k, v, layout.rows(), backend=self.backend)
         return self._project("o", out.flatten(2), layout)
 
     def _project(self, name: str, x: Tensor, layout: SlotLayout) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from longctx.models.beacon.windows import Cursor, WindowSchedule
-from longctx.models.cache import KVCache
+from longctx.models.cache import CacheSize, KVCache
 
 
 class CompressedCache(KVCache):
@@ -18,23 +18,9 @@ class CompressedCache(KVCache):
     def reserve_entries(self, entries: int) -> None:
         super().reserve(entries)
 
-    def read(self, rows: Sequence[int], count: int) -> tuple[Tensor, Tensor]:
-        assert self._buffer is not None
-        keys, values = (
-            self._buffer[:, :, :count] if len(rows) == len(self.lengths) else self._buffer[:, list(rows), :count]
-        )
-        return keys, values
-
-    def write(self, rows: Sequence[int], keys: Tensor, values: Tensor, batch: int) -> None:
-        """Replace all that these rows hold."""
-        count = keys.shape[1]
-        buffer = self._with_room(keys[:1].expand(batch, -1, -1, -1), count)
-        buffer[0, list(rows), :count], buffer[1, list(rows), :count] = keys, values
-        self.lengths = [count if row in rows else length for row, length in enumerate(self.lengths or [0] * batch)]
-
 
 class Cursors:
-    """Where each row stands among its windows."""
+    """The `Cursor` of each row, kept in the cache as one more layer."""
 
     def __init__(self) -> None:
         self.rows: list[Cursor] = []
@@ -59,6 +45,9 @@ class Cursors:
 
     def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
         self.rows = [Cursor(*row) for row in state["cursors"].tolist()]
+
+    def size(self, context: int, dtype: torch.dtype) -> CacheSize:
+        return CacheSize()
 
     @property
     def nbytes(self) -> int:

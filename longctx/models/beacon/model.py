@@ -7,15 +7,17 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from longctx.config.arithmetic import ceil_div
 from longctx.kernels import IGNORE
+from longctx.models.attention_spec import AttentionSpec
 from longctx.models.beacon.attention import BeaconAttention
 from longctx.models.beacon.cache import CompressedCache, Cursors
 from longctx.models.beacon.plan import SlotLayout, plan_call
 from longctx.models.beacon.windows import Cursor, Segment, WindowSchedule
-from longctx.models.cache import KVCache, LayerCache
+from longctx.models.cache import CacheSize, KVCache, LayerCache
 from longctx.models.costs import Costs, StepReads
 from longctx.models.layers import Embedding
 from longctx.models.layout import Layout
@@ -37,11 +39,11 @@ def llama_of(config: LlamaConfig) -> Llama:
 
 
 class BeaconLayer(Layer):
-    def __init__(self, config: LlamaConfig) -> None:
-        super().__init__(config, window=None)
-        self.self_attn = BeaconAttention(config)
+    def __init__(self, config: LlamaConfig, spec: AttentionSpec) -> None:
+        super().__init__(config, spec)
+        self.self_attn = BeaconAttention(config, spec)
 
-    def attend(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None) -> Tensor:
+    def attend(self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KVCache | None) -> Tensor:
         assert isinstance(layout, SlotLayout)
         if layout.groups:  # the fused kernel for one token knows nothing of a window that closes
             return x + self.self_attn(self.input_layernorm(x), layout, rotation, cache)
@@ -53,9 +55,9 @@ class BeaconLlama(Llama):
         super().__init__(config)
         assert config.beacon is not None
         self.beacon = config.beacon
-        self.outside_training = config.beacon  # a run may validate at other ratios than it trains at
+        self.eval_config = config.beacon  # a run may validate at other ratios than it trains at
         self.ratios_drawn: set[int] = set()  # in training, for the checkpoint to record
-        self.model.layers = nn.ModuleList(BeaconLayer(config) for _ in range(config.n_layers))
+        self.model.layers = nn.ModuleList(BeaconLayer(config, spec) for spec in config.attention_specs)
         self.model.beacon_embed_tokens = Embedding(1, config.dim)
         windows = max(self.beacon.parallel_window, ceil_div(_MIN_PREFILL_CHUNK, self.beacon.window))
         self.prefill_chunk_size = windows * self.beacon.window
@@ -75,9 +77,8 @@ class BeaconLlama(Llama):
 
         x = self.model.embed_tokens(ids.gather(1, plan.sources)).to(self.compute_dtype)
         beacon = self.model.get_submodule("beacon_embed_tokens")(ids.new_zeros(1)).to(x.dtype)
-        x = self.run_layers(
-            self.model.layers, x.index_put(plan.layout.beacons, beacon), plan.layout, plan.rotation, caches=caches
-        )
+        x, rotations = x.index_put(plan.layout.beacons, beacon), {self.config.rope_theta: plan.rotation}
+        x = self.run_layers(self.model.layers, x, plan.layout, rotations, caches=caches)
         return self.model.norm(x.take_along_dim(plan.places[..., None], 1))
 
     def mask_targets(
@@ -91,29 +92,30 @@ class BeaconLlama(Llama):
         return targets.masked_fill(first[..., 0], IGNORE)
 
     def layer_caches(self) -> list[LayerCache]:
-        return [*(CompressedCache() for _ in self.model.layers), Cursors()]
+        return [*(CompressedCache(spec) for spec in self.config.attention_specs), Cursors()]
 
     def splits(self) -> Splits:
         base = super().splits()
         return base | {f"*.{BEACON}{name}_proj": base[f"*.self_attn.{name}_proj"] for name in self.beacon.param}
 
+    def cache_size(self, context: int, dtype: torch.dtype) -> CacheSize:
+        beacon, (kept, added) = self.beacon, self._mean_rates(context)
+        entry = super().cache_size(context, dtype).per_token
+        open_window = min(beacon.window, context) * (1 + added) + beacon.sink_size - min(beacon.step, context) * kept
+        return CacheSize(math.ceil(entry * kept), entry * math.ceil(open_window))
+
     def costs(self, context: int) -> Costs:
-        config, beacon = self.config, self.beacon
-        ratios = beacon.ratios if beacon.headroom is None else [self._schedule(False).ratio_for(Cursor(), context)]
-        kept, added = fmean(1 / (ratio or 1) for ratio in ratios), fmean(1 / ratio if ratio else 0 for ratio in ratios)
+        config, beacon, (kept, added) = self.config, self.beacon, self._mean_rates(context)
         window = min(beacon.window, context) * (1 + added)
         keys = (max(context - beacon.window, 0) * kept + window) / 2
         sizes = {name: weight.numel() for name, weight in self.model.layers.named_parameters() if weight.ndim > 1}
         # The dense count has every matrix once a token. Beacons add tokens, and only those use the beacon projections.
         products = 2 * sum(-size if BEACON in name else size * added for name, size in sizes.items())
-        entry = 2 * config.kv_heads * config.resolved_head_dim * config.n_layers
         dense = super().costs(context)
         return replace(
             dense,
             mixing_flops=(1 + added) * 4 * config.n_heads * config.resolved_head_dim * config.n_layers * keys
             + products,
-            cache_per_token=math.ceil(entry * kept),
-            cache_in_windows=entry * math.ceil(window + beacon.sink_size - min(beacon.step, context) * kept),
             activations=tuple(math.ceil(size * (1 + added)) for size in dense.activations),
         )
 
@@ -123,8 +125,14 @@ class BeaconLlama(Llama):
         )
         return StepReads(dict.fromkeys(beacon_projs, 0.0))
 
+    def _mean_rates(self, context: int) -> tuple[float, float]:
+        """For each raw token, the entries that stay in the cache and the beacons that are added."""
+        beacon = self.beacon
+        ratios = beacon.ratios if beacon.headroom is None else [self._schedule(False).ratio_for(Cursor(), context)]
+        return fmean(1 / (ratio or 1) for ratio in ratios), fmean(1 / ratio if ratio else 0 for ratio in ratios)
+
     def _schedule(self, training: bool) -> WindowSchedule:
-        beacon = self.beacon if training else self.outside_training
+        beacon = self.beacon if training else self.eval_config
         seed = self.training_seed if training else beacon.seed
         return WindowSchedule(beacon, self.config.scaled_length or beacon.window, seed, training)
 

@@ -20,7 +20,7 @@ _AUTHORS_YARN = {"rope_beta_fast": 128.0, "rope_beta_slow": 2.0}
 _AUTHORS_YARN_SLOPE = 0.07
 
 
-class Move(NamedTuple):
+class KVMove(NamedTuple):
     """Keep the first entries, and after them put those at `sources`, turned to their new positions.
 
     Keys are held with their rotation, which changes only here. Decoding then reads them as it does any cache.
@@ -40,14 +40,14 @@ class Step(NamedTuple):
 
     held: int  # entries before it; 0 starts a document
     slots: int
-    opening: Move | None  # to frequencies that have changed
+    opening: KVMove | None  # to frequencies that have changed
     beacon_mask: Tensor | None  # [beacons, held + slots], for appended beacons that do not see all before them
-    closing: Move | None
+    closing: KVMove | None
 
 
 @dataclass(frozen=True)
 class SlotLayout(Layout):
-    """To the layers, the slots are the tokens."""
+    """A layout in which both raw tokens and beacons count as tokens."""
 
     beacons: tuple[Tensor, ...] = ()  # the rows and the columns of the beacons
     # The steps of each set of like rows. Empty if every row just adds to what it holds, as in ordinary attention.
@@ -68,7 +68,7 @@ def plan_call(
     alike: defaultdict[tuple[Segment, ...], list[int]] = defaultdict(list)
     for row, segments in enumerate(rows):
         alike[segments].append(row)
-    geometry = _Geometry(config, torch.empty(0, dtype=dtype, device=ids.device))
+    geometry = _SlotGeometry(config, torch.empty(0, dtype=dtype, device=ids.device))
     slots = {segments: geometry.slots(segments) for segments in alike}
     is_beacon, positions, freqs_cis = (
         pad_sequence(list(part), True) for part in zip(*(slots[row] for row in rows), strict=True)
@@ -99,13 +99,13 @@ def _only_adds(steps: list[Step], held: int) -> bool:
     return len(steps) <= 1 and all(step.held == held and not (step.opening or step.closing) for step in steps)
 
 
-class _Geometry:
+class _SlotGeometry:
     def __init__(self, config: LlamaConfig, like: Tensor) -> None:
         assert config.beacon is not None
         self._config, self._beacon, self._like = config, config.beacon, like
 
     def slots(self, segments: Sequence[Segment]) -> tuple[Tensor, ...]:
-        """Whether each slot is a beacon, its position and its turns. A row with no slot gets one of padding."""
+        """Whether each slot is a beacon, its position and its rotation. A row with no slot gets one of padding."""
         if not segments:
             return torch.tensor([False]), torch.tensor([0]), self._freqs_cis(torch.tensor([0]), 0)
         positions = [self._positions(segment)[segment.before.slots :] for segment in segments]
@@ -115,7 +115,7 @@ class _Geometry:
 
     def step(self, segment: Segment) -> Step:
         before, opening = segment.before, None
-        if before.held and self._stretch(before.reach) != self._stretch(segment.reach):
+        if before.held and self._scaled_length(before.reach) != self._scaled_length(segment.reach):
             everything = torch.arange(before.held)
             opening = self._move(0, everything, self._freqs_cis(everything, before.reach), segment.reach)
         return Step(
@@ -150,7 +150,7 @@ class _Geometry:
             return None
         return torch.cat([view.new_ones(len(view), segment.before.settled), view], 1).to(self._like.device)
 
-    def _closing(self, segment: Segment) -> Move:
+    def _closing(self, segment: Segment) -> KVMove:
         beacon, settled, kinds = self._beacon, segment.before.settled, self._is_beacon(segment)
         sink = torch.arange(0 if segment.before.window else beacon.sink_size)
         memory = kinds.nonzero()[:, 0] if segment.ratio else torch.arange(beacon.step)
@@ -159,12 +159,12 @@ class _Geometry:
             settled, settled + slots, self._freqs_cis(self._positions(segment)[slots], segment.reach), segment.reach
         )
 
-    def _move(self, kept: int, sources: Tensor, turned: Tensor, reach: int) -> Move:
+    def _move(self, kept: int, sources: Tensor, turned: Tensor, reach: int) -> KVMove:
         freqs_cis = self._freqs_cis(kept + torch.arange(len(sources)), reach) / turned
-        return Move(kept, sources.to(self._like.device), Rotation(freqs_cis[None], False, self._config.backend))
+        return KVMove(kept, sources.to(self._like.device), Rotation(freqs_cis[None], False, self._config.backend))
 
     def _freqs_cis(self, positions: Tensor, reach: int) -> Tensor:
-        config, length = self._config, self._stretch(reach)
+        config, length = self._config, self._scaled_length(reach)
         if config.rope_method == "yarn" and self._beacon.authors_yarn:
             factor = max(config.rope_factor, length / config.unscaled_length)
             scaled = {"rope_factor": factor, "rope_attention_factor": 1 + _AUTHORS_YARN_SLOPE * math.log(factor)}
@@ -175,7 +175,7 @@ class _Geometry:
             where, frequencies, self._like, interleaved=False, backend=config.backend, magnitude=magnitude
         ).freqs_cis
 
-    def _stretch(self, reach: int) -> int:
+    def _scaled_length(self, reach: int) -> int:
         """`reach` where the frequencies depend on it, and otherwise 0."""
         config = self._config
         if config.rope_method == "dynamic":

@@ -15,7 +15,7 @@ NO_RATIO = -1
 
 
 class Cursor(NamedTuple):
-    """Where a sequence stands."""
+    """How far a sequence has come among its windows. Saved caches store these fields by position."""
 
     window: int = 0  # the index of the open one
     filled: int = 0  # its raw tokens
@@ -54,7 +54,7 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class WindowSchedule:
-    """The rules of one call."""
+    """Cuts the tokens of one call into segments, and chooses each window's ratio."""
 
     config: BeaconConfig
     positions: int  # that the model has, after RoPE scaling

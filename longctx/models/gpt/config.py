@@ -6,6 +6,7 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from longctx.config.schema import Fraction
 from longctx.errors import ConfigError
+from longctx.models.attention_spec import AttentionSpec
 from longctx.models.config import ModelConfig
 from longctx.models.sparse.config import ROUTER, SparseConfig
 
@@ -33,6 +34,10 @@ class GptConfig(ModelConfig):
     @property
     def mlp_dim(self) -> int:
         return self.hidden_dim or 4 * self.dim
+
+    @property
+    def attention_spec(self) -> AttentionSpec:
+        return AttentionSpec(self.n_heads, self.n_heads, self.dim // self.n_heads)
 
     @property
     def word_dim(self) -> int:

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from longctx.models.attention import SelfAttention
 from longctx.models.cache import KVCache
 from longctx.models.gpt.config import GptConfig
-from longctx.models.layers import LayerNorm, Linear, SelfAttention
+from longctx.models.layers import LayerNorm, Linear
 from longctx.models.layout import Layout
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -21,8 +22,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 class Attention(SelfAttention):
     def __init__(self, config: GptConfig) -> None:
-        dim, heads = config.dim, config.n_heads
-        super().__init__(dim, heads, heads, dim // heads, config.backend, bias=True, dropout=config.attention_dropout)
+        dim = config.dim
+        super().__init__(dim, config.attention_spec, config.backend, bias=True, dropout=config.attention_dropout)
         self.out_proj = Linear(dim, dim, config.backend, bias=True)
 
     def forward(self, x: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:

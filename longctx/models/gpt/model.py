@@ -67,7 +67,7 @@ class Gpt(LanguageModel):
         return self.project_out(self.final_layer_norm(x).to(dtype))
 
     def layer_caches(self) -> list[LayerCache]:
-        return [KVCache() for _ in self.layers]
+        return [KVCache(self.config.attention_spec) for _ in self.layers]
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         config = self.config
@@ -113,9 +113,6 @@ class Gpt(LanguageModel):
             activations += 3 * config.n_heads * context
         return Costs(
             mixing_flops=config.n_layers * attention_flops(config.dim, context),
-            cache_per_token=config.n_layers * 2 * config.dim,
-            cache_in_windows=0,
-            cache_in_states=0,
             activations=(activations,) * config.n_layers,
             prefill_skips=tuple(name for name, _ in self.named_modules() if name.endswith("_router")),
         )

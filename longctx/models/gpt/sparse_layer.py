@@ -6,10 +6,9 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from longctx import kernels
 from longctx.kernels.reference import as_mask
-from longctx.kernels.sparse import selected_attention, selected_mlp
-from longctx.models.cache import KVCache
+from longctx.kernels.sparse import selected_mlp
+from longctx.models.cache import KVCache, KVView
 from longctx.models.costs import StepReads
 from longctx.models.gpt.config import GptConfig
 from longctx.models.gpt.layer import Layer
@@ -45,12 +44,14 @@ class SparseLayer(Layer, Routed):
         attention, router = self.self_attn, self.mha_router
         if router is None or (heads := router(u)) is None:
             return attention(u, layout, cache)
-        q, k, v, rows = attention.project(u, layout, None, cache)  # skipped heads are cached too, for later tokens
+        q, k, v = attention.project(u, None)
+        # Skipped heads are cached too, for later tokens.
+        past = KVView(k, v, layout.rows()) if cache is None else cache.update(k, v, layout)
         kept = as_mask(heads, q.shape[2])
         if layout.phase is Phase.DECODE:
-            outputs = selected_attention(q, k, v, rows, heads[:, 0], self.backend, self.autotune)
+            outputs = past.attend_heads(q, heads[:, 0], self.backend, self.autotune)
         else:
-            outputs, kept = kernels.attention(q, k, v, rows, backend=self.backend), kept | _is_prompt(layout)
+            outputs, kept = past.attend(q, self.backend), kept | _is_prompt(layout)
         return attention.out_proj(router.fill(outputs, kept).flatten(2))
 
     def _mlp(self, x: Tensor, u: Tensor, layout: Layout) -> Tensor:
@@ -79,14 +80,14 @@ class SparseLayer(Layer, Routed):
         return StepReads(matrices, 1 if heads is None else share_of(heads.units, heads.density) / heads.units)
 
     @contextmanager
-    def watched(self, tokens: Tensor, found: list[Activity]) -> Iterator[None]:
+    def recording(self, tokens: Tensor, found: list[Activity]) -> Iterator[None]:
         attention, seen = self.self_attn, []
 
         def note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             seen.append(inputs[0][tokens])
             if len(seen) == 3:
                 u, heads, neurons = seen
-                found.append(Activity(u, split_heads(heads, attention.head_dim), attention.out_proj, neurons > 0))
+                found.append(Activity(u, split_heads(heads, attention.spec.head_dim), attention.out_proj, neurons > 0))
                 seen.clear()
 
         with ExitStack() as hooks:
@@ -96,5 +97,5 @@ class SparseLayer(Layer, Routed):
 
 
 def _is_prompt(layout: Layout) -> Tensor:
-    """The tokens of a replay that are dense: those up to the first target, or else each document's first."""
+    """The dense tokens under teacher forcing: those up to the first target, or else each document's first."""
     return (layout.positions <= (0 if layout.first_targets is None else layout.first_targets))[..., None]

@@ -2,11 +2,12 @@
 
 import re
 import warnings
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from longctx.config.schema import BeaconTraining, Seed
+from longctx.config.schema import Seed
 from longctx.config.settings import Settings
 from longctx.errors import ConfigError
 from longctx.models.config import ModelConfig
@@ -40,7 +41,7 @@ class BeaconConfig(Settings):
     param: Annotated[tuple[Literal["q", "k", "v", "o"], ...], BeforeValidator(_listed)] = ("q", "k", "v")
     embed_init: Literal["eos", "bos"] = "eos"
     sink_size: NonNegativeInt = 0
-    parallel_window: PositiveInt = 1  # the fewest windows in each piece of a prompt
+    parallel_window: PositiveInt = 1  # the fewest windows in each chunk of a prompt
 
     seed: Seed = 0  # of the random mixes, outside training
     trained_ratios: tuple[NonNegativeInt, ...] = ()
@@ -64,9 +65,6 @@ class BeaconConfig(Settings):
         """The X of adapt-X."""
         return int(self.ratio_mix.removeprefix("adapt-")) if self.ratio_mix.startswith("adapt-") else None
 
-    def for_validation(self, task: BeaconTraining) -> Self:
-        return self.replace(ratio=task.eval_ratio or self.ratio, ratio_mix=task.eval_ratio_mix or self.ratio_mix)
-
     def capacity(self, ratio: int, positions: int) -> int:
         """The raw tokens that fit in a model of so many positions."""
         return (positions - self.window) * ratio + self.window if ratio else positions
@@ -87,12 +85,9 @@ class BeaconConfig(Settings):
             raise ValueError(f"model.beacon.attn={self.attn} is for appended beacons. Set model.beacon.pos=append.")
         if self.sink_size > window:
             raise ValueError(f"model.beacon.sink_size={self.sink_size} is above the window of {window}. Lower it.")
+        check_ratios("model.beacon.ratio", self.ratio, stride)
         if misfits := [ratio for ratio in self.ratio if ratio not in self.ratios]:
             problem = f"model.beacon.ratio has {misfits}, by which the stride of {stride} does not divide."
-            if not any(self.ratios):
-                raise ValueError(
-                    f"{problem} Try one of {[n for n in range(1, min(stride, 128) + 1) if stride % n == 0]}."
-                )
             warnings.warn(f"{problem} Only {self.ratios} are used.", stacklevel=1)
         return self
 
@@ -107,3 +102,13 @@ def with_beacons(config: ModelConfig) -> ModelConfig:
             f"Beacons are for Llama, Mistral and Qwen2, and this is a {config.family} model. Choose one of those."
         )
     return config.replace(beacon=beacon_of(config) or BeaconConfig())
+
+
+def check_ratios(key: str, ratios: Sequence[int], stride: int) -> None:
+    """Refuse compression ratios of which none divides the stride."""
+    if any(ratios) and all(stride % ratio for ratio in ratios if ratio):
+        divisors = [n for n in range(1, min(stride, 128) + 1) if stride % n == 0]
+        raise ConfigError(
+            f"{key} has {[ratio for ratio in ratios if ratio]}, by which the stride of {stride} does not divide. "
+            f"Try one of {divisors}."
+        )

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from longctx.errors import ConfigError
+from longctx.models.attention_spec import AttentionSpec
 from longctx.models.config import ModelConfig
 from longctx.models.llama.beacon_config import BEACON, BeaconConfig, beacon_of
 
@@ -51,6 +52,12 @@ class LlamaConfig(ModelConfig):
     @property
     def windows(self) -> list[int | None]:
         return [self.sliding_window if layer >= self.first_window_layer else None for layer in range(self.n_layers)]
+
+    @property
+    def attention_specs(self) -> list[AttentionSpec]:
+        """One for each layer. With beacons, their window takes the place of a sliding one."""
+        heads = self.n_heads, self.kv_heads, self.resolved_head_dim
+        return [AttentionSpec(*heads, None if self.beacon else window, self.rope_theta) for window in self.windows]
 
     @property
     def unscaled_length(self) -> int:

@@ -8,12 +8,12 @@ from torch import Tensor
 from longctx.models.llama.config import LlamaConfig
 
 
-def rotary_frequencies(config: LlamaConfig, length: int) -> tuple[Tensor, float]:
+def rotary_frequencies(config: LlamaConfig, length: int, theta: float | None = None) -> tuple[Tensor, float]:
     """Radians a token for each pair of features, in fp64, and the factor on cos and sin.
 
     Only the dynamic method looks at `length`, the length that the sequence reaches in this call.
     """
-    width, theta, factor = config.resolved_head_dim, config.rope_theta, config.rope_factor
+    width, theta, factor = config.resolved_head_dim, theta or config.rope_theta, config.rope_factor
     if config.rope_method == "dynamic" and length > config.unscaled_length:
         theta *= (factor * length / config.unscaled_length - factor + 1) ** (width / (width - 2))
     frequencies = theta ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)

@@ -1,33 +1,35 @@
 """One decoder for Llama, Mistral and Qwen2. Parameters have the names that transformers gives them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from longctx import kernels
+from longctx.models.attention import SelfAttention
+from longctx.models.attention_spec import AttentionSpec
 from longctx.models.base import LanguageModel
 from longctx.models.blocks import attention_block, gated_mlp_block
 from longctx.models.cache import KVCache, LayerCache
 from longctx.models.costs import Costs, attention_flops
-from longctx.models.layers import Embedding, Linear, LMHead, RMSNorm, SelfAttention
+from longctx.models.layers import Embedding, Linear, LMHead, RMSNorm
 from longctx.models.layout import Layout
 from longctx.models.llama.config import LlamaConfig
 from longctx.models.llama.frequencies import rotary_frequencies
-from longctx.models.rope import Rotation, rotation_at
+from longctx.models.rope import Rotation, Rotations, rotation_at
 from longctx.models.splits import Splits, attention_splits, mlp_splits, vocabulary_splits
 
 _INIT_STD = 0.02
 
 
 class Attention(SelfAttention):
-    def __init__(self, config: LlamaConfig, window: int | None) -> None:
-        dim, heads, width = config.dim, config.n_heads, config.resolved_head_dim
-        super().__init__(dim, heads, config.kv_heads, width, config.backend, bias=config.qkv_bias, window=window)
-        self.o_proj = Linear(heads * width, dim, config.backend, config.out_bias)
+    def __init__(self, config: LlamaConfig, spec: AttentionSpec) -> None:
+        super().__init__(config.dim, spec, config.backend, bias=config.qkv_bias)
+        self.o_proj = Linear(spec.q_dim, config.dim, config.backend, config.out_bias)
 
-    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KVCache | None) -> Tensor:
         return self.o_proj(self.attend(x, layout, rotation, cache))
 
 
@@ -44,18 +46,18 @@ class Mlp(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: LlamaConfig, window: int | None) -> None:
+    def __init__(self, config: LlamaConfig, spec: AttentionSpec) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.dim, config.norm_eps, config.backend)
-        self.self_attn = Attention(config, window)
+        self.self_attn = Attention(config, spec)
         self.post_attention_layernorm = RMSNorm(config.dim, config.norm_eps, config.backend)
         self.mlp = Mlp(config)
 
-    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None = None) -> Tensor:
-        x, mlp = self.attend(x, layout, rotation, cache), self.mlp
+    def forward(self, x: Tensor, layout: Layout, rotations: Rotations, cache: KVCache | None = None) -> Tensor:
+        x, mlp = self.attend(x, layout, rotations.get(self.self_attn.spec.rope_theta), cache), self.mlp
         return gated_mlp_block(x, self.post_attention_layernorm, mlp, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
 
-    def attend(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None) -> Tensor:
+    def attend(self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KVCache | None) -> Tensor:
         attention = self.self_attn
         return attention_block(x, self.input_layernorm, attention, attention.o_proj, layout, rotation, cache)
 
@@ -64,7 +66,7 @@ class Decoder(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
         self.embed_tokens = Embedding(config.vocab, config.dim)
-        self.layers = nn.ModuleList(Layer(config, window) for window in config.windows)
+        self.layers = nn.ModuleList(Layer(config, spec) for spec in config.attention_specs)
         self.norm = RMSNorm(config.dim, config.norm_eps, config.backend)
 
 
@@ -77,6 +79,7 @@ class Llama(LanguageModel):
         self.model = Decoder(config)
         self.lm_head = LMHead(config.dim, config.vocab, config.backend)
         self.tie_weights()
+        self._thetas = {spec.rope_theta for spec in config.attention_specs} - {None}
 
     @property
     def embedding(self) -> nn.Embedding:
@@ -88,15 +91,15 @@ class Llama(LanguageModel):
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
         x = self.model.embed_tokens(ids).to(self.compute_dtype)
-        return self.model.norm(self.run_layers(self.model.layers, x, layout, self.rotation(layout, x), caches=caches))
+        return self.model.norm(self.run_layers(self.model.layers, x, layout, self.rotations(layout, x), caches=caches))
 
-    def rotation(self, layout: Layout, like: Tensor) -> Rotation:
-        frequencies, magnitude = rotary_frequencies(self.config, layout.longest)
-        backend = self.config.backend
-        return rotation_at(layout.positions, frequencies, like, interleaved=False, backend=backend, magnitude=magnitude)
+    def rotations(self, layout: Layout, like: Tensor) -> Rotations:
+        rotate = partial(rotation_at, layout.positions, like=like, interleaved=False, backend=self.config.backend)
+        scaled = {theta: rotary_frequencies(self.config, layout.longest, theta) for theta in self._thetas}
+        return {theta: rotate(frequencies, magnitude=magnitude) for theta, (frequencies, magnitude) in scaled.items()}
 
     def layer_caches(self) -> list[LayerCache]:
-        return [KVCache(window) for window in self.config.windows]
+        return [KVCache(spec) for spec in self.config.attention_specs]
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
@@ -118,8 +121,5 @@ class Llama(LanguageModel):
         activations = 4 * config.dim + 2 * q_dim + 2 * kv_dim + 3 * config.hidden_dim
         return Costs(
             mixing_flops=sum(attention_flops(q_dim, context, window) for window in windows),
-            cache_per_token=2 * kv_dim * windows.count(None),
-            cache_in_windows=2 * kv_dim * sum(min(2 * window, context) for window in windows if window),
-            cache_in_states=0,
             activations=(activations,) * config.n_layers,
         )

@@ -35,7 +35,7 @@ class Activity(NamedTuple):
 
 @torch.no_grad()
 def _matrix(projection: nn.Module, like: Tensor) -> Tensor:
-    """[inputs, outputs]. A wrapped or quantised projection has to show what it does."""
+    """The projection's matrix, [inputs, outputs]. A wrapped or quantized one is applied to the identity."""
     if isinstance(projection, Linear):
         return projection.weight.T
     inputs = torch.eye(like.shape[1], dtype=like.dtype, device=like.device)
@@ -49,7 +49,7 @@ class Routed(ABC):
     mlp_router: NeuronRouter | None
 
     @abstractmethod
-    def watched(self, tokens: Tensor, found: list[Activity]) -> AbstractContextManager[None]:
+    def recording(self, tokens: Tensor, found: list[Activity]) -> AbstractContextManager[None]:
         """In this context, a dense pass appends to `found` the activity at `tokens`, booleans [B, T]."""
 
 
@@ -70,6 +70,6 @@ def observe(
     layout = Layout.of(ids, attention_mask, document_ids, None)
     with ExitStack() as stack:
         for layer in routed_layers(model):
-            stack.enter_context(layer.watched(layout.arrange(tokens), found))
+            stack.enter_context(layer.recording(layout.arrange(tokens), found))
         model.hidden_states(layout.arrange(ids), layout, None)
     return found

@@ -23,7 +23,7 @@ def _shares(firing: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class LayerReport:
-    """Neurons are counted for a batch of one."""
+    """How well one layer's routers choose. Neurons are counted for a batch of one."""
 
     layer: int
     firing_share: float | None = None
@@ -96,6 +96,6 @@ class RouterStats:
 
 
 def _least_count(gains: Tensor, recall: float) -> int:
-    """All of them, where there is nothing to judge by."""
+    """The fewest neurons that reach `recall`, or all of them if nothing was observed."""
     reached = gains.cumsum(0)
     return int((reached < recall * reached[-1]).sum()) + 1 if reached[-1] else len(gains)

@@ -123,7 +123,7 @@ class SparseConfig(Settings):
 
 
 def share_of(count: int, density: float) -> int:
-    """Rounded down, though not for the last digit of a float: 0.29 of 100 is 29."""
+    """`density` of `count`, rounded down, though not for the last digit of a float: 0.29 of 100 is 29."""
     return int(count * density + 1e-9)
 
 

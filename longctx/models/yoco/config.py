@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
+from longctx.models.attention_spec import AttentionSpec
 from longctx.models.config import ModelConfig
 
 
@@ -26,8 +27,14 @@ class YocoConfig(ModelConfig):
         return self.dim // self.n_attn_heads
 
     @property
-    def kv_dim(self) -> int:
-        return (self.n_attn_kv_heads or self.n_attn_heads) * self.cross_head_dim
+    def window_spec(self) -> AttentionSpec:
+        heads = self.n_self_heads
+        return AttentionSpec(heads, heads, self.self_head_dim, self.sliding_window, self.rope_theta)
+
+    @property
+    def cross_spec(self) -> AttentionSpec:
+        kv_heads = self.n_attn_kv_heads or self.n_attn_heads
+        return AttentionSpec(self.n_attn_heads, kv_heads, self.cross_head_dim, rope_theta=self.rope_theta)
 
     def dense_counterpart(self) -> dict[str, Any]:
         shared = ("dim", "hidden_dim", "n_layers", "vocab_size", "max_position_embeddings", "tie_embeddings")

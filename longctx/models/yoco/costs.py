@@ -17,9 +17,6 @@ def yoco_costs(config: YocoConfig, context: int) -> Costs:
     cross_flops = half * attention_flops(dim, context)
     return Costs(
         mixing_flops=half * self_flops + cross_flops,
-        cache_per_token=2 * config.kv_dim,
-        cache_in_windows=0 if window is None else half * 2 * dim * min(2 * window, context),
-        cache_in_states=half * dim * config.self_head_dim if window is None else 0,
         activations=(self_activations,) * half + (common + 2 * dim,) * half,
         prefill_skips=("cross_decoder.layers.",),
         prefill_skipped_flops=cross_flops,

@@ -1,14 +1,13 @@
 """The three ways in which a YOCO layer mixes tokens."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longctx import kernels
-from longctx.models.cache import KVCache, RecurrentState
-from longctx.models.layers import Linear, SelfAttention, split_heads
+from longctx.models.attention import SelfAttention
+from longctx.models.cache import KVCache, KVView, RecurrentState
+from longctx.models.layers import Linear, split_heads
 from longctx.models.layout import Layout
 from longctx.models.rope import Rotation
 from longctx.models.yoco.config import YocoConfig
@@ -48,20 +47,11 @@ class GatedRetention(nn.Module):
 
 class WindowAttention(SelfAttention):
     def __init__(self, config: YocoConfig) -> None:
-        heads = config.n_self_heads
-        super().__init__(config.dim, heads, heads, config.self_head_dim, config.backend, window=config.sliding_window)
+        super().__init__(config.dim, config.window_spec, config.backend)
         self.out_proj = Linear(config.dim, config.dim, config.backend)
 
     def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None = None) -> Tensor:
         return self.out_proj(self.attend(x, layout, rotation, cache))
-
-
-class SharedKV(NamedTuple):
-    """The one set of keys and values that every cross-decoder layer reads."""
-
-    keys: Tensor
-    values: Tensor
-    rows: list[kernels.Row] | None
 
 
 class CrossAttention(nn.Module):
@@ -71,6 +61,6 @@ class CrossAttention(nn.Module):
         self.q_proj = Linear(config.dim, config.dim, config.backend)
         self.out_proj = Linear(config.dim, config.dim, config.backend)
 
-    def forward(self, x: Tensor, memory: SharedKV, rotation: Rotation) -> Tensor:
+    def forward(self, x: Tensor, shared: KVView, rotation: Rotation) -> Tensor:
         q = rotation(split_heads(self.q_proj(x), self.head_dim))
-        return self.out_proj(kernels.attention(q, *memory, backend=self.backend).flatten(2))
+        return self.out_proj(shared.attend(q, self.backend).flatten(2))

@@ -1,4 +1,4 @@
-"""A self-decoder of fixed-size state, under a cross-decoder whose layers share one key/value cache.
+"""A self-decoder of fixed-size state, under a cross-decoder whose layers share one KV cache.
 
 Parameters have the names of the authors' checkpoints.
 """
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from longctx import kernels
 from longctx.models.base import LanguageModel
 from longctx.models.blocks import gated_mlp_block
-from longctx.models.cache import KVCache, LayerCache, RecurrentState
+from longctx.models.cache import KVCache, KVView, LayerCache, RecurrentState
 from longctx.models.costs import Costs
 from longctx.models.layers import Embedding, Linear, LMHead, RMSNorm, split_heads
 from longctx.models.layout import Layout
@@ -22,7 +22,7 @@ from longctx.models.rope import Rotation, rotation_at
 from longctx.models.splits import ParallelStyle, Split, Splits, attention_splits, mlp_splits, vocabulary_splits
 from longctx.models.yoco.config import YocoConfig
 from longctx.models.yoco.costs import yoco_costs
-from longctx.models.yoco.mixers import CrossAttention, GatedRetention, SharedKV, WindowAttention
+from longctx.models.yoco.mixers import CrossAttention, GatedRetention, WindowAttention
 
 
 class FeedForward(nn.Module):
@@ -64,21 +64,18 @@ class CrossDecoder(nn.Module):
         super().__init__()
         self.head_dim = config.cross_head_dim
         self.kv_layer_norm = RMSNorm(config.dim, config.norm_eps, config.backend)
-        self.k_proj = Linear(config.dim, config.kv_dim, config.backend)
-        self.v_proj = Linear(config.dim, config.kv_dim, config.backend)
+        self.k_proj = Linear(config.dim, config.cross_spec.kv_dim, config.backend)
+        self.v_proj = Linear(config.dim, config.cross_spec.kv_dim, config.backend)
         self.layers = nn.ModuleList(Layer(config, CrossAttention(config)) for _ in range(config.n_layers // 2))
 
-    def project_kv(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None) -> SharedKV:
+    def project_kv(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None) -> KVView:
         x = self.kv_layer_norm(x)
         keys, values = rotation(split_heads(self.k_proj(x), self.head_dim)), split_heads(self.v_proj(x), self.head_dim)
-        starts = None
-        if cache is not None:
-            keys, values, starts = cache.append(keys, values, layout.counts)
-        return SharedKV(keys, values, layout.rows(starts))
+        return KVView(keys, values, layout.rows()) if cache is None else cache.update(keys, values, layout)
 
 
 class Yoco(LanguageModel):
-    # Activations of this many tokens stay in a CPU's cache, and retention loses nothing by small pieces.
+    # Activations of this many tokens stay in a CPU's cache, and retention loses nothing by small chunks.
     prefill_chunk_size = 1024
     config: YocoConfig
 
@@ -101,12 +98,12 @@ class Yoco(LanguageModel):
         return self.output_projection
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
-        x, memory, rotation = self._self_decode(ids, layout, caches)
+        x, shared, rotation = self._self_decode(ids, layout, caches)
         # No cross-decoder layer reads another token's state, so it can skip the tokens before the first target.
-        skipped = 0 if layout.first_targets is None or memory.rows is not None else int(layout.first_targets.min())
+        skipped = 0 if layout.first_targets is None or shared.rows is not None else int(layout.first_targets.min())
         if skipped:
             x, rotation = x[:, skipped:], replace(rotation, freqs_cis=rotation.freqs_cis[:, skipped:])
-        x = self.layer_norm(self.run_layers(self.cross_decoder.layers, x, memory, rotation))
+        x = self.layer_norm(self.run_layers(self.cross_decoder.layers, x, shared, rotation))
         return F.pad(x, (0, 0, skipped, 0)) if skipped else x
 
     def fill_cache(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
@@ -117,9 +114,12 @@ class Yoco(LanguageModel):
         return [*super().prefill_boundaries(length - 1), length - 1] if length > 1 else []
 
     def layer_caches(self) -> list[LayerCache]:
-        window = self.config.sliding_window
-        own: list[LayerCache] = [KVCache(window) if window else RecurrentState() for _ in self.self_decoder.layers]
-        return [*own, KVCache()]
+        config = self.config
+        own: list[LayerCache] = [
+            KVCache(config.window_spec) if config.sliding_window else RecurrentState(config.dim * config.self_head_dim)
+            for _ in self.self_decoder.layers
+        ]
+        return [*own, KVCache(config.cross_spec)]
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
@@ -152,7 +152,7 @@ class Yoco(LanguageModel):
 
     def _self_decode(
         self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None
-    ) -> tuple[Tensor, SharedKV, Rotation]:
+    ) -> tuple[Tensor, KVView, Rotation]:
         config = self.config
         x = self.embed_tokens(ids).to(self.compute_dtype) * config.dim**0.5
         rotations = {width: self._rotation(layout, width, x) for width in {config.self_head_dim, config.cross_head_dim}}

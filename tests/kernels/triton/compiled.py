@@ -71,7 +71,7 @@ def resources(kernel, folder):
     return {name: int(value) for name, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", report)}
 
 
-@pytest.mark.parametrize("choice", range(CONFIGURATIONS))
+@pytest.mark.parametrize("choice", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, CONFIGURATIONS))])
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_bf16_fits_the_card_without_spills_and_multiplies_on_tensor_cores(architecture, choice, compiled_for, tmp_path):
     launches = compiled_for(architecture)

@@ -29,10 +29,16 @@ pytestmark = pytest.mark.usefixtures("interpreting")
 CPU = torch.device("cpu")
 LENGTHS = [1, 63, 64, 65, 500]
 WIDTHS = [32, 64, 128, 256]
+# `make test` has every length and every width, and `make test-all` every pair.
+QUICK_SIZES = [(1, 256), (63, 64), (64, 128), (65, 256), (500, 32)]
+SIZES = [
+    pytest.param(n, width, marks=() if (n, width) in QUICK_SIZES else pytest.mark.slow)
+    for n in LENGTHS
+    for width in WIDTHS
+]
 
 
-@pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.parametrize(("length", "width"), SIZES)
 def test_retention_at_every_length_and_width(length, width):
     draw = Inputs(CPU, torch.float32)
     assert not excess(retention_errors(draw, draw.retention(1, length, 1, (width, width))), draw.dtype)
@@ -85,8 +91,7 @@ def test_offsets_past_two_to_the_31():
         assert retention_op(memory.as_strided(q.shape, strides).copy_(q), *others, True, 0)[0].equal(expected)
 
 
-@pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize("count", LENGTHS)
+@pytest.mark.parametrize(("count", "width"), SIZES)
 def test_the_mlp_at_every_count_and_width(count, width):
     draw = Inputs(CPU, torch.float32)
     assert not excess(selected_mlp_errors(draw.mlp(3, width, 520, count)), draw.dtype)
@@ -103,8 +108,7 @@ def test_the_mlp_on_strided_inputs_of_mixed_dtypes_in_every_configuration(batch,
     assert not excess(selected_mlp_errors([*inputs, neurons[::2]], choice), dtype)
 
 
-@pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.parametrize(("length", "width"), SIZES)
 def test_selected_attention_at_every_length_and_width(length, width):
     draw = Inputs(CPU, torch.float32)
     assert not excess(selected_attention_errors(draw.decoding(1, length, 4, 2, width, 2)), draw.dtype)

@@ -21,7 +21,7 @@ def test_sparse_opt_on_ranks_matches_the_authors_code(size, cli, tmp_path, inter
 
     def rank(index):
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=index, world_size=size)
-        assert_matches(decode_case(build_on_ranks(checkpoint, "cpu", parts=size)), f"tp{size}")
+        assert_matches(decode_case(build_on_ranks(checkpoint, "cpu", tp_size=size)), f"tp{size}")
         assert min(launches.count((name, 0)) for name in ("_activate", "_attend")) > 1
 
     torch.multiprocessing.start_processes(rank, nprocs=size, start_method="fork")

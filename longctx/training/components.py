@@ -1,16 +1,18 @@
-"""From the name in `logger` to a Lightning logger."""
+"""From the names in `logger` and `callbacks` to Lightning's objects."""
 
 import pkgutil
+from collections.abc import Mapping
 from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from lightning.pytorch import loggers
+from lightning.pytorch import Callback, loggers
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
-from longctx.config.schema import LoggerConfig
+from longctx.config.schema import TARGET, LoggerConfig
 from longctx.errors import ConfigError, ResourceError, suggest
 
+_Class = TypeVar("_Class")
 _BUILT_IN = {name.lower().removesuffix("logger"): name for name in loggers.__all__ if name != "Logger"}
 
 
@@ -39,10 +41,27 @@ def logger_class(name: str) -> type[Logger]:
         return getattr(loggers, built_in)
     if "." not in name:
         raise ConfigError(f"Unknown logger={name}. {suggest(name, [*_BUILT_IN, 'none'], 'logger=')}")
+    return _imported(f"logger={name}", name, Logger)  # type: ignore[type-abstract]
+
+
+def new_callbacks(configs: Mapping[str, Mapping[str, Any]]) -> list[Callback]:
+    """Each has a `_target_`, as in Hydra. A run folder may come from anyone, so only a Callback is constructed."""
+    callbacks = []
+    for name, config in configs.items():
+        arguments = dict(config)
+        target = arguments.pop(TARGET)
+        try:
+            callbacks.append(_imported(f"callbacks.{name}.{TARGET}={target}", target, Callback)(**arguments))
+        except TypeError as error:
+            raise ConfigError(f"callbacks.{name} refused its arguments: {error}. Fix them.") from None
+    return callbacks
+
+
+def _imported(setting: str, path: str, base: type[_Class]) -> type[_Class]:
     try:
-        kind = pkgutil.resolve_name(name)
+        kind = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"logger={name} cannot be imported ({error}). Check the path, and PYTHONPATH.") from None
-    if not (isinstance(kind, type) and issubclass(kind, Logger)):
-        raise ConfigError(f"logger={name} is no Lightning logger. Name a subclass of lightning.pytorch.loggers.Logger.")
+        raise ConfigError(f"{setting} cannot be imported ({error}). Check the path, and PYTHONPATH.") from None
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise ConfigError(f"{setting} is no Lightning {base.__name__.lower()}. Name a subclass of {base.__name__}.")
     return kind

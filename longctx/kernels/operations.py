@@ -1,0 +1,5 @@
+"""The operations that have a GPU kernel."""
+
+from typing import Literal
+
+Operation = Literal["attention", "gated retention", "selected MLP", "selected attention"]

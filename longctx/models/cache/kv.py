@@ -1,0 +1,152 @@
+"""The KV cache of one attention layer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from longctx import kernels
+from longctx.kernels import Backend, Row
+from longctx.kernels.sparse import selected_attention
+from longctx.models.attention_spec import AttentionSpec
+from longctx.models.cache.layer import CacheSize
+from longctx.models.layout import Layout
+
+
+class KVView(NamedTuple):
+    """The keys and values [B, Tk, Hkv, D] that the queries of one call may see."""
+
+    keys: Tensor
+    values: Tensor
+    rows: list[Row] | None
+    window: int | None = None
+
+    def attend(self, q: Tensor, backend: Backend, dropout: float = 0.0) -> Tensor:
+        """From queries [B, T, H, D] to outputs of that shape."""
+        return kernels.attention(q, *self[:3], window=self.window, dropout=dropout, backend=backend)
+
+    def attend_heads(self, q: Tensor, heads: Tensor, backend: Backend, autotune: bool) -> Tensor:
+        """`attend` for one query a row, with zeros for the heads that `heads` [B, K] does not list."""
+        return selected_attention(q, *self[:3], heads, backend, autotune)
+
+
+class KVCache:
+    """Keys and values of real tokens only: row b fills slots [0, lengths[b]), so padding takes no room."""
+
+    def __init__(self, spec: AttentionSpec) -> None:
+        self.spec, self.window = spec, spec.window
+        self._lengths: list[int] = []
+        self._reserved = 0
+        # [2, B, slots, H, D], stored head by head, because decoding reads one head's keys from end to end.
+        self._buffer: Tensor | None = None
+
+    def reserve(self, length: int) -> None:
+        self._reserved = max(self._reserved, length if self.window is None else min(length, 2 * self.window))
+
+    def update(self, k: Tensor, v: Tensor, layout: Layout) -> KVView:
+        """Add the real tokens of k and v [B, T, Hkv, D], and return all that this call's queries may see."""
+        keys, values, starts = self._append(k, v, layout.counts)
+        return KVView(keys, values, layout.rows(starts), self.window)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, backend: Backend = "auto", dropout: float = 0.0
+    ) -> Tensor:
+        """Add k and v, and attend with q [B, T, H, D] to them and to the past."""
+        return self.update(k, v, layout).attend(q, backend, dropout)
+
+    def step_in_place(
+        self, kernel: Callable[[Tensor, list[tuple[int, int]]], Tensor | None], layout: Layout
+    ) -> Tensor | None:
+        """Have a fused kernel add one token a row and attend. It gets the buffer and the slots that each row sees.
+
+        Returns the kernel's result, or None if nothing was done, as when that token needs `update` to make room.
+        """
+        needed, window = max(self._lengths, default=0) + 1, self.window
+        if self._buffer is None or needed > self._buffer.shape[2] or (window and needed >= 2 * window):
+            return None
+        reach = [past if window is None else min(past, window - 1) for past in layout.pasts]
+        spans = [(slot - back, slot + 1) for slot, back in zip(self._lengths, reach, strict=True)]
+        if (out := kernel(self._buffer, spans)) is not None:
+            self._lengths = [stop for _, stop in spans]
+        return out
+
+    def read(self, rows: Sequence[int], count: int) -> tuple[Tensor, Tensor]:
+        """The first `count` keys and values of these rows."""
+        assert self._buffer is not None
+        keys, values = (
+            self._buffer[:, :, :count] if len(rows) == len(self._lengths) else self._buffer[:, list(rows), :count]
+        )
+        return keys, values
+
+    def write(self, rows: Sequence[int], keys: Tensor, values: Tensor, batch: int) -> None:
+        """Replace all that these rows hold."""
+        count = keys.shape[1]
+        buffer = self._with_room(keys[:1].expand(batch, -1, -1, -1), count)
+        buffer[0, list(rows), :count], buffer[1, list(rows), :count] = keys, values
+        self._lengths = [count if row in rows else length for row, length in enumerate(self._lengths or [0] * batch)]
+
+    def pad_with_noise(self, length: int) -> None:
+        """Grow a cache that holds one token a row to `length`, which spares a benchmark its prefill."""
+        assert self._buffer is not None
+        batch, _, heads, head_dim = self._buffer.shape[1:]
+        noise = torch.randn(length - 1, 1, head_dim).to(self._buffer).expand(batch, -1, heads, -1)
+        self._append(noise, noise, [length - 1] * batch)
+
+    def size(self, context: int, dtype: torch.dtype) -> CacheSize:
+        entry = 2 * self.spec.kv_dim * dtype.itemsize
+        return CacheSize(entry) if self.window is None else CacheSize(in_windows=entry * min(2 * self.window, context))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        if self._buffer is None:
+            return {}
+        keys, values = self._buffer[:, :, : max(self._lengths)]
+        return {"keys": keys, "values": values, "lengths": torch.tensor(self._lengths)}
+
+    def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
+        keys, self._lengths = state["keys"], state["lengths"].tolist()
+        buffer = self._with_room(keys[:, :0].to(device), keys.shape[1])
+        buffer[0, :, : keys.shape[1]], buffer[1, :, : keys.shape[1]] = keys, state["values"]
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._buffer is None else self._buffer.nbytes
+
+    def _append(self, k: Tensor, v: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor, list[int]]:
+        """Add the first counts[b] tokens of row b. Return all keys and values, and each row's first new slot."""
+        starts = self._lengths or [0] * len(counts)
+        self._lengths = stops = [start + count for start, count in zip(starts, counts, strict=True)]
+        used = max(stops)
+        keys, values = self._with_room(k, used).unbind()
+        if min(starts) == max(starts) and min(counts) == k.shape[1]:
+            keys[:, starts[0] : used], values[:, starts[0] : used] = k, v
+        else:
+            for row, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+                keys[row, start:stop], values[row, start:stop] = k[row, : stop - start], v[row, : stop - start]
+        if self.window is not None and used >= 2 * self.window:
+            self._keep_last(self.window, k)
+        return keys[:, :used], values[:, :used], starts
+
+    def _with_room(self, like: Tensor, needed: int) -> Tensor:
+        old = self._buffer
+        if old is not None and old.shape[2] >= needed:
+            return old
+        held = 0 if old is None else old.shape[2]
+        # Growing by a share keeps the copying linear when no length was announced.
+        slots = self._reserved if self._reserved >= needed else max(needed, held + held // 4)
+        self._buffer = _allocate(like, slots)
+        if old is not None:
+            self._buffer[:, :, :held] = old
+        return self._buffer
+
+    def _keep_last(self, count: int, like: Tensor) -> None:
+        assert self._buffer is not None
+        old, self._buffer = self._buffer, _allocate(like, 2 * count)
+        for row, length in enumerate(self._lengths):
+            self._buffer[:, row, : min(length, count)] = old[:, row, max(length - count, 0) : length]
+        self._lengths = [min(length, count) for length in self._lengths]
+
+
+def _allocate(like: Tensor, slots: int) -> Tensor:
+    batch, _, heads, width = like.shape
+    return like.new_zeros(2, batch, heads, slots, width).transpose(2, 3)

@@ -1,0 +1,54 @@
+"""The decode loop. `generate` and every front end draw their tokens from it."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from longctx.errors import ConfigError, not_finite
+from longctx.models.cache import Cache
+from longctx.models.layout import count_real
+from longctx.models.sampling import Sampler, Sampling
+
+if TYPE_CHECKING:
+    from longctx.models.base import LanguageModel
+
+# A huge max_new_tokens means "until it stops", so past this the cache grows as needed.
+_MAX_TOKENS_RESERVED = 8192
+
+
+@torch.no_grad()
+def decode(
+    model: "LanguageModel",
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    max_new_tokens: int,
+    *,
+    sampling: Sampling,
+    progress: Callable[[int], object] | None = None,
+    cache: Cache | None = None,
+) -> Iterator[Tensor]:
+    """Yield the next token of every row, [B], `max_new_tokens` times. The prompts [B, T] follow what `cache` holds."""
+    if max_new_tokens < 0:
+        raise ConfigError(f"max_new_tokens={max_new_tokens} is negative. Ask for 0 or more.")
+    if max_new_tokens == 0:
+        return
+    model.check_inputs(input_ids, attention_mask, None)
+    counts = count_real(input_ids, attention_mask)
+    if min(counts) == 0:
+        raise ConfigError(f"Row {counts.index(0)} of the prompt is all padding. Give each row at least one token.")
+    cache = model.new_cache() if cache is None else cache
+    prompt = max(cache.lengths_after(counts))
+    model.config.check_decodable()
+    model.check_length(prompt, max_new_tokens)
+    cache.reserve(prompt + min(max_new_tokens - 1, _MAX_TOKENS_RESERVED))
+    sample = Sampler(sampling, input_ids.device)
+    logits = model.prefill(input_ids, attention_mask, cache=cache, progress=progress)
+    if not logits.isfinite().all():  # they would decode to one token, over and over
+        raise not_finite("logits")
+    token = sample(logits)
+    yield token
+    for _ in range(max_new_tokens - 1):
+        token = sample(model(token[:, None], cache=cache)[:, 0])
+        yield token

@@ -1,0 +1,23 @@
+"""Weight formats. To add one, subclass `Quantizer` and list it here."""
+
+from collections.abc import Collection
+
+from longctx.models.base import LanguageModel
+from longctx.models.config import ModelConfig
+from longctx.models.quantization.nf4 import NF4
+from longctx.models.quantization.quantizer import QuantizedModule, Quantizer
+
+__all__ = ["QuantizedModule", "Quantizer", "quantized_weights", "quantizer_for"]
+
+_QUANTIZERS: dict[str, Quantizer] = {"nf4": NF4()}
+
+
+def quantizer_for(config: ModelConfig) -> Quantizer | None:
+    return _QUANTIZERS.get(config.quantization)
+
+
+def quantized_weights(model: LanguageModel, trained: Collection[str] = ()) -> dict[str, Quantizer]:
+    """The weights of a plain meta model that `model.quantization` converts, each with its format."""
+    quantizer = quantizer_for(model.config)
+    formats = quantizer.formats(model) if quantizer else {}
+    return {name: each for name, each in formats.items() if name not in trained}

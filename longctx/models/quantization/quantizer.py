@@ -1,0 +1,51 @@
+"""What a weight format provides."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from longctx.models.base import LanguageModel
+from longctx.models.lora import projections
+
+
+class QuantizedModule(nn.Module, ABC):
+    """Stands in for a module with one frozen matrix, and computes in the dtype of its input."""
+
+    shape: tuple[int, int]  # of the matrix
+
+    @abstractmethod
+    def fill(self, weight: Tensor) -> None:
+        """Quantize `weight` and keep the result, on the device of `weight`."""
+
+    @abstractmethod
+    def dequantize(self) -> Tensor:
+        """The fp32 matrix that the module multiplies by."""
+
+
+class Quantizer(ABC):
+    """A weight format: which matrices it takes, how they are converted, and how many bytes they need."""
+
+    def formats(self, model: LanguageModel) -> dict[str, "Quantizer"]:
+        """The weights to convert, by name, each with its format. By default, all projections have this one."""
+        return {f"{module}.weight": self for module in projections(model)}
+
+    def import_packages(self) -> None:  # noqa: B027
+        """Import the optional packages that the format needs, or say how to install them."""
+
+    @abstractmethod
+    def replacement(self, module: nn.Module) -> QuantizedModule:
+        """An empty module to put in the place of `module`."""
+
+    @abstractmethod
+    def round_trip(self, weight: Tensor) -> Tensor:
+        """`weight` quantized and dequantized, in fp32."""
+
+    @abstractmethod
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        """The size of a matrix of this shape, with its scales."""
+
+    def transformers_options(self, compute_dtype: torch.dtype) -> dict[str, Any]:
+        """The arguments of `from_pretrained` that give transformers this format. Empty if it has no such thing."""
+        return {}

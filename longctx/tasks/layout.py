@@ -1,0 +1,30 @@
+"""Whether a model fits the length and the ranks that an experiment gives it."""
+
+from longctx.config.schema import Experiment
+from longctx.errors import ConfigError
+from longctx.models.config import ModelConfig
+from longctx.models.llama.beacon_config import beacon_of
+from longctx.models.registry import meta_model
+from longctx.sharding.state_dict import check_divides
+
+
+def check_layout(config: ModelConfig, experiment: Experiment) -> None:
+    seq_len, limit, mesh = experiment.data.seq_len, config.position_limit, experiment.mesh
+    if limit is not None and seq_len > limit:
+        raise ConfigError(
+            f"data.seq_len={seq_len} exceeds the model's table of {limit} positions. Use at most {limit}."
+        )
+    check_divides(meta_model(config), mesh.tp_size, "Use one as strategy.tensor_parallel, or strategy=fsdp.")
+    if limit is not None and seq_len + -seq_len % mesh.cp_size > limit:
+        raise ConfigError(
+            f"data.seq_len={seq_len} does not split over {mesh.cp_size} ranks within the model's {limit} positions. "
+            f"Try {seq_len - seq_len % mesh.cp_size}."
+        )
+    if mesh.cp_size > 1 and config.depends_on_call_length:
+        raise ConfigError("Dynamic RoPE would differ between the slices of a sequence. Use another model.rope_method.")
+    if mesh.cp_size > 1 and beacon_of(config):
+        raise ConfigError(
+            "Each window needs the beacons of all before it, so a sequence cannot be split. Use strategy=fsdp."
+        )
+    if config.device_map != "none":
+        raise ConfigError("model.device_map is for generating and scoring. To spread training, use strategy=fsdp.")
