@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from longctx.models.beacon.windows import Cursor, WindowSchedule
-from longctx.models.cache import CacheSize, KVCache
+from longctx.models.cache import CacheSize, KVCache, RowState
 
 
 class CompressedCache(KVCache):
@@ -17,6 +17,10 @@ class CompressedCache(KVCache):
 
     def reserve_entries(self, entries: int) -> None:
         super().reserve(entries)
+
+    @property
+    def _keeps_every_token(self) -> bool:
+        return False
 
 
 class Cursors:
@@ -45,6 +49,15 @@ class Cursors:
 
     def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
         self.rows = [Cursor(*row) for row in state["cursors"].tolist()]
+
+    def history(self, row: int) -> dict[str, Tensor]:
+        return {}
+
+    def snapshot(self, row: int) -> dict[str, Tensor]:
+        return {"cursor": torch.tensor(self.rows[row])}
+
+    def load_rows(self, rows: Sequence[RowState], device: torch.device) -> None:
+        self.rows = [Cursor(*row.snapshot["cursor"].tolist()) for row in rows]
 
     def size(self, context: int, dtype: torch.dtype) -> CacheSize:
         return CacheSize()

@@ -10,7 +10,7 @@ from longctx import kernels
 from longctx.kernels import Backend, Row
 from longctx.kernels.sparse import selected_attention
 from longctx.models.attention_spec import AttentionSpec
-from longctx.models.cache.layer import CacheSize
+from longctx.models.cache.layer import CacheSize, RowState
 from longctx.models.layout import Layout
 
 
@@ -108,9 +108,34 @@ class KVCache:
         buffer = self._with_room(keys[:, :0].to(device), keys.shape[1])
         buffer[0, :, : keys.shape[1]], buffer[1, :, : keys.shape[1]] = keys, state["values"]
 
+    def history(self, row: int) -> dict[str, Tensor]:
+        return {"entries": self._entries(row)} if self._keeps_every_token else {}
+
+    def snapshot(self, row: int) -> dict[str, Tensor]:
+        return {} if self._keeps_every_token else {"entries": self._entries(row)[-(self.window or 0) :]}
+
+    def load_rows(self, rows: Sequence[RowState], device: torch.device) -> None:
+        held = [[part["entries"] for part in (*row.history, row.snapshot) if part] for row in rows]
+        self._lengths = [sum(map(len, parts)) for parts in held]
+        like = held[0][0]
+        buffer = self._with_room(like.new_empty(len(rows), 0, *like.shape[2:], device=device), max(self._lengths))
+        for row, parts in enumerate(held):
+            slots = buffer[:, row, : self._lengths[row]].transpose(0, 1)
+            for place, part in zip(slots.split([len(part) for part in parts]), parts, strict=True):
+                place.copy_(part)
+
     @property
     def nbytes(self) -> int:
         return 0 if self._buffer is None else self._buffer.nbytes
+
+    @property
+    def _keeps_every_token(self) -> bool:
+        return self.window is None
+
+    def _entries(self, row: int) -> Tensor:
+        """[slots in use, 2, H, D]."""
+        assert self._buffer is not None
+        return self._buffer[:, row, : self._lengths[row]].transpose(0, 1)
 
     def _append(self, k: Tensor, v: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor, list[int]]:
         """Add the first counts[b] tokens of row b. Return all keys and values, and each row's first new slot."""

@@ -1,12 +1,12 @@
 """The state of gated retention."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from longctx.kernels import Backend, gated_retention
-from longctx.models.cache.layer import CacheSize
+from longctx.models.cache.layer import CacheSize, RowState
 
 
 class RecurrentState:
@@ -34,6 +34,16 @@ class RecurrentState:
 
     def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
         self._state = state["state"].to(device, copy=True)
+
+    def history(self, row: int) -> dict[str, Tensor]:
+        return {}
+
+    def snapshot(self, row: int) -> dict[str, Tensor]:
+        assert self._state is not None
+        return {"state": self._state[row]}
+
+    def load_rows(self, rows: Sequence[RowState], device: torch.device) -> None:
+        self._state = torch.stack([row.snapshot["state"].to(device) for row in rows])
 
     @property
     def nbytes(self) -> int:

@@ -1,12 +1,12 @@
 """The cache of a whole model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from longctx.errors import ConfigError
-from longctx.models.cache.layer import LayerCache
+from longctx.models.cache.layer import LayerCache, RowState, below
 from longctx.models.layout import SequenceState
 
 
@@ -32,15 +32,37 @@ class Cache(SequenceState):
     def state_dict(self) -> dict[str, Tensor]:
         """The tensors that hold the state, by name. They are views, not copies."""
         state = {name: torch.tensor(getattr(self, name)).long() for name in ("lengths", "positions", "documents")}
-        for index, layer in enumerate(self.layers):
-            state |= {f"layers.{index}.{name}": tensor for name, tensor in layer.state_dict().items()}
-        return state
+        return state | _by_layer(layer.state_dict() for layer in self.layers)
 
     def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
         """Fill an empty cache."""
         lengths = self.lengths_after(state["lengths"].tolist()) if len(state["lengths"]) else []
         self.lengths, self.positions, self.documents = lengths, state["positions"].tolist(), state["documents"].tolist()
         for index, layer in enumerate(self.layers):
-            prefix = f"layers.{index}."
-            if own := {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}:
+            if own := below(state, f"layers.{index}."):
                 layer.load_state_dict(own, device)
+
+    def row(self, index: int) -> RowState:
+        """Views of a row that has read at least one token. They hold until the cache advances.
+
+        Its history may be sliced along the first axis. If its snapshot is empty, the first n tokens of the history
+        are the whole state after n tokens. Otherwise they need the snapshot that was taken at n.
+        """
+        history = _by_layer(layer.history(index) for layer in self.layers)
+        snapshot = _by_layer(layer.snapshot(index) for layer in self.layers)
+        if self.documents:
+            snapshot["document"] = torch.tensor([self.positions[index], self.documents[index]])
+        return RowState(self.lengths[index], [history], snapshot)
+
+    def load_rows(self, rows: Sequence[RowState], device: torch.device) -> None:
+        """Fill an empty cache with copies of rows, which may come from several caches of one model."""
+        self.lengths = self.lengths_after([row.length for row in rows])
+        self.positions = list(self.lengths)
+        if any("document" in row.snapshot for row in rows):
+            self.positions, self.documents = torch.stack([row.snapshot["document"] for row in rows]).T.tolist()
+        for index, layer in enumerate(self.layers):
+            layer.load_rows([row.below(f"layers.{index}.") for row in rows], device)
+
+
+def _by_layer(layers: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {f"layers.{index}.{name}": x for index, tensors in enumerate(layers) for name, x in tensors.items()}
