@@ -21,6 +21,9 @@ _GPT = {"family": "gpt", "n_heads": 4, "n_layers": 2}
 _LLAMA = {"family": "llama", "hidden_dim": 48, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2}
 _APPENDED = {"window": 12, "stride": 8, "pos": "append", "attn": "step-expansion", "param": ["k", "o"]}
 _APPENDED |= {"ratio": [2, 0, 4], "trained_ratios": [2, 4]}
+_GEMMA = dict.fromkeys(("qk_norm", "post_norms", "unit_offset_norms", "scale_embeddings", "tie_embeddings"), True)
+_GEMMA |= {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "window_rope_theta": 50.0}
+_GEMMA |= {"activation": "gelu_tanh", "query_pre_attn_scalar": 12}
 VARIANTS = {
     "yoco": _YOCO,
     "yoco_window": _YOCO | {"sliding_window": 5, "tie_embeddings": True},
@@ -33,6 +36,10 @@ VARIANTS = {
     "beacon_append": _LLAMA | {"qkv_bias": True, "beacon": _APPENDED},
     "mistral": _LLAMA | {"sliding_window": 7},
     "qwen2": _LLAMA | {"qkv_bias": True, "sliding_window": 6, "first_window_layer": 1},
+    "qwen3": _LLAMA | {"qk_norm": True, "head_dim": 16},
+    "smollm3": _LLAMA | {"layers_without_rope": [1]},
+    "gemma3": _LLAMA | _GEMMA,
+    "phi3": _LLAMA | {"partial_rotary_factor": 0.75, "hf_model_type": "phi3"},
 }
 
 _WORDS = "the a whale ship sea captain said saw long dark night, morning. café naïve 世界 over under and but 1851"

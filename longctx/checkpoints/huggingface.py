@@ -68,6 +68,9 @@ def read_hf(folder: Path, name: str | None = None) -> Checkpoint:
     found = _read_all_weights(folder)
     shapes = parameter_shapes(config)
     names = foreign_names(form.table, shapes, config.n_layers)
+    if unused := {key for key in found if set(key.split(".")) & set(form.table.unused_parts)}:
+        log.info("Reading the text model of %s, without its %s.", name, " and ".join(form.table.unused_parts))
+    found = {form.table.renamed(key): lazy for key, lazy in found.items() if key not in unused}
     found = _canonical(found, form.table, set(names.values()))
     if config.tie_embeddings and _HEAD in found:
         # Some files store a tied matrix twice, and some under the head's name alone.
@@ -133,7 +136,7 @@ def _format_for(config: ModelConfig) -> HfFormat:
 
 def _special_ids(source: Mapping[str, Any], generation: Mapping[str, Any]) -> dict[str, Any]:
     def ids(name: str) -> list[Any]:
-        given = [generation.get(name), source.get(name)]
+        given = [generation.get(name), source.get(name), (source.get("text_config") or {}).get(name)]
         flat = [token for value in given for token in (value if isinstance(value, list) else [value])]
         return list(dict.fromkeys(token for token in flat if isinstance(token, int) and token >= 0))  # -1 means none
 

@@ -14,7 +14,14 @@ class SelfAttention(nn.Module):
     """Attention up to the output projection, which each family adds under its own name."""
 
     def __init__(
-        self, dim: int, spec: AttentionSpec, backend: Backend, *, bias: bool = False, dropout: float = 0.0
+        self,
+        dim: int,
+        spec: AttentionSpec,
+        backend: Backend,
+        *,
+        bias: bool = False,
+        dropout: float = 0.0,
+        norm_offset: float = 0.0,
     ) -> None:
         super().__init__()
         self.spec, self.dropout, self.backend = spec, dropout, backend
@@ -22,8 +29,8 @@ class SelfAttention(nn.Module):
         self.k_proj = Linear(dim, spec.kv_dim, backend, bias)
         self.v_proj = Linear(dim, spec.kv_dim, backend, bias)
         if spec.qk_norm_eps is not None:
-            self.q_norm = RMSNorm(spec.head_dim, spec.qk_norm_eps, backend)
-            self.k_norm = RMSNorm(spec.head_dim, spec.qk_norm_eps, backend)
+            self.q_norm = RMSNorm(spec.head_dim, spec.qk_norm_eps, backend, norm_offset)
+            self.k_norm = RMSNorm(spec.head_dim, spec.qk_norm_eps, backend, norm_offset)
 
     def project(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
         """From [B, T, dim] to queries, keys and values [B, T, heads, head_dim], ready to attend."""

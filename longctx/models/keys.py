@@ -22,6 +22,13 @@ class KeyTable:
     keys: tuple[Key, ...] = ()
     optional_prefix: str = ""  # some checkpoints hold the bare decoder, without this
     ignored: tuple[str, ...] = ()  # endings of the names of buffers, which we compute instead
+    renamed_prefixes: tuple[tuple[str, str], ...] = ()  # (stored, ours), for a decoder inside a larger model
+    unused_parts: tuple[str, ...] = ()  # the other modules of that larger model
+
+    def renamed(self, name: str) -> str:
+        """The name that a stored tensor would have in the decoder alone."""
+        matches = (new + name.removeprefix(old) for old, new in self.renamed_prefixes if name.startswith(old))
+        return next(matches, name)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The layers that the families share. Each computes in the dtype of its input, whatever its weights are stored in."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -35,14 +36,22 @@ class Embedding(nn.Embedding):
 
 
 class RMSNorm(nn.RMSNorm):
+    """Multiplies by `offset + weight`. Gemma's offset is 1."""
+
     eps: float
 
-    def __init__(self, dim: int, eps: float, backend: Backend) -> None:
+    def __init__(self, dim: int, eps: float, backend: Backend, offset: float = 0.0) -> None:
         super().__init__(dim, eps)
-        self.backend = backend
+        self.backend, self.offset = backend, offset
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.rms_norm(x, self.weight, self.eps, self.backend)
+        return self.normalize(x, self.weight)
+
+    def normalize(self, x: Tensor, weight: Tensor) -> Tensor:
+        if not self.offset:
+            return kernels.rms_norm(x, weight, self.eps, self.backend)
+        wide = torch.promote_types(x.dtype, torch.float32)  # in bf16, the sum would lose a small weight
+        return kernels.rms_norm(x.to(wide), weight.to(wide) + self.offset, self.eps, self.backend).to(x.dtype)
 
 
 class LayerNorm(nn.LayerNorm):

@@ -11,13 +11,15 @@ from longctx.kernels import Backend
 
 @dataclass(frozen=True)
 class Rotation:
-    """Rotates the heads [B, T, H, D] of one call."""
+    """Rotates the heads [B, T, H, D] of one call. With fewer than D / 2 frequencies, only the first features turn."""
 
     freqs_cis: Tensor
     interleaved: bool
     backend: Backend
 
     def __call__(self, x: Tensor) -> Tensor:
+        if (width := 2 * self.freqs_cis.shape[-1]) < x.shape[-1]:
+            return torch.cat([self(x[..., :width].contiguous()), x[..., width:]], -1)
         return kernels.rotate(x, self.freqs_cis, interleaved=self.interleaved, backend=self.backend)
 
 

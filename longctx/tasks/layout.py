@@ -21,7 +21,11 @@ def check_layout(config: ModelConfig, experiment: Experiment) -> None:
             f"Try {seq_len - seq_len % mesh.cp_size}."
         )
     if mesh.cp_size > 1 and config.depends_on_call_length:
-        raise ConfigError("Dynamic RoPE would differ between the slices of a sequence. Use another model.rope_method.")
+        raise ConfigError(
+            "Dynamic RoPE and LongRoPE would differ between the slices of a sequence. Use another model.rope_method."
+        )
+    if mesh.tp_size > 1 and getattr(config, "qk_norm", False):
+        raise ConfigError("Tensor parallelism does not sum the gradients of a QK-norm. Use strategy=fsdp.")
     if mesh.cp_size > 1 and beacon_of(config):
         raise ConfigError(
             "Each window needs the beacons of all before it, so a sequence cannot be split. Use strategy=fsdp."

@@ -1,6 +1,7 @@
 """transformers is the oracle."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import longctx
+from longctx.checkpoints.huggingface import key_table_for
+from longctx.checkpoints.key_tables import export_weights
+from longctx.checkpoints.weights import LazyTensor
 from longctx.errors import CheckpointError
 from tests.helpers import assert_close, prose, random_ids, shaken
 
@@ -17,6 +21,19 @@ pytestmark = pytest.mark.filterwarnings("ignore::longctx.models.base.LengthWarni
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 64}
 _LLAMA = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
 _SHORT = {"original_max_position_embeddings": 16}
+
+
+_DEEP = _LLAMA | {"num_hidden_layers": 4}
+_MIXED = _DEEP | {
+    "sliding_window": 9,
+    "layer_types": [f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding")],
+}
+_GEMMA = _MIXED | {"head_dim": 12, "query_pre_attn_scalar": 20}
+_GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 9.0]}
 
 
 def _scaled(rope_type, **rope):
@@ -37,6 +54,21 @@ CASES = {
     "mistral_full": ("mistral", _LLAMA | {"sliding_window": None}),
     "qwen2": ("qwen2", _LLAMA),
     "qwen2_window": ("qwen2", _LLAMA | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    "qwen2_mixed": ("qwen2", _MIXED | {"use_sliding_window": True}),
+    "ministral": ("ministral", _MIXED | {"head_dim": 8}),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 12, "tie_word_embeddings": True}),
+    "qwen3_mixed": ("qwen3", _MIXED | {"head_dim": 4, "use_sliding_window": True, "attention_bias": True}),
+    "smollm3": ("smollm3", _DEEP | {"no_rope_layer_interval": 3}),
+    "smollm3_window": (
+        "smollm3",
+        _DEEP | {"no_rope_layers": [0, 1, 0, 1], "use_sliding_window": True, "sliding_window": 5},
+    ),
+    "gemma3": ("gemma3_text", _GEMMA | {"rope_parameters": _GEMMA_ROPE}),
+    "phi3": ("phi3", _LLAMA | {"sliding_window": 11}),
+    "phi4_mini": (
+        "phi3",
+        _LLAMA | _SHORT | {"partial_rotary_factor": 0.75, "rope_parameters": _LONGROPE, "tie_word_embeddings": True},
+    ),
     "linear": _scaled("linear"),
     "dynamic": ("llama", _scaled("dynamic")[1] | {"max_position_embeddings": 16}),
     "yarn": _scaled("yarn", **_SHORT),
@@ -49,7 +81,8 @@ CASES = {
 
 def saved(case, dtype=torch.float32, **options):
     model_type, settings = CASES[case]
-    config = transformers.AutoConfig.for_model(model_type, vocab_size=96, bos_token_id=1, eos_token_id=None, **settings)
+    ids = {"bos_token_id": 1, "eos_token_id": None} | ({} if model_type == "opt" else {"pad_token_id": None})
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=96, **ids, **deepcopy(settings))
     model = shaken(transformers.AutoModelForCausalLM.from_config(config)).to(dtype).eval()
     model.save_pretrained("hf", **options)
     return model
@@ -79,6 +112,80 @@ def test_logits_and_greedy_tokens_match(case):
     torch.testing.assert_close(ours(ids), theirs(ids).logits, atol=1e-4, rtol=0)
     expected = theirs.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False)
     assert ours.generate(ids, max_new_tokens=12).equal(expected[:, 40:])
+
+
+RECENT = ["ministral", "qwen3", "qwen3_mixed", "smollm3", "smollm3_window", "gemma3", "phi3", "phi4_mini"]
+
+
+@pytest.mark.parametrize("case", RECENT)
+def test_every_gradient_matches_and_none_is_zero(case):
+    theirs, ids = saved(case), random_ids(2, 40)
+    ours = longctx.load("hf")
+    theirs(ids, labels=ids).loss.backward()
+    torch.div(*ours.loss(ids[:, :-1], ids[:, 1:])).backward()
+    found = {name: LazyTensor.of(parameter.grad) for name, parameter in ours.named_parameters()}
+    found = export_weights(found, key_table_for(ours.config), ours.config.n_layers)
+    expected = {name: parameter.grad for name, parameter in theirs.named_parameters()}
+    torch.testing.assert_close({name: lazy.read() for name, lazy in found.items()}, expected, atol=1e-5, rtol=1e-4)
+    assert min(gradient.abs().max() for gradient in expected.values()) > 1e-4
+
+
+@pytest.mark.parametrize("case", RECENT)
+def test_logits_match_token_by_token_and_padded(case):
+    theirs, ids = saved(case), random_ids(2, 30)
+    ours, their_cache = longctx.load("hf"), transformers.DynamicCache(config=theirs.config)
+    cache = ours.new_cache()
+    with torch.no_grad():
+        for token in ids.split(1, 1):
+            expected = theirs(token, cache=their_cache).logits
+            torch.testing.assert_close(ours(token, cache=cache), expected, atol=1e-4, rtol=0)
+    mask = torch.arange(30) >= torch.tensor([[0], [7]])
+    expected = theirs(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(0)).logits
+    torch.testing.assert_close(ours(ids, mask)[mask], expected[mask], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("ministral", {"model_type": "mistral"}),
+        ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
+        ("yarn", {"original_max_position_embeddings": 400}),
+        ("yarn", {"rope_parameters": {"rope_type": "yarn", "factor": None, **_SHORT}}),
+        ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2, "rope_parameters": {}}),
+        ("smollm3_window", {"layer_types": None}),
+        ("smollm3_window", {"use_sliding_window": False}),
+        ("gemma3", {"layer_types": None, "sliding_window_pattern": 2}),
+        ("gemma3", {"rope_parameters": None, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+        ("gemma3", {"rope_parameters": None, "rope_theta": 300.0, "rope_local_base_freq": 20.0}),
+        ("phi4_mini", {"original_max_position_embeddings": 48}),
+        ("phi4_mini", {"rope_scaling": _LONGROPE | _SHORT | {"rope_type": "su", "attention_factor": 1.5}}),
+        ("phi4_mini", {"rope_scaling": _LONGROPE | {"factor": 32.0}}),
+    ],
+)
+def test_a_field_that_changes_transformers_result_changes_ours(case, changes):
+    saved(case)
+    edit_config(**changes)
+    ids = random_ids(1, 40)
+    torch.testing.assert_close(longctx.load("hf")(ids), reloaded("hf")(ids).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+def test_the_text_model_comes_out_of_a_multimodal_gemma(original_names, cli):
+    vision = _SIZES | {"num_hidden_layers": 1, "intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    text = _GEMMA | {"vocab_size": 96, "eos_token_id": 7}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    theirs, ids = shaken(transformers.AutoModelForCausalLM.from_config(config)).eval(), random_ids(1, 30)
+    theirs.save_pretrained("hf", save_original_format=original_names)
+    assert_close(longctx.load("hf")(ids), theirs(ids).logits)
+    assert longctx.load("hf").config.eos_token_ids == (7,)
+    assert "without its vision_tower" in cli("convert", "hf-to-native", "hf").err
+    assert cli("convert", "native-to-hf", "hf-native", "back").status == 0
+    assert_close(reloaded("back")(ids).logits, theirs(ids).logits)
+
+
+def test_a_mix_of_settings_that_no_type_has_is_not_exported(cli):
+    assert cli("init", "--out", "native", "tokenizer=bytes", "model=qwen2_tiny", "model.qk_norm=true").status == 0
+    assert "no qwen2: it differs in model.qk_norm" in cli("convert", "native-to-hf", "native", "hf").error
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -160,7 +267,15 @@ def test_a_scaling_factor_from_the_command_line_survives_saving(cli):
     ("changes", "message"),
     [
         ({"model_type": "bert"}, "bert is not supported.*gpt2, opt, llama, mistral, qwen2"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope.*linear, dynamic, yarn, llama3"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "proportional.*linear, dynamic, yarn, llama3"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope needs 4 numbers"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "RoPE settings for full_attention"),
+        ({"partial_rotary_factor": 0.5}, "llama rotates whole heads"),
+        ({"is_causal": False}, "bidirectional"),
+        ({"per_layer_config": {"1": {"sliding_window": 4}}}, "per_layer_config"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping=30"),
+        ({"model_type": "mistral", "layer_types": ["full_attention", "chunked_attention"]}, "has chunked_attention"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "1 layer_types for 2 layers"),
         ({"hidden_act": "gelu"}, "hidden_act=gelu"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"intermediate_size": 10**9}, r"is \[32, 48\], not \[32, 1000000000\]"),

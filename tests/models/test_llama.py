@@ -65,3 +65,29 @@ def test_the_fused_step_honours_the_attention_spec(changes, monkeypatch):
     cache = model.new_cache(9)
     assert_close(torch.cat([model(token, cache=cache) for token in ids.split(1, 1)], 1), model(ids))
     assert not torch.allclose(model(ids), plain, atol=1e-3)
+
+
+def test_a_windowed_layers_cache_stops_growing_beside_a_full_ones():
+    model = tiny_model("gemma3")
+    cache, sizes = model.new_cache(), []
+    for _ in range(2):
+        model.generate(random_ids(1, 20), max_new_tokens=100, cache=cache)
+        sizes.append([layer.nbytes for layer in cache.layers])
+    spec = model.config.attention_specs[0]
+    assert sizes[0][0] == sizes[1][0] <= 2 * spec.window * 2 * spec.kv_dim * 4  # room for a window, and as much again
+    assert sizes[0][1] < sizes[1][1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"layer_types": ["full_attention"]}, "1 entries for 2 layers"),
+        ({"layers_without_rope": [2]}, "layers are 0 to 1"),
+        ({"partial_rotary_factor": 0.4}, "rotates 3 features of 8"),
+        ({"rope_method": "longrope"}, "needs 4 numbers"),
+        ({"sliding_window": 4, "window_rope_theta": 1e4, "rope_method": "linear"}, "must differ"),
+    ],
+)
+def test_settings_that_disagree_are_refused(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        tiny_config("llama", **settings)

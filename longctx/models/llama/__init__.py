@@ -1,7 +1,7 @@
-"""The Llama-style decoder: Llama, Mistral and Qwen2."""
+"""The Llama-style decoder: Llama, Mistral, Qwen, SmolLM3, Gemma 3 and Phi."""
 
+from longctx.models.llama.architectures import HF_FORMATS
 from longctx.models.llama.config import LlamaConfig
-from longctx.models.llama.huggingface import HF_FORMATS
 from longctx.models.llama.model import Llama
 
 __all__ = ["HF_FORMATS", "Llama", "LlamaConfig"]

@@ -99,7 +99,8 @@ def beacon_of(config: ModelConfig) -> BeaconConfig | None:
 def with_beacons(config: ModelConfig) -> ModelConfig:
     if "beacon" not in type(config).model_fields:
         raise ConfigError(
-            f"Beacons are for Llama, Mistral and Qwen2, and this is a {config.family} model. Choose one of those."
+            f"Beacons are for models like Llama, Mistral and Qwen2, and this is a {config.family} model. "
+            "Choose one of those."
         )
     return config.replace(beacon=beacon_of(config) or BeaconConfig())
 

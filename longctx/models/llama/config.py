@@ -1,4 +1,4 @@
-"""The settings of Llama, Mistral and Qwen2."""
+"""The settings of the Llama-style decoder."""
 
 import math
 import warnings
@@ -10,6 +10,11 @@ from longctx.errors import ConfigError
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.config import ModelConfig
 from longctx.models.llama.beacon_config import BEACON, BeaconConfig, beacon_of
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+_OWN_ORIGINAL_LENGTH = ("yarn", "llama3", "longrope")  # the methods that read rope_original_length
+# Beacons turn every layer's keys by one rotation as they move, and their embedding starts as a plain row of the table.
+_WITHOUT_BEACONS = ("layers_without_rope", "window_rope_theta", "post_norms", "scale_embeddings")
 
 
 class LlamaConfig(ModelConfig):
@@ -26,18 +31,33 @@ class LlamaConfig(ModelConfig):
     mlp_bias: bool = False
     sliding_window: PositiveInt | None = None
     first_window_layer: NonNegativeInt = 0  # the layers below it see everything, as Qwen2's do
-    hf_model_type: Literal["llama", "mistral", "qwen2"] | None = None  # preferred on export
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None  # None is all sliding
+    qk_norm: bool = False
+    query_pre_attn_scalar: PositiveInt | None = None  # scores are divided by its root; None is head_dim
+    activation: Literal["silu", "gelu_tanh"] = "silu"  # of the MLP's gate
+    post_norms: bool = False  # a norm on the output of the attention and of the MLP too
+    unit_offset_norms: bool = False  # norms multiply by 1 + weight
+    scale_embeddings: bool = False  # by the root of dim
+    # The type to export as, where several could hold the model.
+    hf_model_type: (
+        Literal["llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3", "gemma3_text", "phi3"] | None
+    ) = None
 
     rope_theta: Annotated[float, Field(gt=1)] = 10_000.0
-    rope_method: Literal["none", "linear", "dynamic", "yarn", "llama3"] | None = None
+    window_rope_theta: Annotated[float, Field(gt=1)] | None = None  # the windowed layers' own base, never scaled
+    layers_without_rope: tuple[NonNegativeInt, ...] = ()
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of each head that rotates
+    rope_method: Literal["none", "linear", "dynamic", "yarn", "llama3", "longrope"] | None = None
     rope_factor: Annotated[float, Field(ge=1)] = 1.0
-    rope_original_length: PositiveInt | None = None  # yarn and llama3; None is max_position_embeddings
+    rope_original_length: PositiveInt | None = None  # yarn, llama3, longrope; None is max_position_embeddings
     rope_beta_fast: PositiveFloat = 32.0  # yarn
     rope_beta_slow: PositiveFloat = 1.0  # yarn
     rope_truncate: bool = True  # yarn
-    rope_attention_factor: PositiveFloat | None = None  # yarn; None is 1 + 0.1 ln(rope_factor)
+    rope_attention_factor: PositiveFloat | None = None  # yarn, longrope; None follows from rope_factor
     rope_low_freq_factor: PositiveFloat = 1.0  # llama3
     rope_high_freq_factor: PositiveFloat = 4.0  # llama3
+    rope_short_factor: tuple[PositiveFloat, ...] | None = None  # longrope: divides each frequency, up to that length
+    rope_long_factor: tuple[PositiveFloat, ...] | None = None  # longrope: the same, beyond it
 
     beacon: BeaconConfig | None = None
 
@@ -50,21 +70,47 @@ class LlamaConfig(ModelConfig):
         return self.head_dim or self.dim // self.n_heads
 
     @property
+    def rotary_dim(self) -> int:
+        """How many of a head's first features rotate."""
+        return int(self.resolved_head_dim * self.partial_rotary_factor)
+
+    @property
+    def norm_offset(self) -> float:
+        return float(self.unit_offset_norms)
+
+    @property
     def windows(self) -> list[int | None]:
-        return [self.sliding_window if layer >= self.first_window_layer else None for layer in range(self.n_layers)]
+        return [
+            self.sliding_window if kind == SLIDING and layer >= self.first_window_layer else None
+            for layer, kind in enumerate(self.layer_types or [SLIDING] * self.n_layers)
+        ]
 
     @property
     def attention_specs(self) -> list[AttentionSpec]:
         """One for each layer. With beacons, their window takes the place of a sliding one."""
-        heads = self.n_heads, self.kv_heads, self.resolved_head_dim
-        return [AttentionSpec(*heads, None if self.beacon else window, self.rope_theta) for window in self.windows]
+        head_dim, scalar = self.resolved_head_dim, self.query_pre_attn_scalar
+        return [
+            AttentionSpec(
+                self.n_heads,
+                self.kv_heads,
+                head_dim,
+                window=None if self.beacon else window,
+                rope_theta=None if layer in self.layers_without_rope else self._theta_for(window),
+                qk_norm_eps=self.norm_eps if self.qk_norm else None,
+                scale=None if scalar is None or scalar == head_dim else scalar**-0.5,
+            )
+            for layer, window in enumerate(self.windows)
+        ]
+
+    def _theta_for(self, window: int | None) -> float:
+        return self.window_rope_theta if window and self.window_rope_theta else self.rope_theta
 
     @property
     def unscaled_length(self) -> int:
         """The trained length from which scaling starts."""
         if self.max_position_embeddings is None:
             raise ConfigError("model.max_position_embeddings is not set. Give the length that the model trained at.")
-        own = self.rope_original_length if self.rope_method in ("yarn", "llama3") else None
+        own = self.rope_original_length if self.rope_method in _OWN_ORIGINAL_LENGTH else None
         return own or self.max_position_embeddings
 
     @property
@@ -92,12 +138,12 @@ class LlamaConfig(ModelConfig):
         if self.rope_method == "linear":
             return {"max_position_embeddings": math.ceil(length / self.rope_factor)}
         return changes | (
-            {"rope_original_length": self.unscaled_length} if self.rope_method in ("yarn", "llama3") else {}
+            {"rope_original_length": self.unscaled_length} if self.rope_method in _OWN_ORIGINAL_LENGTH else {}
         )
 
     @property
     def depends_on_call_length(self) -> bool:
-        return self.rope_method == "dynamic" and not self.beacon  # whose frequencies change by the window
+        return self.rope_method in ("dynamic", "longrope") and not self.beacon  # whose frequencies change by the window
 
     @property
     def preferred_hf_type(self) -> str | None:
@@ -143,15 +189,56 @@ class LlamaConfig(ModelConfig):
             raise ValueError(
                 f"Heads of width {self.resolved_head_dim} cannot rotate. Set an even model.head_dim of 4 or more."
             )
+        if self.layer_types is not None and len(self.layer_types) != self.n_layers:
+            raise ValueError(
+                f"model.layer_types has {len(self.layer_types)} entries for {self.n_layers} layers. Give one for each."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _rope_settings_agree(self) -> Self:
+        if self.rotary_dim % 2 or self.rotary_dim < 4:
+            raise ValueError(
+                f"model.partial_rotary_factor={self.partial_rotary_factor:g} rotates {self.rotary_dim} features of "
+                f"{self.resolved_head_dim}. Choose one that gives an even number, 4 or more."
+            )
+        if any(layer >= self.n_layers for layer in self.layers_without_rope):
+            raise ValueError(
+                f"model.layers_without_rope names layer {max(self.layers_without_rope)}. "
+                f"The layers are 0 to {self.n_layers - 1}."
+            )
         if self.rope_factor != 1 and self.rope_method is None:
             raise ValueError(
                 f"model.rope_factor={self.rope_factor:g} does nothing without a method. Set model.rope_method to "
                 "linear, dynamic, yarn or llama3, or to none to turn scaling off."
             )
-        if self.beacon and any(self.windows):
-            warnings.warn(
-                "With beacons, model.sliding_window is not applied: their window takes its place.", stacklevel=1
+        if self.window_rope_theta == self.rope_theta and self.rope_method not in (None, "none") and any(self.windows):
+            raise ValueError(
+                f"model.rope_method={self.rope_method} scales model.rope_theta and not model.window_rope_theta, so "
+                f"the two must differ, but both are {self.rope_theta:g}. Set the second to null to scale every layer."
+            )
+        lengths = {len(factors or ()) for factors in (self.rope_short_factor, self.rope_long_factor)}
+        if self.rope_method == "longrope" and lengths != {self.rotary_dim // 2}:
+            raise ValueError(
+                f"longrope needs {self.rotary_dim // 2} numbers in both model.rope_short_factor and "
+                "model.rope_long_factor, one for each frequency. They come with a checkpoint that was trained so."
             )
         if self.rope_high_freq_factor <= self.rope_low_freq_factor:
             raise ValueError("model.rope_high_freq_factor must be above model.rope_low_freq_factor.")
+        return self
+
+    @model_validator(mode="after")
+    def _beacons_fit(self) -> Self:
+        if self.beacon is None:
+            return self
+        misfits = [f"model.{name}" for name in _WITHOUT_BEACONS if getattr(self, name)]
+        if misfits := misfits + ["model.rope_method=longrope"] * (self.rope_method == "longrope"):
+            raise ValueError(
+                f"Beacons do not work on this {self.hf_model_type or self.family} model, which has "
+                f"{', '.join(misfits)}. They work on Llama, Mistral, Qwen2, Qwen3, and Phi without LongRoPE."
+            )
+        if any(self.windows):
+            warnings.warn(
+                "With beacons, model.sliding_window is not applied: their window takes its place.", stacklevel=1
+            )
         return self

@@ -1,4 +1,4 @@
-"""Rotary frequencies, and the four ways of stretching them beyond the trained length."""
+"""Rotary frequencies, and the ways of stretching them beyond the trained length."""
 
 import math
 
@@ -11,15 +11,21 @@ from longctx.models.llama.config import LlamaConfig
 def rotary_frequencies(config: LlamaConfig, length: int, theta: float | None = None) -> tuple[Tensor, float]:
     """Radians a token for each pair of features, in fp64, and the factor on cos and sin.
 
-    Only the dynamic method looks at `length`, the length that the sequence reaches in this call.
+    Only dynamic and longrope look at `length`, the length that the sequence reaches in this call. A `theta` other
+    than `rope_theta` is not scaled.
     """
-    width, theta, factor = config.resolved_head_dim, theta or config.rope_theta, config.rope_factor
-    if config.rope_method == "dynamic" and length > config.unscaled_length:
+    width, theta, factor = config.rotary_dim, theta or config.rope_theta, config.rope_factor
+    method = config.rope_method if theta == config.rope_theta else None
+    if method == "dynamic" and length > config.unscaled_length:
         theta *= (factor * length / config.unscaled_length - factor + 1) ** (width / (width - 2))
     frequencies = theta ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
 
-    # The other methods slow each frequency by `factor`, wholly or in part.
-    match config.rope_method:
+    # The other methods slow each frequency, wholly or in part.
+    match method:
+        case "longrope":
+            divisors = config.rope_long_factor if length > config.unscaled_length else config.rope_short_factor
+            magnitude = config.rope_attention_factor or math.sqrt(1 + math.log(factor, max(config.unscaled_length, 2)))
+            return frequencies / frequencies.new_tensor(divisors), magnitude
         case "linear":
             return frequencies / factor, 1.0
         case "yarn":
@@ -34,7 +40,7 @@ def rotary_frequencies(config: LlamaConfig, length: int, theta: float | None = N
 
 def _yarn_share(config: LlamaConfig) -> Tensor:
     """0 for pairs that turn more than beta_fast times in the trained length, rising to 1 below beta_slow turns."""
-    pairs = config.resolved_head_dim // 2
+    pairs = config.rotary_dim // 2
 
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(config.unscaled_length / (2 * math.pi * times)) / math.log(config.rope_theta)
@@ -42,5 +48,5 @@ def _yarn_share(config: LlamaConfig) -> Tensor:
     first, last = pair_that_turns(config.rope_beta_fast), pair_that_turns(config.rope_beta_slow)
     if config.rope_truncate:
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, config.resolved_head_dim - 1)
+    first, last = max(first, 0), min(last, config.rotary_dim - 1)
     return ((torch.arange(pairs, dtype=torch.float64) - first) / (last - first or 1e-3)).clamp(0, 1)

@@ -1,10 +1,11 @@
-"""One decoder for Llama, Mistral and Qwen2. Parameters have the names that transformers gives them."""
+"""One decoder for every Llama-style architecture. Parameters have the names that transformers gives them."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longctx import kernels
@@ -24,9 +25,13 @@ from longctx.models.splits import Splits, attention_splits, mlp_splits, vocabula
 _INIT_STD = 0.02
 
 
+def _norm(config: LlamaConfig) -> RMSNorm:
+    return RMSNorm(config.dim, config.norm_eps, config.backend, config.norm_offset)
+
+
 class Attention(SelfAttention):
     def __init__(self, config: LlamaConfig, spec: AttentionSpec) -> None:
-        super().__init__(config.dim, spec, config.backend, bias=config.qkv_bias)
+        super().__init__(config.dim, spec, config.backend, bias=config.qkv_bias, norm_offset=config.norm_offset)
         self.o_proj = Linear(spec.q_dim, config.dim, config.backend, config.out_bias)
 
     def forward(self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KVCache | None) -> Tensor:
@@ -36,29 +41,49 @@ class Attention(SelfAttention):
 class Mlp(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.backend = config.backend
+        self.backend, self.activation = config.backend, config.activation
         self.gate_proj = Linear(config.dim, config.hidden_dim, config.backend, config.mlp_bias)
         self.up_proj = Linear(config.dim, config.hidden_dim, config.backend, config.mlp_bias)
         self.down_proj = Linear(config.hidden_dim, config.dim, config.backend, config.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(kernels.swiglu(self.gate_proj(x), self.up_proj(x), self.backend))
+        gate, up = self.gate_proj(x), self.up_proj(x)
+        if self.activation == "gelu_tanh":
+            return self.down_proj(F.gelu(gate, approximate="tanh") * up)
+        return self.down_proj(kernels.swiglu(gate, up, self.backend))
 
 
 class Layer(nn.Module):
+    """With `post_norms`, `post_attention_layernorm` is on the attention's output. Without, it is on the MLP's input."""
+
     def __init__(self, config: LlamaConfig, spec: AttentionSpec) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.dim, config.norm_eps, config.backend)
+        self.input_layernorm = _norm(config)
         self.self_attn = Attention(config, spec)
-        self.post_attention_layernorm = RMSNorm(config.dim, config.norm_eps, config.backend)
+        self.post_attention_layernorm = _norm(config)
         self.mlp = Mlp(config)
+        self.post_norms = config.post_norms
+        if config.post_norms:
+            self.pre_feedforward_layernorm = _norm(config)
+            self.post_feedforward_layernorm = _norm(config)
+        # The fused blocks compute plain norms, SwiGLU and a rotation of whole heads.
+        self._fuses_mlp = not config.unit_offset_norms and config.activation == "silu"
+        self._fuses_attention = not config.unit_offset_norms and config.rotary_dim == spec.head_dim
 
     def forward(self, x: Tensor, layout: Layout, rotations: Rotations, cache: KVCache | None = None) -> Tensor:
-        x, mlp = self.attend(x, layout, rotations.get(self.self_attn.spec.rope_theta), cache), self.mlp
+        rotation, mlp = rotations.get(self.self_attn.spec.rope_theta), self.mlp
+        if self.post_norms:
+            x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), layout, rotation, cache))
+            return x + self.post_feedforward_layernorm(mlp(self.pre_feedforward_layernorm(x)))
+        x = self.attend(x, layout, rotation, cache)
+        if not self._fuses_mlp:
+            return x + mlp(self.post_attention_layernorm(x))
         return gated_mlp_block(x, self.post_attention_layernorm, mlp, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
 
     def attend(self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KVCache | None) -> Tensor:
         attention = self.self_attn
+        if not self._fuses_attention:
+            return x + attention(self.input_layernorm(x), layout, rotation, cache)
         return attention_block(x, self.input_layernorm, attention, attention.o_proj, layout, rotation, cache)
 
 
@@ -67,7 +92,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.embed_tokens = Embedding(config.vocab, config.dim)
         self.layers = nn.ModuleList(Layer(config, spec) for spec in config.attention_specs)
-        self.norm = RMSNorm(config.dim, config.norm_eps, config.backend)
+        self.norm = _norm(config)
 
 
 class Llama(LanguageModel):
@@ -91,6 +116,8 @@ class Llama(LanguageModel):
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
         x = self.model.embed_tokens(ids).to(self.compute_dtype)
+        if self.config.scale_embeddings:
+            x = x * torch.tensor(self.config.dim**0.5, dtype=x.dtype)  # Gemma was trained with the factor rounded
         return self.model.norm(self.run_layers(self.model.layers, x, layout, self.rotations(layout, x), caches=caches))
 
     def rotations(self, layout: Layout, like: Tensor) -> Rotations:
@@ -103,7 +130,7 @@ class Llama(LanguageModel):
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
-            return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+            return torch.zeros(shape) if name.endswith("bias") or self.config.unit_offset_norms else torch.ones(shape)
         return torch.empty(shape).normal_(std=_INIT_STD, generator=generator)
 
     def splits(self) -> Splits:
@@ -119,6 +146,9 @@ class Llama(LanguageModel):
         q_dim, kv_dim = config.n_heads * config.resolved_head_dim, config.kv_heads * config.resolved_head_dim
         # Two norms' inputs and outputs, q, k, v, the attention's output, and the MLP's two projections and product.
         activations = 4 * config.dim + 2 * q_dim + 2 * kv_dim + 3 * config.hidden_dim
+        # Further norms keep their inputs, and GeGLU its activated gate.
+        activations += 2 * config.dim * config.post_norms + (q_dim + kv_dim) * config.qk_norm
+        activations += config.hidden_dim * (config.activation != "silu")
         return Costs(
             mixing_flops=sum(attention_flops(q_dim, context, window) for window in windows),
             activations=(activations,) * config.n_layers,
