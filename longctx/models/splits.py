@@ -66,6 +66,10 @@ class TensorParallelGroup:
     def all_reduce(self, x: Tensor) -> Tensor:
         return x
 
+    def scatter(self, x: Tensor) -> Tensor:
+        """This rank's part of the last axis of a tensor that all ranks hold."""
+        return x
+
 
 @dataclass(frozen=True)
 class FlashAttnFormat:

@@ -28,6 +28,9 @@ class _MeshGroup(TensorParallelGroup):
     def all_reduce(self, x: Tensor) -> Tensor:
         return all_reduce(x, self.mesh)
 
+    def scatter(self, x: Tensor) -> Tensor:
+        return copy_to_tp_region(x, self.mesh).chunk(self.size, -1)[self.rank]
+
 
 class _ParallelModule(nn.Module):
     mesh: DeviceMesh

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import longctx
@@ -58,6 +59,33 @@ def test_initialisation(variant, name, bound):
     weights = untrained(tiny_config(variant, dim=256), seed=0).weights
     assert 0.97 * bound < weights[f"{name}.weight"].read().abs().max() <= bound
     assert weights["embed_tokens.weight"].read().std() == pytest.approx(1 / 16, rel=0.03)
+
+
+def inputs_and_output(model, module, ids):
+    seen = []
+    module.register_forward_hook(lambda _, inputs, output: seen.extend([inputs, output]))
+    model(ids)
+    return seen
+
+
+def test_the_convolution_is_a_causal_depthwise_conv1d_with_a_residual():
+    model = tiny_model("yoco", conv_kernel=4)
+    conv = model.self_decoder.layers[1].conv
+    (x, *_), out = inputs_and_output(model, conv, random_ids(2, 9))
+    assert_close(out, x + F.conv1d(F.pad(x.mT, (3, 0)), conv.weight.flip(0).T[:, None], groups=32).mT)
+
+
+def test_cross_scores_are_cosines_times_the_log_of_the_position_and_know_no_distance():
+    model, ids = tiny_model("yoco", cross_rope=False, cross_qk_norm=True, scalable_softmax=True), random_ids(1, 30)
+    mixer = model.cross_decoder.layers[0].mixer
+    _, k = inputs_and_output(model, model.cross_decoder.k_proj, ids)
+    (x, shared, *_), out = inputs_and_output(model, mixer, ids)
+    q, k = mixer.q_proj(x).view(30, 4, 8), k.view(30, 2, 8).repeat_interleave(2, 1)
+    cosines = torch.einsum("qhd,khd->hqk", F.normalize(q, dim=-1), F.normalize(k, dim=-1))
+    scores = 8**0.5 * cosines * mixer.softmax_scale[:, None, None] * torch.arange(2, 32).log()[:, None]
+    weights = scores.masked_fill(~torch.ones(30, 30).tril().bool(), -torch.inf).softmax(-1)
+    heads = torch.einsum("hqk,khd->qhd", weights, shared.values[0].repeat_interleave(2, 1))
+    assert_close(out[0], mixer.out_proj(heads.flatten(1)))
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """YOCO's settings, under the names of the authors' params.json."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.config import ModelConfig
@@ -17,6 +17,12 @@ class YocoConfig(ModelConfig):
     sliding_window: PositiveInt | None = None  # None selects gated retention
     rope_theta: PositiveFloat = 10_000.0
     norm_eps: PositiveFloat = 1e-5
+
+    # Ours, for recall far beyond the trained length. The defaults give the authors' model.
+    cross_rope: bool = True  # False leaves the shared keys and the cross queries without positions
+    cross_qk_norm: bool = False  # an RMS norm, without gains, on each head of those keys and queries
+    scalable_softmax: bool = False  # cross queries grow with the log of their position, by a learned factor a head
+    conv_kernel: Annotated[int, Field(ge=2, le=64)] | None = None  # the width of a convolution before each lower mixer
 
     @property
     def self_head_dim(self) -> int:
@@ -34,7 +40,13 @@ class YocoConfig(ModelConfig):
     @property
     def cross_spec(self) -> AttentionSpec:
         kv_heads = self.n_attn_kv_heads or self.n_attn_heads
-        return AttentionSpec(self.n_attn_heads, kv_heads, self.cross_head_dim, rope_theta=self.rope_theta)
+        return AttentionSpec(
+            self.n_attn_heads,
+            kv_heads,
+            self.cross_head_dim,
+            rope_theta=self.rope_theta if self.cross_rope else None,
+            qk_norm_eps=self.norm_eps if self.cross_qk_norm else None,
+        )
 
     def dense_counterpart(self) -> dict[str, Any]:
         shared = ("dim", "hidden_dim", "n_layers", "vocab_size", "max_position_embeddings", "tie_embeddings")

@@ -1,15 +1,18 @@
-"""The three ways in which a YOCO layer mixes tokens."""
+"""The ways in which a YOCO layer mixes tokens."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longctx import kernels
+from longctx.kernels import Backend
 from longctx.models.attention import SelfAttention
-from longctx.models.cache import KVCache, KVView, RecurrentState
+from longctx.models.attention_spec import AttentionSpec
+from longctx.models.cache import ConvState, KVCache, KVView, RecurrentState
 from longctx.models.layers import Linear, split_heads
 from longctx.models.layout import Layout
 from longctx.models.rope import Rotation
+from longctx.models.splits import TensorParallelGroup
 from longctx.models.yoco.config import YocoConfig
 
 # Dividing the log-gate by this starts the decay near 1, so that the state remembers.
@@ -54,13 +57,47 @@ class WindowAttention(SelfAttention):
         return self.out_proj(self.attend(x, layout, rotation, cache))
 
 
+class ShortConvolution(nn.Module):
+    """Adds a causal depthwise convolution to its input. Row i of the weight is for the token i places back."""
+
+    def __init__(self, dim: int, kernel_size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(kernel_size, dim))
+
+    def forward(self, x: Tensor, layout: Layout, cache: ConvState | None = None) -> Tensor:
+        weight, reach = self.weight.to(x.dtype), len(self.weight) - 1
+        inputs = F.pad(x, (0, 0, reach, 0)) if cache is None else cache.update(x, layout)
+        sees_other_documents = layout.has_documents or any(0 < past < reach for past in layout.pasts)
+        out = x * (1 + weight[0])
+        for back in range(1, reach + 1):
+            earlier = inputs[:, reach - back : -back]
+            if sees_other_documents:
+                earlier = earlier * (layout.positions[..., None] >= back)
+            out = torch.addcmul(out, earlier, weight[back])
+        return out
+
+
 class CrossAttention(nn.Module):
     def __init__(self, config: YocoConfig) -> None:
         super().__init__()
-        self.head_dim, self.backend = config.cross_head_dim, config.backend
+        self.spec, self.backend = config.cross_spec, config.backend
         self.q_proj = Linear(config.dim, config.dim, config.backend)
         self.out_proj = Linear(config.dim, config.dim, config.backend)
+        self.softmax_scale = nn.Parameter(torch.empty(config.n_attn_heads)) if config.scalable_softmax else None
+        self.tp_group = TensorParallelGroup()
 
-    def forward(self, x: Tensor, shared: KVView, rotation: Rotation) -> Tensor:
-        q = rotation(split_heads(self.q_proj(x), self.head_dim))
+    def forward(self, x: Tensor, shared: KVView, positions: Tensor, rotation: Rotation | None) -> Tensor:
+        q = cross_heads(self.q_proj(x), self.spec, rotation, self.backend)
+        if self.softmax_scale is not None:
+            # To stand out among n keys, a score needs a margin of ln n.
+            log_keys = (positions[..., None] + 2).to(torch.promote_types(q.dtype, torch.float32)).log()
+            q = q * (self.tp_group.scatter(self.softmax_scale) * log_keys)[..., None].to(q.dtype)
         return self.out_proj(shared.attend(q, self.backend).flatten(2))
+
+
+def cross_heads(x: Tensor, spec: AttentionSpec, rotation: Rotation | None, backend: Backend) -> Tensor:
+    """From the projection [B, T, H * D] of the cross queries or the shared keys to heads that are ready to attend."""
+    heads = split_heads(x, spec.head_dim)
+    if spec.qk_norm_eps is not None:
+        heads = kernels.rms_norm(heads, None, spec.qk_norm_eps, backend)
+    return heads if rotation is None else rotation(heads)

@@ -5,6 +5,7 @@ Parameters have the names of the authors' checkpoints.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from longctx import kernels
 from longctx.models.base import LanguageModel
 from longctx.models.blocks import gated_mlp_block
-from longctx.models.cache import KVCache, KVView, LayerCache, RecurrentState
+from longctx.models.cache import ConvState, KVCache, KVView, LayerCache, RecurrentState
 from longctx.models.costs import Costs
 from longctx.models.layers import Embedding, Linear, LMHead, RMSNorm, split_heads
 from longctx.models.layout import Layout
@@ -22,7 +23,10 @@ from longctx.models.rope import Rotation, rotation_at
 from longctx.models.splits import ParallelStyle, Split, Splits, attention_splits, mlp_splits, vocabulary_splits
 from longctx.models.yoco.config import YocoConfig
 from longctx.models.yoco.costs import yoco_costs
-from longctx.models.yoco.mixers import CrossAttention, GatedRetention, WindowAttention
+from longctx.models.yoco.mixers import CrossAttention, GatedRetention, ShortConvolution, WindowAttention, cross_heads
+
+# With this factor, Scalable Softmax starts as the plain softmax does at about 30 tokens.
+INITIAL_SOFTMAX_SCALE = 0.3
 
 
 class FeedForward(nn.Module):
@@ -47,30 +51,45 @@ class Layer(nn.Module):
         self.ffn = FeedForward(config)
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
-        x = x + self.mixer(self.mixer_layer_norm(x), *context)
+        return self.feed_forward(x + self.mixer(self.mixer_layer_norm(x), *context))
+
+    def feed_forward(self, x: Tensor) -> Tensor:
         ffn = self.ffn
         return gated_mlp_block(x, self.final_layer_norm, ffn, (ffn.fc1, ffn.gate, ffn.fc2))
+
+
+class SelfLayer(Layer):
+    def __init__(self, config: YocoConfig) -> None:
+        super().__init__(config, GatedRetention(config) if config.sliding_window is None else WindowAttention(config))
+        self.conv = None if config.conv_kernel is None else ShortConvolution(config.dim, config.conv_kernel)
+
+    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, caches: tuple[Any, Any] = (None, None)) -> Tensor:
+        mixer_cache, conv_cache = caches
+        inputs = self.mixer_layer_norm(x)
+        if self.conv is not None:
+            inputs = self.conv(inputs, layout, conv_cache)
+        return self.feed_forward(x + self.mixer(inputs, layout, rotation, mixer_cache))
 
 
 class SelfDecoder(nn.Module):
     def __init__(self, config: YocoConfig) -> None:
         super().__init__()
-        mixer = GatedRetention if config.sliding_window is None else WindowAttention
-        self.layers = nn.ModuleList(Layer(config, mixer(config)) for _ in range(config.n_layers // 2))
+        self.layers = nn.ModuleList(SelfLayer(config) for _ in range(config.n_layers // 2))
 
 
 class CrossDecoder(nn.Module):
     def __init__(self, config: YocoConfig) -> None:
         super().__init__()
-        self.head_dim = config.cross_head_dim
+        self.spec, self.backend = config.cross_spec, config.backend
         self.kv_layer_norm = RMSNorm(config.dim, config.norm_eps, config.backend)
         self.k_proj = Linear(config.dim, config.cross_spec.kv_dim, config.backend)
         self.v_proj = Linear(config.dim, config.cross_spec.kv_dim, config.backend)
         self.layers = nn.ModuleList(Layer(config, CrossAttention(config)) for _ in range(config.n_layers // 2))
 
-    def project_kv(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None) -> KVView:
+    def project_kv(self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KVCache | None) -> KVView:
         x = self.kv_layer_norm(x)
-        keys, values = rotation(split_heads(self.k_proj(x), self.head_dim)), split_heads(self.v_proj(x), self.head_dim)
+        keys = cross_heads(self.k_proj(x), self.spec, rotation, self.backend)
+        values = split_heads(self.v_proj(x), self.spec.head_dim)
         return KVView(keys, values, layout.rows()) if cache is None else cache.update(keys, values, layout)
 
 
@@ -101,9 +120,11 @@ class Yoco(LanguageModel):
         x, shared, rotation = self._self_decode(ids, layout, caches)
         # No cross-decoder layer reads another token's state, so it can skip the tokens before the first target.
         skipped = 0 if layout.first_targets is None or shared.rows is not None else int(layout.first_targets.min())
+        positions = layout.positions
         if skipped:
-            x, rotation = x[:, skipped:], replace(rotation, freqs_cis=rotation.freqs_cis[:, skipped:])
-        x = self.layer_norm(self.run_layers(self.cross_decoder.layers, x, shared, rotation))
+            x, positions = x[:, skipped:], positions[:, skipped:]
+            rotation = rotation and replace(rotation, freqs_cis=rotation.freqs_cis[:, skipped:])
+        x = self.layer_norm(self.run_layers(self.cross_decoder.layers, x, shared, positions, rotation))
         return F.pad(x, (0, 0, skipped, 0)) if skipped else x
 
     def fill_cache(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
@@ -114,17 +135,20 @@ class Yoco(LanguageModel):
         return [*super().prefill_boundaries(length - 1), length - 1] if length > 1 else []
 
     def layer_caches(self) -> list[LayerCache]:
+        """Those of the lower mixers, then those of their convolutions, and last the shared one."""
         config = self.config
         own: list[LayerCache] = [
             KVCache(config.window_spec) if config.sliding_window else RecurrentState(config.dim * config.self_head_dim)
             for _ in self.self_decoder.layers
         ]
+        if config.conv_kernel is not None:
+            own += [ConvState(config.dim, config.conv_kernel) for _ in self.self_decoder.layers]
         return [*own, KVCache(config.cross_spec)]
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
-            return torch.ones(shape)
-        fan_out, fan_in = shape
+            return torch.full(shape, INITIAL_SOFTMAX_SCALE if name.endswith("softmax_scale") else 1.0)
+        fan_out, fan_in = reversed(shape) if name.endswith("conv.weight") else shape
         if name == "embed_tokens.weight":
             return torch.empty(shape).normal_(std=fan_in**-0.5, generator=generator)
         bound = fan_in**-0.5
@@ -152,12 +176,15 @@ class Yoco(LanguageModel):
 
     def _self_decode(
         self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None
-    ) -> tuple[Tensor, KVView, Rotation]:
+    ) -> tuple[Tensor, KVView, Rotation | None]:
         config = self.config
         x = self.embed_tokens(ids).to(self.compute_dtype) * config.dim**0.5
-        rotations = {width: self._rotation(layout, width, x) for width in {config.self_head_dim, config.cross_head_dim}}
-        x = self.run_layers(self.self_decoder.layers, x, layout, rotations[config.self_head_dim], caches=caches)
-        rotation = rotations[config.cross_head_dim]
+        widths = {config.self_head_dim, config.cross_head_dim} if config.cross_rope else {config.self_head_dim}
+        rotations = {width: self._rotation(layout, width, x) for width in widths}
+        half = len(self.self_decoder.layers)
+        by_layer = None if caches is None else list(zip_longest(caches[:half], caches[half:-1]))
+        x = self.run_layers(self.self_decoder.layers, x, layout, rotations[config.self_head_dim], caches=by_layer)
+        rotation = rotations[config.cross_head_dim] if config.cross_rope else None
         return x, self.cross_decoder.project_kv(x, layout, rotation, caches[-1] if caches else None), rotation
 
     def _rotation(self, layout: Layout, head_dim: int, like: Tensor) -> Rotation:
