@@ -24,6 +24,7 @@ from longctx.config.mesh import Mesh
 from longctx.config.settings import Settings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 _OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Paths = Annotated[list[str], _OneOrMore]
@@ -45,8 +46,9 @@ def under_root(paths: list[str], root: str | None) -> list[str]:
 
 
 class RetrievalConfig(Settings):
-    share: Annotated[float, Field(ge=0, le=1)] = 0.0  # of the samples
+    share: Share = 0.0  # of the samples
     needles: Annotated[int, Field(ge=1, le=32)] = 1  # the most in a sample
+    kind: Literal["needle", "recall"] = "needle"  # recall hides as many as fit, under random names, and asks for all
 
 
 class DataConfig(Settings):
@@ -146,21 +148,28 @@ class TaskConfig(Settings):
 
 
 class OptimConfig(Settings):
+    name: Literal["adamw", "muon"] = "adamw"  # muon is for the layers' matrices, and leaves the rest to AdamW
     lr: PositiveFloat = 3e-4
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.1
     clip_norm: NonNegativeFloat | None = 1.0
-    schedule: Literal["cosine", "polynomial", "constant"] = "cosine"
+    momentum: Fraction = 0.95  # Muon's
+    schedule: Literal["cosine", "polynomial", "constant", "wsd"] = "cosine"
     warmup_steps: NonNegativeInt = 50
     decay_steps: PositiveInt | None = None  # None is trainer.max_steps
-    final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
+    final_lr_ratio: Share = 0.1
     power: PositiveFloat = 1.0
+    decay_share: Annotated[float, Field(gt=0, le=1)] = 0.2  # of the steps after the warm-up, under wsd
 
     @model_validator(mode="after")
-    def _power_is_used(self) -> Self:
-        if self.power != 1 and self.schedule != "polynomial":
-            raise ValueError(f"optim.power={self.power:g} does nothing unless optim.schedule=polynomial. Set that.")
+    def _settings_are_used(self) -> Self:
+        needs = {"power": ("schedule", "polynomial"), "decay_share": ("schedule", "wsd"), "momentum": ("name", "muon")}
+        for name, (other, value) in needs.items():
+            if name in self.changed() and getattr(self, other) != value:
+                raise ValueError(
+                    f"optim.{name}={getattr(self, name):g} does nothing unless optim.{other}={value}. Set that."
+                )
         return self
 
 
@@ -243,7 +252,8 @@ class LengthStage(Settings):
     # The setting that each one stands in for.
     KEYS: ClassVar = {
         **{name: f"data.{name}" for name in ("seq_len", "global_batch_size", "micro_batch_size")},
-        **{name: f"optim.{name}" for name in ("lr", "warmup_steps")},
+        **{name: f"optim.{name}" for name in ("lr", "warmup_steps", "final_lr_ratio")},
+        "retrieval_share": "data.retrieval.share",
         "rope_theta": "model.rope_theta",
     }
 
@@ -254,6 +264,8 @@ class LengthStage(Settings):
     rope_theta: PositiveFloat | None = None
     lr: PositiveFloat | None = None
     warmup_steps: NonNegativeInt | None = None
+    final_lr_ratio: Share | None = None  # 1 holds the rate to the end of the stage
+    retrieval_share: Share | None = None
 
 
 class Experiment(Settings):

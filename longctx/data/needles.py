@@ -29,21 +29,21 @@ _ONE_IN_TESTS = 8  # of the numbers
 MAX_NEEDLES = len(_CITIES["test"].split())
 
 
-class _Wording(NamedTuple):
+class Wording(NamedTuple):
     instruction: str
     needle: str
     question: str
     answer: str  # its start
 
 
-_WORDINGS = {
-    "needle": _Wording(
+WORDINGS = {
+    "needle": Wording(
         "Remember the numbers.\n",
         "\nThe number of {city} is {number}.\n",
         "\nWhat is the number of {city}?",
         "The number of {city} is",
     ),
-    "passkey": _Wording(
+    "passkey": Wording(
         "A pass key is hidden in this text. Remember it.\n",
         "\nThe pass key is {number}. Keep it in mind: {number} is the pass key.\n",
         "\nWhat is the pass key?",
@@ -64,6 +64,15 @@ def mentions(text: str, number: int) -> bool:
     return str(number) in (each.replace(",", "") for each in found)
 
 
+def _is_for_tests(number: int) -> bool:
+    return zlib.crc32(b"%d" % number) % _ONE_IN_TESTS == 0
+
+
+def is_for_training(needle: Needle) -> bool:
+    """Whether no test has this city or this number."""
+    return not _is_for_tests(needle.number) and needle.city.title() not in _CITIES["test"].split()
+
+
 @dataclass(frozen=True)
 class Needles:
     tokenizer: Tokenizer
@@ -76,8 +85,7 @@ class Needles:
         cities, numbers, needles = _CITIES[self.split].split(), _NUMBERS[self.kind], list[Needle]()
         while len(needles) < count:
             number = numbers[below(rng, len(numbers))]
-            in_tests = zlib.crc32(b"%d" % number) % _ONE_IN_TESTS == 0
-            if in_tests == (self.split == "test") and all(number != other.number for other in needles):
+            if _is_for_tests(number) == (self.split == "test") and all(number != other.number for other in needles):
                 needles.append(Needle(cities.pop(below(rng, len(cities))), number))
         return needles
 
@@ -87,7 +95,7 @@ class Needles:
 
     def prompt(self, needles: Sequence[Needle], depths: Sequence[float | None], filler: Ids, length: int) -> Ids:
         """Each needle goes after its share of the filler, or at a depth of None nowhere. `filler` repeats if short."""
-        wording, encode, asked = _WORDINGS[self.kind], self.tokenizer.encode, needles[0]
+        wording, encode, asked = WORDINGS[self.kind], self.tokenizer.encode, needles[0]
         head, tail = self._frame(asked.city)
         placed = sorted(
             (depth, encode(wording.needle.format(**needle._asdict())))
@@ -106,13 +114,13 @@ class Needles:
 
     def answer(self, needle: Needle) -> list[int]:
         """The ids that should follow the prompt."""
-        start, encode = _WORDINGS[self.kind].answer.format(city=needle.city), self.tokenizer.encode
+        start, encode = WORDINGS[self.kind].answer.format(city=needle.city), self.tokenizer.encode
         return encode(f"{start} {needle.number}.")[len(encode(start)) :]
 
     def _frame(self, city: str) -> tuple[list[int], list[int]]:
         """What comes before the filler, and what after."""
         tokenizer = self.tokenizer
-        instruction, _, question, answer = (part.replace("{city}", city) for part in _WORDINGS[self.kind])
+        instruction, _, question, answer = (part.replace("{city}", city) for part in WORDINGS[self.kind])
         if not self.chat:
             return tokenizer.encode_prompt(instruction), tokenizer.encode(f"{question}\n{answer}")
         before, after = tokenizer.chat_frame()

@@ -7,13 +7,14 @@ import numpy as np
 
 from longctx.config.schema import DataConfig
 from longctx.data.needles import Needles, below
+from longctx.data.recall import check_recall_room, recall_sample
 from longctx.data.samples import Sample, SampleSource
 from longctx.kernels import IGNORE
 from longctx.tokenizers import Tokenizer
 
 
 class WithRetrieval:
-    """Evenly spaced samples become the filler of a prompt, and only its answer is scored."""
+    """Evenly spaced samples become the filler of a prompt, and only its answers are scored."""
 
     def __init__(self, samples: SampleSource, config: DataConfig, tokenizer: Tokenizer, key: str) -> None:
         self._samples, self._config, self._seq_len, self._key = samples, config.retrieval, config.seq_len, key
@@ -24,6 +25,8 @@ class WithRetrieval:
         if math.ceil((index + 1) * share) == math.ceil(index * share):
             return text
         rng = random.Random(f"{self._key}:{index}")
+        if self._config.kind == "recall":
+            return recall_sample(self._needles.tokenizer, rng, text.input_ids, self._seq_len, self._config.needles)
         needles = self._needles.draw(rng, 1 + below(rng, self._config.needles))
         # The two ends are depths that tests use, and that a uniform draw would never give.
         depths = [min(max(1.1 * rng.random() - 0.05, 0), 1) for _ in needles]
@@ -36,6 +39,9 @@ class WithRetrieval:
 
 def check_room(config: DataConfig, tokenizer: Tokenizer) -> None:
     """Refuse a length that only some draws would fit."""
+    if config.retrieval.kind == "recall":
+        check_recall_room(tokenizer, config.seq_len)
+        return
     needles = Needles(tokenizer, "train")
     longest = [needles.longest()] * config.retrieval.needles
     needles.prompt(

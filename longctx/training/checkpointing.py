@@ -22,6 +22,7 @@ from longctx.checkpoints.weights import LazyTensor, Weights
 from longctx.errors import LongctxError, NoRoomError
 from longctx.files import new_folder, read_json_object, remove, write_json
 from longctx.lit_modules import LanguageModelModule
+from longctx.lit_modules.muon import adamw_state
 from longctx.loading.snapshot import gathered
 from longctx.models.base import LanguageModel
 from longctx.models.lora import factor_names
@@ -157,8 +158,8 @@ def _state_by_name(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[s
 
 def _load_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
     for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-        moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-        optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+        if not optimizer.state[parameter]:  # PyTorch's AdamW makes its state in its first step
+            optimizer.state[parameter] = adamw_state(parameter)
     with _single_process_is_intended():
         dcp.load(_state_by_name(model, optimizer), checkpoint_id=folder)
 

@@ -21,6 +21,11 @@ MODELS = {
         "data.separate_documents=true",
     ],
     "yoco_packed": ["data.packing=true", "data.separate_documents=true"],
+    "yoco_recall": [
+        *("model.conv_kernel=4", "model.cross_rope=false", "model.cross_qk_norm=true", "model.scalable_softmax=true"),
+        *("model.sliding_window=11", "data.packing=true", "data.separate_documents=true"),
+        *("optim.name=muon", "optim.schedule=wsd", "optim.decay_share=0.5"),
+    ],
     "gpt2": ["model=gpt2_tiny", *NO_DROPOUT],
     "opt": ["model=opt_tiny", "model.embed_dim=16", "model.norm_first=false", *NO_DROPOUT],
     "qwen2": ["model=qwen2_tiny", "model.n_kv_heads=1"],
@@ -44,6 +49,7 @@ CASES = [
     *((model, strategy) for model in ("yoco", "gpt2", "opt", "qwen2") for strategy in ("ddp", "fsdp", "tp", "fsdp_tp")),
     *((model, strategy) for model in ("yoco", "yoco_window", "yoco_packed") for strategy in ("cp", "cp4")),
     *(("yoco", "cp_fsdp"), ("yoco_window", "cp_tp"), ("qwen2", "cp")),
+    *(("yoco_recall", strategy) for strategy in ("ddp", "fsdp", "tp", "cp", "fsdp_tp", "cp_tp")),
 ]
 # `make test` has each family and each way of splitting, though not every pair, and starts two ranks only.
 QUICK_CASES = [
@@ -53,6 +59,8 @@ QUICK_CASES = [
     ("qwen2", "tp"),
     ("yoco_packed", "cp"),
     ("yoco_window", "cp"),
+    ("yoco_recall", "tp"),
+    ("yoco_recall", "cp"),
 ]
 GENERATE = ["generate", "--prompt", "the sea", "--max-new-tokens", "20", "--no-stop-at-eos", "--checkpoint"]
 SCORE = ["eval", "perplexity", "--window", "32", "--average", "document", "--checkpoint", "yoco", "--data"]
@@ -80,10 +88,11 @@ def results(request, tmp_path_factory, quick, corpus_file):
     two, four = commands.values()
     two["relay2"] = ["train", "--resume", "relay", *on("tp"), "trainer.stop_at=2"]
     two["relay3"] = ["train", "--resume", "relay", *on("fsdp"), "trainer.stop_at=3"]
+    two["muon_relay"] = ["train", "--resume", "muon_relay", *on("fsdp"), "trainer.stop_at=3"]
     four["relay4"] = ["train", "--resume", "relay", *on("fsdp_tp"), "trainer.stop_at=4"]
     for strategy, group in (("cp", two), ("fsdp_tp", four)):
         group[f"bf16-{strategy}"] = train("yoco", f"bf16-{strategy}", *on(strategy), "trainer.precision=bf16")
-    for source in ("yoco", "gpt2", "qwen2", "shards-2"):
+    for source in ("yoco", "yoco_recall", "gpt2", "qwen2", "shards-2"):
         two[f"generate-{source}"] = [*GENERATE, source, "--world-size", "2"]
     four["generate4"] = [*GENERATE, "shards-2", "--world-size", "4"]
     for flag in ("--world-size", "--devices"):
@@ -94,11 +103,13 @@ def results(request, tmp_path_factory, quick, corpus_file):
         for model in MODELS:
             alone(*train(model, model))
         alone(*train("qwen2", "relay", "trainer.stop_at=1"))
+        alone(*train("yoco_recall", "muon_relay", "trainer.stop_at=1"))
         alone("shard", "--world-size", "2", "--checkpoint", "yoco")
         printed = run_on_ranks(2, two)
         if any(item.path == request.path and item.get_closest_marker("slow") for item in request.session.items):
             printed |= run_on_ranks(4, four)
-        alone("train", "--resume", "relay", "strategy=single")
+        for relay in ("relay", "muon_relay"):
+            alone("train", "--resume", relay, "strategy=single")
     return folder, printed
 
 
@@ -129,6 +140,11 @@ def test_a_run_passes_from_one_process_through_tp_fsdp_and_both_and_back(results
     assert_same_training(results[0] / "relay", results[0] / "qwen2")
 
 
+def test_muon_passes_from_one_process_through_fsdp_and_back(results):
+    assert results[1]["muon_relay"]["step"] == 3
+    assert_same_training(results[0] / "muon_relay", results[0] / "yoco_recall")
+
+
 @pytest.mark.parametrize("strategy", ["cp", pytest.param("fsdp_tp", marks=pytest.mark.slow)])
 def test_mixed_precision(results, strategy):
     mixed, exact = (curve(results[0] / name, "train_loss") for name in (f"bf16-{strategy}", "yoco"))
@@ -140,7 +156,7 @@ def test_mixed_precision(results, strategy):
 @pytest.mark.parametrize(
     ("name", "source"),
     [
-        *((f"generate-{name}", name) for name in ("yoco", "gpt2", "qwen2")),
+        *((f"generate-{name}", name) for name in ("yoco", "yoco_recall", "gpt2", "qwen2")),
         ("generate-shards-2", "yoco"),
         pytest.param("generate4", "yoco", marks=pytest.mark.slow),
     ],
