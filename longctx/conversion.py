@@ -53,7 +53,7 @@ def native_to_hf(
     checkpoint = open_with(source, overrides)
     if not with_tokenizer:
         checkpoint = replace(checkpoint, open_tokenizer=lambda: None)
-    return save_checkpoint(checkpoint, destination, force=force, write=write_hf)
+    return save_checkpoint(checkpoint, destination, force=force, write=partial(write_hf, remote_code=True))
 
 
 def yoco_to_native(

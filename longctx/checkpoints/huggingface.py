@@ -1,6 +1,7 @@
 """Folders and hub repositories in the format of transformers. None of their code is ever run."""
 
 import logging
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -87,12 +88,19 @@ def read_hf(folder: Path, name: str | None = None) -> Checkpoint:
     return Checkpoint(name, config, weights, lambda: tokenizer_in(folder), generation)
 
 
-def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
+def write_hf(checkpoint: Checkpoint, folder: Path, *, remote_code: bool = False) -> None:
+    """Fill an empty folder. With `remote_code`, it may carry its own modelling file, which only transformers runs."""
     assert checkpoint.adapter is None, "merge it first"
     if checkpoint.config.decodes_sparsely:
         log.warning("transformers has no routers, so the export is the dense model.")
         checkpoint = checkpoint.with_settings({"sparse": None})
     config, form = checkpoint.config, _format_for(checkpoint.config)
+    if form.modeling_file is not None:
+        if not remote_code:
+            raise CheckpointError(
+                f"transformers has no class for this {config.family} model built in. Run it with longctx's engine."
+            )
+        shutil.copyfile(form.modeling_file, folder / form.modeling_file.name)
     eos = config.eos_token_ids
     ids = {
         "bos_token_id": config.bos_token_id,

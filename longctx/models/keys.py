@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from longctx.models.config import ModelConfig
@@ -42,6 +43,7 @@ class HfFormat:
     write_config: Callable[[Any], dict[str, Any]]
     unsupported_reason: Callable[[Any], str | None]  # why this type cannot hold a model, if it cannot
     imposes_tokenizer: bool = False  # AutoTokenizer puts this type's own splitting rules on any vocabulary
+    modeling_file: Path | None = None  # the code that an export carries, where transformers has no class
 
 
 def read_fields(source: Mapping[str, Any], fields: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from longctx.models.base import LanguageModel
 from longctx.models.beacon.model import llama_of
 from longctx.models.config import ModelConfig
 from longctx.models.keys import HfFormat
+from longctx.models.yoco import export
 from longctx.system.hardware import DTYPES
 
 
@@ -23,7 +24,7 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "yoco": Family(yoco.YocoConfig, yoco.Yoco),
+    "yoco": Family(yoco.YocoConfig, yoco.Yoco, export.HF_FORMATS),
     "gpt": Family(gpt.GptConfig, gpt.Gpt, gpt.HF_FORMATS),
     "llama": Family(llama.LlamaConfig, llama_of, llama.HF_FORMATS),
 }

@@ -305,8 +305,8 @@ def test_a_model_trained_here_loads_in_transformers_with_its_tokenizer(preset, t
     assert_close(theirs(ids).logits, longctx.load("run")(ids))
 
 
-@pytest.mark.parametrize("model", [["model=yoco_tiny"], ["model=gpt2_tiny", "model.variant=fairseq"]])
-def test_a_model_that_transformers_lacks_is_not_exported(model, cli):
+def test_a_model_that_transformers_lacks_is_not_exported(cli):
+    model = ["model=gpt2_tiny", "model.variant=fairseq"]
     assert cli("init", "--out", "native", "tokenizer=bytes", *model).status == 0
     assert "transformers has no class" in cli("convert", "native-to-hf", "native", "hf").error
     assert [path.name for path in Path().iterdir()] == ["native"]
