@@ -43,7 +43,7 @@ def save_cache(
         force: replace a file that is there.
     """
     tensors = {name: tensor.cpu().contiguous() for name, tensor in cache.state_dict().items()}
-    header = {"format_version": FORMAT_VERSION, "model": identity(model), "checksum": _digest(tensors), "notes": notes}
+    header = {"format_version": FORMAT_VERSION, "model": identity(model), "checksum": checksum(tensors), "notes": notes}
     with new_file(Path(path), force=force) as partial:
         write_weights(partial, {name: LazyTensor.of(x) for name, x in tensors.items()}, {_HEADER: json.dumps(header)})
 
@@ -65,7 +65,7 @@ def load_cache(model: LanguageModel, path: str | os.PathLike[str], capacity: int
         )
     with safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    if _digest(tensors) != header["checksum"]:
+    if checksum(tensors) != header["checksum"]:
         raise CheckpointError(f"{path} is damaged: it fails its checksum. Copy it again, or read the text again.")
     cache = model.new_cache(capacity)
     cache.load_state_dict(tensors, model.device)
@@ -84,7 +84,7 @@ def read_header(path: Path) -> dict[str, Any]:
 def identity(model: LanguageModel) -> dict[str, Any]:
     """All that a model's results depend on. It reads the weights once, on their own device."""
     settings = {name: value for name, value in model.config.stored().items() if value is not None}
-    return settings | {"compute_dtype": DTYPE_NAMES[model.compute_dtype], "weights": _digest(model.state_dict())}
+    return settings | {"compute_dtype": DTYPE_NAMES[model.compute_dtype], "weights": checksum(model.state_dict())}
 
 
 def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -95,7 +95,7 @@ def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return sorted(name for name in now.keys() | stored.keys() if now.get(name) != stored.get(name))
 
 
-def _digest(tensors: Mapping[str, Tensor]) -> int:
+def checksum(tensors: Mapping[str, Tensor]) -> int:
     """A CRC of short sums, which is bound by reading memory as a CRC of every byte is not."""
     digest = 0
     for _, tensor in sorted(tensors.items()):

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -37,6 +37,8 @@ class LanguageModel(nn.Module, ABC):
 
     # Tokens that `prefill` reads at a time. This bounds its activations.
     prefill_chunk_size = 4096
+    # The last tokens of a prompt that have to run every layer, where `fill_cache` only approximates a cache.
+    exact_tail = 0
     # For the random choices of a training step that all ranks must make alike. The trainer sets it before each step.
     training_seed = 0
     config: ModelConfig
@@ -90,6 +92,10 @@ class LanguageModel(nn.Module, ABC):
             if self.config.depends_on_call_length
             else list(range(self.prefill_chunk_size, length, self.prefill_chunk_size))
         )
+
+    def adaptation_to(self, length: int) -> int:
+        """What a prompt's length decides about its cache. Two prompts may share a prefix only if they agree in it."""
+        return length if self.config.adapts_to_prompt else 0
 
     # What every family gets.
 
@@ -211,8 +217,33 @@ class LanguageModel(nn.Module, ABC):
             cache: what came before. The call advances it.
             progress: called with the size of each chunk once that is read.
         """
-        self.check_inputs(input_ids, attention_mask, document_ids)
         cache = self.new_cache() if cache is None else cache
+        for size, hidden in self.prefill_chunks(input_ids, attention_mask, document_ids, cache=cache):
+            last = None if hidden is None else hidden[:, -1]
+            if progress is not None:
+                progress(size)
+        return self.head(last)
+
+    @torch.no_grad()
+    def prefill_chunks(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        document_ids: Tensor | None = None,
+        *,
+        cache: Cache,
+        cuts: Iterable[int] = (),
+        all_layers: bool = False,
+    ) -> Iterator[tuple[int, Tensor | None]]:
+        """`prefill`, a chunk at a time. Yield its size, and the head's input [B, size, D] unless it was only filled.
+
+        Args:
+            input_ids, attention_mask, document_ids, cache: as in `prefill`.
+            cuts: columns at which to pause as well. They change nothing but the rounding, so they are not taken if
+                the model depends on a call's length.
+            all_layers: give the head's input for every chunk.
+        """
+        self.check_inputs(input_ids, attention_mask, document_ids)
         counts = count_real(input_ids, attention_mask)
         width = max(*counts, 1)
         longest = max(cache.lengths_after(counts))
@@ -225,21 +256,24 @@ class LanguageModel(nn.Module, ABC):
         if attention_mask is not None:  # with the padding in front, every row ends in the last column
             order = attention_mask.bool().argsort(dim=1, stable=True)[:, -width:]
             inputs = [None if x is None else x.gather(1, order) for x in inputs]
-        for start, stop in pairwise([0, *self.prefill_boundaries(width), width]):
+        boundaries = self.prefill_boundaries(width)
+        filled = 0 if all_layers else max(boundaries, default=0)
+        pauses = () if self.config.depends_on_call_length else (cut for cut in cuts if 0 < cut < width)
+        for start, stop in pairwise(sorted({0, *boundaries, *pauses, width})):
             ids, mask, documents = (None if x is None else x[:, start:stop] for x in inputs)
             assert ids is not None
+            layout, hidden = self._layout(ids, mask, documents, cache), None
             if stop < width:
                 upcoming = [width - stop] * len(ids)
                 if (names := inputs[2]) is not None:
                     upcoming = (names[:, stop:] == names[:, stop - 1, None]).cumprod(1).sum(1).tolist()
-                layout = replace(self._layout(ids, mask, documents, cache), upcoming=upcoming)
+                layout = replace(layout, upcoming=upcoming)
+            if stop <= filled:
                 self.fill_cache(_real_ids(ids, layout), layout, cache.layers)
-                layout.advance(cache, documents)
             else:
-                last = self._hidden(ids, mask, documents, cache)[:, -1]
-            if progress is not None:
-                progress(stop - start)
-        return self.head(last)
+                hidden = layout.restore(self.hidden_states(_real_ids(ids, layout), layout, cache.layers))
+            layout.advance(cache, documents)
+            yield stop - start, hidden
 
     def generate(
         self,

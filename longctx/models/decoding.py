@@ -1,6 +1,8 @@
 """The decode loop. `generate` and every front end draw their tokens from it."""
 
+import sys
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import torch
@@ -49,6 +51,14 @@ def decode(
         raise not_finite("logits")
     token = sample(logits)
     yield token
-    for _ in range(max_new_tokens - 1):
+    yield from islice(decode_from(model, cache, token, sample), min(max_new_tokens - 1, sys.maxsize))
+
+
+@torch.no_grad()
+def decode_from(
+    model: "LanguageModel", cache: Cache, token: Tensor, sample: Callable[[Tensor], Tensor]
+) -> Iterator[Tensor]:
+    """Read each row's `token` [B], yield the one that `sample` chooses from the logits [B, V], and so on for ever."""
+    while True:
         token = sample(model(token[:, None], cache=cache)[:, 0])
         yield token

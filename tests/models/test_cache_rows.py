@@ -55,3 +55,10 @@ def test_a_row_keeps_its_open_document(model):
     ids, documents = random_ids(1, 20), (torch.arange(20) >= 7).long()[None]
     copy = of_rows(model, read(model, ids[:, :12], document_ids=documents[:, :12]).row(0))
     assert_close(model(ids[:, 12:], None, documents[:, 12:], copy), model(ids, None, documents)[:, 12:])
+
+
+def test_a_prefill_may_pause_anywhere(model):
+    ids, cache = random_ids(1, 30), model.new_cache()
+    chunks = list(model.prefill_chunks(ids, cache=cache, cuts=[0, 3, 17, 30, 99], all_layers=True))
+    assert [size for size, _ in chunks[:2]] == [3, 14]
+    assert_close(model.head(torch.cat([hidden for _, hidden in chunks], 1)), model(ids))

@@ -91,6 +91,9 @@ class BeaconLlama(Llama):
         first = layout.restore((layout.positions < self.beacon.window).expand_as(targets)[..., None])
         return targets.masked_fill(first[..., 0], IGNORE)
 
+    def adaptation_to(self, length: int) -> int:
+        return 0 if self.eval_config.headroom is None else self._schedule(False).ratio_for(Cursor(), length)
+
     def layer_caches(self) -> list[LayerCache]:
         return [*(CompressedCache(spec) for spec in self.config.attention_specs), Cursors()]
 
