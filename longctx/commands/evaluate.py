@@ -33,6 +33,9 @@ app = group("Measure a model's quality.")
 Data = Annotated[
     list[str] | None, Option(metavar="PATH", help="A file, folder or glob. Default: the run's validation text.")
 ]
+Models = Annotated[
+    list[str] | None, Option(metavar="MODEL", help="Repeat it to compare several. Default: the newest run.")
+]
 Window = Annotated[int | None, Option(help="Tokens read at once. Default: the trained length, up to 8,192.")]
 Devices = Annotated[int, Option(min=1, help="Split the data over this many ranks, each with the whole model.")]
 LogPath = Annotated[str | None, Option(metavar="FILE", help="Append the time, the command and the result to this log.")]
@@ -42,9 +45,7 @@ TextField = Annotated[str | None, Option(help="The field of a JSON record that h
 @app.command()
 def perplexity(
     overrides: Overrides = None,
-    checkpoint: Annotated[
-        list[str] | None, Option(metavar="MODEL", help="Repeat it to compare several. Default: the newest run.")
-    ] = None,
+    checkpoint: Models = None,
     data: Data = None,
     window: Window = None,
     stride: Annotated[int | None, Option(help="Tokens from one window to the next. Default: the window.")] = None,
@@ -207,6 +208,9 @@ def needle(
         int | None, Option(help="At each length and depth. Default: 10, or 5 with several needles.")
     ] = None,
     needles: Annotated[int, Option(help="Hide this many numbers, and ask for one.")] = 1,
+    questions: Annotated[
+        int | None, Option(help="Ask for this many of them, at even depths, from one reading of each prompt.")
+    ] = None,
     passkey: Annotated[bool, Option("--passkey", help="Hide a pass key among a few repeated sentences.")] = False,
     haystack: Annotated[
         list[str] | None, Option(metavar="PATH", help="The text to hide them in. Default: Python's help topics.")
@@ -233,6 +237,7 @@ def needle(
     task = NeedleTask.parse(
         {
             "needles": needles,
+            "questions": questions,
             "passkey": passkey,
             "remove_needle": remove_needle,
             "chat": chat,
@@ -256,6 +261,59 @@ def needle(
 
 
 @app.command()
+def ruler(
+    overrides: Overrides = None,
+    checkpoint: Models = None,
+    length: Annotated[
+        list[int] | None,
+        Option(help="Tokens in a prompt and its reply. Repeat it. Default: 4,096, doubling to the trained length."),
+    ] = None,
+    task: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Repeat it for several. Default: all whose data is given.")
+    ] = None,
+    samples: Annotated[int, Option(help="For each task and length.")] = 20,
+    haystack: Annotated[
+        list[str] | None, Option(metavar="PATH", help="The prose to hide needles in. Default: Python's help topics.")
+    ] = None,
+    squad: Annotated[Path | None, Option(metavar="FILE", help="SQuAD's dev-v2.0.json, for qa_1.")] = None,
+    hotpotqa: Annotated[Path | None, Option(metavar="FILE", help="hotpot_dev_distractor_v1.json, for qa_2.")] = None,
+    remove_haystack: Annotated[bool, Option("--remove-haystack", help="A control: ask without the text.")] = False,
+    chat: Annotated[bool | None, Option(help="Ask through the chat template. Default: if there is one.")] = None,
+    chat_template: ChatTemplate = "hf",
+    seed: Annotated[int, Option(help="Of the samples.")] = 0,
+    out: Annotated[Path, Option(metavar="DIR", help="For each model's replies, the table and the plot.")] = Path(
+        "ruler"
+    ),
+    device: Device = "auto",
+    world_size: WorldSize = 1,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Score RULER's 13 tasks by length. Run again, the command goes on where it stopped.
+
+    Example: longctx eval ruler --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --length 1024 --task vt --samples 2
+    """
+    from longctx.evaluation.ruler import RulerGrid, RulerSettings, run_ruler
+
+    asking = {"remove_haystack": remove_haystack, "chat": chat, "chat_template": chat_template, "seed": seed}
+    models: Sequence[str | None] = checkpoint or [None]
+    result = run_ruler(
+        models,
+        overrides or [],
+        RulerSettings.parse(asking),
+        RulerGrid.parse({"tasks": task, "lengths": length, "samples": samples}),
+        haystack=haystack or [],
+        squad=squad,
+        hotpotqa=hotpotqa,
+        out=out,
+        device=device,
+        world_size=world_size,
+        force=force,
+    )
+    show_result(result, as_json=json)
+
+
+@app.command()
 def harness(
     tasks: Annotated[list[str], Option("--tasks", help="Names, patterns or YAML files, repeated or with commas.")],
     overrides: Overrides = None,
@@ -265,6 +323,9 @@ def harness(
     num_fewshot: Annotated[int | None, Option(min=0, help="Examples in each prompt. Default: the task's.")] = None,
     batch_size: Annotated[int, Option(min=1, help="Requests at once.")] = 8,
     max_length: Annotated[int | None, Option(min=1, help="Tokens read at once. Default: the trained length.")] = None,
+    metadata: Annotated[
+        str, Option(metavar="JSON", help="For tasks that make their data, such as max_seq_lengths for RULER's.")
+    ] = "{}",
     chat: Annotated[bool, Option("--chat", help="Ask through the chat template.")] = False,
     chat_template: ChatTemplate = "hf",
     samples: Annotated[
@@ -290,6 +351,7 @@ def harness(
         include_paths=include_path or [],
         limit=limit,
         num_fewshot=num_fewshot,
+        metadata=metadata,
         batch_size=batch_size,
         max_length=max_length,
         chat_template=DataConfig.parse({"chat_template": chat_template}).chat_template

@@ -3,9 +3,9 @@
 import random
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from longctx.errors import ConfigError
 from longctx.tokenizers import Tokenizer
 
 Kind = Literal["needle", "passkey"]
+_Item = TypeVar("_Item")
 
 # Tests and training share no city and no number, so what a test asks for is always unseen.
 _CITIES = {
@@ -58,10 +59,15 @@ class Needle(NamedTuple):
     number: int
 
 
+def numbers_in(text: str) -> set[str]:
+    """The numbers of a text, without commas between their thousands."""
+    found = re.findall(r"[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+(?:\.[0-9]+)?", text)
+    return {each.replace(",", "") for each in found}
+
+
 def mentions(text: str, number: int) -> bool:
     """Whether the text has the whole number: 4123 and 12.5 do not mention 12, and 4,123 mentions 4123."""
-    found = re.findall(r"[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+(?:\.[0-9]+)?", text)
-    return str(number) in (each.replace(",", "") for each in found)
+    return str(number) in numbers_in(text)
 
 
 def _is_for_tests(number: int) -> bool:
@@ -95,20 +101,26 @@ class Needles:
 
     def prompt(self, needles: Sequence[Needle], depths: Sequence[float | None], filler: Ids, length: int) -> Ids:
         """Each needle goes after its share of the filler, or at a depth of None nowhere. `filler` repeats if short."""
-        wording, encode, asked = WORDINGS[self.kind], self.tokenizer.encode, needles[0]
-        head, tail = self._frame(asked.city)
+        question = self.question(needles[0])
+        return np.concatenate([self.context(needles, depths, filler, length, len(question)), question])
+
+    def context(
+        self, needles: Sequence[Needle], depths: Sequence[float | None], filler: Ids, length: int, question_length: int
+    ) -> Ids:
+        """All of `prompt` but its question."""
+        wording, encode, head = WORDINGS[self.kind], self.tokenizer.encode, self._instruction()
         placed = sorted(
             (depth, encode(wording.needle.format(**needle._asdict())))
             for depth, needle in zip(depths, needles, strict=True)
             if depth is not None
         )
-        if (room := length - len(head) - len(tail) - sum(len(ids) for _, ids in placed)) < 0:
+        if (room := length - len(head) - question_length - sum(len(ids) for _, ids in placed)) < 0:
             raise ConfigError(
                 f"A length of {length} tokens leaves no room: the needles and the question take {length - room}. "
                 "Use a greater length, or fewer needles."
             )
         stretches = np.split(np.resize(filler, room), [round(depth * room) for depth, _ in placed])
-        between = [*(ids for _, ids in placed), tail]
+        between = [*(ids for _, ids in placed), []]
         ids = np.concatenate([head, *(part for pair in zip(stretches, between, strict=True) for part in pair)])
         return ids.astype(np.int64)
 
@@ -117,19 +129,24 @@ class Needles:
         start, encode = WORDINGS[self.kind].answer.format(city=needle.city), self.tokenizer.encode
         return encode(f"{start} {needle.number}.")[len(encode(start)) :]
 
-    def _frame(self, city: str) -> tuple[list[int], list[int]]:
-        """What comes before the filler, and what after."""
-        tokenizer = self.tokenizer
-        instruction, _, question, answer = (part.replace("{city}", city) for part in WORDINGS[self.kind])
+    def question(self, needle: Needle) -> list[int]:
+        """What comes after the filler. It ends with the start of the answer."""
+        wording, between = WORDINGS[self.kind], self.tokenizer.chat_frame()[1] if self.chat else "\n"
+        question, answer = (part.format(city=needle.city) for part in (wording.question, wording.answer))
+        return self.tokenizer.encode(question + between + answer, parse_special=self.chat)
+
+    def _instruction(self) -> list[int]:
+        tokenizer, instruction = self.tokenizer, WORDINGS[self.kind].instruction
         if not self.chat:
-            return tokenizer.encode_prompt(instruction), tokenizer.encode(f"{question}\n{answer}")
-        before, after = tokenizer.chat_frame()
-        return (
-            tokenizer.encode(before + instruction, parse_special=True),
-            tokenizer.encode(question + after + answer, parse_special=True),
-        )
+            return tokenizer.encode_prompt(instruction)
+        return tokenizer.encode(tokenizer.chat_frame()[0] + instruction, parse_special=True)
 
 
 def below(rng: random.Random, count: int) -> int:
     """A random integer below `count`. It uses `random`, the only method that Python keeps the same across versions."""
     return int(rng.random() * count)
+
+
+def shuffled(rng: random.Random, items: Iterable[_Item]) -> list[_Item]:
+    """Like `below`, this is the same in every version of Python, which `rng.shuffle` does not promise."""
+    return sorted(items, key=lambda _: rng.random())

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longctx.data.needles import WORDINGS, Needle, Wording, below, is_for_training
+from longctx.data.needles import WORDINGS, Needle, Wording, below, is_for_training, shuffled
 from longctx.data.samples import Ids, Sample
 from longctx.errors import ConfigError
 from longctx.kernels import IGNORE
@@ -54,7 +54,7 @@ def recall_sample(tokenizer: Tokenizer, rng: random.Random, filler: Ids, length:
     inputs = [token for text, item in zip(stretches, items, strict=True) for token in (*text, *item.statement)]
     inputs += last.tolist()
     targets, end = [IGNORE] * len(inputs), IGNORE if tokenizer.eos_id is None else tokenizer.eos_id
-    for _, question, answer in sorted(items, key=lambda _: rng.random()):
+    for _, question, answer in shuffled(rng, items):
         inputs += question + answer
         targets += [*[IGNORE] * (len(question) - 1), *answer, end]
     return Sample(np.array(inputs, np.int64), np.array(targets, np.int64), np.zeros(length, np.int64))

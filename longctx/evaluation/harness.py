@@ -1,23 +1,31 @@
 """`eval harness`: the tasks of lm-evaluation-harness."""
 
 import json
+import logging
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from longctx.config.schema import ChatTemplate
 from longctx.data.chat_templates import with_chat_template
 from longctx.errors import ConfigError, DataError, LongctxError, suggest
-from longctx.files import check_new_file, write_text
+from longctx.files import check_new_file, read_json_object, write_json, write_text
 from longctx.loading.distributed import build_on_ranks
 from longctx.sharding import ranks
 from longctx.system.extras import import_extra
 from longctx.tasks.selection import select
+from longctx.tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _LENGTH_OF_UNKNOWN_MODEL = 2048
+_RULER_LENGTHS = [4096 << doublings for doublings in range(6)]  # those that the harness's RULER has metrics for
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ def run_harness(
     include_paths: Sequence[Path],
     limit: int | None,
     num_fewshot: int | None,
+    metadata: str,
     batch_size: int,
     max_length: int | None,
     chat_template: ChatTemplate | None,
@@ -62,35 +71,34 @@ def run_harness(
     tokenizer = with_chat_template(chosen.tokenizer(), chat_template or "hf")
     if samples is not None:
         check_new_file(samples, force=force)
-    manager, names = _find_tasks([name.strip() for given in tasks for name in given.split(",")], include_paths)
-    model, length = (
-        build_on_ranks(chosen, device, tp_size=world_size),
-        max_length or chosen.config.trained_length or _LENGTH_OF_UNKNOWN_MODEL,
-    )
-    model.check_length(length)
-    seeds = dict.fromkeys(
-        ("numpy_random_seed", "torch_random_seed", "fewshot_random_seed"), 1234 + seed
-    )  # its own, at 0
-    try:
-        with redirect_stdout(sys.stderr):
-            found = harness.simple_evaluate(
-                HarnessModel(model, tokenizer, length, batch_size, seed),
-                tasks=names,
-                task_manager=manager,
-                limit=limit,
-                num_fewshot=num_fewshot,
-                apply_chat_template=chat_template is not None,
-                log_samples=samples is not None,
-                random_seed=seed,
-                **seeds,
-            )
-    except LongctxError:
-        raise
-    except Exception as error:  # a task is other people's code and data, and may fail in any way
-        raise DataError(
-            f"The harness could not run {', '.join(tasks)}: {type(error).__name__}: {error}\n"
-            "Check the task's file and, for data from the Hub, the network."
-        ) from error
+    length = max_length or chosen.config.trained_length or _LENGTH_OF_UNKNOWN_MODEL
+    patterns = [name.strip() for given in tasks for name in given.split(",")]
+    # With a seed of 0 these are the harness's own.
+    seeds = dict.fromkeys(("numpy_random_seed", "torch_random_seed", "fewshot_random_seed"), 1234 + seed)
+    with _task_metadata(metadata, tokenizer, length) as for_tasks:
+        manager, names = _find_tasks(patterns, include_paths, for_tasks)
+        model = build_on_ranks(chosen, device, tp_size=world_size)
+        model.check_length(length)
+        try:
+            with redirect_stdout(sys.stderr):
+                found = harness.simple_evaluate(
+                    HarnessModel(model, tokenizer, length, batch_size, seed),
+                    tasks=names,
+                    task_manager=manager,
+                    limit=limit,
+                    num_fewshot=num_fewshot,
+                    apply_chat_template=chat_template is not None,
+                    log_samples=samples is not None,
+                    random_seed=seed,
+                    **seeds,
+                )
+        except LongctxError:
+            raise
+        except Exception as error:  # a task is other people's code and data, and may fail in any way
+            raise DataError(
+                f"The harness could not run {', '.join(tasks)}: {type(error).__name__}: {error}\n"
+                "Check the task's file and, for data from the Hub, the network."
+            ) from error
     if samples is not None and ranks.rank() == 0:
         lines = (
             json.dumps({"task": task, **sample}, default=_plain)
@@ -107,14 +115,40 @@ def run_harness(
     )
 
 
-def _find_tasks(tasks: Sequence[str], include_paths: Sequence[Path]) -> tuple[Any, list[str]]:
+@contextmanager
+def _task_metadata(given: str, tokenizer: Tokenizer, max_length: int) -> Iterator[dict[str, Any]]:
+    """Tasks that make their own data, as RULER's do, need lengths and a tokenizer that transformers can open."""
+    try:
+        metadata = TypeAdapter(dict[str, Any]).validate_json(given)
+    except ValueError:
+        raise ConfigError(f"""--metadata {given} is no JSON object. Try '{{"max_seq_lengths": [4096]}}'.""") from None
+    if lengths := [length for length in _RULER_LENGTHS if length <= max_length]:
+        metadata.setdefault("max_seq_lengths", lengths)
+    with TemporaryDirectory() as folder:
+        try:
+            _export(tokenizer, Path(folder))
+            metadata.setdefault("tokenizer", folder)
+        except DataError:  # most tasks need none
+            log.info("transformers cannot hold this tokenizer. If a task needs one, name it in --metadata.")
+        yield metadata
+
+
+def _export(tokenizer: Tokenizer, folder: Path) -> None:
+    for name, content in tokenizer.hf_files().items():
+        (folder / name).write_bytes(content)
+    # The harness opens the folder with trust_remote_code, and would run whatever a stranger's `auto_map` names.
+    for path in folder.glob("*config.json"):
+        write_json(path, {name: value for name, value in read_json_object(path).items() if name != "auto_map"})
+
+
+def _find_tasks(tasks: Sequence[str], include_paths: Sequence[Path], metadata: dict[str, Any]) -> tuple[Any, list[str]]:
     """A task is a name, a pattern or a YAML file. Listing the harness's own takes seconds, so local ones come first."""
     files = [task for task in tasks if task.lower().endswith((".yaml", ".yml"))]
     if missing := [path for path in (*map(Path, files), *include_paths) if not path.exists()]:
         raise ConfigError(f"{missing[0]} does not exist. Check the path.")
     manager_of = import_extra("lm_eval.tasks", "harness", "`eval harness`").TaskManager
     for with_defaults in (False, True):
-        manager = manager_of(include_path=list(include_paths), include_defaults=with_defaults)
+        manager = manager_of(include_path=list(include_paths), include_defaults=with_defaults, metadata=metadata)
         matches = {task: [task] if task in files else manager.match_tasks([task]) for task in tasks}
         if all(matches.values()):
             return manager, list(dict.fromkeys(name for names in matches.values() for name in names))

@@ -3,32 +3,32 @@
 import hashlib
 import logging
 import random
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain, count, islice, product, takewhile
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from pydantic import Field, PositiveInt, model_validator
 
-from longctx.checkpoints.saved_cache import identity
 from longctx.config.schema import ChatTemplate, Seed
 from longctx.config.settings import Settings
 from longctx.data.chat_templates import with_chat_template
-from longctx.data.needles import MAX_NEEDLES, PASSKEY_FILLER, Needles, below, mentions
+from longctx.data.needles import MAX_NEEDLES, PASSKEY_FILLER, Needle, Needles, below, mentions, numbers_in
 from longctx.data.samples import Ids
 from longctx.data.sources import find_sources, python_help
 from longctx.display.plots import plot_heat_map
 from longctx.display.progress import progress_bar
-from longctx.errors import DataError
-from longctx.evaluation.trial_log import PLOT_FILE, RESULTS_FILE, Trial, TrialLog, default_folder
+from longctx.errors import ConfigError, DataError
+from longctx.evaluation.replies import greedy_reply, model_setup
+from longctx.evaluation.trial_log import RESULTS_FILE, LogFormat, TrialLog, default_folder
 from longctx.files import write_json
-from longctx.inference import GenerationConfig, NativeEngine, Stops, TextGenerator
 from longctx.loading.distributed import build_on_ranks
 from longctx.models.base import LanguageModel
-from longctx.models.sampling import Sampling
 from longctx.sharding import ranks
 from longctx.tasks.selection import select
 from longctx.tokenizers import Tokenizer
@@ -41,6 +41,19 @@ _HAYSTACK_TOKENS = 1 << 22  # no more is read, so that a trial does not depend o
 _LONGEST_DEFAULT = 32_768
 _REDRAWS = 100
 _Share = Annotated[float, Field(ge=0, le=1)]
+_PLOT_FILE = "heatmap.png"
+
+
+class Trial(NamedTuple):
+    length: int
+    depth: float
+    trial: int
+    number: int
+    reply: str
+    found: bool
+
+
+_LOG = LogFormat("needle", Trial, derived=(RESULTS_FILE, _PLOT_FILE))
 
 
 class NeedleGrid(Settings):
@@ -54,6 +67,7 @@ class NeedleGrid(Settings):
 
 class NeedleTask(Settings):
     needles: Annotated[int, Field(ge=1, le=MAX_NEEDLES)] = 1
+    questions: PositiveInt | None = None  # that share one reading of a prompt; None gives each trial its own prompt
     passkey: bool = False
     remove_needle: bool = False
     chat: bool | None = None  # None uses a chat template if there is one
@@ -61,9 +75,13 @@ class NeedleTask(Settings):
     seed: Seed = 0
 
     @model_validator(mode="after")
-    def _one_passkey(self) -> Self:
+    def _needles_suit_the_task(self) -> Self:
         if self.passkey and self.needles > 1:
             raise ValueError("There is one pass key. Drop --passkey or --needles.")
+        if self.questions and self.questions > self.needles:
+            raise ValueError(
+                f"--questions {self.questions} needs as many needles, not {self.needles}. Raise --needles."
+            )
         return self
 
 
@@ -96,26 +114,26 @@ def needle_test(
     task = task.replace(chat=tokenizer.chat_template is not None) if task.chat is None else task
     trials = _Trials(tokenizer, task, _haystack(haystack, tokenizer, task))
     lengths, depths, repeats = _with_defaults(grid, task, chosen.config.trained_length)
-    trials.prompt(lengths[0], 0, 0)  # is there room?
+    trials.check_room(lengths[0])
+    if task.questions and chosen.config.adapts_to_prompt:
+        raise ConfigError(
+            "What this model keeps of a text depends on the whole prompt, so questions cannot share a reading. "
+            "Drop --questions."
+        )
     model = build_on_ranks(chosen, device, tp_size=world_size)
     model.check_length(lengths[-1], _ANSWER_TOKENS)
 
     digest = hashlib.sha256(trials.haystack.tobytes()).hexdigest()
-    setup = task.to_dict() | {
-        "model": ranks.all_gather_object(identity(model)),
-        "tokenizer": tokenizer.fingerprint,
-        "haystack": digest,
-    }
-    out = out.expanduser() if out else ranks.on_rank_zero(lambda: default_folder(Path("needle"), setup))
+    setup = task.to_dict() | model_setup(model, tokenizer) | {"haystack": digest}
+    out = out.expanduser() if out else ranks.on_rank_zero(lambda: default_folder(Path("needle"), _LOG, setup))
     cells = list(product(lengths, depths, range(repeats)))
-    with TrialLog(out, setup, force=force) as done:
+    with TrialLog(out, _LOG, setup, force=force) as done:
         left = [cell for cell in cells if cell not in done]
         log.info(
             "%d of %d trials to run. They are kept in %s, so the same command goes on.", len(left), len(cells), out
         )
-        with progress_bar("Reading", sum(length for length, *_ in left), unit="tokens") as advance:
-            for cell in left:
-                done.add(trials.run(model, *cell, advance))
+        for trial in trials.run(model, left):
+            done.add(trial)
         table = [
             [fmean(done[length, depth, index].found for index in range(repeats)) for length in lengths]
             for depth in depths
@@ -131,7 +149,7 @@ def needle_test(
         result = Retrieval(chosen.name, task.to_dict(), repeats, fmean(means), effective, grid.threshold, out, rows)
         if ranks.rank() == 0:
             write_json(out / RESULTS_FILE, asdict(result) | {"out": str(out)})
-            plot_heat_map(table, lengths, depths, out / PLOT_FILE)
+            plot_heat_map(table, lengths, depths, out / _PLOT_FILE)
     return result
 
 
@@ -140,8 +158,17 @@ def _with_defaults(grid: NeedleGrid, task: NeedleTask, trained: int | None) -> t
     longest = min(trained or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
     doubling = takewhile(lambda length: length < longest, (2**n for n in count(9)))
     lengths = grid.lengths or [*doubling, longest - _ANSWER_TOKENS + 1]
-    depths = grid.depths or ([n / 10 for n in range(11)] if task.needles == 1 else [n / 11 for n in range(1, 11)])
+    if task.questions and grid.depths:
+        raise ConfigError("The needles that --questions asks for stand at even depths. Drop it, or --depth.")
+    by_default = (
+        [n / 10 for n in range(11)] if task.needles == 1 and not task.questions else _even(task.questions or 10)
+    )
+    depths = grid.depths or by_default
     return sorted(set(lengths)), sorted(set(depths)), grid.trials or (10 if task.needles == 1 else 5)
+
+
+def _even(depths: int) -> list[float]:
+    return [n / (depths + 1) for n in range(1, depths + 1)]
 
 
 def _haystack(paths: Sequence[str], tokenizer: Tokenizer, task: NeedleTask) -> Ids:
@@ -163,30 +190,71 @@ class _Trials:
         self._tokenizer, self._task, self.haystack = tokenizer, task, haystack
         self._needles = Needles(tokenizer, "test", "passkey" if task.passkey else "needle", bool(task.chat))
 
-    def prompt(self, length: int, depth: float, index: int) -> tuple[Ids, int]:
-        """The prompt and its number, which depend on the seed and the cell alone."""
+    def check_room(self, length: int) -> None:
+        if self._task.questions:
+            self._shared_context(length, 0)
+        else:
+            self._own_prompt(length, 0, 0)
+
+    def run(self, model: LanguageModel, cells: Sequence[tuple[int, float, int]]) -> Iterator[Trial]:
+        if not self._task.questions:
+            with progress_bar("Reading", sum(length for length, *_ in cells), unit="tokens") as advance:
+                for cell in cells:
+                    prompt, asked = self._own_prompt(*cell)
+                    reply = greedy_reply(model, self._tokenizer, prompt.tolist(), _ANSWER_TOKENS, progress=advance)
+                    yield Trial(*cell, asked.number, reply, mentions(reply, asked.number))
+            return
+        readings = defaultdict[tuple[int, int], list[float]](list)
+        for length, depth, index in cells:
+            readings[length, index].append(depth)
+        with progress_bar("Reading", sum(length for length, _ in readings), unit="tokens") as advance:
+            for (length, index), depths in readings.items():
+                yield from self._read_once(model, length, depths, index, advance)
+
+    def _read_once(
+        self, model: LanguageModel, length: int, depths: Sequence[float], index: int, progress: Callable[[int], object]
+    ) -> Iterator[Trial]:
+        """Each question goes on from a copy of the cache, so it sees no other question."""
+        (context, asked), read = self._shared_context(length, index), model.new_cache()
+        model.prefill(torch.from_numpy(context)[None].to(model.device), cache=read, progress=progress)
+        for depth in depths:
+            cache, needle = model.new_cache(length + _ANSWER_TOKENS), asked[depth]
+            cache.load_rows([read.row(0)], model.device)
+            reply = greedy_reply(model, self._tokenizer, self._needles.question(needle), _ANSWER_TOKENS, cache=cache)
+            yield Trial(length, depth, index, needle.number, reply, mentions(reply, needle.number))
+
+    def _own_prompt(self, length: int, depth: float, index: int) -> tuple[Ids, Needle]:
+        """A prompt and the needle that it asks for, which depend on the seed and the cell alone."""
         task = self._task
         rng = random.Random(f"{task.seed}:{length}:{depth:.6f}:{index}")
-        start = below(rng, len(self.haystack))
-        filler = self.haystack[np.arange(start, start + min(length, len(self.haystack))) % len(self.haystack)]
-        text = self._tokenizer.decode(filler.tolist())
-        drawn = (self._needles.draw(rng, task.needles) for _ in range(_REDRAWS))
-        if (needles := next((each for each in drawn if not mentions(text, each[0].number)), None)) is None:
-            raise DataError("The haystack holds most numbers already, so finding one proves nothing. Use other text.")
+        filler, needles = self._draw(rng, length)
         earlier = below(rng, task.needles - 1)
         others = [
             depth * rng.random() if n < earlier else depth + (1 - depth) * rng.random() for n in range(task.needles - 1)
         ]
         depths = [None if task.remove_needle else depth, *others]
-        return self._needles.prompt(needles, depths, filler, length), needles[0].number
+        return self._needles.prompt(needles, depths, filler, length), needles[0]
 
-    def run(
-        self, model: LanguageModel, length: int, depth: float, index: int, progress: Callable[[int], object]
-    ) -> Trial:
-        prompt, number = self.prompt(length, depth, index)
-        tokenizer, stops = self._tokenizer, Stops.of_model(model.config, self._tokenizer)
-        controls = [token for token in {tokenizer.bos_id, tokenizer.pad_id} - stops.token_ids if token is not None]
-        config = GenerationConfig(_ANSWER_TOKENS, Sampling(suppress_tokens=tuple(controls)), stops)
-        generator = TextGenerator(NativeEngine(model), tokenizer)
-        text = generator.generate([prompt.tolist()], config, continue_text=True, progress=progress)[0].text
-        return Trial(length, depth, index, number, text, mentions(text, number))
+    def _shared_context(self, length: int, index: int) -> tuple[Ids, dict[float, Needle]]:
+        """A prompt with room for its longest question, and the needles to ask for, by depth."""
+        task = self._task
+        rng = random.Random(f"{task.seed}:{length}:{index}")
+        filler, needles = self._draw(rng, length)
+        asked = dict(zip(_even(task.questions or 1), needles, strict=False))
+        depths = [
+            *(None if task.remove_needle else depth for depth in asked),
+            *(rng.random() for _ in needles[len(asked) :]),
+        ]
+        longest = max(len(self._needles.question(needle)) for needle in asked.values())
+        return self._needles.context(needles, depths, filler, length, longest), asked
+
+    def _draw(self, rng: random.Random, length: int) -> tuple[Ids, list[Needle]]:
+        """A stretch of the haystack, and needles. Those to ask for come first, and have numbers that it lacks."""
+        start, asked = below(rng, len(self.haystack)), self._task.questions or 1
+        filler = self.haystack[np.arange(start, start + min(length, len(self.haystack))) % len(self.haystack)]
+        taken = numbers_in(self._tokenizer.decode(filler.tolist()))
+        for _ in range(_REDRAWS):
+            needles = self._needles.draw(rng, self._task.needles)
+            if taken.isdisjoint(str(needle.number) for needle in needles[:asked]):
+                return filler, needles
+        raise DataError("The haystack holds most numbers already, so finding one proves nothing. Use other text.")

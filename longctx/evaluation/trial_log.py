@@ -1,11 +1,11 @@
-"""The finished trials of a needle test, kept on disk so that an interrupted test goes on."""
+"""The finished trials of a test, kept on disk so that an interrupted test goes on."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from longctx.checkpoints.saved_cache import differences
 from longctx.errors import CheckpointError, LongctxError, abridge
@@ -22,27 +22,28 @@ from longctx.files import (
 from longctx.sharding import ranks
 
 FORMAT_VERSION = 1
-RESULTS_FILE, PLOT_FILE = "results.json", "heatmap.png"
-_HEADER_FILE = "needle.json"
+RESULTS_FILE = "results.json"
 
-Cell = tuple[int, float, int]
-
-
-class Trial(NamedTuple):
-    length: int
-    depth: float
-    trial: int
-    number: int
-    reply: str
-    found: bool
+# A named tuple, whose first three fields say which trial it is.
+_Trial = TypeVar("_Trial", bound=NamedTuple)
 
 
-class TrialLog(dict[Cell, Trial]):
+class LogFormat(NamedTuple, Generic[_Trial]):
+    test: str  # its name
+    trial: Callable[..., _Trial]
+    derived: tuple[str, ...] = ()  # the files that the test makes from its trials
+
+    @property
+    def header(self) -> str:
+        return f"{self.test}.json"
+
+
+class TrialLog(dict[tuple[Any, ...], _Trial]):
     """`setup` is all that a trial's outcome depends on. Rank 0 alone touches the folder."""
 
-    def __init__(self, folder: Path, setup: Mapping[str, Any], *, force: bool) -> None:
-        self._folder, self._setup, self._force, self._lock = folder, dict(setup), force, ExitStack()
-        self._header, self._lines = folder / _HEADER_FILE, folder / "trials.jsonl"
+    def __init__(self, folder: Path, form: LogFormat[_Trial], setup: Mapping[str, Any], *, force: bool) -> None:
+        self._folder, self._form, self._setup, self._force = folder, form, dict(setup), force
+        self._header, self._lines, self._lock = folder / form.header, folder / "trials.jsonl", ExitStack()
 
     def __enter__(self) -> Self:
         with ExitStack() as on_failure:
@@ -54,16 +55,16 @@ class TrialLog(dict[Cell, Trial]):
     def __exit__(self, *_: object) -> None:
         self._lock.close()
 
-    def add(self, trial: Trial) -> None:
+    def add(self, trial: _Trial) -> None:
         self[trial[:3]] = trial
         ranks.on_rank_zero(lambda: append_line(self._lines, trial._asdict()))
 
-    def _open(self) -> list[Trial]:
+    def _open(self) -> list[_Trial]:
         folder, header = self._folder, {"format_version": FORMAT_VERSION, **self._setup}
         if not self._header.is_file():
             if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
                 raise CheckpointError(
-                    f"{folder} holds something other than a needle test. Name a new folder with --out."
+                    f"{folder} holds something other than a {self._form.test} test. Name a new folder with --out."
                 )
             with new_folder(folder) as new:
                 write_json(new / self._header.name, header)
@@ -71,7 +72,7 @@ class TrialLog(dict[Cell, Trial]):
             exclusive(folder, f"Another test is running in {folder}. Stop it, or name another folder.")
         )
         if self._force:
-            for name in (self._lines.name, RESULTS_FILE, PLOT_FILE):
+            for name in (self._lines.name, *self._form.derived):
                 (folder / name).unlink(missing_ok=True)
             write_json(self._header, header)
         stored = read_versioned(self._header, FORMAT_VERSION)
@@ -81,14 +82,14 @@ class TrialLog(dict[Cell, Trial]):
                 "Name another folder with --out, or pass --force to replace it."
             )
         with interpreting(self._lines):
-            trials = [Trial(**record) for record in read_lines(self._lines)]
+            trials = [self._form.trial(**record) for record in read_lines(self._lines)]
         write_lines(self._lines, (trial._asdict() for trial in trials))
         return trials
 
 
-def default_folder(parent: Path, setup: Mapping[str, Any]) -> Path:
+def default_folder(parent: Path, form: LogFormat[Any], setup: Mapping[str, Any]) -> Path:
     """The folder in `parent` that holds this test already, or else a new one that is named after it."""
-    for header in sorted(parent.glob(f"*/{_HEADER_FILE}")):
+    for header in sorted(parent.glob(f"*/{form.header}")):
         with suppress(LongctxError):  # a damaged folder is reported to whoever names it
             if not _differing(read_versioned(header, FORMAT_VERSION), setup):
                 return header.parent

@@ -7,6 +7,7 @@ import pytest
 import torch
 import yaml
 
+import longctx
 from tests.helpers import assert_close, decoding_losses, prose, random_ids, tiny_model
 from tests.tuning import base_model, read_lines, write_records
 
@@ -106,6 +107,32 @@ def test_a_tiny_gpt2(cli):
 def test_the_real_gpt2(cli):
     samples = assert_same_as_the_harness(cli, "openai-community/gpt2", "openai-community/gpt2")
     assert any(value is True for sample in samples for value in flat(sample["resps"]))  # some choice is the greedy one
+
+
+MADE_UP_DATA = """
+import json, pathlib, datasets
+from lm_eval.tasks.ruler.common_utils import get_tokenizer, resolve_tokenizer_name
+
+def make(**metadata):
+    ids = get_tokenizer(resolve_tokenizer_name(metadata)).encode("the whale", add_special_tokens=False)
+    pathlib.Path("seen.json").write_text(json.dumps([ids, metadata["max_seq_lengths"]]))
+    return {"test": datasets.Dataset.from_list([{"text": "the whale"}])}
+"""
+
+
+def test_a_task_that_makes_its_data_gets_lengths_and_the_tokenizer_but_no_code_that_it_names(cli):
+    Path("tasks/made.py").write_text(MADE_UP_DATA)
+    task = yaml.safe_dump({"task": "made", "test_split": "test"} | TASKS["roll"])
+    Path("tasks/made.yaml").write_text(f"{task}custom_dataset: !function made.make\n")
+    settings = Path(base_model("yoco"), "tokenizer_config.json")
+    changes = {"tokenizer_class": "PreTrainedTokenizerFast", "auto_map": {"AutoTokenizer": [None, "absent.Code"]}}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | changes))
+    run = ["eval", "harness", "--checkpoint", "base", "--tasks", "tasks/made.yaml"]
+    ids = longctx.load_tokenizer("base").encode("the whale")
+    for more, lengths in (["--max-length", 9000], [4096, 8192]), (["--metadata", '{"max_seq_lengths": [64]}'], [64]):
+        assert cli(*run, *more, "--json").json["scores"]
+        assert json.loads(Path("seen.json").read_text()) == [ids, lengths]
+    assert "no JSON object" in cli(*run, "--metadata", "[1]").error
 
 
 def test_a_continuation_is_greedy_if_decoding_gives_it():

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from longctx.evaluation.replies import greedy_reply
 from longctx.models.base import LanguageModel
 from longctx.tokenizers import open_tokenizer
 from tests.helpers import VARIANTS, prose, saved, tiny_model
@@ -90,6 +91,33 @@ def test_tests_that_cannot_run(cli):
     assert "no text" in cli(*SMALL, "--haystack", "empty.txt").error
     assert "depths.2=50" in cli(*SMALL, "--depth", 50).error
     assert not Path("needle").exists()
+
+
+def test_questions_that_share_a_reading_get_the_replies_of_whole_prompts(cli, monkeypatch):
+    saved(model := tiny_model("yoco", vocab_size=BYTES.vocab_size, conv_kernel=4), "model", BYTES)
+    read, prefill = [], LanguageModel.prefill
+    monkeypatch.setattr(
+        LanguageModel, "prefill", lambda self, ids, *a, **k: read.append(ids[0].tolist()) or prefill(self, ids, *a, **k)
+    )
+    command = ["eval", "needle", "--checkpoint", "model", "--length", 400, "--trials", 1, "--needles", 5, "--json"]
+    assert list(cli(*command, "--questions", 3, "--out", "out").json["by_length"][0])[2:] == ["25%", "50%", "75%"]
+    (context, *questions), trials = read, read_lines("out/trials.jsonl")
+    assert len(context) + max(map(len, questions)) == 400
+    places = []
+    for question, trial in zip(questions, trials, strict=True):
+        assert trial["reply"] == greedy_reply(model, BYTES, context + question, 20)
+        places.append(BYTES.decode(context).index(f"{BYTES.decode(question).splitlines()[-1]} {trial['number']}."))
+    assert places == sorted(set(places))
+
+    Path("out/trials.jsonl").write_text(json.dumps(trials[0]) + "\n")
+    assert cli(*command, "--questions", 3, "--out", "out").status == 0
+    assert read_lines("out/trials.jsonl") == trials
+
+    read.clear()
+    assert cli(*command, "--questions", 3, "--remove-needle").status == 0
+    assert BYTES.decode(read[0]).count("The number of") == 2
+    assert "needs as many needles" in cli(*command, "--questions", 6).error
+    assert "even depths" in cli(*command, "--questions", 2, "--depth", 0.5).error
 
 
 def test_force_never_replaces_what_is_not_a_needle_test(cli, reader):

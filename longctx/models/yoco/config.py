@@ -48,6 +48,12 @@ class YocoConfig(ModelConfig):
             qk_norm_eps=self.norm_eps if self.cross_qk_norm else None,
         )
 
+    @property
+    def ways_to_extend(self) -> str:
+        if self.cross_rope:
+            return super().ways_to_extend
+        return "Its shared cache has no positions, so it may reach that far: `longctx eval needle` tells."
+
     def dense_counterpart(self) -> dict[str, Any]:
         shared = ("dim", "hidden_dim", "n_layers", "vocab_size", "max_position_embeddings", "tie_embeddings")
         heads = {"n_heads": self.n_attn_heads, "n_kv_heads": self.n_attn_kv_heads}

@@ -1,0 +1,37 @@
+"""How the needle test and RULER ask a model, and what its replies depend on."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from longctx.checkpoints.saved_cache import identity
+from longctx.inference import GenerationConfig, NativeEngine, Stops, TextGenerator
+from longctx.models.base import LanguageModel, LengthWarning
+from longctx.models.cache import Cache
+from longctx.models.sampling import Sampling
+from longctx.sharding import ranks
+from longctx.tokenizers import Tokenizer
+
+
+def greedy_reply(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    max_new_tokens: int,
+    *,
+    chat: bool = False,
+    cache: Cache | None = None,
+    progress: Callable[[int], object] | None = None,
+) -> str:
+    """The text that goes on from the prompt, with BOS and PAD banned. With `chat` it ends where a turn does."""
+    stops = Stops.of_model(model.config, tokenizer, chat=chat)
+    controls = [token for token in {tokenizer.bos_id, tokenizer.pad_id} - stops.token_ids if token is not None]
+    config = GenerationConfig(max_new_tokens, Sampling(suppress_tokens=tuple(controls)), stops)
+    generator = TextGenerator(NativeEngine(model, cache), tokenizer)
+    with warnings.catch_warnings(action="ignore", category=LengthWarning):  # a test warns once, of its longest prompt
+        return generator.generate([prompt], config, continue_text=True, progress=progress)[0].text
+
+
+def model_setup(model: LanguageModel, tokenizer: Tokenizer) -> dict[str, Any]:
+    """A `TrialLog`'s record of the model. Every rank must call this."""
+    return {"model": ranks.all_gather_object(identity(model)), "tokenizer": tokenizer.fingerprint}

@@ -1,0 +1,70 @@
+"""From a task to a prompt that fills a length."""
+
+import math
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from longctx.errors import ConfigError
+from longctx.evaluation.ruler.tasks import TASKS, Draw, Problem
+from longctx.tokenizers import Tokenizer
+
+_SLACK = 0.005  # the share of its room that a prompt may leave unused, to spare tokenizing it once more
+_FIRST_GUESS = 16
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    references: list[str]
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """A prompt depends on these fields, and on its task, length and index."""
+
+    tokenizer: Tokenizer
+    texts: Mapping[str, Any]  # by `RulerTask.needs`
+    chat: bool
+    seed: int
+    remove_haystack: bool
+
+    def make(self, name: str, length: int, index: int) -> Prompt:
+        """A prompt that, with the task's new tokens, comes close to `length` and does not exceed it."""
+        task = TASKS[name]
+
+        def of_size(size: int) -> Prompt:
+            rng = random.Random(f"{self.seed}:{name}:{length}:{index}")
+            problem = task.make(Draw(rng, size, length, task.needs and self.texts[task.needs]))
+            return Prompt(self._encode(problem), problem.references)
+
+        smallest, room = of_size(0), length - task.max_new_tokens
+        if len(smallest.ids) > room:
+            raise ConfigError(
+                f"A length of {length:,} tokens leaves no room: sample {index} of {name} and its reply take "
+                f"{len(smallest.ids) + task.max_new_tokens:,}. Use a greater --length, or choose others with --task."
+            )
+        return smallest if self.remove_haystack else _grown(of_size, smallest, room)
+
+    def _encode(self, problem: Problem) -> list[int]:
+        haystack, encode = "" if self.remove_haystack else problem.haystack, self.tokenizer.encode
+        message = f"{problem.instruction}\n{haystack}\n{problem.question}"
+        if not self.chat:
+            return self.tokenizer.encode_prompt(f"{message}\n{problem.answer_start}")
+        # The message is encoded apart, since its text may spell a special token.
+        before, after = self.tokenizer.chat_frame()
+        start = encode(after + problem.answer_start, parse_special=True)
+        return encode(before, parse_special=True) + encode(message) + start
+
+
+def _grown(of_size: Callable[[int], Prompt], smallest: Prompt, room: int) -> Prompt:
+    """Tokens grow about in proportion to the size, so interpolation takes a few steps where bisection takes 20."""
+    best, fits, too_large, size = smallest, 0, math.inf, _FIRST_GUESS
+    while too_large - fits > 1 and len(best.ids) < (1 - _SLACK) * room:
+        if len((prompt := of_size(size)).ids) <= room:
+            best, fits = prompt, size
+        else:
+            too_large = size
+        aim = (1 - _SLACK / 2) * room - len(smallest.ids)
+        size = int(min(max(size * aim / max(len(prompt.ids) - len(smallest.ids), 1), fits + 1), too_large - 1))
+    return best

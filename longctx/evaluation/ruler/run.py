@@ -1,0 +1,193 @@
+"""`eval ruler`: running the tasks on one model or several, and reporting by length."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from itertools import count, product, takewhile
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from pydantic import PositiveInt, field_validator
+
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.config.schema import ChatTemplate, Seed
+from longctx.config.settings import Settings
+from longctx.data.chat_templates import with_chat_template
+from longctx.display.plots import plot_scores
+from longctx.display.progress import progress_bar
+from longctx.errors import CheckpointError, ConfigError, suggest
+from longctx.evaluation.replies import greedy_reply, model_setup
+from longctx.evaluation.ruler.prompts import Prompts
+from longctx.evaluation.ruler.tasks import TASKS
+from longctx.evaluation.ruler.texts import read_hotpotqa, read_prose, read_squad
+from longctx.evaluation.trial_log import RESULTS_FILE, LogFormat, TrialLog, default_folder
+from longctx.files import write_json
+from longctx.loading.distributed import build_on_ranks
+from longctx.models.base import LanguageModel
+from longctx.models.registry import meta_model
+from longctx.sharding import ranks
+from longctx.tasks.selection import select
+
+log = logging.getLogger(__name__)
+
+THRESHOLD = 85.6  # Llama 2 7B's total at 4,096 tokens, which the paper takes as the bar
+_SHORTEST_DEFAULT, _LONGEST_DEFAULT = 4096, 32_768
+_PLOT_FILE = "ruler.png"
+
+
+class RulerGrid(Settings):
+    """Which samples to run. None of this changes the outcome of a sample."""
+
+    tasks: tuple[str, ...] | None = None
+    lengths: tuple[PositiveInt, ...] | None = None
+    samples: PositiveInt = 20
+
+    @field_validator("tasks")
+    @classmethod
+    def _tasks_exist(cls, tasks: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if unknown := [name for name in tasks or () if name not in TASKS]:
+            raise ValueError(f"RULER has no task {unknown[0]}. {suggest(unknown[0], TASKS)}")
+        return tasks
+
+
+class RulerSettings(Settings):
+    remove_haystack: bool = False
+    chat: bool | None = None  # None uses a chat template if there is one
+    chat_template: ChatTemplate = "hf"
+    seed: Seed = 0
+
+
+class Trial(NamedTuple):
+    task: str
+    length: int
+    sample: int
+    text: str | None  # the digest of the text that the task drew on
+    prompt_tokens: int
+    references: list[str]
+    reply: str
+    score: float
+
+
+_LOG = LogFormat("ruler", Trial)
+
+
+@dataclass(frozen=True)
+class RulerResult:
+    samples_per_cell: int
+    out: Path
+    by_task: list[dict[str, Any]]  # for each model and task, the score out of 100 at each length
+    models: list[dict[str, Any]]  # for each model, the mean over the tasks at each length, and its effective length
+
+
+def run_ruler(
+    checkpoints: Sequence[str | None],
+    overrides: Sequence[str],
+    settings: RulerSettings,
+    grid: RulerGrid,
+    *,
+    haystack: Sequence[str],
+    squad: Path | None,
+    hotpotqa: Path | None,
+    out: Path,
+    device: str,
+    world_size: int,
+    force: bool,
+) -> RulerResult:
+    chosen, out = [select(checkpoint, overrides) for checkpoint in checkpoints], out.expanduser()
+    tasks, texts = _tasks_and_texts(grid, haystack, squad, hotpotqa)
+    lengths = sorted(set(grid.lengths or _default_lengths(chosen)))
+    cells = list(product(tasks, lengths, range(grid.samples)))
+    prompts = [_prompts_for(each, texts, settings) for each in chosen]
+    for each, own in zip(chosen, prompts, strict=True):  # a mistake in the last model need not wait for the first
+        meta_model(each.config).check_length(lengths[-1])
+        for task in tasks:
+            own.make(task, lengths[0], 0)
+    if out.is_file() or (any(out.glob("[!.]*")) and not any(out.glob(f"*/{_LOG.header}"))):
+        raise CheckpointError(f"{out} holds something other than RULER's results. Name a new folder with --out.")
+
+    by_task, models, curves = [], [], []
+    for given, each, own in zip(checkpoints, chosen, prompts, strict=True):
+        name = given or each.name
+        folder, trials = _run(build_on_ranks(each, device, tp_size=world_size), own, cells, out, force=force)
+        table = {
+            task: {n: 100 * fmean(trials[task, n, index].score for index in range(grid.samples)) for n in lengths}
+            for task in tasks
+        }
+        totals = {n: fmean(row[n] for row in table.values()) for n in lengths}
+        effective = max((n for n in lengths if totals[n] > THRESHOLD), default=0)
+        by_task += [{"model": name, "task": task, **_columns(row)} for task, row in table.items()]
+        models.append({"model": name, **_columns(totals), "effective_length": effective, "trials": str(folder)})
+        curves.append((name, list(totals.items())))
+    result = RulerResult(grid.samples, out, by_task, models)
+    if ranks.rank() == 0:
+        write_json(out / RESULTS_FILE, asdict(result) | {"out": str(out)})
+        plot_scores(curves, THRESHOLD, out / _PLOT_FILE)
+    return result
+
+
+def _run(
+    model: LanguageModel, prompts: Prompts, cells: Sequence[tuple[str, int, int]], out: Path, *, force: bool
+) -> tuple[Path, Mapping[tuple[Any, ...], Trial]]:
+    """Run what the model's folder lacks. A sample that was made from another text is run again."""
+    asking = {"chat": prompts.chat and prompts.tokenizer.chat_frame(), "remove_haystack": prompts.remove_haystack}
+    setup = json.loads(json.dumps(model_setup(model, prompts.tokenizer) | asking | {"seed": prompts.seed}))
+    digests = {name: hashlib.sha256(json.dumps(text).encode()).hexdigest()[:16] for name, text in prompts.texts.items()}
+    text_of = {name: task.needs and digests.get(task.needs) for name, task in TASKS.items()}
+    folder = ranks.on_rank_zero(lambda: default_folder(out, _LOG, setup))
+    with TrialLog(folder, _LOG, setup, force=force) as done:
+        left = [cell for cell in cells if cell not in done or done[cell].text != text_of[cell[0]]]
+        log.info(
+            "%d of %d samples to run. They are kept in %s, so the same command goes on.", len(left), len(cells), folder
+        )
+        with progress_bar("Reading", sum(length for _, length, _ in left), unit="tokens") as advance:
+            for name, length, index in left:
+                task, (ids, references) = TASKS[name], prompts.make(name, length, index)
+                reply = greedy_reply(
+                    model, prompts.tokenizer, ids, task.max_new_tokens, chat=prompts.chat, progress=advance
+                )
+                advance(length - len(ids))
+                score = task.score(reply, references)
+                done.add(Trial(name, length, index, text_of[name], len(ids), references, reply, score))
+    return folder, done
+
+
+def _tasks_and_texts(
+    grid: RulerGrid, haystack: Sequence[str], squad: Path | None, hotpotqa: Path | None
+) -> tuple[list[str], dict[str, Any]]:
+    """By default, every task whose text is at hand."""
+    given = {"haystack": haystack, "squad": squad, "hotpotqa": hotpotqa}
+    lacking = {name: task.needs for name, task in TASKS.items() if task.needs and given[task.needs] is None}
+    tasks = [name for name in TASKS if name in (grid.tasks or TASKS.keys() - lacking)]
+    for name, option in lacking.items():
+        if name in tasks:
+            raise ConfigError(f"{name} asks the questions of a data set. Name its JSON file with --{option}.")
+        if not grid.tasks:
+            log.warning("%s is left out, and so is not in the total. Name its data with --%s.", name, option)
+    needed = {TASKS[name].needs for name in tasks}
+    if unused := [option for option, value in given.items() if value and option not in needed]:
+        raise ConfigError(f"None of the tasks {', '.join(tasks)} reads --{unused[0]}. Drop it, or add a --task.")
+    texts = {
+        "haystack": "haystack" in needed and read_prose(haystack),
+        "squad": squad and read_squad(squad),
+        "hotpotqa": hotpotqa and read_hotpotqa(hotpotqa),
+    }
+    return tasks, {name: text for name, text in texts.items() if text}
+
+
+def _default_lengths(chosen: Sequence[Checkpoint]) -> list[int]:
+    """Doubling, up to what all the models were trained on."""
+    longest = min(_LONGEST_DEFAULT, *(each.config.trained_length or _LONGEST_DEFAULT for each in chosen))
+    return list(takewhile(lambda n: n <= longest, (_SHORTEST_DEFAULT << n for n in count()))) or [longest]
+
+
+def _prompts_for(checkpoint: Checkpoint, texts: Mapping[str, Any], settings: RulerSettings) -> Prompts:
+    tokenizer = with_chat_template(checkpoint.tokenizer(), settings.chat_template)
+    chat = tokenizer.chat_template is not None if settings.chat is None else settings.chat
+    return Prompts(tokenizer, texts, chat, settings.seed, settings.remove_haystack)
+
+
+def _columns(scores: Mapping[int, float]) -> dict[str, float]:
+    return {str(length): round(score, 1) for length, score in scores.items()}

@@ -1,0 +1,168 @@
+import json
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import longctx
+from longctx.evaluation.ruler import run
+from longctx.evaluation.ruler.prompts import Prompts
+from longctx.evaluation.ruler.tasks import TASKS
+from longctx.tokenizers import open_tokenizer
+from tests.helpers import prose, saved, tiny_model
+from tests.tuning import base_model, chat_tokenizer, read_lines
+
+pytestmark = pytest.mark.filterwarnings("ignore::longctx.models.base.LengthWarning")
+
+BYTES, CHAT = open_tokenizer("bytes"), chat_tokenizer(bos=True)
+SYNTHETIC = [name for name in TASKS if not name.startswith("qa")]
+RULER = ["eval", "ruler", "--checkpoint", "model", "--samples", 2, "--json"]
+QA_FILES = ["--squad", "squad.json", "--hotpotqa", "hotpot.json"]
+
+
+def oracle(prompt):
+    """Answers from the prompt's text alone."""
+    text, question, _ = prompt.rsplit("\n", 2)
+    if asked := re.search(r"What (?:is|are) the \w+ of (.*)\?", question):
+        keys = re.split(", | and ", asked[1])
+        return " ".join(value for key, value in re.findall(r"The \w+ of (\S+) is (\S+)\.", text) if key in keys)
+    if asked := re.search(r"have the value (\d+)", question):
+        values = {}
+        for name, source in re.findall(r"Set (\w+) = (\w+)\.", text):
+            values[name] = values.get(source, source)
+        return " ".join(name for name, value in values.items() if value == asked[1])
+    if asked := re.search(r"Who keeps tower (\d+)", question):
+        return " ".join(re.findall(rf"(\w+) keeps tower {asked[1]}\.", text)).upper()
+    counts = Counter(re.findall("[a-z]+", text.partition("\n")[2]))
+    return " ".join(word for word, _ in counts.most_common(10 if "10" in question else 3))
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The oracle stands in for the model, and sees the last 2,000 tokens per layer. This lists its prompts."""
+    prompts = []
+
+    def reply(model, tokenizer, ids, *_, **__):
+        prompts.append(ids)
+        return oracle(tokenizer.decode(ids[-2000 * model.config.n_layers :]))
+
+    monkeypatch.setattr(run, "greedy_reply", reply)
+    saved(tiny_model("yoco", vocab_size=BYTES.vocab_size), "model", BYTES)
+    facts = [(f"Keeper{n}x", f"Keeper{n}x keeps tower {n}.", f"Who keeps tower {n}?") for n in range(50)]
+    unanswerable = {"question": "Who keeps tower 99?", "answers": [], "is_impossible": True}
+    paragraphs = [
+        {
+            "context": fact,
+            "qas": [{"question": question, "answers": [{"text": "Nobody"}, {"text": name}]}, unanswerable],
+        }
+        for name, fact, question in facts
+    ]
+    Path("squad.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
+    hotpot = [
+        {
+            "question": question,
+            "answer": name,
+            "context": [["Towers", ["Some stand.", f" {fact}"]], ["Sea", [prose(5)]]],
+        }
+        for name, fact, question in facts
+    ]
+    Path("hotpot.json").write_text(json.dumps(hotpot))
+    return prompts
+
+
+def scores(result, length):
+    return {row["task"]: row[str(length)] for row in result["by_task"]}
+
+
+def test_an_oracle_scores_100_on_all_13_tasks_and_0_without_the_haystack(cli, asked):
+    result = cli(*RULER, *QA_FILES, "--length", 1200, "--length", 4200).json
+    assert len(TASKS) == 13
+    assert scores(result, 1200) == scores(result, 4200) == dict.fromkeys(TASKS, 100)
+    assert result["models"][0]["effective_length"] == 4200
+    assert json.loads(Path("ruler/results.json").read_text()) == result
+    assert Path("ruler/ruler.png").read_bytes().startswith(b"\x89PNG")
+
+    blind = cli(*RULER, *QA_FILES, "--length", 1200, "--remove-haystack").json
+    assert scores(blind, 1200) == dict.fromkeys(TASKS, 0)
+
+
+@settings(max_examples=30)
+@given(name=st.sampled_from(SYNTHETIC), length=st.integers(1200, 4095), chat=st.booleans(), seed=st.integers(0, 99))
+def test_a_prompt_fills_its_length_and_only_its_haystack_holds_the_answer(name, length, chat, seed):
+    prompts = Prompts(CHAT, {"haystack": prose(50).split()}, chat, seed, remove_haystack=False)
+    ids, references = prompts.make(name, length, 0)
+    assert length - 110 < len(ids) + TASKS[name].max_new_tokens <= length  # the longest unit is a line of two UUIDs
+    assert TASKS[name].score(CHAT.decode(ids), references) == 1
+    assert ("assistant\n" in CHAT.decode(ids)) == chat
+    blind = Prompts(CHAT, prompts.texts, chat, seed, remove_haystack=True).make(name, length, 0)
+    assert (blind.references, TASKS[name].score(CHAT.decode(blind.ids), references)) == (references, 0)
+
+
+def test_the_words_have_rulers_counts():
+    def counts(name):
+        ids, _ = Prompts(BYTES, {}, False, 0, False).make(name, 6000, 0)
+        return sorted(Counter(re.findall("[a-z]+", BYTES.decode(ids).splitlines()[1])).values(), reverse=True)
+
+    assert (counts("cwe")[:10], set(counts("cwe")[10:])) == ([30] * 10, {3})
+    assert counts("fwe")[:9] == [counts("fwe")[0] // rank**2 for rank in range(1, 10)]
+
+
+def test_a_reply_scores_its_share_of_the_references_or_in_qa_any_one():
+    assert [TASKS[name].score("ABC, or else d", ["abc", "D", "x", "y"]) for name in ("vt", "qa_1")] == [0.5, 1]
+
+
+def test_several_models_get_the_same_prompts_and_each_its_effective_length(cli, asked):
+    saved(tiny_model("yoco", vocab_size=BYTES.vocab_size, n_layers=2), "short", BYTES)
+    result = cli(*RULER, "--checkpoint", "short", "--task", "vt", "--length", 2000, "--length", 8000).json
+    assert [(each["model"], each["effective_length"]) for each in result["models"]] == [
+        ("model", 8000),
+        ("short", 2000),
+    ]
+    assert asked[:4] == asked[4:]
+
+
+def test_an_interrupted_run_goes_on_and_another_text_is_not_taken_for_the_old(cli, asked):
+    command = [*RULER, "--length", 900, "--task", "niah_single_1", "--task", "niah_single_2"]
+    whole = cli(*command).json
+    log = Path(whole["models"][0]["trials"], "trials.jsonl")
+    lines = log.read_text()
+    log.write_text(lines[: lines.index("\n") + 20])
+    assert cli(*command).json == whole
+    assert (asked[4:], log.read_text()) == (asked[1:4], lines)
+
+    Path("book.txt").write_text(prose(40))
+    assert "2 of 4 samples to run" in cli(*command, "--haystack", "book.txt").err
+    assert "0 of 4 samples to run" in cli(*command, "--haystack", "book.txt").err
+    assert "whale" in BYTES.decode(asked[-1])
+    assert "4 of 4 samples to run" in cli(*command, "--seed", 1).err
+    assert "4 of 4 samples to run" in cli(*command, "--force").err
+
+
+@pytest.mark.parametrize("variant", ["yoco", "gpt2", "beacon"])
+def test_real_models_take_it(cli, variant):
+    base_model(variant, "model")
+    result = cli(*RULER, "--task", "vt", "--samples", 1).json
+    (trial,) = read_lines(Path(result["models"][0]["trials"], "trials.jsonl"))
+    assert trial["length"] == longctx.load("model").config.trained_length  # which is under 4,096
+    assert (trial["score"], bool(trial["reply"])) == (0, True)
+
+
+def test_runs_that_cannot_start(cli, asked):
+    Path("empty.txt").write_text(" ")
+    Path("none.json").write_text("[]")
+    for arguments, message in [
+        (["--task", "niah_single"], "Did you mean"),
+        (["--task", "qa_2"], "--hotpotqa"),
+        (["--task", "vt", "--squad", "squad.json"], "reads --squad"),
+        (["--squad", "hotpot.json"], "not laid out as SQuAD"),
+        (["--hotpotqa", "none.json"], "no question"),
+        (["--haystack", "empty.txt"], "no text"),
+        (["--length", 300], "leaves no room"),
+        (["--length", 2000, "--out", "model", "--force"], "something other"),
+    ]:
+        assert message in cli(*RULER, *arguments).error
+    assert (asked, Path("ruler").exists()) == ([], False)
+    assert "qa_1 is left out" in cli(*RULER, "--length", 1200).err
