@@ -17,6 +17,7 @@ REFERENCE = Path(__file__).parent / "reference"
 VOCAB = 96
 
 _YOCO = {"family": "yoco", "hidden_dim": 48, "n_layers": 4, "n_self_heads": 2, "n_attn_heads": 4, "n_attn_kv_heads": 2}
+_RECALL = {"sliding_window": 5, "conv_kernel": 4, "cross_rope": False, "cross_qk_norm": True, "scalable_softmax": True}
 _GPT = {"family": "gpt", "n_heads": 4, "n_layers": 2}
 _LLAMA = {"family": "llama", "hidden_dim": 48, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2}
 _APPENDED = {"window": 12, "stride": 8, "pos": "append", "attn": "step-expansion", "param": ["k", "o"]}
@@ -27,6 +28,7 @@ _GEMMA |= {"activation": "gelu_tanh", "query_pre_attn_scalar": 12}
 VARIANTS = {
     "yoco": _YOCO,
     "yoco_window": _YOCO | {"sliding_window": 5, "tie_embeddings": True},
+    "yoco_recall": _YOCO | _RECALL,
     "gpt2": _GPT,
     "fairseq": _GPT | {"variant": "fairseq", "pad_token_id": 1},
     "opt": _GPT | {"variant": "opt"},
