@@ -16,6 +16,7 @@ class ParallelStyle(Enum):
     COLWISE = auto()  # each rank makes some of the outputs
     ROWWISE = auto()  # each rank takes some of the inputs, and the results are summed
     VOCAB = auto()  # each rank has some of the tokens, padded so that they divide
+    HEADWISE = auto()  # each rank applies the whole module to its own heads, and the gradients are summed
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ def attention_splits(prefix: str, heads: int, kv_heads: int, out: str) -> Splits
         f"{prefix}.q_proj": Split(ParallelStyle.COLWISE, heads, "heads"),
         f"{prefix}.{out}": Split(ParallelStyle.ROWWISE, heads, "heads"),
     }
+    own |= {f"{prefix}.{norm}": Split(ParallelStyle.HEADWISE, heads, "heads") for norm in ("q_norm", "k_norm")}
     return own | {f"{prefix}.k_proj": shared, f"{prefix}.v_proj": shared}
 
 

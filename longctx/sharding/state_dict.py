@@ -67,9 +67,8 @@ def tensor_parallel_specs(model: LanguageModel, ranks: int) -> dict[str, ShardSp
     splits, specs = module_splits(model), {}
     for name, parameter in model.named_parameters():
         split = splits.get(name.rpartition(".")[0])
-        if split is None or (
-            split.style is ParallelStyle.ROWWISE and parameter.ndim == 1
-        ):  # that bias is added after the sum
+        # A row-wise bias is added after the sum.
+        if split is None or (split.style in (ParallelStyle.ROWWISE, ParallelStyle.HEADWISE) and parameter.ndim == 1):
             specs[name] = ShardSpec.replicated(len(parameter), ranks)
         elif split.shareable and split.units < ranks:
             size = len(parameter) // split.units

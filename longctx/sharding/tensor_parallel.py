@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 
 from longctx import kernels
 from longctx.models.base import LanguageModel
-from longctx.models.layers import Embedding, Linear, LMHead
+from longctx.models.layers import Embedding, Linear, LMHead, RMSNorm
 from longctx.models.splits import ParallelStyle, Split, TensorParallelGroup
 from longctx.sharding.collectives import all_gather, all_reduce, copy_to_tp_region, to_local
 from longctx.sharding.state_dict import module_splits, tensor_parallel_specs
@@ -56,6 +56,11 @@ class RowParallelLinear(_ParallelModule, Linear):
         return total if self.bias is None else total + to_local(self.bias).to(total.dtype)
 
 
+class HeadParallelNorm(_ParallelModule, RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.normalize(x, copy_to_tp_region(to_local(self.weight), self.mesh))
+
+
 class VocabParallelEmbedding(_ParallelModule, Embedding):
     def forward(self, ids: Tensor) -> Tensor:
         own, rows = _owned(ids, self.rows)
@@ -93,7 +98,11 @@ def split_modules(model: LanguageModel, mesh: DeviceMesh) -> None:
     names = {parameter: name for name, parameter in model.named_parameters()}
     for name, split in module_splits(model).items():
         module = model.get_submodule(name)
-        kinds = {ParallelStyle.COLWISE: ColumnParallelLinear, ParallelStyle.ROWWISE: RowParallelLinear}
+        kinds = {
+            ParallelStyle.COLWISE: ColumnParallelLinear,
+            ParallelStyle.ROWWISE: RowParallelLinear,
+            ParallelStyle.HEADWISE: HeadParallelNorm,
+        }
         module.__class__ = kinds.get(split.style, VocabParallelHead if module is model.head else VocabParallelEmbedding)
         assert isinstance(module, _ParallelModule)
         spec = specs[names[module.get_parameter("weight")]]

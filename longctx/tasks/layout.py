@@ -24,8 +24,6 @@ def check_layout(config: ModelConfig, experiment: Experiment) -> None:
         raise ConfigError(
             "Dynamic RoPE and LongRoPE would differ between the slices of a sequence. Use another model.rope_method."
         )
-    if mesh.tp_size > 1 and getattr(config, "qk_norm", False):
-        raise ConfigError("Tensor parallelism does not sum the gradients of a QK-norm. Use strategy=fsdp.")
     if mesh.cp_size > 1 and beacon_of(config):
         raise ConfigError(
             "Each window needs the beacons of all before it, so a sequence cannot be split. Use strategy=fsdp."
