@@ -5,34 +5,45 @@ Counting tokens would not do: a token may span an edge.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, partial
 
 from longctx.errors import DataError
 from longctx.tokenizers import Tokenizer
-from longctx.tokenizers.chat import Message
-from longctx.tokenizers.streaming import CONTEXT_CHARS, TextChunk
+from longctx.tokenizers.chat import REASONING_FIELDS, Message, Tool
+from longctx.tokenizers.streaming import CONTEXT_CHARS, TextChunk, long_text_chunks
 
 log = logging.getLogger(__name__)
 
 _PLACEHOLDER = "\ue000reply\ue001"
 _QUESTION = {"role": "user", "content": "Why?"}
+_MARKED_REPLY = {"role": "assistant", "content": _PLACEHOLDER}
 _ADVICE = "Name another one with data.chat_template."
+_TOOL_ADVICE = "Use a model whose own template has tools, with data.chat_template=hf."
 
 
 class ChatLabeller:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._left_out: set[str] = set()  # the fields that a warning has named
 
-    def encode(self, messages: Sequence[Message], *, parse_special: bool = False) -> tuple[list[int], list[bool]]:
+    def encode(
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, *, parse_special: bool = False
+    ) -> tuple[list[int], list[bool]]:
         """The ids, and which of them are a reply or its end marker. Each prompt has the ids that it has alone."""
         ids: list[int] = []
         scored: list[bool] = []
         context = ""
-        for text, is_reply in self._spans(messages if parse_special else self._tokenizer.escape_messages(messages)):
-            tokens = TextChunk(context, text).encode_after_context(self._tokenizer, parse_special=True)
+        tokenizer = self._tokenizer
+        for text, is_reply in self._spans(
+            *(messages, tools) if parse_special else tokenizer.escape_all([messages, tools])
+        ):
+            first, *others = long_text_chunks(text, tokenizer, parse_special=True)
+            tokens = TextChunk(context, first.text).encode_after_context(tokenizer, parse_special=True)
             if tokens is None:  # a token would span the edge, and SentencePiece puts a space before a text alone
-                tokens = TextChunk("\n", text).encode(self._tokenizer, parse_special=True)
+                tokens = TextChunk("\n", first.text).encode(tokenizer, parse_special=True)
+            for chunk in others:
+                tokens += chunk.encode(tokenizer, parse_special=True)
             ids += tokens
             scored += [is_reply] * len(tokens)
             context = (context + text)[-CONTEXT_CHARS:]
@@ -66,7 +77,7 @@ class ChatLabeller:
     @cached_property
     def _one_turn(self) -> tuple[str, str]:
         """The text before the reply, and after it."""
-        turn = [_QUESTION, {"role": "assistant", "content": _PLACEHOLDER}]
+        turn = [_QUESTION, _MARKED_REPLY]
         return self._tokenizer.render_chat(turn, prompt=False).partition(_PLACEHOLDER)[::2]
 
     @cached_property
@@ -75,28 +86,75 @@ class ChatLabeller:
         opening, prompt = self._one_turn[0], self._tokenizer.render_chat([_QUESTION])
         return opening[len(prompt) :] if opening.startswith(prompt) else ""
 
-    def _spans(self, messages: Sequence[Message]) -> Iterator[tuple[str, bool]]:
-        text = self._tokenizer.render_chat(messages, prompt=False)
-        if messages[0]["role"] == "system" and messages[0]["content"].strip() not in text:
-            raise DataError(f"The chat template leaves the system prompt out. {_ADVICE}")
-        opening, *afters = self._around_replies(messages)
-        replies = (message["content"] for message in messages if message["role"] == "assistant")
-        done, position = 0, len(opening)
-        for reply, after in zip(replies, afters, strict=True):
-            forms = (reply, reply.strip(), reply.lstrip(), reply.rstrip())
-            shown = next((form for form in forms if text.startswith(form + after, position)), None)
-            if shown is None:
-                raise DataError(f"The chat template rewrites the reply {reply[:40]!r}, so it has no labels. {_ADVICE}")
-            start = position - len(self._reply_prefix) * text.endswith(self._reply_prefix, done, position)
-            stop = position + len(shown) + len(self.end_marker) * after.startswith(self.end_marker)
-            yield from ((text[done:start], False), (text[start:stop], True))
-            done, position = stop, position + len(shown) + len(after)
-        yield text[done:], False
-
-    def _around_replies(self, messages: Sequence[Message]) -> list[str]:
-        """The rendered text before the first reply, and after each."""
-        marked = [{**each, "content": _PLACEHOLDER} if each["role"] == "assistant" else each for each in messages]
-        parts = self._tokenizer.render_chat(marked, prompt=False).split(_PLACEHOLDER)
-        if len(parts) != 1 + sum(each["role"] == "assistant" for each in messages):
+    def _spans(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> Iterator[tuple[str, bool]]:
+        render = partial(self._tokenizer.render_chat, tools=tools, prompt=False)
+        text = render(messages)
+        self._check_all_shown(messages, tools, text)
+        replies = [message for message in messages if message["role"] == "assistant"]
+        marked = [_MARKED_REPLY if message["role"] == "assistant" else message for message in messages]
+        around = render(marked).split(_PLACEHOLDER)
+        if len(around) != 1 + len(replies):
             raise DataError(f"The chat template does not show each reply exactly once. {_ADVICE}")
-        return parts
+        if not replies:
+            yield text, False
+            return
+
+        # What the model writes around each reply, and the text between those.
+        prefixes = [self._reply_prefix * before.endswith(self._reply_prefix) for before in around[:-1]]
+        markers = [self.end_marker * after.startswith(self.end_marker) for after in around[1:]]
+        edges = zip(["", *markers], around, [*prefixes, ""], strict=True)
+        opening, *betweens = (part.removeprefix(marker).removesuffix(prefix) for marker, part, prefix in edges)
+        yield opening, False
+        position = len(opening)
+        for index, (reply, prefix, marker, between) in enumerate(
+            zip(replies, prefixes, markers, betweens, strict=True)
+        ):
+            content = reply.get("content", "")
+            if _is_laid_out_by_template(reply):
+                stop = (text.rfind if index == len(replies) - 1 else text.find)(between, position)
+            else:
+                forms = (content, content.strip(), content.lstrip(), content.rstrip(), content.lstrip("\n"))
+                written = (prefix + form + marker for form in forms)
+                stop = next((position + len(each) for each in written if text.startswith(each + between, position)), -1)
+            if stop < 0 or not text.startswith(opening):
+                raise DataError(
+                    f"The chat template rewrites the reply {content[:40]!r}, so it has no labels. {_ADVICE}"
+                )
+            yield from ((text[position:stop], bool(reply.get("weight", 1))), (between, False))
+            position = stop + len(between)
+        yield text[position:], False
+
+    def _check_all_shown(self, messages: Sequence[Message], tools: Sequence[Tool] | None, text: str) -> None:
+        """A template shows a part of the conversation if changing that part changes the text."""
+
+        def ignores(changed: Iterable[Message], tools: Sequence[Tool] | None = tools) -> bool:
+            try:
+                return self._tokenizer.render_chat(list(changed), tools=tools, prompt=False) == text
+            except DataError:
+                return False
+
+        first, *others = messages
+        fields = {name for message in messages for name in message}
+        system_differs = first["role"] == "system" and first["content"].strip() not in text  # some templates edit it
+        if system_differs and ignores([{**first, "content": _PLACEHOLDER}, *others]):
+            raise DataError(f"The chat template leaves the system prompt out. {_ADVICE}")
+        if "tool_calls" in fields and ignores({**each, "tool_calls": None} for each in messages):
+            raise DataError(f"The chat template leaves tool_calls out. {_TOOL_ADVICE}")
+        if any(each["role"] == "tool" for each in messages):
+            for change in ({"content": _PLACEHOLDER}, {"role": "assistant"}):
+                if ignores({**each, **change} if each["role"] == "tool" else each for each in messages):
+                    raise DataError(f"The chat template has no place for the role tool. {_TOOL_ADVICE}")
+        if tools and "tools" not in self._left_out and ignores(messages, None):
+            self._report("tools")
+        for name in fields & {"name", *REASONING_FIELDS} - self._left_out:
+            if ignores({**each, name: None} for each in messages):
+                self._report(name)
+
+    def _report(self, field: str) -> None:
+        self._left_out.add(field)
+        log.warning("The chat template does not use the field %s, so the model does not see it.", field)
+
+
+def _is_laid_out_by_template(reply: Message) -> bool:
+    """Calls and reasoning have no text of their own to look for."""
+    return not reply.keys().isdisjoint(("tool_calls", *REASONING_FIELDS)) or "</think>" in reply["content"]

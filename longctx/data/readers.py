@@ -1,16 +1,24 @@
-"""The documents of one file. A record that cannot be read is an error with its file and line."""
+"""The documents of one file, which is read as its name says. A fault is an error with its file and line."""
 
-import json
 import logging
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from longctx.data.fields import (
+    CONVERSATION_FIELDS,
+    PROMPT_FIELDS,
+    RECORD_FIELDS,
+    TEXT_FIELDS,
+    checked_text,
+    naming_place,
+)
+from longctx.data.json_records import read_json_records
+from longctx.data.tables import csv_columns, read_arrow, read_csv, read_parquet
 from longctx.errors import DataError
-from longctx.files import open_text, parse_json
-from longctx.system.extras import import_extra
+from longctx.files import open_text
+from longctx.files.text import uncompressed_name
 
 log = logging.getLogger(__name__)
 
@@ -18,17 +26,42 @@ log = logging.getLogger(__name__)
 Document = Iterable[str]
 
 CHUNK_CHARS = 1 << 18
-MAX_RECORD_CHARS = 1 << 28
-TEXT_FIELDS = ("text", "content", "raw_content_lines")
-FIX_RECORD = "Fix or remove the record."
-_SPACE = re.compile(r"\s*")
+_DELIMITERS = {".csv": ",;\t", ".tsv": "\t"}
+RECORD_READERS: dict[str, Callable[[Path], Iterator[tuple[int, Any]]]] = {
+    **dict.fromkeys((".jsonl", ".json", ".ndjson", ".jsonlines"), read_json_records),
+    **dict.fromkeys((".arrow", ".feather"), read_arrow),
+    ".parquet": read_parquet,
+    **{suffix: partial(read_csv, delimiters=delimiters) for suffix, delimiters in _DELIMITERS.items()},
+}
 
 
-def read_records_text(path: Path, text_field: str | None = None) -> Iterator[Document]:
-    """In JSON Lines, or a JSON array, each record is one document."""
+def format_of(path: Path) -> str:
+    """The suffix in lower case, before any of compression."""
+    return Path(uncompressed_name(path)).suffix.lower()
+
+
+def is_unknown_table(path: Path, text_field: str | None) -> bool:
+    """Whether the file is CSV or TSV with no column of which a record could be made."""
+    if (delimiters := _DELIMITERS.get(format_of(path))) is None:
+        return False
+    known = {text_field.strip().lower()} if text_field else set(RECORD_FIELDS)
+    return known.isdisjoint(name.strip().lower() for name in csv_columns(path, delimiters))
+
+
+def read_records(path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield each record with the line on which it starts, or with its number in a binary table."""
+    return RECORD_READERS.get(format_of(path), read_json_records)(path)
+
+
+def read_records_text(
+    path: Path, text_field: str | None, report_unused: Callable[[Iterable[str]], None]
+) -> Iterator[Document]:
+    """Each record is one document."""
     empty = 0
     for line, record in read_records(path):
-        if text := text_of(record, (text_field,) if text_field else TEXT_FIELDS, f"{path}:{line}"):
+        text, unused = text_of(record, (text_field,) if text_field else TEXT_FIELDS, f"{path}:{line}")
+        report_unused(unused)
+        if text:
             yield (text[start : start + CHUNK_CHARS] for start in range(0, len(text), CHUNK_CHARS))
         else:
             empty += 1
@@ -36,56 +69,8 @@ def read_records_text(path: Path, text_field: str | None = None) -> Iterator[Doc
         log.warning("%s: left out %d records whose text is empty", path, empty)
 
 
-def read_records(path: Path) -> Iterator[tuple[int, Any]]:
-    """Yield each JSON value with the line on which it starts, or each row of an Arrow file with its number."""
-    return _read_arrow(path) if path.suffix.lower() == ".arrow" else _read_json(path)
-
-
-def _read_json(path: Path) -> Iterator[tuple[int, Any]]:
-    with open_text(path) as file:
-        first = True
-        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1):
-            line = line.removeprefix("\ufeff")  # files joined with `cat` keep their byte-order marks
-            if line.isspace() or not line:
-                continue
-            whole_file = first and (line.lstrip().startswith("[") or line.strip() == "{")
-            if whole_file:
-                line += file.read(MAX_RECORD_CHARS + 1 - len(line))
-            if len(line) > MAX_RECORD_CHARS:
-                raise DataError(
-                    f"{path}:{number}: over {MAX_RECORD_CHARS:,} characters of JSON. Use shorter JSON Lines."
-                )
-            value = parse_json(line.rstrip("\n"), path, number, unique_keys=True)
-            yield from _items_of(value, line, number) if whole_file and isinstance(value, list) else [(number, value)]
-            first = False
-
-
-def _read_arrow(path: Path) -> Iterator[tuple[int, Any]]:
-    """One file of a folder that the `datasets` library saved."""
-    pyarrow = import_extra("pyarrow", "finetune", f"Reading {path}")
-    try:
-        with pyarrow.memory_map(str(path)) as file:
-            yield from enumerate((row for batch in pyarrow.ipc.open_stream(file) for row in batch.to_pylist()), 1)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise DataError(f"{path} is not an Arrow stream ({error}). Save the data set again.") from error
-
-
-def _items_of(array: list[Any], text: str, line: int) -> Iterator[tuple[int, Any]]:
-    decoder, counted, end = json.JSONDecoder(), 0, 0
-    for item in array:  # decoded a second time, to learn where each one starts
-        start = _skip_space(text, _skip_space(text, end) + 1)
-        line, counted = line + text.count("\n", counted, start), start
-        end = decoder.raw_decode(text, start)[1]
-        yield line, item
-
-
-def _skip_space(text: str, position: int) -> int:
-    found = _SPACE.match(text, position)
-    assert found is not None
-    return found.end()
-
-
-def text_of(record: Any, fields: tuple[str, ...], place: str) -> str:
+def text_of(record: Any, fields: tuple[str, ...], place: str) -> tuple[str, list[str]]:
+    """The record's text, and the names of its other fields."""
     if not isinstance(record, dict):
         raise DataError(f'{place}: the record is a {type(record).__name__}, not an object. Write {{"text": "..."}}.')
     name = _find_field(record, fields, place)
@@ -93,29 +78,7 @@ def text_of(record: Any, fields: tuple[str, ...], place: str) -> str:
     if isinstance(text, list) and all(isinstance(line, str) for line in text):
         text = "\n".join(text)
     with naming_place(place):
-        return checked_text(text, repr(name))
-
-
-def checked_text(value: Any, what: str) -> str:
-    if not isinstance(value, str):
-        raise DataError(f"{what} is {excerpt(value)}, not text. {FIX_RECORD}")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise DataError(f"{what} holds half of a surrogate pair. {FIX_RECORD}") from None
-    return value
-
-
-def excerpt(value: Any) -> str:
-    return json.dumps(value, default=repr)[:60]  # an Arrow file holds more types than JSON does
-
-
-@contextmanager
-def naming_place(place: str) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{place}: {error}") from None
+        return checked_text(text, repr(name)), [key for key in record if key != name and record[key] is not None]
 
 
 def _find_field(record: dict[str, Any], fields: tuple[str, ...], place: str) -> str:
@@ -127,10 +90,11 @@ def _find_field(record: dict[str, Any], fields: tuple[str, ...], place: str) -> 
             raise DataError(f"{place}: both {' and '.join(spellings)} could be the text. Name one in data.text_field.")
         if spellings:
             return spellings[0]
-    if record.keys() & {"messages", "conversations", "input_ids"}:
+    if {name.strip().lower() for name in record} & {*CONVERSATION_FIELDS, *PROMPT_FIELDS, "input_ids"}:
         raise DataError(
             f"{place}: the record is a conversation or ready ids, not text. Train on it with task=finetune, task=lora "
-            "or data.samples=records, and score it with `longctx eval generation --method perplexity`."
+            "or data.samples=records, and score it with `longctx eval generation --method perplexity`. "
+            f"To read one of {list(record)[:8]} as text, name it with data.text_field=NAME."
         )
     raise DataError(
         f"{place}: the record has no {' or '.join(fields)} field; it has {list(record)[:8]}. "

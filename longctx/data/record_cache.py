@@ -1,16 +1,17 @@
 """A token cache with one entry a record, and its labels. No length limit is in it, so one cache serves them all."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import cached_property
-from itertools import islice
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longctx.data.chat_labels import ChatLabeller
-from longctx.data.readers import naming_place
+from longctx.data.fields import naming_place
+from longctx.data.readers import CHUNK_CHARS
 from longctx.data.records import Conversation, Record, Text, records_of
 from longctx.data.sources import Source
 from longctx.data.token_cache import TokenCache, content_of, filled, on_threads, token_dtype
@@ -18,6 +19,7 @@ from longctx.display.progress import progress_bar
 from longctx.errors import DataError
 from longctx.kernels import IGNORE
 from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.streaming import encode_in_chunks
 
 _RECORDS_IN_A_JOB = 16
 _ENTRY = np.dtype([("kind", "u1"), ("targets", "<i8")])
@@ -46,7 +48,7 @@ class RecordCache(TokenCache):
 def cached_records(
     source: Source, tokenizer: Tokenizer, root: Path, *, text_field: str | None = None, parse_special: bool = False
 ) -> RecordCache:
-    identity = ["records", content_of(source), tokenizer.fingerprint, text_field, parse_special]
+    identity = ["records", content_of(source, text_field), tokenizer.fingerprint, text_field, parse_special]
     encoder = _Encoder(tokenizer, parse_special)
     return RecordCache(filled(root, identity, source, tokenizer, lambda into: _fill(into, source, encoder, text_field)))
 
@@ -63,29 +65,38 @@ class _Encoder:
         encoded = []
         for place, record in records:
             with naming_place(place):
-                kind, ids, scored = self._encode(record)
-            encoded.append((kind, np.array(ids, token_dtype(self._tokenizer)), np.array(scored, np.bool_)))
+                encoded.append(self._encode(record))
         return encoded
 
-    def _encode(self, record: Record) -> tuple[Kind, list[int], list[bool]]:
-        tokenizer = self._tokenizer
+    def _encode(self, record: Record) -> _Encoded:
+        tokenizer, dtype, parse_special = self._tokenizer, token_dtype(self._tokenizer), self._parse_special
         if isinstance(record, Conversation):
-            return Kind.CONVERSATION, *self._labeller.encode(record.messages, parse_special=self._parse_special)
+            ids, scored = self._labeller.encode(record.messages, record.tools, parse_special=parse_special)
+            return Kind.CONVERSATION, np.array(ids, dtype), np.array(scored, np.bool_)
         if isinstance(record, Text):
-            ids = tokenizer.encode_prompt(record.text, parse_special=self._parse_special) if record.text else []
-            return Kind.TEXT, ids, [True] * len(ids)
+            chunks = encode_in_chunks(tokenizer, record.text, parse_special=parse_special, as_prompt=bool(record.text))
+            tokens = np.fromiter(chain.from_iterable(chunks), dtype)
+            return Kind.TEXT, tokens, np.ones(len(tokens), np.bool_)
         if outside := [token for token in record.input_ids if not 0 <= token < tokenizer.vocab_size]:
             raise DataError(
                 f"input_ids holds {outside[0]}, outside the vocabulary of {tokenizer.vocab_size:,}. "
                 "Tokenize the data with this model's tokenizer."
             )
-        return Kind.TOKENS, record.input_ids, [label != IGNORE for label in record.labels]
+        return Kind.TOKENS, np.array(record.input_ids, dtype), np.array(record.labels) != IGNORE
+
+
+def _jobs(records: Iterable[tuple[str, Record]]) -> Iterator[list[tuple[str, Record]]]:
+    job = []
+    for place, record in records:
+        job.append((place, record))
+        if len(job) == _RECORDS_IN_A_JOB or (isinstance(record, Text) and len(record.text) > CHUNK_CHARS):
+            yield job
+            job = []
+    yield job
 
 
 def _fill(folder: Path, source: Source, encoder: _Encoder, text_field: str | None) -> None:
-    records = records_of(source, text_field)
-    jobs: Iterable[list[tuple[str, Record]]] = iter(lambda: list(islice(records, _RECORDS_IN_A_JOB)), [])
-    total = 0
+    jobs, total = _jobs(records_of(source, text_field)), 0
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "offsets.bin").open("wb") as offsets,
@@ -96,9 +107,9 @@ def _fill(folder: Path, source: Source, encoder: _Encoder, text_field: str | Non
         offsets.write(bytes(8))
         for kind, ids, scored in (record for job in on_threads(encoder, jobs) for record in job):
             total += len(ids)
-            tokens.write(ids.tobytes())
+            tokens.write(ids.data)
             offsets.write(total.to_bytes(8, "little"))
-            labels.write(scored.tobytes())
+            labels.write(scored.data)
             entries.write(np.array((kind, scored[1:].sum()), _ENTRY).tobytes())
             advance(len(ids))
     if total == 0:

@@ -144,7 +144,7 @@ def _takes_records(data: DataConfig, preferred: bool) -> bool:
         return False
     sources = separate_sources(data.path)
     return any(source.draw for source in sources) or all(
-        source.holds_records(file) for source in sources for file in source.files
+        source.holds_records(file, data.text_field) for source in sources for file in source.files
     )
 
 

@@ -8,20 +8,29 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from longctx.data.readers import Document, read_plain_text, read_records_text
+from longctx.data.dataset_folder import dataset_files
+from longctx.data.readers import (
+    RECORD_READERS,
+    Document,
+    format_of,
+    is_unknown_table,
+    read_plain_text,
+    read_records_text,
+)
 from longctx.errors import DataError, abridge
 from longctx.files import interpreting, plain_names, read_json, read_json_object, write_lines
 
 log = logging.getLogger(__name__)
 
-_RECORD_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonlines", ".arrow")
+_MOST_FIELDS_NAMED = 1000  # some records are keyed by an id
 _SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val")}
 
 
@@ -39,13 +48,52 @@ class Source:
         with ThreadPoolExecutor() as pool:
             return list(pool.map(_digest, self.files))
 
-    def holds_records(self, path: Path) -> bool:
-        name = path.name.lower().removesuffix(".gz")
-        return name.endswith(_RECORD_SUFFIXES) or (self.sharded and not name.endswith((".txt", ".md")))
+    def holds_records(self, path: Path, text_field: str | None = None) -> bool:
+        if format_of(path) in RECORD_READERS:
+            return not is_unknown_table(path, text_field)
+        return self.sharded and format_of(path) not in (".txt", ".md")
 
     def documents(self, text_field: str | None = None, files: Sequence[Path] | None = None) -> Iterator[Document]:
         for path in files or self.files:
-            yield from read_records_text(path, text_field) if self.holds_records(path) else [read_plain_text(path)]
+            if self.holds_records(path, text_field):
+                yield from read_records_text(path, text_field, self.report_unused)
+            else:
+                yield self.read_as_text(path)
+
+    def read_as_text(self, path: Path) -> Iterator[str]:
+        if format_of(path) in RECORD_READERS:
+            _warn_once(
+                self._identity,
+                f"{path} is read as plain text: its first row names no column such as text or prompt. "
+                "Put the header first, or name the column with data.text_field=NAME.",
+            )
+        elif inner := [suffix for suffix in path.suffixes if suffix.lower() in RECORD_READERS]:
+            _warn_once(
+                self._identity, f"{path} is read as plain text. If it holds records, end its name in {inner[-1]}."
+            )
+        return read_plain_text(path)
+
+    def report_unused(self, fields: Iterable[str]) -> None:
+        named = _named_so_far(self._identity)
+        if len(named) < _MOST_FIELDS_NAMED and (new := [field for field in fields if field not in named]):
+            named.update(new)
+            log.warning("%s: the records have fields that are not used: %s", self.name, ", ".join(map(repr, new)))
+
+    @cached_property
+    def _identity(self) -> str:
+        return str(self.files[0].absolute())
+
+
+@cache
+def _named_so_far(source: str) -> set[str]:
+    """What warnings have said of a source. One command may open and read it several times."""
+    return set()
+
+
+def _warn_once(source: str, message: str) -> None:
+    if message not in (named := _named_so_far(source)):
+        named.add(message)
+        log.warning("%s", message)
 
 
 def _digest(path: Path) -> str:
@@ -67,7 +115,7 @@ def find_sources(paths: Sequence[str], split: str = "train") -> list[Source]:
         raise DataError("The data path is empty. Give a file, a folder or a glob.")
     directories = [path for path in paths if _is_multi_source(path)]
     if not directories:
-        once = {file.resolve(): file for path in paths for file in _files_of(path)}
+        once = {file.resolve(): file for path in paths for file in _files_of(path, split)}
         return [Source(", ".join(paths), tuple(once.values()))]
     if len(paths) > 1:
         raise DataError(f"{directories[0]} weighs its own sources, so it cannot be listed with others. Give it alone.")
@@ -111,11 +159,11 @@ def python_help() -> list[str]:
     return [topics[name] for name in sorted(topics)]
 
 
-def python_source(cache: Path) -> Source:
+def python_source(folder: Path) -> Source:
     """Real text that every Python has: its help topics, and the top level of its standard library."""
-    help_file = cache / "python-{}.{}.{}-help.jsonl".format(*sys.version_info)
+    help_file = folder / "python-{}.{}.{}-help.jsonl".format(*sys.version_info)
     if not help_file.exists():
-        cache.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         write_lines(help_file, ({"text": text} for text in python_help()))
     library = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     return Source("Python's library and help", (help_file, *(path for path in library if path.stat().st_size)))
@@ -127,14 +175,15 @@ def _matches(pattern: str) -> list[Path]:
     return [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
 
 
-def _files_of(pattern: str) -> list[Path]:
+def _files_of(pattern: str, split: str) -> list[Path]:
     if not (matches := _matches(pattern)):
         if without_draw(pattern)[1] is not None:
             raise DataError(
                 f"{pattern} asks for a number of records, which only training on records can give. Drop the [N]."
             )
         raise DataError(f"No file or folder matches {pattern}. Check the path.")
-    files = dict.fromkeys(file for match in matches for file in (_files_below(match) if match.is_dir() else [match]))
+    found = (dataset_files(match, _files_below(match), split) if match.is_dir() else [match] for match in matches)
+    files = dict.fromkeys(chain.from_iterable(found))
     if not files:
         raise DataError(f"There are no files in {pattern}. Give a folder of text or JSON Lines files.")
     return list(files)

@@ -15,7 +15,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from longctx.data.readers import CHUNK_CHARS
+from longctx.data.readers import CHUNK_CHARS, format_of
 from longctx.data.sources import Source
 from longctx.display.progress import progress_bar
 from longctx.errors import DataError, LongctxError
@@ -58,7 +58,7 @@ class TokenCache:
 def cached_tokens(
     source: Source, tokenizer: Tokenizer, root: Path, *, text_field: str | None = None, parse_special: bool = False
 ) -> TokenCache:
-    identity = [content_of(source), tokenizer.fingerprint, text_field, parse_special]
+    identity = [content_of(source, text_field), tokenizer.fingerprint, text_field, parse_special]
     return TokenCache(
         filled(
             root, identity, source, tokenizer, lambda into: _fill(into, source, tokenizer, text_field, parse_special)
@@ -86,8 +86,10 @@ def filled(
     return cache.folder
 
 
-def content_of(source: Source) -> list[tuple[bool, str]]:
-    return list(zip(map(source.holds_records, source.files), source.digests, strict=True))
+def content_of(source: Source, text_field: str | None) -> list[tuple[str, str]]:
+    """How each file is read, and its digest."""
+    formats = (format_of(path) if source.holds_records(path, text_field) else "text" for path in source.files)
+    return list(zip(formats, source.digests, strict=True))
 
 
 def token_dtype(tokenizer: Tokenizer) -> str:

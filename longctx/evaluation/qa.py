@@ -10,13 +10,14 @@ from typing import NamedTuple
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.schema import EvalConfig
 from longctx.data.chat_templates import with_chat_template
-from longctx.data.readers import naming_place
+from longctx.data.fields import naming_place
 from longctx.data.record_samples import Counts, Limits
 from longctx.data.records import Conversation, Record
 from longctx.errors import DataError
 from longctx.evaluation.batching import in_batches
 from longctx.evaluation.overlap import mean_scores
 from longctx.files import write_lines
+from longctx.files.text import uncompressed_name
 from longctx.inference import Engine, GenerationConfig, Stops, TextGenerator
 from longctx.models.registry import derived_seed, meta_model
 from longctx.models.sampling import Sampling
@@ -74,7 +75,7 @@ def qa_dataset(
     seed: int,
     parse_special: bool,
 ) -> QADataset:
-    """A record's question is its first user message, after any system prompt. The limits are on that prompt."""
+    """A record's question is all that comes before its first reply with a loss. The limits are on that prompt."""
     if tokenizer.chat_template is None:
         log.info("The tokenizer has no chat template, so prompts go in as they are")
         tokenizer = with_chat_template(tokenizer, "no")
@@ -94,7 +95,7 @@ def qa_dataset(
                 raise DataError("the record asks no question, so it suits only the method perplexity.")
             if settings.metrics and not record.answers:
                 raise DataError('the record has no reply or "answers" to score against. Add one, or use no metric.')
-            prompt = tokenizer.encode_chat(record.question, parse_special=parse_special)
+            prompt = tokenizer.encode_chat(record.question, tools=record.tools, parse_special=parse_special)
         too_short += len(prompt) < limits.least
         too_long += len(prompt) >= limits.least and len(prompt) > limits.most
         if limits.least <= len(prompt) <= limits.most:
@@ -109,4 +110,4 @@ def qa_dataset(
 def result_name(data: Sequence[str]) -> str:
     """`questions.json` gives `questions.result.jsonl`."""
     named = len(data) == 1 and Path(data[0]).expanduser().exists()
-    return f"{Path(Path(data[0]).resolve().name.removesuffix('.gz')).stem if named else 'eval'}.result.jsonl"
+    return f"{Path(uncompressed_name(Path(data[0]).resolve())).stem if named else 'eval'}.result.jsonl"

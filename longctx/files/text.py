@@ -1,13 +1,15 @@
 """Reading text as people save it."""
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from longctx.errors import DataError
 
@@ -22,33 +24,56 @@ _GZIP_MAGIC = b"\x1f\x8b"
 MAX_SETTINGS_CHARS = 1 << 27
 
 
+def _open_zstd(raw: io.BufferedReader) -> Any:
+    import pyarrow  # the standard library has it from Python 3.14
+
+    return pyarrow.CompressedInputStream(raw, "zstd")
+
+
+_DECOMPRESSORS: dict[str, Callable[[io.BufferedReader], Any]] = {
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
+
+
+def uncompressed_name(path: Path) -> str:
+    return path.stem if path.suffix.lower() in (".gz", *_DECOMPRESSORS) else path.name
+
+
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Open a text file, gzipped or not, in UTF-8 or an encoding that its byte-order mark names. Lines end in LF."""
+    """Open a text file, compressed or not, in UTF-8 or an encoding that its byte-order mark names. Lines end in LF."""
     try:
         with _open_bytes(path) as raw:
-            head = raw.peek(4)[:4]
+            head = raw.peek()
             encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
-            if encoding is None and b"\0" in head:
-                raise DataError(f"{path} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
+            if encoding is None and b"\0" in head[:4]:
+                raise DataError(f"{path} is not text, or is UTF-16 without a byte-order mark. If so, save it as UTF-8.")
             try:
                 yield io.TextIOWrapper(raw, encoding=encoding or "utf-8-sig")
             except UnicodeError as error:
+                if encoding is None and b"\0" in head:
+                    raise DataError(f"{path} is not text. Leave it out with a glob, or unpack it.") from error
                 place = f"{path}:{_first_line_not_utf8(path)}" if encoding is None else path
                 raise DataError(f"{place}: not valid {encoding or 'UTF-8'} text. Save the file as UTF-8.") from error
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise DataError(f"{path} is a damaged gzip file ({error}). Fetch or compress it again.") from error
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if getattr(error, "errno", None):  # the system's, where a decompressor's has no number
+            raise
+        kind = path.suffix[1:] if path.suffix.lower() in _DECOMPRESSORS else "gzip"
+        raise DataError(f"{path} is a damaged {kind} file ({error}). Fetch or compress it again.") from error
 
 
-def _open_bytes(path: Path) -> io.BufferedReader | gzip.GzipFile:
+@contextmanager
+def _open_bytes(path: Path) -> Iterator[io.BufferedReader]:
     try:
         raw = path.open("rb")
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
-    if not raw.peek(2).startswith(_GZIP_MAGIC):
-        return raw
-    raw.close()
-    return gzip.open(path)
+    with raw:
+        decompress = gzip.open if raw.peek(2).startswith(_GZIP_MAGIC) else _DECOMPRESSORS.get(path.suffix.lower())
+        yield raw if decompress is None else io.BufferedReader(decompress(raw))
 
 
 def _first_line_not_utf8(path: Path) -> int:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, SupportsInt
 
 from longctx.errors import DataError
 from longctx.files import write_json
-from longctx.tokenizers.chat import TEMPLATE_FILE, Message, render_chat
+from longctx.tokenizers.chat import TEMPLATE_FILE, Message, Tool, render_chat
 
 MANIFEST = "longctx_tokenizer.json"
 FORMAT_VERSION = 1
@@ -46,8 +46,13 @@ class Tokenizer(ABC):
         """Make the special spellings in `text` stay text, even inside a template whose own are parsed."""
         return self._special_pattern.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], text)
 
-    def escape_messages(self, messages: Sequence[Message]) -> list[Message]:
-        return [{**message, "content": self.escape_special(message["content"])} for message in messages]
+    def escape_all(self, value: Any) -> Any:
+        """`escape_special` on every string in messages, tools or any other JSON value."""
+        if isinstance(value, Mapping):
+            return {self.escape_all(name): self.escape_all(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape_all(item) for item in value]
+        return self.escape_special(value) if isinstance(value, str) else value
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
         """The text of `ids`. Control tokens, and ids that have no token, give none."""
@@ -75,23 +80,29 @@ class Tokenizer(ABC):
             return [start, *ids]
         return ids
 
-    def encode_chat(self, messages: Sequence[Message], *, parse_special: bool = False) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Message], *, tools: Sequence[Tool] | None = None, parse_special: bool = False
+    ) -> list[int]:
         """Return the ids of the prompt for the next reply, by the tokenizer's own chat template.
 
         Args:
             messages: the conversation so far, each message with a `role` and a `content`.
+            tools: the JSON schemas of the functions that the reply may call.
             parse_special: read the spellings of special tokens in the messages as those tokens.
         """
-        text = self.render_chat(messages if parse_special else self.escape_messages(messages))
-        return self.encode(text, parse_special=True)
+        if not parse_special:
+            messages, tools = self.escape_all([messages, tools])
+        return self.encode(self.render_chat(messages, tools=tools), parse_special=True)
 
-    def render_chat(self, messages: Sequence[Message], *, prompt: bool = True) -> str:
-        if self.chat_template is None:
+    def render_chat(
+        self, messages: Sequence[Message], *, tools: Sequence[Tool] | None = None, prompt: bool = True
+    ) -> str:
+        if (template := (tools is not None and self._chat_templates.get("tool_use")) or self.chat_template) is None:
             raise DataError(
                 "This tokenizer has no chat template. Name one, such as mistral or qwen: with data.chat_template "
                 "in training, and with --chat-template elsewhere."
             )
-        return render_chat(self.chat_template, messages, self.special_spellings(), prompt=prompt)
+        return render_chat(template, messages, self.special_spellings(), tools=tools, prompt=prompt)
 
     def chat_frame(self, system: str | None = None) -> tuple[str, str]:
         """What the chat template puts before a user's one message, and between it and the reply."""
@@ -120,14 +131,18 @@ class Tokenizer(ABC):
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
         return hashlib.sha256(json.dumps([self.kind, digests, self.options], sort_keys=True).encode()).hexdigest()
 
-    @cached_property
+    @property
     def chat_template(self) -> str | None:
+        return self._chat_templates.get("default")
+
+    @cached_property
+    def _chat_templates(self) -> dict[str, str]:
         if TEMPLATE_FILE in self.files:
-            return self.files[TEMPLATE_FILE].decode()
-        template = self.hf_settings.get("chat_template")
-        if isinstance(template, list):
-            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        return template
+            return {"default": self.files[TEMPLATE_FILE].decode()}
+        given = self.hf_settings.get("chat_template") or {}
+        if isinstance(given, list):
+            return {entry["name"]: entry["template"] for entry in given}
+        return {"default": given} if isinstance(given, str) else given
 
     @cached_property
     def _special_pattern(self) -> re.Pattern[str]:

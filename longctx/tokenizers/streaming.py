@@ -43,12 +43,28 @@ def split_into_chunks(chunks: Iterable[str], tokenizer: Tokenizer, parse_special
         yield TextChunk(context, pending)
 
 
+def long_text_chunks(text: str, tokenizer: Tokenizer, parse_special: bool = False) -> Iterator[TextChunk]:
+    """At least one chunk, and none long: in one go, a tokenizer takes a hundred times the text's size."""
+    if len(text) <= _LONG_CHARS:
+        return iter([TextChunk("", text)])
+    slices = (text[start : start + _LONG_CHARS] for start in range(0, len(text), _LONG_CHARS))
+    return split_into_chunks(slices, tokenizer, parse_special)
+
+
+def encode_in_chunks(
+    tokenizer: Tokenizer, text: str, *, parse_special: bool = False, as_prompt: bool = False
+) -> Iterator[list[int]]:
+    """The ids of `encode` or `encode_prompt`, a few at a time."""
+    chunks = long_text_chunks(text, tokenizer, parse_special)
+    yield (tokenizer.encode_prompt if as_prompt else tokenizer.encode)(next(chunks).text, parse_special=parse_special)
+    yield from (chunk.encode(tokenizer, parse_special) for chunk in chunks)
+
+
 def encode_long(tokenizer: Tokenizer, text: str, *, parse_special: bool = False, as_prompt: bool = False) -> list[int]:
-    """`encode` or `encode_prompt`, a chunk at a time: in one go, a tokenizer takes a hundred times the text's size."""
-    chunks = (text[start : start + _LONG_CHARS] for start in range(0, len(text), _LONG_CHARS))
-    first, *others = list(split_into_chunks(chunks, tokenizer, parse_special)) or [TextChunk("", "")]
-    ids = (tokenizer.encode_prompt if as_prompt else tokenizer.encode)(first.text, parse_special=parse_special)
-    return [*ids, *chain.from_iterable(chunk.encode(tokenizer, parse_special) for chunk in others)]
+    """`encode` or `encode_prompt`, in little memory."""
+    return list(
+        chain.from_iterable(encode_in_chunks(tokenizer, text, parse_special=parse_special, as_prompt=as_prompt))
+    )
 
 
 def split_off_end(text: str, tokenizer: Tokenizer, parse_special: bool) -> tuple[str, TextChunk]:

@@ -1,10 +1,13 @@
-from itertools import groupby
+import json
+from itertools import compress, groupby
 
 import pytest
 import transformers
 
 from longctx.data.chat_labels import ChatLabeller
 from longctx.data.chat_templates import with_chat_template
+from longctx.data.conversations import parse_conversation
+from longctx.data.fields import Fields
 from longctx.errors import DataError
 from longctx.tokenizers import open_tokenizer
 from tests.tuning import CHATML, chat, chat_tokenizer
@@ -131,3 +134,56 @@ def test_a_special_spelling_in_a_message_stays_text_unless_asked(kind):
     assert (ids[: len(prompt)], "say </s>" in tokenizer.decode(prompt)) == (prompt, True)
     assert labeller.encode(messages, parse_special=True)[0].count(tokenizer.eos_id) == usual + 2
     assert tokenizer.encode_chat(messages[:1], parse_special=True).count(tokenizer.eos_id) == 1
+
+
+# In the manner of Qwen3's: only the last reply shows its reasoning, and a run of results shares one block.
+WITH_TOOLS = """
+{%- if tools %}{{ '<|im_start|>system\n' + tools | tojson + '<|im_end|>\n' }}{% endif %}
+{%- for m in messages %}
+    {%- if m.role == 'tool' %}
+        {{- '<|im_start|>user' if loop.previtem.role != 'tool' }}{{ '\n<result>' + m.content + '</result>' }}
+        {{- '<|im_end|>\n' if loop.last or loop.nextitem.role != 'tool' }}
+    {%- else %}
+        {{- '<|im_start|>' + m.role + '\n' }}
+        {{- '<think>' + m.reasoning_content | default('') + '</think>' if m.role == 'assistant' and loop.last }}
+        {{- m.content }}
+        {%- for call in m.tool_calls %}{{ '<call>' + call.function | tojson + '</call>' }}{% endfor %}
+        {{- '<|im_end|>\n' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
+"""
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "a < é"}}]
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+TOOL_USE = [
+    {"role": "user", "content": "Sum?"},
+    {"role": "assistant", "content": None, "tool_calls": [CALL, CALL]},
+    *[{"role": "tool", "content": "2"}] * 2,
+    {"role": "assistant", "content": "Two.", "thinking": "So"},
+]
+
+
+def test_tools_are_rendered_as_transformers_does_and_the_calls_are_targets(tmp_path, logged):
+    tokenizer = chat_tokenizer(WITH_TOOLS)
+    tokenizer.save(tmp_path)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    record = parse_conversation(Fields({"messages": TOOL_USE, "tools": json.dumps(TOOLS)}))
+    ids, scored = ChatLabeller(tokenizer).encode(record.messages, record.tools)
+    assert spelled(tokenizer, ids) == theirs.apply_chat_template(TOOL_USE, TOOLS, tokenize=False)
+    calls = f"<call>{json.dumps(CALL['function'])}</call>" * 2
+    assert spelled(tokenizer, list(compress(ids, scored))) == f"{calls}<|im_end|><think>So</think>Two.<|im_end|>"
+    prompt = theirs.apply_chat_template(TOOL_USE[:1], TOOLS, add_generation_prompt=True)["input_ids"]
+    assert tokenizer.encode_chat(record.question, tools=record.tools) == prompt == ids[: len(prompt)]
+    assert not logged.text
+
+
+def test_a_template_without_tools_drops_none_in_silence(logged):
+    labeller = ChatLabeller(with_chat_template(chat_tokenizer(), "mistral"))
+    with pytest.raises(DataError, match="leaves tool_calls out"):
+        labeller.encode([*chat("q"), {"role": "assistant", "content": "", "tool_calls": [CALL]}])
+    with pytest.raises(DataError, match="no place for the role tool"):
+        labeller.encode([*chat("q", "a"), {"role": "tool", "content": "2"}])
+    for _ in range(2):
+        labeller.encode([*chat("q"), TOOL_USE[-1]], TOOLS)
+    said = " ".join(record.message for record in set(logged.records))
+    assert [said.count(f"the field {name}") for name in ("tools", "thinking")] == [1, 1]

@@ -84,7 +84,7 @@ def test_empty_texts_are_counted_aloud(logged):
 
 
 def test_records_up_to_the_limits_are_read(monkeypatch):
-    monkeypatch.setattr("longctx.data.readers.MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr("longctx.data.json_records.MAX_RECORD_CHARS", 1000)
     deep = '{"text": "' + "{" * 200 + '", "b":' + "[" * 99 + "]" * 99 + "}\n"
     assert read("data.jsonl", deep) == ["{" * 200]
     with pytest.raises(DataError, match=r"data\.jsonl:2: over 1,000 characters"):

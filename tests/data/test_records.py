@@ -11,11 +11,13 @@ from longctx.config.overrides import parse_overrides
 from longctx.data import record_cache
 from longctx.data.batches import collate
 from longctx.data.corpus import StreamCorpus
+from longctx.data.records import records_of
+from longctx.data.sources import find_sources
 from longctx.errors import LongctxError
 from longctx.kernels import IGNORE
 from longctx.tasks import task_for
 from longctx.tokenizers import open_tokenizer
-from tests.helpers import assert_close, tiny_model
+from tests.helpers import assert_close, prose, tiny_model
 from tests.tuning import chat, chat_tokenizer, chats, write_records
 
 BYTES = open_tokenizer("bytes")
@@ -71,11 +73,53 @@ def test_conversations_are_dropped_and_never_cut(logged):
         {"prompt": "q", "completion": "a", "system": "s"},
         {"instruction": "s", "input": "q", "output": "a"},
         {"context": "s", "input": "q", "answers": ["a", "b"]},
+        {"instruction": "s\n\nq", "context": "", "response": "a"},
+        {"question": "s", "input": "q", "answer": "a"},
+        {"text": "", "prompt": "", "question": "q", "system": "s", "answer": "", "output": "a"},
     ],
 )
 def test_the_ways_to_write_a_conversation(record):
     (sample,) = corpus_of([record]).train[0]
     assert (BYTES.decode(sample.input_ids), shown([sample])) == ("s\n\nq a", ["___ a$"])
+
+
+def test_a_history_is_earlier_turns_and_part_of_the_question():
+    record = {"instruction": "And now?", "output": "Gone.", "history": [["Where is the box?", "On the shelf."]]}
+    messages = chat("Where is the box?", "On the shelf.", "And now?", "Gone.")
+    first, second = shown(corpus_of([record, {"messages": messages}], "data.chat_template=mistral").train[0])
+    assert first == second
+    assert "On the shelf." in first
+    (_, parsed), _ = records_of(*find_sources(["data.jsonl"]))
+    assert (parsed.question, parsed.answers) == (messages[:3], ["Gone."])
+    ((_, again),) = records_of(*find_sources([write_records("kept.jsonl", [parsed._asdict()])]))
+    assert again == parsed
+
+
+def test_a_reply_of_weight_0_is_context_and_no_target():
+    messages = chat("q", "wrong", "no", "right")
+    weighted = [messages[0], messages[1] | {"weight": 0}, messages[2], messages[3] | {"weight": 1}]
+    samples = corpus_of([{"messages": messages}, {"messages": weighted}], "data.chat_template=mistral").train[0]
+    assert samples[0].input_ids.tolist() == samples[1].input_ids.tolist()
+    assert [text.replace("_", "") for text in shown(samples)] == [" wrong$ right$", " right$"]
+
+
+def test_each_unused_field_is_named_once(logged):
+    messages = [chat("q")[0] | {"mood": "calm"}]
+    records = [{"prompt": "q", "output": "a", "id": n} for n in range(3)] + [{"messages": messages, "id": 3, "url": ""}]
+    corpus = corpus_of([*records, {"text": "abc", "prompt": "lost"}], "data.val_fraction=0.3")
+    list(corpus.held_out_records())
+    said = " ".join(record.message for record in set(logged.records))
+    assert [said.count(f"'{name}") for name in ("id", "url", "mood", "prompt", "output")] == [1, 1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("field", ["text", "prompt"])
+def test_a_long_record_reaches_the_tokenizer_in_chunks(field, monkeypatch):
+    tokenizer, text, sizes = chat_tokenizer(), prose(60_000), []
+    expected, encode = tokenizer.encode(text), type(tokenizer)._encode
+    monkeypatch.setattr(type(tokenizer), "_encode", lambda *given: sizes.append(len(given[1])) or encode(*given))
+    corpus = corpus_of([{field: text}, {"text": "abc"}], tokenizer=tokenizer)
+    assert max(sizes) < len(text) / 2
+    assert corpus.train[0].cache.tokens[: len(expected)].tolist() == expected
 
 
 def test_text_wins_over_a_conversation_and_a_json_array_is_read():
@@ -156,7 +200,11 @@ def test_a_book_is_a_stream_unless_told_otherwise():
         ({"body": "a"}, [], r"data.jsonl:2: .*no text, messages"),
         ({"messages": "a"}, [], r"data.jsonl:2: .*not a list"),
         ({"messages": chat("q", "a")[::-1]}, [], r"data.jsonl:2: the roles are \['assistant', 'user'\]"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, [], "data.jsonl:2: .*no role"),
+        ({"messages": [{"role": "judge", "content": "a"}]}, [], "data.jsonl:2: .*no role"),
+        ({"messages": [*chat("q"), {"role": "tool", "content": "a"}]}, [], r"the roles are \['user', 'tool'\]"),
+        ({"messages": [*chat("q"), {"role": "assistant", "content": "a", "weight": 0.5}]}, [], "the weight 0.5"),
+        ({"prompt": "q", "output": "a", "history": [["alone"]]}, [], "not a prompt and its reply"),
+        ({"prompt": "q", "output": "a", "tools": "[{'a': 1}]"}, [], "tools is .* not a list of objects in JSON"),
         ({"messages": chat("q", None)}, [], "data.jsonl:2: .*null, not text"),
         ({"messages": chat("q", "a", "q", "a")}, [], "data.jsonl:2: .*single turn"),
         ({"messages": chat("q", "a")}, ["task=pretrain"], "data.jsonl:2: .*task=finetune"),
