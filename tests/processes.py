@@ -44,6 +44,11 @@ class Forked(psutil.Process):
             self._errors += pipe.read() or b""
         return self.returncode
 
+    @property
+    def stderr(self):
+        """What the last `poll` had seen."""
+        return self._errors.decode(errors="replace")
+
     def communicate(self, timeout=600):
         deadline = time.monotonic() + timeout
         while self.poll() is None:

@@ -1,0 +1,116 @@
+"""`longctx serve` and `longctx chat`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from longctx.commands.options import ChatTemplate, Device, Model, Overrides, ParseSpecial, TopP, group
+from longctx.display.units import parse_bytes
+
+if TYPE_CHECKING:
+    from longctx.serving.service import ServiceConfig
+
+app = group()
+
+CacheDir = Annotated[Path | None, Option(metavar="DIR", help="Keep what has been read here, to outlast a restart.")]
+CacheMemory = Annotated[str, Option(metavar="SIZE", help="The most that the prefix cache holds in memory.")]
+CacheDisk = Annotated[str, Option(metavar="SIZE", help="The most that it holds in --cache-dir.")]
+MaxContext = Annotated[
+    int | None, Option(min=1, help="The most tokens of a prompt and its reply. Default: the model's trained length.")
+]
+
+
+@app.command()
+def serve(
+    overrides: Overrides = None,
+    checkpoint: Model = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="The port. 0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="LONGCTX_API_KEY", help="Require this key for everything but /health.")
+    ] = None,
+    served_name: Annotated[str | None, Option(help="The model's name in requests. Default: MODEL.")] = None,
+    cache_dir: CacheDir = None,
+    cache_memory: CacheMemory = "4GiB",
+    cache_disk: CacheDisk = "32GiB",
+    max_context: MaxContext = None,
+    max_batch_size: Annotated[int, Option(min=1, help="The most prompts that are worked on at once.")] = 16,
+    max_requests: Annotated[int, Option(min=1, help="The most requests, running or waiting.")] = 64,
+    max_body: Annotated[str, Option(metavar="SIZE", help="The largest body of a request.")] = "32MiB",
+    prefill_chunk_size: Annotated[int, Option(min=1, help="Read prompts in pieces of this many tokens.")] = 512,
+    chat_template: ChatTemplate = "hf",
+    parse_special: ParseSpecial = False,
+    device: Device = "auto",
+) -> None:
+    """Answer requests in OpenAI's protocol. What has been read once is not read again.
+
+    Example: longctx serve --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --cache-dir prefixes
+    """
+    from longctx.serving.server import ServerConfig, serve
+
+    settings = _service_config(
+        cache_memory,
+        cache_disk,
+        cache_dir=cache_dir,
+        max_context=max_context,
+        max_batch_size=max_batch_size,
+        prefill_chunk_size=prefill_chunk_size,
+        chat_template=chat_template,
+        parse_special=parse_special,
+        device=device,
+    )
+    address = {"host": host, "port": port, "api_key": api_key, "served_name": served_name}
+    config = ServerConfig.parse(address | {"max_requests": max_requests, "max_body": parse_bytes(max_body)})
+    serve(checkpoint, overrides or [], settings, config)
+
+
+@app.command()
+def chat(
+    overrides: Overrides = None,
+    checkpoint: Model = None,
+    file: Annotated[
+        list[Path] | None, Option(metavar="PATH", help="A text to talk about. Repeat it for several.")
+    ] = None,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, help="The most tokens of a reply. Default: as many as fit.")
+    ] = None,
+    temperature: Annotated[
+        float | None, Option(help="Sample at this temperature. 0 is greedy. Default: the model's settings.")
+    ] = None,
+    top_k: Annotated[int | None, Option(help="Sample from this many likeliest tokens.")] = None,
+    top_p: TopP = None,
+    seed: Annotated[int | None, Option(help="Make sampling repeatable.")] = None,
+    cache_dir: CacheDir = None,
+    cache_memory: CacheMemory = "4GiB",
+    cache_disk: CacheDisk = "32GiB",
+    max_context: MaxContext = None,
+    chat_template: ChatTemplate = "hf",
+    parse_special: ParseSpecial = False,
+    device: Device = "auto",
+) -> None:
+    """Talk to a model, about files if you name some. Ctrl-C ends a reply and keeps the conversation.
+
+    Example: longctx chat --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --file report.txt --cache-dir prefixes
+    """
+    from longctx.models.sampling import Sampling
+    from longctx.serving.chat import ChatConfig, chat
+
+    settings = _service_config(
+        cache_memory,
+        cache_disk,
+        cache_dir=cache_dir,
+        max_context=max_context,
+        chat_template=chat_template,
+        parse_special=parse_special,
+        device=device,
+    )
+    sampling = Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed})
+    chat(checkpoint, overrides or [], settings, ChatConfig(file or (), system, max_new_tokens, sampling))
+
+
+def _service_config(memory: str, disk: str, **settings: Any) -> "ServiceConfig":
+    from longctx.serving.service import ServiceConfig
+
+    return ServiceConfig.parse(settings | {"cache_memory": parse_bytes(memory), "cache_disk": parse_bytes(disk)})

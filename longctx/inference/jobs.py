@@ -1,0 +1,68 @@
+"""What is asked of a `Scheduler`, and what it reports."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from longctx.errors import not_finite
+from longctx.inference.engine import GenerationConfig
+
+
+class TokenScore(NamedTuple):
+    """Log-probabilities by the model's own distribution, before any temperature."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]  # of the likeliest tokens there, likeliest first
+
+
+def score_tokens(logits: Tensor, tokens: Tensor, top: int) -> list[TokenScore]:
+    """Score `tokens` [N] by `logits` [N, V]."""
+    if not logits.isfinite().all():
+        raise not_finite("logits")
+    logprobs = logits.float().log_softmax(-1)
+    own, (values, ids) = logprobs.gather(1, tokens[:, None])[:, 0], logprobs.topk(min(top, logits.shape[1]))
+    rows = zip(tokens.tolist(), own.tolist(), ids.tolist(), values.tolist(), strict=True)
+    return [TokenScore(token, logprob, dict(zip(*best, strict=True))) for token, logprob, *best in rows]
+
+
+class Progress(NamedTuple):
+    """More of the prompt has been read, or found in the prefix cache."""
+
+    tokens: int
+    scores: list[TokenScore]  # with `score_prompt`, of the prompt's next tokens from its second on
+
+
+class NewToken(NamedTuple):
+    text: str  # that has become certain, which may be none
+    score: TokenScore | None
+
+
+class Finished(NamedTuple):
+    reason: Literal["length", "stop"]
+    cached_tokens: int
+    completion_tokens: int
+
+
+class Failed(NamedTuple):
+    message: str
+
+
+Event = Progress | NewToken | Finished | Failed
+
+
+@dataclass(eq=False)
+class Job:
+    """One prompt to complete."""
+
+    prompt: list[int]
+    config: GenerationConfig
+    continue_text: bool = False  # as in `TextGenerator.generate`
+    top_logprobs: int | None = None  # score each new token, and this many of the likeliest
+    score_prompt: bool = False  # score the prompt's tokens too, which takes reading all of them
+    cancelled: bool = False  # any thread may set this. The work stops after the current piece or step, with no event
+
+
+Listener = Callable[[Event], object]

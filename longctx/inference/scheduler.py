@@ -1,0 +1,236 @@
+"""One resident model for jobs that overlap."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+import numpy as np
+import torch
+
+from longctx.errors import LongctxError
+from longctx.inference.batching import Batch, Reply
+from longctx.inference.jobs import Failed, Job, Listener, Progress
+from longctx.inference.prefix_cache import PrefixCache, common_length
+from longctx.inference.prefix_files import Tokens
+from longctx.inference.reading import TOKENS_RESERVED, PromptReader
+from longctx.models.base import LanguageModel
+from longctx.tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_STOPPING = Failed("The server is stopping. Send the request again once it is back.")
+
+
+@dataclass
+class Totals:
+    """Counts since the start."""
+
+    prompt_tokens: int = 0  # read or restored
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    decoding_steps: int = 0
+    cancelled_jobs: int = 0
+
+
+@dataclass(eq=False)
+class _Prompt:
+    job: Job
+    listener: Listener
+    tokens: Tokens
+    reader: PromptReader | None = None
+
+
+class Scheduler:
+    """Takes turns between a piece of one prompt and a decoding step of all replies.
+
+    Any thread may `submit` and `stop`. One thread calls `run`, or `step`, and the listeners are called in it.
+
+    Args:
+        model, tokenizer, prefixes: the model, and what it has read before.
+        max_batch_size: the jobs that are worked on at once. Further ones wait, in order.
+        chunk_size: the most tokens in a piece of a prompt.
+        max_cache_bytes: jobs also wait while their caches together would take more than this.
+    """
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        tokenizer: Tokenizer,
+        prefixes: PrefixCache,
+        *,
+        max_batch_size: int,
+        chunk_size: int,
+        max_cache_bytes: float = float("inf"),
+    ) -> None:
+        self.model, self.tokenizer, self.prefixes, self.totals = model, tokenizer, prefixes, Totals()
+        self._max_batch_size, self._chunk_size, self._max_cache_bytes = max_batch_size, chunk_size, max_cache_bytes
+        # Unlike an Event, a SimpleQueue may be used in a signal's handler.
+        self._inbox: SimpleQueue[_Prompt | None] = SimpleQueue()
+        self._closing, self._stopped, self._closed = threading.Lock(), False, False
+        self._waiting: list[_Prompt] = []
+        self._reading: deque[_Prompt] = deque()
+        self._batches: list[Batch] = []
+        self._read_again_at = 0.0
+        self.jobs_running = 0
+
+    @property
+    def jobs_waiting(self) -> int:
+        return len(self._waiting) + self._inbox.qsize()
+
+    def submit(self, job: Job, listener: Listener) -> None:
+        """The last event that `listener` gets is `Finished` or `Failed`, unless the job is cancelled."""
+        prompt = _Prompt(job, listener, np.array(job.prompt, np.int32))
+        with self._closing:
+            if self._closed:
+                listener(_STOPPING)
+            else:
+                self._inbox.put(prompt)
+
+    def stop(self) -> None:
+        """Make `run` return after its current step."""
+        self._stopped = True
+        self._inbox.put(None)
+
+    def run(self) -> None:
+        """Work until `stop`. Jobs that are left then fail, and what they have read is kept."""
+        try:
+            while not self._stopped:
+                if not self.step():
+                    self._receive(wait=True)
+        finally:
+            with self._closing:
+                self._closed = True
+            self._receive()
+            for each in (*self._waiting, *self._active()):
+                each.listener(_STOPPING)
+                each.job.cancelled = True
+        self.step()
+
+    @torch.no_grad()
+    def step(self) -> bool:
+        """Do a little work, and return whether there is more."""
+        self._receive()
+        self._drop_cancelled()
+        self._admit()
+        if self._reading and (not self._batches or time.monotonic() >= self._read_again_at):
+            self._read(self._reading.popleft())
+        for batch in self._batches:
+            self._decode(batch)
+        self._batches = [batch for batch in self._batches if batch.replies]
+        self.jobs_running = len(self._active())
+        return bool(self._waiting or self.jobs_running)
+
+    def _active(self) -> list[_Prompt | Reply]:
+        return [*self._reading, *(reply for batch in self._batches for reply in batch.replies)]
+
+    def _receive(self, *, wait: bool = False) -> None:
+        while wait or not self._inbox.empty():
+            if (prompt := self._inbox.get()) is not None:
+                self._waiting.append(prompt)
+            wait = False
+
+    def _drop_cancelled(self) -> None:
+        for prompts in (self._waiting, self._reading):
+            for prompt in [each for each in prompts if each.job.cancelled]:
+                prompts.remove(prompt)
+                self.totals.cancelled_jobs += 1
+                if prompt.reader is not None:  # a client that has timed out is likely to ask again
+                    with _reporting_failure([prompt]):
+                        prompt.reader.keep()
+
+    def _admit(self) -> None:
+        for prompt in list(self._waiting):
+            if len(active := self._active()) >= self._max_batch_size:
+                return
+            if any(self._will_be_cached(prompt, other) for other in self._reading):
+                continue
+            if active and sum(self._cache_bytes(each.job) for each in (*active, prompt)) > self._max_cache_bytes:
+                return
+            self._waiting.remove(prompt)
+            self._reading.append(prompt)
+
+    def _will_be_cached(self, prompt: _Prompt, other: _Prompt) -> bool:
+        """Whether `other` is about to read a long stretch of `prompt`. A document is then read once for both."""
+        if prompt.job.score_prompt or other.job.score_prompt:
+            return False
+        position = other.reader.position if other.reader else 0
+        return common_length(prompt.tokens, other.tokens) - position > self._chunk_size
+
+    def _cache_bytes(self, job: Job) -> int:
+        length = len(job.prompt) + min(job.config.max_new_tokens, TOKENS_RESERVED)
+        size = self.model.cache_size(length, self.model.compute_dtype)
+        return size.per_token * length + size.in_windows + size.in_states
+
+    def _read(self, prompt: _Prompt) -> None:
+        with _reporting_failure([prompt]):
+            if (reader := prompt.reader) is None:
+                self.model.check_length(len(prompt.tokens))
+                reader = prompt.reader = PromptReader(
+                    self.model, self.prefixes, prompt.job, prompt.tokens, self._chunk_size
+                )
+                self.totals.cached_tokens += reader.cached
+                self._report(prompt, Progress(reader.cached, []))
+            began = time.monotonic()
+            self._report(prompt, reader.read_piece())
+            if reader.logits is None:
+                self._reading.append(prompt)
+                if self._batches:  # the replies get as much time as the piece took
+                    self._read_again_at = 2 * time.monotonic() - began
+                return
+            reply = Reply(prompt.job, prompt.listener, self.tokenizer, reader.cache, reader.cached, self.model.device)
+            if not reply.over:
+                reply.choose(reader.logits)
+                self.totals.generated_tokens += 1
+            if not reply.failed:
+                reader.keep()
+            self._batch_for(reply).add(reply)
+
+    def _report(self, prompt: _Prompt, progress: Progress) -> None:
+        self.totals.prompt_tokens += progress.tokens
+        prompt.listener(progress)
+
+    def _batch_for(self, reply: Reply) -> Batch:
+        if reply.over or (batch := next((each for each in self._batches if each.suits(reply)), None)) is None:
+            self._batches.append(batch := Batch(self.model))
+        return batch
+
+    def _decode(self, batch: Batch) -> None:
+        self._retire(batch)
+        if not batch.replies:
+            return
+        with _reporting_failure(batch.replies):
+            batch.step()
+            self.totals.decoding_steps += 1
+            self.totals.generated_tokens += len(batch.replies)
+        self._retire(batch)
+
+    def _retire(self, batch: Batch) -> None:
+        config = self.model.config
+        # Otherwise decoding has left another cache than reading the same tokens in a later prompt would.
+        reusable = not (config.decodes_sparsely or config.adapts_to_prompt)
+        for reply in batch.take_finished():
+            if not reply.failed:
+                with _reporting_failure([reply]):
+                    if reusable and not reply.job.score_prompt:
+                        reply.keep(self.prefixes)
+                    self.totals.cancelled_jobs += reply.completion.finish_reason is None
+                    reply.finish()
+
+
+@contextmanager
+def _reporting_failure(concerned: Sequence[_Prompt | Reply]) -> Iterator[None]:
+    """An error, such as running out of memory, ends the jobs that it concerns and no others."""
+    try:
+        yield
+    except Exception as error:
+        message = str(error) if isinstance(error, LongctxError) else f"The model failed with {error!r}."
+        log.error("%s", message)
+        for each in concerned:
+            if isinstance(each, Reply):
+                each.failed = True
+            each.listener(Failed(message))

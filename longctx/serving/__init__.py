@@ -1,0 +1,1 @@
+"""A resident model behind OpenAI's protocol, or in a terminal."""

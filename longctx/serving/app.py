@@ -1,0 +1,173 @@
+"""The routes. They run in the event loop's thread, and leave the model to the scheduler's."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from longctx.errors import LongctxError
+from longctx.inference.jobs import Event, Finished, Job, NewToken
+from longctx.serving.guard import Guard, error_response, json_response, read_body
+from longctx.serving.metrics import Metrics
+from longctx.serving.protocol import ApiError, ChatRequest, CompletionRequest, GenerationRequest
+from longctx.serving.responses import Answer, ChatAnswer, CompletionAnswer
+from longctx.serving.service import ContextError, Service
+
+KEEP_ALIVE_SECONDS = 5.0
+_CLIENT_LEFT = 499  # as nginx has it. Only /metrics shows it
+
+
+def create_app(service: Service, *, name: str, api_key: str | None, max_requests: int, max_body: int) -> FastAPI:
+    routes = _Routes(service, name, max_body)
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.add_middleware(Guard, api_key=api_key, max_requests=max_requests, metrics=routes.metrics)
+    for kind in (ApiError, LongctxError, HTTPException, Exception):
+        app.add_exception_handler(kind, _show_error)
+    app.get("/health")(routes.health)
+    app.get("/metrics")(routes.show_metrics)
+    app.get("/v1/models")(routes.list_models)
+    app.get("/v1/models/{model:path}")(routes.show_model)
+    app.post("/v1/chat/completions")(routes.chat_completions)
+    app.post("/v1/completions")(routes.completions)
+    return app
+
+
+class _Routes:
+    def __init__(self, service: Service, name: str, max_body: int) -> None:
+        self._service, self._name, self._max_body = service, name, max_body
+        self.metrics = Metrics(service.scheduler)
+        self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "longctx"}
+        self._card["max_model_len"] = service.max_context
+
+    async def health(self) -> Response:
+        return json_response({"status": "ok"})
+
+    async def show_metrics(self) -> Response:
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def list_models(self) -> Response:
+        return json_response({"object": "list", "data": [self._card]})
+
+    async def show_model(self, model: str) -> Response:
+        self._check_name(model)
+        return json_response(self._card)
+
+    async def chat_completions(self, request: Request) -> Response:
+        return await self._respond(request, ChatRequest)
+
+    async def completions(self, request: Request) -> Response:
+        return await self._respond(request, CompletionRequest)
+
+    def _check_name(self, model: str | None) -> None:
+        if model not in (None, self._name):
+            raise ApiError(404, "model_not_found", f"This server has one model, {self._name}. Ask for that.", "model")
+
+    def _prepare(self, kind: type[GenerationRequest], body: bytes) -> tuple[GenerationRequest, list[Job], Answer]:
+        asked, tokenizer = kind.parse(body), self._service.tokenizer
+        self._check_name(asked.model)
+        jobs = asked.jobs(self._service)
+        if isinstance(asked, CompletionRequest):
+            return asked, jobs, CompletionAnswer(self._name, tokenizer, jobs, asked)
+        return asked, jobs, ChatAnswer(self._name, tokenizer, jobs)
+
+    async def _respond(self, request: Request, kind: type[GenerationRequest]) -> Response:
+        asked, jobs, answer = await asyncio.to_thread(self._prepare, kind, await read_body(request, self._max_body))
+        events = self._events(request, jobs)
+        if asked.stream:
+            chunks = _stream(answer, events, include_usage=asked.stream_options.include_usage)
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(chunks, headers=headers, media_type="text/event-stream")
+        async with aclosing(events):
+            async for indexed in events:
+                if indexed is not None:
+                    answer.push(*indexed)
+        return await asyncio.to_thread(lambda: json_response(answer.whole()))
+
+    async def _events(self, request: Request, jobs: list[Job]) -> AsyncGenerator[tuple[int, Event] | None]:
+        """Run the jobs, and yield each event with its job's index, or None after a silence. Closing cancels them."""
+        loop, queue = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Event] | None]()
+
+        def post(index: int, event: Event) -> None:
+            if not jobs[index].cancelled:  # the loop may be gone
+                loop.call_soon_threadsafe(queue.put_nowait, (index, event))
+
+        async def watch_client() -> None:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+            queue.put_nowait(None)
+
+        watcher, began = asyncio.create_task(watch_client()), time.monotonic()
+        unstarted, unfinished = set(range(len(jobs))), len(jobs)
+        try:
+            for index, job in enumerate(jobs):
+                self._service.scheduler.submit(job, partial(post, index))
+            while unfinished:
+                try:
+                    async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                        indexed = await queue.get()
+                except TimeoutError:
+                    yield None
+                    continue
+                if indexed is None:
+                    raise ApiError(_CLIENT_LEFT, "client_left", "The client has closed the connection.")
+                index, event = indexed
+                unfinished -= isinstance(event, Finished)
+                if isinstance(event, NewToken) and index in unstarted:
+                    unstarted.remove(index)
+                    self.metrics.first_token.observe(time.monotonic() - began)
+                yield indexed
+        finally:
+            watcher.cancel()
+            for job in jobs:
+                job.cancelled = True
+
+
+async def _stream(
+    answer: Answer, events: AsyncGenerator[tuple[int, Event] | None], *, include_usage: bool
+) -> AsyncGenerator[str]:
+    """Server-sent events. An error that comes after the status has been sent is the last of them."""
+    for chunk in answer.opening():
+        yield _data(chunk)
+    last_sent = time.monotonic()
+    try:
+        async with aclosing(events):
+            async for indexed in events:
+                text = ""
+                if indexed is not None:
+                    answer.push(*indexed)
+                    text = "".join(map(_data, answer.chunks(indexed[0])))
+                if text or time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
+                    yield text or ": keep-alive\n\n"
+                    last_sent = time.monotonic()
+    except ApiError as error:
+        yield _data(error.body)
+        return
+    if include_usage:
+        yield _data(answer.usage_chunk())
+    yield "data: [DONE]\n\n"
+
+
+def _data(chunk: dict[str, Any]) -> str:
+    return f"data: {json.dumps(chunk)}\n\n"
+
+
+async def _show_error(request: Request, error: Exception) -> Response:
+    match error:
+        case ApiError():
+            return error_response(error)
+        case ContextError():
+            return error_response(ApiError(400, "context_length_exceeded", str(error)))
+        case LongctxError():
+            return error_response(ApiError(400, "invalid_prompt", str(error)))
+        case HTTPException(status_code=status):
+            message = f"There is no {request.method} {request.url.path}. Try POST /v1/chat/completions."
+            return error_response(ApiError(status, "unknown_route", message))
+    return error_response(ApiError(500, "internal_error", f"The server failed with {type(error).__name__}."))

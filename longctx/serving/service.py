@@ -1,0 +1,144 @@
+"""The loaded model that `serve` and `chat` share, and the way from a request to its job."""
+
+import logging
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.config.schema import ChatTemplate
+from longctx.config.settings import Settings
+from longctx.data.chat_templates import with_chat_template
+from longctx.errors import ConfigError
+from longctx.inference import GenerationConfig, Stops
+from longctx.inference.prefix_cache import PrefixCache
+from longctx.inference.prefix_files import open_folder
+from longctx.inference.scheduler import Scheduler
+from longctx.loading.distributed import build_on_ranks
+from longctx.models.base import LanguageModel
+from longctx.models.sampling import Sampling
+from longctx.system.hardware import available_memory
+from longctx.tasks.selection import select
+from longctx.tokenizers.chat import Message
+from longctx.tokenizers.streaming import CONTEXT_CHARS, encode_long
+
+log = logging.getLogger(__name__)
+
+_CHARS_PER_TOKEN = 8  # more than nearly any text has
+_CACHE_COPIES = 3  # while a batch changes, its rows are held twice, and padded
+
+
+class ServiceConfig(Settings):
+    device: str = "auto"
+    chat_template: ChatTemplate = "hf"
+    parse_special: bool = False
+    max_context: PositiveInt | None = None  # None is the length that the model was trained on
+    max_batch_size: PositiveInt = 16
+    prefill_chunk_size: PositiveInt = 512
+    cache_dir: Path | None = None
+    cache_memory: NonNegativeInt = 4 * 2**30
+    cache_disk: NonNegativeInt = 32 * 2**30
+
+
+class ContextError(ConfigError):
+    """A prompt and its reply do not fit the context."""
+
+
+class Service:
+    def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler, max_context: int, parse_special: bool) -> None:
+        self.name, self._published = checkpoint.name, checkpoint.generation
+        self.scheduler, self.tokenizer, self.max_context = scheduler, scheduler.tokenizer, max_context
+        self._model_config, self._parse_special = scheduler.model.config, parse_special
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        text = self.tokenizer.render_chat(messages if self._parse_special else self.tokenizer.escape_messages(messages))
+        return self._encode(text, parse_special=True, as_prompt=False)
+
+    def encode_prompt(self, prompt: str | list[int]) -> list[int]:
+        """Ids are taken as they are, with no BOS added."""
+        if isinstance(prompt, str):
+            return self._encode(prompt, parse_special=self._parse_special, as_prompt=True)
+        vocab = self._model_config.vocab
+        if (outside := next((token for token in prompt if not 0 <= token < vocab), None)) is not None:
+            raise ConfigError(
+                f"The prompt holds {outside}, outside the vocabulary of {vocab:,}. Use the model's tokenizer."
+            )
+        return prompt
+
+    def generation_config(
+        self, prompt: list[int], max_new_tokens: int | None, sampling: Sampling, stops: Stops
+    ) -> GenerationConfig:
+        """Check that the reply fits. It may fill the context by default, and is sampled by the model's settings."""
+        if not prompt:
+            raise ConfigError("The prompt has no tokens. Give at least one.")
+        room = self.max_context - len(prompt) + 1  # the last new token is not read
+        if room < max(max_new_tokens or 1, 1):
+            new = f" and {max_new_tokens:,} new ones" if max_new_tokens else ""
+            raise self._too_long(f"{len(prompt):,} tokens of prompt{new}")
+        if sampling.seed is None:
+            sampling = sampling.replace(seed=secrets.randbits(63))
+        unset = (sampling.temperature, sampling.top_k, sampling.top_p) == (None, None, None)
+        length = room if max_new_tokens is None else max_new_tokens
+        return GenerationConfig.with_defaults(self._published, length, sampling, unset or None, stops)
+
+    @cached_property
+    def text_stops(self) -> Stops:
+        return Stops.of_model(self._model_config, self.tokenizer)
+
+    @cached_property
+    def chat_stops(self) -> Stops:
+        return Stops.of_model(self._model_config, self.tokenizer, chat=True)
+
+    def _encode(self, text: str, *, parse_special: bool, as_prompt: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise ConfigError("The prompt is not valid Unicode: it holds half a surrogate pair. Remove that.") from None
+        # A text far past the limit is refused by its start, without the time that all of it would take.
+        start = text[: _CHARS_PER_TOKEN * (self.max_context + CONTEXT_CHARS)]
+        ids = encode_long(self.tokenizer, start, parse_special=parse_special, as_prompt=as_prompt)
+        if len(start) == len(text):
+            return ids
+        if len(ids) > self.max_context + CONTEXT_CHARS:
+            raise self._too_long(f"The prompt's first {len(start):,} characters")
+        return encode_long(self.tokenizer, text, parse_special=parse_special, as_prompt=as_prompt)
+
+    def _too_long(self, what: str) -> ContextError:
+        return ContextError(
+            f"{what} exceed the context of {self.max_context:,} tokens. Send or ask for less, or raise --max-context."
+        )
+
+
+@contextmanager
+def open_service(checkpoint: str | None, overrides: Sequence[str], config: ServiceConfig) -> Iterator[Service]:
+    """Load the model. Leaving the block waits until the cache is on disk."""
+    chosen = select(checkpoint, overrides)
+    if chosen.config.device_map != "none":
+        raise ConfigError("The prefix cache is that of one device. Drop model.device_map.")
+    chosen.config.check_decodable()
+    if (max_context := config.max_context or chosen.config.trained_length) is None:
+        raise ConfigError("This model does not say how long a text it was trained on. Give --max-context.")
+    tokenizer = with_chat_template(chosen.tokenizer(), config.chat_template)
+    with nullcontext() if config.cache_dir is None else open_folder(config.cache_dir.expanduser()) as folder:
+        model = build_on_ranks(chosen, config.device)
+        model.check_length(max_context)
+        if model.config.depends_on_call_length:
+            log.warning("This model's results depend on a prompt's length, so each is read whole and decoded alone.")
+        scheduler = Scheduler(
+            model,
+            tokenizer,
+            PrefixCache(model, config.cache_memory, folder, config.cache_disk),
+            max_batch_size=config.max_batch_size,
+            chunk_size=config.prefill_chunk_size,
+            max_cache_bytes=_free_memory(model, config) / _CACHE_COPIES,
+        )
+        yield Service(chosen, scheduler, max_context, config.parse_special)
+
+
+def _free_memory(model: LanguageModel, config: ServiceConfig) -> int:
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    return available_memory(model.device) - weights - (config.cache_memory if model.device.type == "cpu" else 0)

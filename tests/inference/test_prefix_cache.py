@@ -1,0 +1,242 @@
+"""Whatever the prefix cache holds, has lost or has had damaged, a reply is that of a model which starts afresh."""
+
+import errno
+import random
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import mkdtemp
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import longctx
+from longctx.errors import CheckpointError
+from longctx.inference.prefix_files import open_folder
+from longctx.inference.reading import snapshot_lengths
+from longctx.models.llama.model import Llama
+from tests.helpers import tiny_model
+from tests.inference.scheduling import (
+    KINDS,
+    PLENTY,
+    answered,
+    ask,
+    drain,
+    job_for,
+    model_of,
+    scheduler_for,
+    submitted,
+    text,
+)
+
+END = 0  # of a message
+pytestmark = pytest.mark.filterwarnings("ignore::longctx.models.base.LengthWarning")
+
+
+def assert_fresh(model, prompt, answer):
+    """Beside the model's own loop, on a new cache and with the prompt in one call."""
+    cache = model.new_cache()
+    logits = model.prefill(torch.tensor([prompt]), cache=cache)[0]
+    assert answer.tokens
+    for token, logprob in zip(answer.tokens, answer.logprobs, strict=True):
+        assert (token, logprob) == (logits.argmax(), pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-4))
+        logits = model(torch.tensor([[token]]), cache=cache)[0, 0]
+
+
+def stored(folder):
+    return sorted(Path(folder).glob("*.prefix"))
+
+
+ACTIONS = st.tuples(
+    st.sampled_from(["say", "say", "edit", "again", "hang up", "restart"]), st.integers(0, 1), st.integers(1, 45)
+)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=6)
+@given(
+    actions=st.lists(ACTIONS, min_size=6, max_size=9),
+    memory=st.sampled_from([PLENTY, 0, 40_000]),
+    disk=st.sampled_from([PLENTY, 90_000]),
+)
+def test_conversations_with_edits_evictions_and_restarts(kind, actions, memory, disk):
+    model, path, conversations = model_of(kind), Path(mkdtemp(dir=".")), [text(40), text(20)]
+    with ExitStack() as process:
+        scheduler = scheduler_for(model, memory, process.enter_context(open_folder(path)), disk)
+        for seed, (action, which, size) in enumerate(actions, 1):
+            prompt = conversations[which]
+            if action == "restart":
+                process.close()
+                assert sum(file.stat().st_size for file in stored(path)) <= disk
+                scheduler = scheduler_for(model, memory, process.enter_context(open_folder(path)), disk)
+            elif action == "edit":
+                place = size * len(prompt) // 46
+                prompt = [*prompt[:place], *text(size % 4, seed), *prompt[place + 1 :]]
+            elif action != "again":
+                prompt = [*prompt, *text(size, seed), END]
+            if action == "hang up":
+                submitted(scheduler, job := job_for(prompt, 30))
+                scheduler.step()
+                job.cancelled = True
+            answer = ask(scheduler, prompt, 3, [END])
+            assert_fresh(model, prompt, answer)
+            assert scheduler.prefixes.memory_bytes <= memory
+            conversations[which] = prompt if action == "again" else prompt + answer.tokens
+
+
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"dynamic_rope"}))
+def test_a_document_is_read_once_in_memory_and_after_a_restart(kind):
+    model, document = model_of(kind), text(300)
+    first, second, third = (document + text(20, seed) for seed in (1, 2, 3))
+    with open_folder(Path("cache")) as folder:
+        scheduler = scheduler_for(model, folder=folder)
+        assert ask(scheduler, first).cached == 0
+        assert ask(scheduler, first).cached == len(first) - 1
+        answer = ask(scheduler, second)
+        assert len(document) - 32 <= answer.cached <= len(document)
+        assert_fresh(model, second, answer)
+    with open_folder(Path("cache")) as folder:
+        answer = ask(scheduler_for(model, folder=folder), third)
+    assert len(document) - 16 < answer.cached <= len(document)
+    assert_fresh(model, third, answer)
+
+
+@pytest.mark.parametrize("kind", ["llama", "yoco"])
+def test_a_new_turn_reads_and_stores_only_itself(kind):
+    scheduler, prompt = scheduler_for(model_of(kind)), text(400)
+    reply, before = ask(scheduler, prompt).tokens, scheduler.prefixes.memory_bytes
+    assert ask(scheduler, prompt + reply + text(10)).cached == len(prompt) + len(reply) - 1
+    assert scheduler.prefixes.memory_bytes < 1.4 * before
+
+
+@given(st.integers(1, 10**6), st.integers(0, 10**6))
+def test_snapshots_are_few_and_near_any_edit(length, distance):
+    lengths = list(snapshot_lengths(0, length, 0, []))
+    parting = max(length - distance, 0)
+    assert len(lengths) <= 9
+    assert length - max(each for each in (0, *lengths) if each <= parting) <= max(4 * distance, 32) + 16
+
+
+def test_the_least_recently_used_goes_first_and_its_end_before_its_start():
+    model, (a, b, c) = model_of("llama"), (text(100, seed) for seed in range(3))
+    scheduler = scheduler_for(model, memory=80_000)
+    for prompt in (a, b, a, c):
+        ask(scheduler, prompt, 1)
+    assert ask(scheduler, a, 1).cached == 99
+    assert 0 < ask(scheduler, b, 1).cached < 80
+
+
+def test_a_folder_remembers_the_order_of_use_and_shrinks_to_a_lower_bound():
+    model, a, b = model_of("llama"), text(100, 1), text(100, 2)
+    for prompt in (a, b, a):
+        with open_folder(Path("cache")) as folder:
+            ask(scheduler_for(model, folder=folder), prompt, 1)
+    Path("cache/notes.txt").write_text("not ours")
+    with open_folder(Path("cache")) as folder:
+        scheduler = scheduler_for(model, folder=folder, disk=40_000)
+        assert (ask(scheduler, a, 1).cached, ask(scheduler, b, 1).cached) == (99, 0)
+    assert sum(file.stat().st_size for file in stored("cache")) <= 40_000
+    assert Path("cache/notes.txt").exists()
+
+
+@pytest.mark.parametrize("other", ["weights", "setting"])
+def test_another_model_finds_nothing_and_leaves_it(other):
+    model, changed = model_of("llama"), tiny_model("llama", **({"rope_theta": 77.0} if other == "setting" else {}))
+    if other == "weights":
+        changed.model.layers[0].mlp.up_proj.weight.data[0, 0] += 1e-3
+    for each, cached in ((model, 0), (changed, 0), (model, 49)):
+        with open_folder(Path("cache")) as folder:
+            assert ask(scheduler_for(each, folder=folder), text(50)).cached == cached
+
+
+def test_a_damaged_file_is_a_miss_and_is_written_again():
+    model, prompt, rng = model_of("yoco"), text(60), random.Random(0)
+    with open_folder(Path("whole")) as folder:
+        ask(scheduler_for(model, folder=folder), prompt, 1)
+    misses = 0
+    for trial in range(24):
+        victim = rng.choice(stored(path := shutil.copytree("whole", Path(f"damaged-{trial}"))))
+        data = bytearray(victim.read_bytes())
+        place = rng.randrange(len(data) if trial % 2 else 500)  # the header, too
+        data[place] ^= 1 << rng.randrange(8)
+        victim.write_bytes(data if trial % 3 else data[:place])
+        with open_folder(path) as folder:
+            assert_fresh(model, prompt, answer := ask(scheduler_for(model, folder=folder), prompt, 2))
+        misses += answer.cached < 59
+        with open_folder(path) as folder:
+            assert ask(scheduler_for(model, folder=folder), prompt, 1).cached == 59
+    assert misses
+
+
+def test_a_folder_that_is_emptied_meanwhile_is_a_miss():
+    model, prompt = model_of("llama"), text(60)
+    with open_folder(Path("cache")) as folder:
+        ask(scheduler := scheduler_for(model, 0, folder), prompt)
+        for file in stored("cache"):
+            file.unlink()
+        assert_fresh(model, prompt, answer := ask(scheduler, prompt))
+        assert answer.cached == 0
+
+
+def test_a_full_disk_is_reported_once_and_leaves_the_memory_working(monkeypatch, logged):
+    def full(path, data):
+        with path.open("wb") as file:
+            file.write(data[:100])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    model, prompt = model_of("yoco"), text(200)
+    monkeypatch.setattr(Path, "write_bytes", full)
+    with open_folder(Path("cache")) as folder:
+        ask(scheduler := scheduler_for(model, folder=folder), prompt)
+        assert_fresh(model, prompt, answer := ask(scheduler, prompt))
+    assert answer.cached == 199
+    assert len({id(record) for record in logged.records if "No space left" in record.getMessage()}) == 1
+    assert {each.name for each in Path("cache").iterdir()} <= {".lock"}
+
+
+def test_a_folder_has_one_process():
+    with (
+        open_folder(Path("cache")),
+        pytest.raises(CheckpointError, match="another --cache-dir"),
+        open_folder(Path("cache")),
+    ):
+        pass
+
+
+def test_the_first_format_still_opens():
+    fixtures = Path(__file__).parents[1] / "compatibility"
+    model, prompt = longctx.load(fixtures / "format_1/caches/yoco", device="cpu"), [i * 7 % 31 for i in range(40)]
+    with open_folder(shutil.copytree(fixtures / "prefixes_1", Path("cache"))) as folder:
+        answer = ask(scheduler_for(model, folder=folder), prompt)
+    assert answer.cached == 39
+    assert_fresh(model, prompt, answer)
+
+
+class Filled(Llama):
+    """Fills its caches as if every token were 1, but for an exact tail, so a reply shows which were filled."""
+
+    exact_tail = 12
+
+    def prefill_boundaries(self, length):
+        return [length - self.exact_tail] if length > self.exact_tail else []
+
+    def fill_cache(self, ids, layout, caches):
+        super().fill_cache(torch.ones_like(ids), layout, caches)
+
+
+def test_filled_layers_differ_from_a_fresh_server_only_by_earlier_tails_and_replies_being_exact():
+    plain = model_of("llama")
+    (model := Filled(plain.config)).load_state_dict(plain.state_dict())
+    scheduler, prompt, exact, rng = scheduler_for(model), text(50), set(), random.Random(0)
+    for turn in range(8):
+        events = submitted(scheduler, job_for(prompt, 4))
+        drain(scheduler)
+        answer = answered(events)
+        assert answer.cached <= len(prompt) - 12
+        # What was exact and has been restored stays so. All else is as on a fresh server.
+        exact = {place for place in exact if place < answer.cached} | set(range(len(prompt) - 12, len(prompt) + 3))
+        assert len(exact) <= (turn + 1) * (12 + 3)
+        assert_fresh(plain, [token if place in exact else 1 for place, token in enumerate(prompt)], answer)
+        prompt = prompt + answer.tokens + text(rng.randrange(9, 30), turn)

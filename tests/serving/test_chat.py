@@ -1,0 +1,75 @@
+import io
+import signal
+from pathlib import Path
+
+import pytest
+
+from longctx.inference.reading import PromptReader
+from longctx.models.sampling import Sampling
+from longctx.serving.chat import ChatConfig, Conversation
+from longctx.serving.service import ServiceConfig, open_service
+from tests.helpers import prose
+from tests.serving.servers import running
+from tests.tuning import base_model, chat
+
+
+@pytest.fixture
+def talk(cli, monkeypatch):
+    def run(lines, *arguments):
+        monkeypatch.setattr("sys.stdin", io.StringIO("".join(line + "\n" for line in lines)))
+        return cli("chat", "--checkpoint", "base", "--temperature", 0, "--max-new-tokens", 12, *arguments)
+
+    return run
+
+
+def test_a_conversation_is_the_servers_and_shares_its_cache(talk):
+    base_model("yoco")
+    Path("a.txt").write_text(prose(30))
+    Path("b.txt").write_text(prose(9, 1), encoding="utf-16")
+    lines = ["Who?", "", "Why?", "/clear", "Who?", "/exit", "Unread"]
+    outcome = talk(lines, "--file", "a.txt", "--file", "b.txt", "--system", "Be brief.", "--cache-dir", "cache")
+    opening = f"a.txt:\n{prose(30)}\n\nb.txt:\n{prose(9, 1)}\n\nWho?"
+    with running("base", cache_dir=Path("cache")) as server:
+        first = server.chat(chat(opening, system="Be brief."))
+        reply = first.choices[0].message.content
+        second = server.chat(chat(opening, reply, "Why?", system="Be brief.")).choices[0].message.content
+    assert (outcome.status, outcome.out) == (0, f"{reply}\n{second}\n{reply}\n")
+    assert first.usage.prompt_tokens_details.cached_tokens == first.usage.prompt_tokens - 1
+
+
+def test_ctrl_c_ends_the_reply_and_keeps_the_conversation(monkeypatch):
+    shown, before = [], signal.getsignal(signal.SIGINT)
+
+    def write(text):
+        shown.append(text)
+        if len(shown) == 5:
+            signal.raise_signal(signal.SIGINT)
+
+    with open_service(base_model(), [], ServiceConfig(prefill_chunk_size=8)) as service:
+        conversation = Conversation(service, "", ChatConfig((), None, 100, Sampling(temperature=0)))
+        conversation.ask("Who?", write)
+        assert len(shown) == 5
+        assert conversation.turns == chat("Who?", "".join(shown))
+        with monkeypatch.context() as patch:  # while it reads, there is no reply to keep
+            read = PromptReader.read_piece
+            patch.setattr(PromptReader, "read_piece", lambda self: signal.raise_signal(signal.SIGINT) or read(self))
+            conversation.ask(prose(20), write)
+        conversation.ask("Why?", write)
+        assert [turn["content"] for turn in conversation.turns[::2]] == ["Who?", "Why?"]
+    assert signal.getsignal(signal.SIGINT) is before
+
+
+def test_a_question_that_does_not_fit_is_refused_and_the_next_is_answered(talk):
+    base_model()
+    outcome = talk(["x" * 600, "Who?"])
+    assert "context of 512" in outcome.err
+    assert (outcome.status, outcome.out) == (0, talk(["Who?"]).out)
+
+
+def test_files_that_cannot_be_talked_about(talk):
+    base_model()
+    Path("empty.txt").write_text("\n")
+    Path("long.txt").write_text("x" * 600)
+    assert "Cannot read missing.txt" in talk([], "--file", "missing.txt").error
+    assert "has no text" in talk([], "--file", "empty.txt").error
+    assert "--max-context" in talk([], "--file", "long.txt").error
