@@ -24,11 +24,10 @@ from longctx.models.sampling import Sampling
 from longctx.system.hardware import available_memory
 from longctx.tasks.selection import select
 from longctx.tokenizers.chat import Message
-from longctx.tokenizers.streaming import CONTEXT_CHARS, encode_long
+from longctx.tokenizers.streaming import encode_in_chunks
 
 log = logging.getLogger(__name__)
 
-_CHARS_PER_TOKEN = 8  # more than nearly any text has
 _CACHE_COPIES = 3  # while a batch changes, its rows are held twice, and padded
 
 
@@ -55,7 +54,7 @@ class Service:
         self._model_config, self._parse_special = scheduler.model.config, parse_special
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        text = self.tokenizer.render_chat(messages if self._parse_special else self.tokenizer.escape_messages(messages))
+        text = self.tokenizer.render_chat(messages if self._parse_special else self.tokenizer.escape_all(messages))
         return self._encode(text, parse_special=True, as_prompt=False)
 
     def encode_prompt(self, prompt: str | list[int]) -> list[int]:
@@ -98,14 +97,12 @@ class Service:
             text.encode()
         except UnicodeEncodeError:
             raise ConfigError("The prompt is not valid Unicode: it holds half a surrogate pair. Remove that.") from None
-        # A text far past the limit is refused by its start, without the time that all of it would take.
-        start = text[: _CHARS_PER_TOKEN * (self.max_context + CONTEXT_CHARS)]
-        ids = encode_long(self.tokenizer, start, parse_special=parse_special, as_prompt=as_prompt)
-        if len(start) == len(text):
-            return ids
-        if len(ids) > self.max_context + CONTEXT_CHARS:
-            raise self._too_long(f"The prompt's first {len(start):,} characters")
-        return encode_long(self.tokenizer, text, parse_special=parse_special, as_prompt=as_prompt)
+        ids: list[int] = []
+        for chunk in encode_in_chunks(self.tokenizer, text, parse_special=parse_special, as_prompt=as_prompt):
+            ids += chunk
+            if len(ids) > self.max_context:  # without the time that the rest would take
+                raise self._too_long(f"The prompt's first {len(ids):,} tokens")
+        return ids
 
     def _too_long(self, what: str) -> ContextError:
         return ContextError(

@@ -178,7 +178,7 @@ def test_local_completions_gives_the_scores_of_eval_harness(cli, server, base):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "invalid_value", "content.0.type"),
         ({"messages": chat("\ud800")}, "invalid_prompt", "not valid Unicode"),
         ({"messages": chat("x" * 600)}, "context_length_exceeded", "context of 512"),
-        ({"messages": chat("x " * 10**6)}, "context_length_exceeded", "first 4,608 characters"),
+        ({"messages": chat("x " * 10**6)}, "context_length_exceeded", "prompt's first"),
         ({"max_tokens": 600}, "context_length_exceeded", "600 new ones"),
         ({"max_tokens": "5"}, "invalid_value", "max_tokens"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "invalid_value", "differ"),
