@@ -11,7 +11,7 @@ import longctx
 from longctx.cli import app
 from tests.helpers import VOCAB, assert_close, saved, tiny_model
 
-pytestmark = pytest.mark.parametrize("variant", YOCOS := ["yoco", "yoco_window"])
+pytestmark = pytest.mark.parametrize("variant", YOCOS := ["yoco", "yoco_window", "yoco_recall"])
 
 LENGTH = 270  # more than one of the modelling file's chunks
 IDS = torch.randint(VOCAB, (2, LENGTH), generator=torch.Generator().manual_seed(0))

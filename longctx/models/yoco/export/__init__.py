@@ -23,6 +23,10 @@ _FIELDS = {
     "max_position_embeddings": ("max_position_embeddings", 4096),
     "rope_theta": ("rope_theta", 10_000.0),
     "norm_eps": ("rms_norm_eps", 1e-5),
+    "cross_rope": ("cross_rope", True),
+    "cross_qk_norm": ("cross_qk_norm", False),
+    "scalable_softmax": ("scalable_softmax", False),
+    "conv_kernel": ("conv_kernel", None),
     "tie_embeddings": ("tie_word_embeddings", False),
 }
 _WRITTEN_ELSEWHERE = {"family", "bos_token_id", "eos_token_ids", "pad_token_id", *YocoConfig.RUNTIME_KEYS}

@@ -19,7 +19,13 @@ State = tuple[Tensor, ...]  # each tensor has the batch as its first axis
 
 
 class YocoConfig(PreTrainedConfig):
-    """The self-decoder has `num_self_heads` heads of gated retention, or of attention with a `sliding_window`."""
+    """The self-decoder has `num_self_heads` heads of gated retention, or of attention with a `sliding_window`.
+
+    Four options serve recall far beyond the trained length, and are off in the authors' model. Without `cross_rope`
+    the shared keys and the cross queries have no positions, and `cross_qk_norm` normalises both. `scalable_softmax`
+    makes those queries grow with the log of their position. `conv_kernel` is the width of a causal convolution
+    before each mixer of the self-decoder.
+    """
 
     model_type = "yoco"
     keys_to_ignore_at_inference: ClassVar = ["cache", "past_key_values"]
@@ -37,6 +43,10 @@ class YocoConfig(PreTrainedConfig):
         max_position_embeddings: int = 4096,
         rope_theta: float = 10_000.0,
         rms_norm_eps: float = 1e-5,
+        cross_rope: bool = True,
+        cross_qk_norm: bool = False,
+        scalable_softmax: bool = False,
+        conv_kernel: int | None = None,
         tie_word_embeddings: bool = False,
         use_cache: bool = True,
         **kwargs: Any,
@@ -52,6 +62,10 @@ class YocoConfig(PreTrainedConfig):
         self.max_position_embeddings = max_position_embeddings
         self.rope_theta = rope_theta
         self.rms_norm_eps = rms_norm_eps
+        self.cross_rope = cross_rope
+        self.cross_qk_norm = cross_qk_norm
+        self.scalable_softmax = scalable_softmax
+        self.conv_kernel = conv_kernel
         self.tie_word_embeddings = tie_word_embeddings
         self.use_cache = use_cache
         super().__init__(**kwargs)
@@ -114,6 +128,32 @@ def rotate(x: Tensor, positions: Tensor, theta: float) -> Tensor:
     a, b = widened(x).unflatten(-1, (-1, 2)).unbind(-1)
     cos, sin = angles.cos().to(a.dtype), angles.sin().to(a.dtype)
     return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2).to(x.dtype)
+
+
+def cross_heads(x: Tensor, positions: Tensor, config: YocoConfig) -> Tensor:
+    """From the projection of the cross queries or the shared keys to heads that are ready to attend."""
+    heads = split_heads(x, config.hidden_size // config.num_attention_heads)
+    if config.cross_qk_norm:
+        heads = F.rms_norm(heads, heads.shape[-1:], eps=config.rms_norm_eps)
+    return rotate(heads, positions, config.rope_theta) if config.cross_rope else heads
+
+
+class ShortConvolution(nn.Module):
+    """Adds a causal depthwise convolution to its input. Row i of the weight is for the real token i places back."""
+
+    def __init__(self, dim: int, kernel_size: int, name: str) -> None:
+        super().__init__()
+        self.name, self.weight = name, nn.Parameter(torch.zeros(kernel_size, dim))
+
+    def forward(self, x: Tensor, tokens: Tokens, states: dict[str, State]) -> Tensor:
+        reach = len(self.weight) - 1
+        (before,) = states.get(self.name) or (x.new_zeros(len(x), reach, x.shape[2]),)
+        # With the padding moved to the very front, the real tokens are next to each other.
+        order = F.pad(tokens.real, (reach, 0), value=True).argsort(dim=1, stable=True)[..., None]
+        inputs = torch.cat([before, x], 1).take_along_dim(order, 1)
+        states[self.name] = (inputs[:, -reach:].clone(),)
+        out = F.conv1d(F.pad(inputs.mT, (reach, 0)), self.weight.flip(0).T[:, None], groups=x.shape[2]).mT
+        return x + out.take_along_dim(order.argsort(1), 1)[:, reach:]
 
 
 class SelfMixer(nn.Module):
@@ -190,12 +230,17 @@ class WindowAttention(SelfMixer):
 class CrossAttention(nn.Module):
     def __init__(self, config: YocoConfig) -> None:
         super().__init__()
-        self.config, self.head_dim = config, config.hidden_size // config.num_attention_heads
+        self.config = config
         self.q_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
         self.out_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
+        if config.scalable_softmax:
+            self.softmax_scale = nn.Parameter(torch.ones(config.num_attention_heads))
 
     def forward(self, x: Tensor, tokens: Tokens, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
-        q = rotate(split_heads(self.q_proj(x), self.head_dim), tokens.positions, self.config.rope_theta)
+        q = cross_heads(self.q_proj(x), tokens.positions, self.config)
+        if self.config.scalable_softmax:
+            log_keys = (tokens.positions[:, None, :, None] + 2).float().log()
+            q = q * (self.softmax_scale[:, None, None] * log_keys).to(q.dtype)
         out = F.scaled_dot_product_attention(q, keys, values, visible, is_causal=visible is None, enable_gqa=True)
         return self.out_proj(merge_heads(out))
 
@@ -212,15 +257,16 @@ class FeedForward(nn.Module):
 
 
 class YocoLayer(nn.Module):
-    def __init__(self, config: YocoConfig, mixer: nn.Module) -> None:
+    def __init__(self, config: YocoConfig, mixer: nn.Module, conv: ShortConvolution | None = None) -> None:
         super().__init__()
         self.mixer_layer_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mixer = mixer
+        self.conv, self.mixer = conv, mixer
         self.final_layer_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.ffn = FeedForward(config)
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
-        x = x + self.mixer(self.mixer_layer_norm(x), *context)
+        inputs = self.mixer_layer_norm(x)
+        x = x + self.mixer(inputs if self.conv is None else self.conv(inputs, *context), *context)
         return x + self.ffn(self.final_layer_norm(x))
 
 
@@ -228,8 +274,11 @@ class SelfDecoder(nn.Module):
     def __init__(self, config: YocoConfig) -> None:
         super().__init__()
         mixer = GatedRetention if config.sliding_window is None else WindowAttention
-        layers = range(config.num_hidden_layers // 2)
-        self.layers = nn.ModuleList(YocoLayer(config, mixer(config, f"mixer.{index}")) for index in layers)
+        self.layers = nn.ModuleList()
+        for index in range(config.num_hidden_layers // 2):
+            width = config.conv_kernel
+            conv = None if width is None else ShortConvolution(config.hidden_size, width, f"conv.{index}")
+            self.layers.append(YocoLayer(config, mixer(config, f"mixer.{index}"), conv))
 
     def forward(self, x: Tensor, tokens: Tokens, cache: YocoCache) -> Tensor:
         for layer in self.layers:
@@ -251,8 +300,8 @@ class CrossDecoder(nn.Module):
     def forward(self, x: Tensor, tokens: Tokens, mask: Tensor, cache: YocoCache, wanted: slice | Tensor) -> Tensor:
         """No layer here reads another token's output, so only the `wanted` columns pass through them."""
         normed = self.kv_layer_norm(x)
-        keys, values = (split_heads(each(normed), self.head_dim) for each in (self.k_proj, self.v_proj))
-        keys, values = cache.update(rotate(keys, tokens.positions, self.config.rope_theta), values, 0)
+        keys = cross_heads(self.k_proj(normed), tokens.positions, self.config)
+        keys, values = cache.update(keys, split_heads(self.v_proj(normed), self.head_dim), 0)
 
         columns = torch.arange(mask.shape[1], device=x.device)
         queries = columns[-x.shape[1] :][wanted, None]
