@@ -14,8 +14,9 @@ from tests.tuning import chat_tokenizer
 
 PLENTY = 2**30
 _ADAPTING = {"window": 8, "ratio": [2, 4, 8], "ratio_mix": "adapt-4", "trained_ratios": [2, 4, 8]}
+# One model for each kind of cache.
 KINDS = {
-    **{name: (name, {}) for name in ("llama", "gpt2", "mistral", "qwen2", "yoco", "yoco_window")},
+    **{name: (name, {}) for name in ("llama", "gpt2", "mistral", "qwen2", "yoco", "yoco_recall")},
     **{name: (name, {}) for name in ("beacon", "beacon_append")},
     "beacon_adapting": ("beacon", {"beacon": _ADAPTING, "max_position_embeddings": 32}),
     "dynamic_rope": ("llama", {"rope_method": "dynamic", "rope_factor": 2.0, "max_position_embeddings": 32}),
@@ -31,7 +32,7 @@ class Answered(NamedTuple):
 
 @cache
 def model_of(kind):
-    variant, changes = KINDS[kind]
+    variant, changes = KINDS.get(kind, (kind, {}))
     return tiny_model(variant, **changes).eval()
 
 

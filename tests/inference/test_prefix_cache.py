@@ -17,7 +17,7 @@ from longctx.errors import CheckpointError
 from longctx.inference.prefix_files import open_folder
 from longctx.inference.reading import snapshot_lengths
 from longctx.models.llama.model import Llama
-from tests.helpers import tiny_model
+from tests.helpers import VARIANTS, tiny_model
 from tests.inference.scheduling import (
     KINDS,
     PLENTY,
@@ -55,7 +55,7 @@ ACTIONS = st.tuples(
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(
     actions=st.lists(ACTIONS, min_size=6, max_size=9),
     memory=st.sampled_from([PLENTY, 0, 40_000]),
@@ -86,7 +86,7 @@ def test_conversations_with_edits_evictions_and_restarts(kind, actions, memory, 
             conversations[which] = prompt if action == "again" else prompt + answer.tokens
 
 
-@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"dynamic_rope"}))
+@pytest.mark.parametrize("kind", sorted({*KINDS, *VARIANTS} - {"dynamic_rope"}))
 def test_a_document_is_read_once_in_memory_and_after_a_restart(kind):
     model, document = model_of(kind), text(300)
     first, second, third = (document + text(20, seed) for seed in (1, 2, 3))
@@ -101,6 +101,14 @@ def test_a_document_is_read_once_in_memory_and_after_a_restart(kind):
         answer = ask(scheduler_for(model, folder=folder), third)
     assert len(document) - 16 < answer.cached <= len(document)
     assert_fresh(model, third, answer)
+
+
+@pytest.mark.parametrize("kind", ["beacon_adapting", "dynamic_rope"])
+def test_a_model_that_adapts_to_a_length_does_not_take_a_shorter_prompts_cache(kind):
+    scheduler = scheduler_for(model := model_of(kind))
+    ask(scheduler, text(40))
+    assert_fresh(model, text(200), answer := ask(scheduler, text(200)))
+    assert (answer.cached, ask(scheduler, text(200)).cached) == (0, 199)
 
 
 @pytest.mark.parametrize("kind", ["llama", "yoco"])

@@ -54,7 +54,7 @@ def assert_as_generate(cli, server, model, flags=(), **options):
     return expected
 
 
-@pytest.mark.parametrize("kind", ["llama", "yoco", "mistral", "beacon", "sparse", "four bits", "adapter"])
+@pytest.mark.parametrize("kind", ["yoco", "mistral", "beacon", "sparse", "four bits", "adapter"])
 def test_streamed_and_whole_replies_are_those_of_generate(cli, kind):
     if kind == "sparse":
         model = [base_model("opt", sparse={"trained": True, "attn_topk": 0.5, "mlp_density": 0.25})]
@@ -72,6 +72,7 @@ def test_streamed_and_whole_replies_are_those_of_generate(cli, kind):
 
 
 def test_sampling_and_stop_strings_are_those_of_generate(cli, server, base):
+    assert_as_generate(cli, server, [base])
     flags, options = ["--temperature", 0.9, "--top-p", 0.8, "--seed", 5], {"temperature": 0.9, "top_p": 0.8, "seed": 5}
     text = assert_as_generate(cli, server, [base], flags, **options)["text"]
     stop = next(text[i : i + 2] for i in range(4, len(text)) if text[i : i + 2].isprintable())
