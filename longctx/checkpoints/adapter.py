@@ -36,6 +36,7 @@ class Adapter:
     dropout: float = 0.0
     changed: tuple[str, ...] = ()  # the model's settings that its run changed from the base's
     merge: bool | None = None  # on loading; None merges, unless the base is quantized
+    revision: str | None = None  # of a base on the Hub
 
 
 def new_adapter(model: LanguageModel, lora: LoraConfig, trained: Sequence[str], base: str, seed: int) -> Adapter:

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,14 @@ from longctx.files.hub import Hub
 from longctx.models.config import ModelConfig
 from longctx.models.keys import HfFormat, KeyTable
 from longctx.models.registry import FAMILIES, parse_model_config
-from longctx.tokenizers import TOKENIZER_FILES, tokenizer_in
+from longctx.tokenizers import fetch_with_tokenizer, tokenizer_in
 
 log = logging.getLogger(__name__)
 
 _FORMATS = {form.model_type: form for family in FAMILIES.values() for form in family.hf_formats}
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 _GENERATION_FILE = "generation_config.json"
+_GENERATION_FIELDS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")  # once in config.json
 _HEAD = "lm_head.weight"
 PEFT_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -30,15 +31,15 @@ PEFT_HEADER = "longctx_adapter.json"
 
 def download(repo: str, hub: Hub, *, weights: bool = True) -> Path:
     """Fetch a repository's settings and tokenizer and then, if its type is supported, one copy of its weights."""
-    indexes = [f"{name}.index.json" for name in _WEIGHT_FILES]
-    folder = hub.fetch(repo, ["config.json", PEFT_CONFIG, _GENERATION_FILE, *indexes, *TOKENIZER_FILES])
+    index, *spare = (f"{name}.index.json" for name in _WEIGHT_FILES)
+    folder = fetch_with_tokenizer(hub, repo, ["config.json", PEFT_CONFIG, _GENERATION_FILE, index], spare)
     if (folder / PEFT_CONFIG).is_file():
         return hub.fetch(repo, [*PEFT_WEIGHTS, PEFT_HEADER])
     if not (folder / "config.json").is_file():
         raise CheckpointError(f"{repo} has no config.json, so it is not a transformers model.")
     if weights:
         read_hf_config(folder)
-        for name in _WEIGHT_FILES:
+        for name in _weight_names(folder):
             files = _weight_files(folder, name)
             folder = hub.fetch(repo, files)
             if all((folder / file).is_file() for file in files):
@@ -55,7 +56,8 @@ def read_hf_config(folder: Path) -> tuple[ModelConfig, HfFormat, dict[str, Any]]
     if source.get("quantization_config"):
         raise CheckpointError(f"{folder} is quantised. Use the model that it was made from.")
     with interpreting(path := folder / _GENERATION_FILE):
-        generation = checked_generation(read_json_object(path)) if path.is_file() else {}
+        older = {name: source[name] for name in _GENERATION_FIELDS if source.get(name) is not None}
+        generation = checked_generation(read_json_object(path) if path.is_file() else older)
     form = _FORMATS[model_type]
     with interpreting(folder / "config.json"):
         config = parse_model_config(form.read_config(source) | _special_ids(source, generation))
@@ -110,7 +112,10 @@ def write_hf(checkpoint: Checkpoint, folder: Path, *, remote_code: bool = False)
     if (tokenizer := checkpoint.open_tokenizer()) is not None:
         for name, content in tokenizer.hf_files().items():
             (folder / name).write_bytes(content)
-        if form.imposes_tokenizer and form.model_type not in str(tokenizer.hf_settings.get("tokenizer_class")).lower():
+        if (
+            form.imposes_tokenizer
+            and form.model_type not in str(tokenizer.hf_settings.values.get("tokenizer_class")).lower()
+        ):
             log.warning(
                 "AutoTokenizer splits text by %s's own rules, which are not this tokenizer's. "
                 "Load it with transformers.PreTrainedTokenizerFast.from_pretrained.",
@@ -152,6 +157,12 @@ def _special_ids(source: Mapping[str, Any], generation: Mapping[str, Any]) -> di
     return single | {"eos_token_ids": ids("eos_token_id")}
 
 
+def _weight_names(folder: Path) -> Sequence[str]:
+    """In order of preference. A config may name its own file."""
+    named = read_json_object(folder / "config.json").get("transformers_weights")
+    return plain_names([str(named).removesuffix(".index.json")], folder / "config.json") if named else _WEIGHT_FILES
+
+
 def _weight_files(folder: Path, name: str) -> list[str]:
     index = folder / f"{name}.index.json"
     if not index.is_file() or (folder / name).is_file():
@@ -163,11 +174,10 @@ def _weight_files(folder: Path, name: str) -> list[str]:
 
 
 def _read_all_weights(folder: Path) -> Weights:
-    name = next(
-        (name for name in _WEIGHT_FILES if (folder / name).exists() or (folder / f"{name}.index.json").exists()), None
-    )
+    names = _weight_names(folder)
+    name = next((name for name in names if (folder / name).exists() or (folder / f"{name}.index.json").exists()), None)
     if name is None:
-        raise CheckpointError(f"{folder} has no weights: no {' or '.join(_WEIGHT_FILES)}, and no index of shards.")
+        raise CheckpointError(f"{folder} has no weights: no {' or '.join(names)}, and no index of shards.")
     weights: Weights = {}
     for file in _weight_files(folder, name):
         shard = read_weights(folder / file)

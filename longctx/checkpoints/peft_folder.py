@@ -11,7 +11,14 @@ from pydantic import AfterValidator, ConfigDict, Field
 from longctx.checkpoints.adapter import Adapter
 from longctx.checkpoints.checkpoint import Checkpoint, checked_generation
 from longctx.checkpoints.huggingface import PEFT_CONFIG, PEFT_HEADER, PEFT_WEIGHTS, key_table_for
-from longctx.checkpoints.peft_keys import PeftNames, as_file, export_factors, export_saved, import_tensors
+from longctx.checkpoints.peft_keys import (
+    PeftNames,
+    as_file,
+    export_factors,
+    export_saved,
+    import_tensors,
+    saved_vocabulary,
+)
 from longctx.checkpoints.weights import Weights, read_weights, write_weights
 from longctx.config.schema import Fraction
 from longctx.config.settings import Settings
@@ -41,6 +48,7 @@ class _LoraSettings(Settings):
     lora_alpha: float
     lora_dropout: Fraction = 0.0
     use_rslora: bool = False
+    revision: str | None = None  # of the base
     alpha_pattern: dict[re.Pattern[str], float] | None = None
 
     def alpha(self, module: str, rank: int) -> float:
@@ -70,6 +78,11 @@ def base_of(folder: Path) -> str:
     return base
 
 
+def base_revision(folder: Path) -> str | None:
+    revision = read_json_object(folder / PEFT_CONFIG).get("revision")
+    return None if revision is None else str(revision)
+
+
 def write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
     """Fill an empty folder with what has been trained. The base is only named."""
     adapter, config, names = checkpoint.adapter, checkpoint.config, peft_names(checkpoint.config)
@@ -87,6 +100,7 @@ def write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": adapter.base,
+        "revision": adapter.revision,
         "r": usual.rank,
         "lora_alpha": usual.alpha,
         "lora_dropout": adapter.dropout,
@@ -120,8 +134,12 @@ def read_adapter(folder: Path, base: Checkpoint, name: str, *, transplanted: boo
     with interpreting(folder / PEFT_HEADER):
         config = parse_model_config(base.config.to_dict() | taken)
     path = next((folder / file for file in PEFT_WEIGHTS if (folder / file).exists()), folder / PEFT_WEIGHTS[0])
+    file = read_weights(path)
+    config = config.replace(
+        vocab_size=saved_vocabulary(file, peft_names(config), _vocabulary_names(config)) or config.vocab
+    )
     factors, replaced = import_tensors(
-        read_weights(path),
+        file,
         peft_names(config),
         settings.alpha,
         header.modules if header else projections(meta_model(config)),
@@ -137,13 +155,28 @@ def read_adapter(folder: Path, base: Checkpoint, name: str, *, transplanted: boo
         else:  # unless told otherwise, peft trains the two apart
             config = config.replace(tie_embeddings=False)
 
+    kept = {
+        each: lazy.shape[0] for each, lazy in (base.weights | replaced).items() if each in _vocabulary_names(config)
+    }
+    if short := [each for each, rows in kept.items() if rows != config.vocab]:
+        raise CheckpointError(
+            f"{name} has a vocabulary of {config.vocab:,} and {base.name} one of {base.config.vocab:,}, and it "
+            f"does not hold {short[0]}. Give the resized base, or save the adapter with save_embedding_layers=True."
+        )
     trained = header.trained if header else tuple(replaced)
     if missing := set(trained) - replaced.keys():
         raise CheckpointError(f"{path} lacks {min(missing)}. Fetch or copy the adapter again.")
     return replace(
         base.with_config(config, {each: replaced[each] for each in trained}),
         name=name,
-        adapter=Adapter(base.name, factors, trained, settings.lora_dropout, changed),
+        adapter=Adapter(
+            base.name,
+            factors,
+            trained,
+            settings.lora_dropout,
+            changed,
+            revision=None if transplanted else settings.revision,
+        ),
         open_tokenizer=lambda: tokenizer_in(folder) or base.open_tokenizer(),
         generation=header.generation if header and not transplanted else base.generation,
     )
@@ -163,6 +196,12 @@ def is_own_base(folder: Path, adapted: Checkpoint) -> bool:
 def _fingerprint(weights: Weights, adapter: Adapter) -> list[float]:
     """A few entries of the last adapted matrix. Hashing a base would take as long as loading it."""
     return weights[f"{max(adapter.factors)}.weight"].read()[:8, :8].flatten().tolist()
+
+
+def _vocabulary_names(config: ModelConfig) -> list[str]:
+    """The weights that have a row for each token."""
+    model = meta_model(config)
+    return [f"{name}.weight" for name, module in model.named_modules() if module in (model.embedding, model.head)]
 
 
 def _ties(config: ModelConfig) -> dict[str, str]:

@@ -4,6 +4,7 @@ transformers may fuse what we keep apart, as GPT-2's `c_attn` does q, k and v. T
 with the A's stacked and a block-diagonal B. A fused adapter from peft is read as one for each part, with the same A.
 """
 
+import re
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from longctx.models.keys import Key, KeyTable
 
 _PREFIX = "base_model.model."
 _A, _B = ".lora_A.weight", ".lora_B.weight"
+_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 
 
 class PeftNames(NamedTuple):
@@ -80,6 +82,13 @@ def as_file(factors: dict[str, Factors], saved: Weights) -> Weights:
     return {_PREFIX + name: lazy for name, lazy in (pairs | saved).items()}
 
 
+def saved_vocabulary(file: Weights, names: PeftNames, matrices: Collection[str]) -> int | None:
+    """The number of tokens in the adapter's own copy of any of these native `matrices`, which may have been resized."""
+    found = _by_foreign_name(file, names.table)
+    saved = (found[key.foreign].shape for key in names.keys if key.native[0] in matrices and key.foreign in found)
+    return next((shape[0] for shape in saved if shape), None)
+
+
 def import_tensors(
     file: Weights,
     names: PeftNames,
@@ -93,7 +102,7 @@ def import_tensors(
 
     `modules` are the native ones that may have factors. If they were `trained_apart`, all of them do.
     """
-    found = {name.removeprefix(_PREFIX).replace(".base_layer.", "."): lazy for name, lazy in file.items()}
+    found = _by_foreign_name(file, names.table)
     factors: dict[str, Factors] = {}
     for module, key in names.adapted(modules).items():
         if pair := {module + end: found.pop(module + end) for end in (_A, _B) if module + end in found}:
@@ -113,6 +122,14 @@ def import_tensors(
         raise CheckpointError(f"{source} lacks LoRA factors. Fetch or copy the adapter again.")
     shapes = {name: names.shapes[name] for key in saved for name in key.native}
     return factors, import_weights(found, names.table, shapes, names.layers, source)
+
+
+def _by_foreign_name(file: Weights, table: KeyTable) -> Weights:
+    """Beside a module that it trained in full, peft may save its two wrapped copies, which repeat it and the base."""
+    found = {
+        table.renamed(name.removeprefix(_PREFIX)).replace(".base_layer.", "."): lazy for name, lazy in file.items()
+    }
+    return {name: lazy for name, lazy in found.items() if not (_COPY.search(name) and _COPY.sub(".", name) in found)}
 
 
 def _parts(fused: Factors, rows: dict[str, int], modules: Collection[str], trained_apart: bool) -> dict[str, Factors]:

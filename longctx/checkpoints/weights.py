@@ -131,19 +131,10 @@ def _read_safetensors(path: Path) -> Weights:
 
 def _read_pickled(path: Path) -> Weights:
     mappable = zipfile.is_zipfile(path)  # files from before PyTorch 1.6 can only be read whole
-    load = partial(torch.load, path, map_location="cpu", weights_only=True, mmap=mappable)
-    tensors = load()
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
     if not isinstance(tensors, dict) or not all(map(_is_named_tensor, tensors.items())):
         raise CheckpointError(f"{path} is not a flat dict of tensors. Save the model's state dict alone.")
-    if not mappable:
-        return {name: LazyTensor.of(tensor) for name, tensor in tensors.items()}
-
-    def read(name: str) -> Tensor:
-        return load()[name].detach()
-
-    return {
-        name: LazyTensor(tuple(tensor.shape), tensor.dtype, partial(read, name)) for name, tensor in tensors.items()
-    }
+    return {name: LazyTensor.of(tensor) for name, tensor in tensors.items()}
 
 
 def _is_named_tensor(item: tuple[object, object]) -> bool:

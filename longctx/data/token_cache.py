@@ -70,7 +70,7 @@ def filled(
     root: Path, identity: Sequence[object], source: Source, tokenizer: Tokenizer, fill: Callable[[Path], None]
 ) -> Path:
     """The folder of the cache that `identity` names. If it is not there whole, `fill` writes its files."""
-    name = hashlib.sha256(json.dumps([FORMAT_VERSION, *identity]).encode()).hexdigest()[:32]
+    name = hashlib.sha256(json.dumps([FORMAT_VERSION, tokenizer.options, *identity]).encode()).hexdigest()[:32]
     cache = TokenCache(root / "tokens" / name)
     if not cache.is_whole():
         cache.folder.parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """Fetching files from the Hugging Face Hub."""
 
+import glob
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,8 +21,8 @@ class Hub:
     revision: str | None = None
     token: str | None = field(default=None, repr=False)
 
-    def fetch(self, repo: str, patterns: Sequence[str]) -> Path:
-        """Download the matching files at the top of a repository, unless they are cached, and return their folder."""
+    def fetch(self, repo: str, names: Sequence[str]) -> Path:
+        """Download those of the files that the repository has, unless they are cached, and return their folder."""
         from huggingface_hub import snapshot_download
         from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
@@ -31,8 +32,7 @@ class Hub:
                 revision=self.revision,
                 cache_dir=self.cache_dir,
                 token=self.token,
-                allow_patterns=list(patterns),
-                ignore_patterns=["*/*"],
+                allow_patterns=[glob.escape(name) for name in names],
             )
         except (OSError, HfHubHTTPError, HFValidationError) as error:
             cause = str(error).strip().partition("\n")[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import PEFT_CONFIG, download, read_hf, read_hf_config
 from longctx.checkpoints.native import CONFIG_FILE, read_native
-from longctx.checkpoints.peft_folder import base_of, is_own_base, read_adapter
+from longctx.checkpoints.peft_folder import base_of, base_revision, is_own_base, read_adapter
 from longctx.checkpoints.runs import Run
 from longctx.checkpoints.yoco_original import PARAMS_FILE, read_yoco
 from longctx.config.overrides import parse_overrides
@@ -108,8 +108,9 @@ def _folder_of(source: ModelSource, hub: Hub | None) -> Path:
 def _adapter_on_its_base(folder: Path, name: str, hub: Hub | None, bases: tuple[Path, ...]) -> Checkpoint:
     advice = f"Give the base as the model, with the override adapter.path={name}."
     try:
-        # A revision is one of the adapter's repository, not of the base's.
-        base = open_checkpoint(base_of(folder), hub and replace(hub, revision=None), bases=bases).merged()
+        # The caller's revision is one of the adapter's repository. The adapter names that of its base.
+        base_hub = replace(hub or Hub(), revision=base_revision(folder))
+        base = open_checkpoint(base_of(folder), base_hub, bases=bases).merged()
     except CheckpointError as error:
         raise CheckpointError(f"{name} is an adapter, and its base cannot be opened. {error}\n{advice}") from None
     adapted = read_adapter(folder, base, name)

@@ -1,6 +1,6 @@
 """tiktoken, SentencePiece and Hugging Face tokenizers behind one interface."""
 
 from longctx.tokenizers.base import Tokenizer
-from longctx.tokenizers.formats import TOKENIZER_FILES, open_tokenizer, tokenizer_in
+from longctx.tokenizers.formats import fetch_with_tokenizer, open_tokenizer, tokenizer_in
 
-__all__ = ["TOKENIZER_FILES", "Tokenizer", "open_tokenizer", "tokenizer_in"]
+__all__ = ["Tokenizer", "fetch_with_tokenizer", "open_tokenizer", "tokenizer_in"]

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, SupportsInt
 from longctx.errors import DataError
 from longctx.files import write_json
 from longctx.tokenizers.chat import TEMPLATE_FILE, Message, Tool, render_chat
+from longctx.tokenizers.hf_settings import CLASS_OPTION, HfSettings
 
 MANIFEST = "longctx_tokenizer.json"
 FORMAT_VERSION = 1
@@ -31,7 +32,7 @@ class Tokenizer(ABC):
 
     def __init__(self, files: Mapping[str, bytes], options: Mapping[str, Any]) -> None:
         self.files, self.options = dict(files), dict(options)
-        self.hf_settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
+        self.hf_settings = HfSettings(self.files, self.options.get(CLASS_OPTION))
 
     def encode(self, text: str, *, parse_special: bool = False) -> list[int]:
         """The ids of `text`, with nothing added. A special token's spelling stays text, unless `parse_special`."""
@@ -113,8 +114,10 @@ class Tokenizer(ABC):
         return before, after
 
     def special_spellings(self) -> dict[str, str]:
+        """By the names that chat templates know them by."""
         ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id}
-        return {name: self.spelling(token) for name, token in ids.items() if token is not None}
+        own = {name: self.spelling(token) for name, token in ids.items() if token is not None}
+        return self.hf_settings.special_tokens | own
 
     def hf_files(self) -> dict[str, bytes]:
         """The files with which transformers gives the same ids."""
@@ -129,7 +132,9 @@ class Tokenizer(ABC):
     @cached_property
     def fingerprint(self) -> str:
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
-        return hashlib.sha256(json.dumps([self.kind, digests, self.options], sort_keys=True).encode()).hexdigest()
+        # Saved caches of a folder's model stay valid, though they are older than this option.
+        options = {name: value for name, value in self.options.items() if name != CLASS_OPTION}
+        return hashlib.sha256(json.dumps([self.kind, digests, options], sort_keys=True).encode()).hexdigest()
 
     @property
     def chat_template(self) -> str | None:
@@ -139,29 +144,16 @@ class Tokenizer(ABC):
     def _chat_templates(self) -> dict[str, str]:
         if TEMPLATE_FILE in self.files:
             return {"default": self.files[TEMPLATE_FILE].decode()}
-        given = self.hf_settings.get("chat_template") or {}
+        given = self.hf_settings.values.get("chat_template") or {}
         if isinstance(given, list):
             return {entry["name"]: entry["template"] for entry in given}
         return {"default": given} if isinstance(given, str) else given
 
     @cached_property
     def _special_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self._all_special(), key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        return any_of(self._all_special())
 
-    def _json(self, name: str) -> dict[str, Any]:
-        try:
-            return json.loads(self.files.get(name, b"{}"))
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"The tokenizer's {name} is not valid JSON ({error}). Fix or replace it.") from error
 
-    def _hf_added(self) -> dict[str, int]:
-        """Tokens added beside a vocabulary that, unlike a tokenizer.json, has no place for them."""
-        listed = {
-            entry["content"]: int(token) for token, entry in self.hf_settings.get("added_tokens_decoder", {}).items()
-        }
-        return dict(sorted((self._json("added_tokens.json") | listed).items(), key=lambda item: item[1]))
-
-    def _hf_special(self, name: str) -> str | None:
-        token = self.hf_settings.get(name)
-        return token["content"] if isinstance(token, dict) else token
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of them that it can, as one group."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")

@@ -10,8 +10,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from longctx.errors import DataError
 from longctx.tokenizers.base import Tokenizer
 from longctx.tokenizers.chat import TEMPLATE_FILE
+from longctx.tokenizers.hf_classes import SPACE, piece_decoder
 
-_SPACE = "\u2581"
 _PROBE = "It was 1897;  the caf\u00e9's \ufb01rst guests\n\n\tdidn't  leave... \u4e16\u754c \U0001f987 f(x)**2\n"
 
 
@@ -21,20 +21,19 @@ def sentencepiece_as_hf(tokenizer: Tokenizer, model: Any) -> dict[str, bytes]:
     scores = {piece: model.get_score(token) for piece, token in vocab.items() if not model.is_byte(token)}
     ranks = {piece: -score for piece, score in scores.items() if piece not in special}
     unknown, in_bytes = model.unk_id(), "<0x00>" in vocab
-    prefixed = model.encode("a", out_type=str)[0].startswith(_SPACE)
+    prefixed = model.encode("a", out_type=str)[0].startswith(SPACE)
 
     def candidates() -> Iterator[Any]:
         """The library does not say which algorithm a model uses, so we keep the one that gives its ids."""
         bpe = models.BPE(
-            vocab, _merges(ranks), unk_token=model.id_to_piece(unknown), fuse_unk=True, byte_fallback=in_bytes
+            vocab, merges_by_rank(ranks), unk_token=model.id_to_piece(unknown), fuse_unk=True, byte_fallback=in_bytes
         )
         unigram = models.Unigram([(piece, scores.get(piece, 0.0)) for piece in vocab], unknown, in_bytes)
         for algorithm in (bpe, unigram):
             backend = tokenizers.Tokenizer(algorithm)
-            prefix = [normalizers.Prepend(_SPACE)] if prefixed else []
-            backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
-            steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-            backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(prefixed))])
+            prefix = [normalizers.Prepend(SPACE)] if prefixed else []
+            backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+            backend.decoder = piece_decoder(strips_space=prefixed)
             backend.add_special_tokens(special)
             yield backend
 
@@ -52,7 +51,9 @@ def tiktoken_as_hf(
     unprintable = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
     printable = {byte: 256 + index for index, byte in enumerate(unprintable)}
     vocab = {token.decode("latin-1").translate(printable): rank for token, rank in ranks.items()}
-    backend = tokenizers.Tokenizer(models.BPE({**vocab, **specials, **markers}, _merges(vocab), ignore_merges=True))
+    backend = tokenizers.Tokenizer(
+        models.BPE({**vocab, **specials, **markers}, merges_by_rank(vocab), ignore_merges=True)
+    )
     split = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
@@ -63,7 +64,7 @@ def tiktoken_as_hf(
     return _files_of_faithful(tokenizer, iter([backend]))
 
 
-def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
+def merges_by_rank(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
     """Both libraries join whichever two neighbours make the best piece, so every split of a piece is a merge."""
     splits = (
         (piece[:cut], piece[cut:]) for piece in sorted(ranks, key=ranks.__getitem__) for cut in range(1, len(piece))
@@ -79,12 +80,25 @@ def _files_of_faithful(tokenizer: Tokenizer, candidates: Iterator[Any]) -> dict[
             "This tokenizer normalises text in a way that longctx cannot write as a tokenizer.json. "
             "Pass --no-tokenizer to export the weights alone."
         )
+    return files_of_backend(tokenizer, backend, {})
+
+
+def files_of_backend(tokenizer: Tokenizer, backend: Any, settings: Mapping[str, Any]) -> dict[str, bytes]:
+    """The files with which transformers takes `backend` as it is, with the tokenizer's special tokens."""
     spellings = tokenizer.special_spellings()
     if tokenizer.starts_with_bos and (bos := spellings.get("bos_token")):
         backend.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, tokenizer.bos_id)])
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False, **spellings}
+    else:
+        backend.post_processor = None
+    settings = {
+        **settings,
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        **spellings,
+    }
+    template = tokenizer.chat_template
     return {
         "tokenizer.json": backend.to_str().encode(),
         "tokenizer_config.json": json.dumps(settings, indent=2).encode(),
-        **({} if tokenizer.chat_template is None else {TEMPLATE_FILE: tokenizer.chat_template.encode()}),
+        **({TEMPLATE_FILE: template.encode()} if template and "chat_template" not in settings else {}),
     }

@@ -1,21 +1,27 @@
 """Finding out which tokenizer a name, a file or a folder holds."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from longctx.errors import DataError, abridge, suggest
-from longctx.files import interpreting, plain_names, read_versioned
+from longctx.errors import CheckpointError, DataError, abridge, suggest
+from longctx.files import interpreting, plain_names, read_json_object, read_text, read_versioned
 from longctx.files.hub import Hub, looks_like_hub_id
 from longctx.tokenizers.base import FORMAT_VERSION, MANIFEST, Tokenizer
 from longctx.tokenizers.chat import TEMPLATE_FILE
+from longctx.tokenizers.hf_classes import class_for
+from longctx.tokenizers.hf_settings import CLASS_OPTION, SETTINGS_FILE, HfSettings
 from longctx.tokenizers.huggingface import HuggingFaceTokenizer
 from longctx.tokenizers.sentencepiece import MODEL_FILE, SentencePieceTokenizer
 from longctx.tokenizers.tiktoken import NAMES, TiktokenTokenizer, is_ranks_file
 
 _KINDS = {kind.kind: kind for kind in (HuggingFaceTokenizer, SentencePieceTokenizer, TiktokenTokenizer)}
-_HF_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "merges.txt", MODEL_FILE, *_HF_SETTINGS)
+_HF_SETTINGS = (SETTINGS_FILE, "special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
+_OLDER_FILES = ("vocab.json", "merges.txt", MODEL_FILE)  # a tokenizer.json holds all that these do
+_FILES = ("tokenizer.json", *_OLDER_FILES, *_HF_SETTINGS)
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 def open_tokenizer(name: str, *, pad_to_multiple: int = 8, **options: Any) -> Tokenizer:
@@ -35,7 +41,7 @@ def open_tokenizer(name: str, *, pad_to_multiple: int = 8, **options: Any) -> To
             raise DataError(
                 f"The tokenizer {name} is not a file, a folder, a hub id or a tiktoken name. {suggest(name, NAMES)}"
             )
-        path = Hub().fetch(name, TOKENIZER_FILES)
+        path = fetch_with_tokenizer(Hub(), name, ["config.json"])
     tokenizer = tokenizer_in(path, **options)
     if tokenizer is None:
         raise DataError(
@@ -53,11 +59,40 @@ def tokenizer_in(folder: Path, **options: Any) -> Tokenizer | None:
             if missing := set(manifest["files"]) - set(files):
                 raise DataError(f"The tokenizer in {folder} lacks {abridge(missing)}. Copy the whole folder again.")
             return _KINDS[manifest["kind"]](files, manifest["options"] | options)
-    files = _read_present(folder, TOKENIZER_FILES)
-    with interpreting(folder / _HF_SETTINGS[0]):
-        if "tokenizer.json" in files or {"vocab.json", "merges.txt"} <= set(files):
-            return HuggingFaceTokenizer(files, options)
-        return SentencePieceTokenizer(files, options) if MODEL_FILE in files else None
+    files = _read_present(folder, _FILES)
+    has_vocabulary = "tokenizer.json" in files or {"vocab.json", "merges.txt"} <= set(files)
+    if not has_vocabulary and MODEL_FILE not in files:
+        return None
+    with interpreting(folder / SETTINGS_FILE):
+        if (folder / _TOOL_TEMPLATE).is_file():
+            files = _with_tool_template(files, read_text(folder / _TOOL_TEMPLATE))
+        model_config = read_json_object(folder / "config.json") if (folder / "config.json").is_file() else {}
+        byte_level = b'"ByteLevel"' in files.get("tokenizer.json", b"")
+        if class_name := class_for(HfSettings(files).values, model_config, byte_level=byte_level):
+            return HuggingFaceTokenizer(files, options | {CLASS_OPTION: class_name})
+        return (HuggingFaceTokenizer if has_vocabulary else SentencePieceTokenizer)(files, options)
+
+
+def fetch_with_tokenizer(hub: Hub, repo: str, names: Sequence[str], spare: Sequence[str] = ()) -> Path:
+    """Fetch a repository's tokenizer and these files. Offline, the cache may lack the `spare` ones."""
+    needed = [*names, "tokenizer.json", *_HF_SETTINGS, _TOOL_TEMPLATE]
+    try:
+        return hub.fetch(repo, [*needed, *_OLDER_FILES, *spare])
+    except CheckpointError:
+        with suppress(CheckpointError):
+            folder = hub.fetch(repo, needed)
+            if any((folder / name).is_file() for name in ("tokenizer.json", *_OLDER_FILES)):
+                return folder
+        raise
+
+
+def _with_tool_template(files: dict[str, bytes], template: str) -> dict[str, bytes]:
+    """A stored tokenizer has no subfolders, so both templates go into its settings."""
+    others = {name: content for name, content in files.items() if name != TEMPLATE_FILE}
+    templates = {"tool_use": template} | ({"default": files[TEMPLATE_FILE].decode()} if TEMPLATE_FILE in files else {})
+    listed = [{"name": name, "template": text} for name, text in templates.items()]
+    settings = HfSettings(files).read_json(SETTINGS_FILE) | {"chat_template": listed}
+    return others | {SETTINGS_FILE: json.dumps(settings, indent=2).encode()}
 
 
 def _read_present(folder: Path, names: Iterable[str]) -> dict[str, bytes]:

@@ -1,15 +1,24 @@
 """Hugging Face tokenizers, through the `tokenizers` library alone."""
 
+import json
+import logging
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-import tokenizers
+from tokenizers.models import BPE
 
 from longctx.errors import DataError
 from longctx.tokenizers.base import Tokenizer
+from longctx.tokenizers.export import files_of_backend
+from longctx.tokenizers.hf_backend import build_backend
+from longctx.tokenizers.hf_classes import END_OF_TEXT, GENERIC
+from longctx.tokenizers.hf_settings import SETTINGS_FILE
 
-_END_OF_TEXT = "<|endoftext|>"  # GPT-2's files name no special token: its tokenizer class supplies this one
+log = logging.getLogger(__name__)
+
+_CLEANS_UP_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+_LOSES_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -17,14 +26,32 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def __init__(self, files: Mapping[str, bytes], options: Mapping[str, Any]) -> None:
         super().__init__(files, options)
+        settings, has_class = self.hf_settings.values, self.hf_settings.class_name is not None
         self._plain = self._build()
         self._plain.encode_special_tokens = True  # which means: treat their spellings as text
         self.vocab_size = max(self._plain.get_vocab().values()) + 1
-        self.bos_id = self._special_id("bos_token", _END_OF_TEXT)
-        self.eos_id = self._special_id("eos_token", _END_OF_TEXT)
-        self.pad_id = self._special_id("pad_token", None)
-        adds_bos = self.bos_id is not None and self._plain.encode("").ids[:1] == [self.bos_id]
-        self.starts_with_bos = bool(options.get("starts_with_bos") or self.hf_settings.get("add_bos_token", adds_bos))
+        unnamed = None if has_class else END_OF_TEXT
+        self.bos_id = self._special_id("bos_token", unnamed)
+        self.eos_id = self._special_id("eos_token", unnamed)
+        self.pad_id = self._special_id("pad_token", self._padding_token)
+
+        # Beside a tokenizer.json, transformers goes by that file's post-processor alone.
+        stated = {} if has_class and "tokenizer.json" in files else settings
+        probe = self._plain.encode("a")
+        before = probe.ids[: (*probe.special_tokens_mask, 0).index(0)]
+        adds_bos = stated.get("add_bos_token", before[:1] == [self.bos_id])
+        self._prefix = before if has_class else []
+        self.starts_with_bos = bool(options.get("starts_with_bos") or (adds_bos and self.bos_id is not None))
+        if has_class and (stated.get("add_eos_token") or sum(probe.special_tokens_mask) > len(before)):
+            log.warning("In transformers, this tokenizer adds a token after each text. A prompt here gets none.")
+        cleans_up = not isinstance(self._plain.model, BPE) or settings.get(_CLEANS_UP_BPE)
+        self._cleans_up = has_class and cleans_up and settings.get("clean_up_tokenization_spaces")
+
+    def encode_prompt(self, text: str, *, parse_special: bool = False) -> list[int]:
+        if self._prefix in ([], [self.bos_id]):
+            return super().encode_prompt(text, parse_special=parse_special)
+        ids = self.encode(text, parse_special=parse_special)
+        return ids if ids[: len(self._prefix)] == self._prefix else [*self._prefix, *ids]
 
     def _encode(self, text: str, parse_special: bool) -> list[int]:
         # The batch call is the one that releases the GIL.
@@ -32,7 +59,10 @@ class HuggingFaceTokenizer(Tokenizer):
         return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def _decode(self, ids: list[int]) -> str:
-        return self._plain.decode([token for token in ids if token >= 0], skip_special_tokens=True)
+        text = self._plain.decode([token for token in ids if token >= 0], skip_special_tokens=True)
+        for spaced in _LOSES_SPACES if self._cleans_up else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
 
     def _all_special(self) -> list[str]:
         return [token.content for token in self._plain.get_added_tokens_decoder().values() if token.special]
@@ -40,39 +70,30 @@ class HuggingFaceTokenizer(Tokenizer):
     def spelling(self, token: int) -> str:
         return self._plain.id_to_token(token)
 
+    def hf_files(self) -> dict[str, bytes]:
+        """Files that name no class are given one, or transformers would choose it by the type of the model."""
+        settings = self.hf_settings
+        if settings.values.get("tokenizer_class"):
+            return self.files
+        if settings.class_name not in (None, GENERIC):
+            named = settings.read_json(SETTINGS_FILE) | {"tokenizer_class": settings.class_name}
+            return self.files | {SETTINGS_FILE: json.dumps(named, indent=2).encode()}
+        return self.files | files_of_backend(self, self._build(), settings.read_json(SETTINGS_FILE))
+
     @cached_property
     def _parsing(self) -> Any:
-        return self._build()
+        return self._plain if self.hf_settings.values.get("split_special_tokens") else self._build()
 
     def _special_id(self, name: str, default: str | None) -> int | None:
-        spelling = self._hf_special(name) if name in self.hf_settings else default
+        spelling = self.hf_settings.special_tokens.get(name) if name in self.hf_settings.values else default
         return None if spelling is None else self._plain.token_to_id(spelling)
 
     def _build(self) -> Any:
         try:
-            if "tokenizer.json" in self.files:
-                backend = tokenizers.Tokenizer.from_buffer(self.files["tokenizer.json"])
-            else:
-                backend = self._from_vocab_and_merges()
+            backend = build_backend(self.files, self.hf_settings)
         except Exception as error:  # the library raises nothing narrower
             raise DataError(f"The tokenizer's files cannot be read ({error}). Fetch them again.") from error
+        self._padding_token = (backend.padding or {}).get("pad_token") if self.hf_settings.class_name else None
         backend.no_truncation()
         backend.no_padding()
-        return backend
-
-    def _from_vocab_and_merges(self) -> Any:
-        """GPT-2's byte-level BPE in its older files, which are all that OPT has."""
-        if "Qwen" in str(self.hf_settings.get("tokenizer_class")):
-            raise ValueError("Qwen's splitting rules are only in its tokenizer.json, which is missing")
-        lines = self.files["merges.txt"].decode().splitlines()
-        merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE(self._json("vocab.json"), merges))
-        prefix_space = self.hf_settings.get("add_prefix_space", False)
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
-        backend.decoder = tokenizers.decoders.ByteLevel()
-        named = [self._hf_special(f"{name}_token") or _END_OF_TEXT for name in ("bos", "eos", "pad", "unk")]
-        backend.add_special_tokens([token for token in named if backend.token_to_id(token) is not None])
-        backend.add_special_tokens(list(added := self._hf_added()))
-        if any(backend.token_to_id(name) != token for name, token in added.items()):
-            raise ValueError("the ids of the added tokens do not follow on from the vocabulary")
         return backend

@@ -7,14 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 import longctx
-from longctx.checkpoints.huggingface import key_table_for
+from longctx.checkpoints.huggingface import key_table_for, read_hf
 from longctx.checkpoints.key_tables import export_weights
 from longctx.checkpoints.weights import LazyTensor
 from longctx.errors import CheckpointError
 from tests.helpers import assert_close, prose, random_ids, shaken
+from tests.tuning import chat_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::longctx.models.base.LengthWarning")
 
@@ -199,7 +201,7 @@ def test_there_and_back_returns_every_tensor_bit_for_bit(case, cli):
 
 
 @pytest.mark.parametrize("form", ["sharded", "bin", "sharded_bin", "legacy_bin"])
-def test_every_form_of_weights_file(form):
+def test_every_form_of_weights_file(form, monkeypatch):
     theirs, ids = saved("llama_tied", max_shard_size="20KB"), random_ids(1, 9)
     assert len(list(Path("hf").glob("*.safetensors"))) > 1
     if form != "sharded":
@@ -214,7 +216,10 @@ def test_every_form_of_weights_file(form):
             torch.save(part, f"hf/{file}", _use_new_zipfile_serialization=form != "legacy_bin")
         if form == "sharded_bin":
             Path("hf/pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    unpickled, load = [], torch.load
+    monkeypatch.setattr(torch, "load", lambda path, **options: unpickled.append(path) or load(path, **options))
     ours = longctx.load("hf")
+    assert sorted(unpickled) == sorted(Path("hf").glob("*.bin"))
     assert ours.head.weight is ours.embedding.weight
     assert_close(ours(ids), theirs(ids).logits)
 
@@ -224,6 +229,34 @@ def test_a_bare_decoder_loads(case, prefix):
     theirs, ids = saved(case), random_ids(1, 9)
     edit_weights(lambda weights: {name.removeprefix(prefix): tensor for name, tensor in weights.items()})
     assert_close(longctx.load("hf")(ids), theirs(ids).logits)
+
+
+def test_a_config_may_name_its_weights_and_hold_the_generation_settings():
+    theirs, ids = saved("llama"), random_ids(1, 9)
+    Path("hf/model.safetensors").rename("hf/own.safetensors")
+    Path("hf/generation_config.json").unlink()
+    edit_config(transformers_weights="own.safetensors", repetition_penalty=1.3)
+    assert_close(longctx.load("hf")(ids), theirs(ids).logits)
+    assert read_hf(Path("hf")).generation == {"repetition_penalty": reloaded("hf").generation_config.repetition_penalty}
+
+
+def test_offline_the_cache_needs_no_file_that_another_makes_spare(monkeypatch):
+    theirs, ids = saved("llama"), random_ids(1, 9)
+    Path("hf/tokenizer.json").write_bytes(chat_tokenizer().files["tokenizer.json"])
+
+    def offline(repo, allow_patterns, **options):
+        """As the Hub's client does when it knows of a file that it has not got."""
+        if uncached & set(allow_patterns):
+            raise LocalEntryNotFoundError("The cached snapshot is incomplete")
+        return "hf"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
+    uncached = {"merges.txt", "vocab.json", "pytorch_model.bin.index.json"}
+    assert_close(longctx.load("owner/name")(ids), theirs(ids).logits)
+    assert longctx.load_tokenizer("owner/name").encode("the sea") == chat_tokenizer().encode("the sea")
+    uncached = {"tokenizer_config.json"}
+    with pytest.raises(CheckpointError, match="incomplete"):
+        longctx.load_tokenizer("owner/name")
 
 
 def test_buffers_are_ignored_and_any_other_difference_is_named():

@@ -78,6 +78,46 @@ def test_an_adapter_of_peft_loads_here(cli, variant, settings, lora):
     assert longctx.load_tokenizer("adapter").encode("the sea") == longctx.load_tokenizer("base").encode("the sea")
 
 
+BOTH = {"modules_to_save": ["embed_tokens", "lm_head"]}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("lora", "grown", "save_embedding_layers"),
+    [(BOTH, True, "auto"), (BOTH, True, False), (BOTH, False, True), ({}, True, True), ({}, False, True)],
+)
+def test_an_adapter_with_its_own_vocabulary_loads_on_either_base(cli, tied, lora, grown, save_embedding_layers):
+    base = AUTO.from_pretrained(hf_base(cli, "llama", tie_embeddings=tied))
+    base.resize_token_embeddings(304 if grown else 300, mean_resizing=False)
+    base.save_pretrained("resized")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, task_type="CAUSAL_LM", **lora))
+    shaken(torch.nn.ParameterList(each for each in model.parameters() if each.requires_grad))
+    model.eval().save_pretrained("adapter", save_embedding_layers=save_embedding_layers)
+    ids = torch.tensor([[5, 299, 303 if grown else 7, 9]])
+    assert_close(longctx.load("adapter")(ids), model(ids).logits)
+    assert_close(longctx.load("resized", ["adapter.path=adapter", "adapter.merge=false"])(ids), model(ids).logits)
+
+
+def test_a_grown_embedding_without_its_head_is_refused(cli):
+    base = AUTO.from_pretrained(hf_base(cli, "llama"))
+    base.resize_token_embeddings(304, mean_resizing=False)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, modules_to_save=["embed_tokens"]))
+    model.save_pretrained("adapter", save_embedding_layers=False)
+    with pytest.raises(CheckpointError, match=r"vocabulary of 304 .* does not hold lm_head"):
+        longctx.load("adapter")
+
+
+def test_the_base_is_fetched_at_the_revision_that_the_adapter_names(cli, monkeypatch):
+    expected = logits_of(made_by_peft(hf_base(cli, "llama")))
+    config = Path("adapter/adapter_config.json")
+    named = {"base_model_name_or_path": "someone/base", "revision": "v2"}
+    config.write_text(json.dumps(json.loads(config.read_text()) | named))
+    revisions = set()
+    monkeypatch.setattr(Hub, "fetch", lambda hub, repo, names: revisions.add(hub.revision) or Path("hf"))
+    assert_close(logits_of(longctx.load("adapter")), expected)
+    assert revisions == {"v2"}
+
+
 def test_an_adapter_on_the_hub(cli, monkeypatch):
     expected = logits_of(made_by_peft(hf_base(cli, "llama")))
 

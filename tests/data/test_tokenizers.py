@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import tokenizers
 from hypothesis import given
@@ -109,6 +111,22 @@ def test_tokens_added_beside_a_sentencepiece_model(tmp_path):
         321,
         [320],
     )
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "merges"])
+def test_an_added_token_that_is_not_special_is_a_word_though_no_class_is_named(kind, tmp_path):
+    if kind == "sentencepiece":
+        (tmp_path / "tokenizer.model").write_bytes(train_sentencepiece([prose(900)], 320))
+    else:
+        backend = tokenizers.ByteLevelBPETokenizer()
+        backend.train_from_iterator([prose(2000)], vocab_size=320, show_progress=False)
+        backend.save_model(str(tmp_path))
+    size = open_tokenizer(str(tmp_path)).vocab_size
+    added = {"added_tokens_decoder": {size: {"content": "<plan>", "special": False}}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(added))
+    tokenizer = open_tokenizer(str(tmp_path))
+    assert tokenizer.encode("go<plan>") == [*tokenizer.encode("go"), size]
+    assert tokenizer.decode(tokenizer.encode("go<plan> on")) == "go<plan> on"
 
 
 def streamed(tokenizer, ids, prompt):
