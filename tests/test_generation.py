@@ -6,7 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import longctx
-from longctx.inference.stopping import StopStrings
+from longctx.inference import GenerationConfig
+from longctx.inference.stopping import Stops, StopStrings
+from longctx.inference.text_generator import Completion
+from longctx.models.sampling import Sampling
+from tests.tuning import chat_tokenizer
 
 PROMPT = "[red]${x} café"
 
@@ -35,6 +39,22 @@ def test_sampling_and_stopping(generate):
     for option in (["--stop", stop], ["--stop-id", ord(stop) + 4]):
         stopped = generate(*sampled, 1, *option).json
         assert (stopped["text"], stopped["finish_reason"]) == (free["text"].partition(stop)[0], "stop")
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "count"), [("<|im_start|>", "ab", 3), ("b<|im_start|>c", "a", 4), ("<|im_start|>x", "abcd", 6)]
+)
+def test_a_stop_string_may_hold_a_special_token(stop, text, count):
+    tokenizer = chat_tokenizer()
+    tokens = [
+        token
+        for part in ("a", "b", "<|im_start|>", "c", "<|im_end|>", "d")
+        for token in tokenizer.encode(part, parse_special=True)
+    ]
+    completion = Completion(tokenizer, GenerationConfig(len(tokens), Sampling(), Stops(strings=(stop,))))
+    while completion.finish_reason is None:
+        completion.push(tokens[len(completion.token_ids)])
+    assert (completion.text, len(completion.token_ids)) == (text, count)
 
 
 def test_a_huge_limit_allocates_nothing_ahead(generate):

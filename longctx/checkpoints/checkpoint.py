@@ -36,6 +36,7 @@ class _Generation(Settings):
     temperature: NonNegativeFloat | None = None
     top_k: int | None = None
     top_p: NonNegativeFloat | None = None
+    repetition_penalty: NonNegativeFloat | None = None
 
 
 def checked_generation(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,7 +30,8 @@ class Reply:
         self.job, self.listener, self._cached = job, listener, cached
         self.cache, self.row = cache, 0
         self.completion = Completion(tokenizer, job.config, job.prompt if job.continue_text else ())
-        self._sample = Sampler(job.config.sampling, device)
+        prompt = torch.tensor([job.prompt], device=device) if job.config.sampling.repetition_penalty else None
+        self._sample = Sampler(job.config.sampling, device, prompt)
         self.failed = False
 
     @property
@@ -93,7 +94,11 @@ class Batch:
     def step(self) -> None:
         if self._steps is None:
             last = torch.tensor([reply.completion.token_ids[-1] for reply in self.replies], device=self._model.device)
-            self._steps = decode_from(self._model, self._gather(), last, partial(_choose, self.replies))
+            read = None
+            if self._model.reread_length is not None:  # such a model has a batch to each reply
+                (reply,) = self.replies
+                read = last.new_tensor([reply.job.prompt + reply.completion.token_ids[:-1]])
+            self._steps = decode_from(self._model, self._gather(), last, partial(_choose, self.replies), read)
         next(self._steps)
 
     def _gather(self) -> Cache:

@@ -49,7 +49,9 @@ class GenerationConfig(NamedTuple):
     ) -> Self:
         """Fill what was left open from the model's generation settings. Its sampling is used only on request."""
         if do_sample:
-            own = {name: published.get(name) or None for name in ("temperature", "top_k", "top_p")}
+            own = {
+                name: published.get(name) or None for name in ("temperature", "top_k", "top_p", "repetition_penalty")
+            }
             given = {name: value for name, value in sampling if value is not None}
             sampling = Sampling.parse(own | {"temperature": own["temperature"] or 1.0} | given)
         elif do_sample is not None:

@@ -15,6 +15,7 @@ class Completion:
     def __init__(self, tokenizer: Tokenizer, config: GenerationConfig, context: Sequence[int] = ()) -> None:
         self._config, self._decoder = config, IncrementalDecoder(tokenizer, context)
         self._cutter = StopStrings(config.stops.strings)
+        self._spellings = config.stops.special_spellings(tokenizer)
         self.text = ""
         self.token_ids: list[int] = []  # with the stop token, if one came
         self.finish_reason: Literal["length", "stop"] | None = None if config.max_new_tokens else "length"
@@ -25,7 +26,10 @@ class Completion:
         stopped = token in self._config.stops.token_ids
         last = stopped or len(self.token_ids) == self._config.max_new_tokens
         text = "" if stopped else self._decoder.push(token)
-        text = self._cutter.push(text + self._decoder.rest() if last else text, last=last)
+        hidden = self._spellings.get(token, "")
+        if last:
+            text += self._decoder.rest()
+        text = self._cutter.push(text, last=last, hidden=hidden)
         if last or self._cutter.matched:
             self.finish_reason = "stop" if stopped or self._cutter.matched else "length"
         self.text += text

@@ -78,6 +78,7 @@ class VllmEngine:
             temperature=0 if sampling.greedy else sampling.temperature or 1.0,
             top_k=sampling.top_k or 0,
             top_p=sampling.top_p or 1.0,
+            repetition_penalty=sampling.repetition_penalty or 1.0,
             seed=sampling.seed,
             stop_token_ids=sorted(config.stops.token_ids),
             ignore_eos=True,  # stop_ids has it, if it is wanted

@@ -41,6 +41,8 @@ class LanguageModel(nn.Module, ABC):
     exact_tail = 0
     # For the random choices of a training step that all ranks must make alike. The trainer sets it before each step.
     training_seed = 0
+    # If decoding passes this length, all cached keys are out of date, and the sequence is read again.
+    reread_length: int | None = None
     config: ModelConfig
 
     # What a family provides.

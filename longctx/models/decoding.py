@@ -1,6 +1,7 @@
 """The decode loop. `generate` and every front end draw their tokens from it."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -45,20 +46,47 @@ def decode(
     model.config.check_decodable()
     model.check_length(prompt, max_new_tokens)
     cache.reserve(prompt + min(max_new_tokens - 1, _MAX_TOKENS_RESERVED))
-    sample = Sampler(sampling, input_ids.device)
+    read = input_ids if attention_mask is None else input_ids.masked_fill(attention_mask == 0, -1)
+    sample, had_past = Sampler(sampling, input_ids.device, read), any(cache.lengths)
     logits = model.prefill(input_ids, attention_mask, cache=cache, progress=progress)
     if not logits.isfinite().all():  # they would decode to one token, over and over
         raise not_finite("logits")
     token = sample(logits)
     yield token
-    yield from islice(decode_from(model, cache, token, sample), min(max_new_tokens - 1, sys.maxsize))
+    steps = decode_from(model, cache, token, sample, None if had_past else read)
+    yield from islice(steps, min(max_new_tokens - 1, sys.maxsize))
 
 
 @torch.no_grad()
 def decode_from(
-    model: "LanguageModel", cache: Cache, token: Tensor, sample: Callable[[Tensor], Tensor]
+    model: "LanguageModel", cache: Cache, token: Tensor, sample: Callable[[Tensor], Tensor], read: Tensor | None = None
 ) -> Iterator[Tensor]:
-    """Read each row's `token` [B], yield the one that `sample` chooses from the logits [B, V], and so on for ever."""
+    """Read each row's `token` [B], yield the one that `sample` chooses from the logits [B, V], and so on for ever.
+
+    `read` [B, T] is all that the cache holds, with -1 for padding. Only a model with a `reread_length` needs it.
+    """
+    tokens, limit = [], model.reread_length
+    while limit is not None and (length := max(cache.lengths)) <= limit:
+        tokens.append(token[:, None])
+        if length < limit:
+            logits = model(token[:, None], cache=cache)[:, 0]
+        elif read is not None:
+            logits = _reread(model, cache, torch.cat([read, *tokens], 1))
+        else:
+            warnings.warn(
+                f"Past {limit:,} tokens this model has other RoPE frequencies, and the cache's keys keep the old ones. "
+                "Give the whole text as the prompt, without the cache.",
+                stacklevel=1,
+            )
+            break
+        token = sample(logits)
+        yield token
     while True:
         token = sample(model(token[:, None], cache=cache)[:, 0])
         yield token
+
+
+def _reread(model: "LanguageModel", cache: Cache, ids: Tensor) -> Tensor:
+    cache.layers = model.new_cache(cache.capacity).layers
+    cache.lengths, cache.positions, cache.documents = [], [], []
+    return model.prefill(ids, ids >= 0, cache=cache)

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from longctx.config.schema import Seed
@@ -17,6 +17,7 @@ class Sampling(Settings):
     top_k: PositiveInt | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: Seed | None = None
+    repetition_penalty: PositiveFloat | None = None  # on each token of the prompt and of the reply so far
     suppress_tokens: tuple[int, ...] = ()  # never chosen
 
     @property
@@ -39,11 +40,27 @@ class Sampling(Settings):
 
 
 class Sampler:
-    def __init__(self, sampling: Sampling, device: torch.device) -> None:
-        self._sampling = sampling
+    def __init__(self, sampling: Sampling, device: torch.device, prompts: Tensor | None = None) -> None:
+        """`prompts` [B, T], with -1 for padding, are what a repetition penalty starts from."""
+        self._sampling, self._prompts = sampling, prompts
+        self._seen: Tensor | None = None  # [B, V]
         self._generator = None if sampling.seed is None else torch.Generator(device).manual_seed(sampling.seed)
 
     def __call__(self, logits: Tensor) -> Tensor:
+        """Choose a token [B] for each row of logits [B, V]."""
+        if (penalty := self._sampling.repetition_penalty) is None or penalty == 1:
+            return self._choose(logits)
+        if self._seen is None:
+            with_padding = logits.new_zeros(len(logits), 1 + logits.shape[1], dtype=torch.bool)
+            if self._prompts is not None:
+                with_padding.scatter_(1, self._prompts.long() + 1, True)
+            self._seen = with_padding[:, 1:]
+        logits = logits.float()
+        token = self._choose(torch.where(logits < 0, logits * penalty, logits / penalty).where(self._seen, logits))
+        self._seen.scatter_(1, token[:, None], True)
+        return token
+
+    def _choose(self, logits: Tensor) -> Tensor:
         if suppressed := self._sampling.suppress_tokens:
             logits = logits.index_fill(-1, torch.tensor(suppressed, device=logits.device), -torch.inf)
         if self._sampling.greedy:

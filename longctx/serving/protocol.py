@@ -19,7 +19,7 @@ _WITHOUT_EFFECT |= {"prompt_cache_retention", "parallel_tool_calls", "include_ob
 # Clients send these whether or not they are in use.
 _TURNED_OFF: dict[str, list[Any]] = {
     **{name: [0] for name in ("frequency_penalty", "presence_penalty", "min_p")},
-    **{name: [1] for name in ("n", "best_of", "repetition_penalty")},
+    **{name: [1] for name in ("n", "best_of")},
     **{name: [[]] for name in ("tools", "functions", "tool_calls", "annotations")},
     "logit_bias": [{}],
     "suffix": [""],
@@ -90,6 +90,7 @@ class GenerationRequest(_Object):
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     top_k: Annotated[int, Field(gt=0)] | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     stop: Annotated[list[_StopString], Field(max_length=MAX_STOPS)] = []
     ignore_eos: bool = False
@@ -125,7 +126,13 @@ class GenerationRequest(_Object):
     def _job(self, service: Service, prompt: list[int], stops: Stops, length: int | None, **options: Any) -> Job:
         length = next((n for n in (self.max_tokens, self.max_completion_tokens) if n is not None), length)
         seed = None if self.seed is None else self.seed % 2**63
-        sampling = Sampling(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p, seed=seed)
+        sampling = Sampling(
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            seed=seed,
+            repetition_penalty=self.repetition_penalty,
+        )
         stops = (Stops() if self.ignore_eos else stops).including(strings=self.stop)
         return Job(prompt, service.generation_config(prompt, length, sampling, stops), **options)
 

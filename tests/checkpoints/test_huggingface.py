@@ -15,7 +15,10 @@ from longctx.checkpoints.huggingface import key_table_for, read_hf
 from longctx.checkpoints.key_tables import export_weights
 from longctx.checkpoints.weights import LazyTensor
 from longctx.errors import CheckpointError
+from longctx.inference import GenerationConfig, NativeEngine, Stops
+from longctx.models.sampling import Sampling
 from tests.helpers import assert_close, prose, random_ids, shaken
+from tests.inference.scheduling import ask, scheduler_for
 from tests.tuning import chat_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::longctx.models.base.LengthWarning")
@@ -183,6 +186,35 @@ def test_the_text_model_comes_out_of_a_multimodal_gemma(original_names, cli):
     assert "without its vision_tower" in cli("convert", "hf-to-native", "hf").err
     assert cli("convert", "native-to-hf", "hf-native", "back").status == 0
     assert_close(reloaded("back")(ids).logits, theirs(ids).logits)
+
+
+def test_generation_past_longropes_original_length_reads_the_sequence_again():
+    theirs, ids = saved("phi4_mini"), random_ids(1, 10)
+    ours, expected = (
+        longctx.load("hf"),
+        theirs.generate(ids, max_new_tokens=20, do_sample=False, use_cache=False)[:, 10:],
+    )
+    assert ours.generate(ids, max_new_tokens=20).equal(expected)
+    padded = torch.nn.functional.pad(ids, (1, 2), value=-1)
+    assert ours.generate(padded, padded >= 0, max_new_tokens=20, cache=ours.new_cache(29)).equal(expected)
+    assert ask(scheduler_for(ours), ids[0].tolist(), 20).tokens == expected[0].tolist()
+    ours.prefill(ids[:, :5], cache=(cache := ours.new_cache()))
+    with pytest.warns(UserWarning, match="Past 16 tokens"):
+        assert not ours.generate(ids[:, 5:], max_new_tokens=20, cache=cache).equal(expected)
+
+
+def test_the_publishers_repetition_penalty_is_that_of_transformers():
+    saved("llama")
+    Path("hf/generation_config.json").write_text('{"do_sample": true, "top_k": 1, "repetition_penalty": 1.7}')
+    ours, theirs, prompts = longctx.load("hf"), reloaded("hf"), [random_ids(1, 9), random_ids(1, 30)]
+    expected = [theirs.generate(ids, max_new_tokens=20)[0, -20:].tolist() for ids in prompts]
+    config = GenerationConfig.with_defaults(read_hf(Path("hf")).generation, 20, Sampling(), True, Stops())
+    assert (
+        torch.tensor(list(NativeEngine(ours).stream([ids[0].tolist() for ids in prompts], config))).T.tolist()
+        == expected
+    )
+    assert ask(scheduler_for(ours), prompts[1][0].tolist(), 20, repetition_penalty=1.7).tokens == expected[1]
+    assert ours.generate(prompts[1], max_new_tokens=20)[0].tolist() != expected[1]
 
 
 def test_a_mix_of_settings_that_no_type_has_is_not_exported(cli):

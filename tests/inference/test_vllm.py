@@ -18,6 +18,7 @@ def sampling_params(
     max_tokens,
     temperature,
     top_k=0,
+    repetition_penalty=1.0,
     top_p=1.0,
     seed=None,
     stop_token_ids=(),

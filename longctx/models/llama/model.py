@@ -104,6 +104,7 @@ class Llama(LanguageModel):
         self.model = Decoder(config)
         self.lm_head = LMHead(config.dim, config.vocab, config.backend)
         self.tie_weights()
+        self.reread_length = config.unscaled_length if config.rope_method == "longrope" else None
         self._thetas = {spec.rope_theta for spec in config.attention_specs} - {None}
 
     @property
