@@ -9,15 +9,17 @@ from pathlib import Path
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import write_hf
-from longctx.checkpoints.native import write_native
+from longctx.checkpoints.native import WEIGHTS_FILE, write_native
 from longctx.checkpoints.polar_routers import RouterFolders, import_routers
 from longctx.checkpoints.yoco_original import PARAMS_FILE, read_yoco
 from longctx.display.units import format_bytes
-from longctx.errors import CheckpointError, ResourceError
+from longctx.errors import CheckpointError, ConfigError, ResourceError
 from longctx.files import check_writable, new_folder
 from longctx.files.hub import Hub
 from longctx.loading.sources import open_checkpoint, open_with, paths_read
 from longctx.models.base import LanguageModel
+from longctx.models.quantization import quantizer_for
+from longctx.models.quantization.integer import Integer
 from longctx.models.registry import meta_model
 from longctx.sharding import ranks
 from longctx.sharding.layouts import shard_layout
@@ -70,6 +72,19 @@ def yoco_to_native(
         weights = weights or source
     destination = _checked(str(folder), destination, "native", overrides, force, weights, tokenizer)
     return save_checkpoint(read_yoco(folder, weights, tokenizer).with_overrides(overrides), destination, force=force)
+
+
+def quantize(source: str, destination: Path | None, overrides: Sequence[str], *, force: bool) -> Written:
+    checkpoint = open_with(source, overrides)
+    name = checkpoint.config.quantization
+    if not isinstance(quantizer_for(checkpoint.config), Integer):
+        raise ConfigError(f"model.quantization={name} cannot be stored. Give model.quantization=int8 or int4.")
+    destination = _checked(source, destination, name, overrides, force)
+    if checkpoint.adapter is not None:  # merge it into the base that it was trained on, and quantize the sum
+        own = [each for each in overrides if not each.startswith("model.quantization=")]
+        checkpoint = open_with(source, own).merged().with_settings({"quantization": name})
+    written = save_checkpoint(checkpoint, destination, force=force, write=partial(write_native, quantized=True))
+    return replace(written, bytes=(destination.expanduser() / WEIGHTS_FILE).stat().st_size)
 
 
 def shard(

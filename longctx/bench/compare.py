@@ -10,6 +10,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 from longctx.bench.limits import matmul_rate, read_rate
+from longctx.bench.llama_cpp import LlamaCpp, LlamaCppResult
 from longctx.bench.sides import Side, benchmarked_model, benchmarked_task, with_adapters, write_sides
 from longctx.bench.worker import Worker
 from longctx.bench.workloads import Job, Measurement
@@ -54,6 +55,7 @@ class Comparison:
     matmul_flops_per_second: float | None
     read_bytes_per_second: float | None
     results: list[Result]
+    llama_cpp: list[LlamaCppResult] | None = None
 
 
 def compare(
@@ -68,7 +70,9 @@ def compare(
     device: str,
     new_tokens: int = 64,
     synthetic_cache: bool = False,
+    llama_cpp: LlamaCpp | None = None,
 ) -> Comparison:
+    batch_sizes = [1] if llama_cpp else batch_sizes
     lengths, batch_sizes = lengths or _DEFAULT_LENGTHS[work], batch_sizes or _DEFAULT_BATCH_SIZES[work]
     longest, where = max(lengths) + new_tokens * (work == "decode"), pick_device(device)
     task, overrides = benchmarked_task(work, overrides)
@@ -85,7 +89,7 @@ def compare(
         dtype = DTYPE_NAMES[training_dtype("auto", where)] if where.type == "cuda" else "fp32"
     limit = read_rate(where) if work == "decode" else matmul_rate(where, DTYPES[dtype])
 
-    results = []
+    results, theirs = list[Result](), list[LlamaCppResult]()
     with TemporaryDirectory(prefix="longctx-bench-") as folder:
         sides = with_adapters(write_sides(chosen, work, where, dtype, Path(folder), peer=peer), task)
         for length, batch in product(lengths, batch_sizes):
@@ -110,10 +114,13 @@ def compare(
                 log.info("The sides do not fit in memory together, so each runs alone")
                 measured = [_measure_interleaved([job], repeats)[0] for job in jobs]
             results += _results(sides, jobs, measured, limit)
+            if llama_cpp is not None:
+                ours = max(each.tokens_per_second for each in results[-len(sides) :] if each.engine == "longctx")
+                theirs += llama_cpp.measure(work, length, new_tokens, repeats, ours)
     flops, reading = (None, limit) if work == "decode" else (limit, None)
     name = chosen.name + (" with random routers" if checkpoint is None and chosen.config.decodes_sparsely else "")
     cache = "synthetic" if synthetic_cache else None
-    return Comparison(work, name, cache, describe(where), dtype, flops, reading, results)
+    return Comparison(work, name, cache, describe(where), dtype, flops, reading, results, theirs or None)
 
 
 def _held_bytes(sides: Sequence[Side], jobs: Sequence[Job]) -> float:
@@ -151,7 +158,7 @@ def _results(
             engine=side.engine,
             family=side.config.family,
             sparse=sparse or None,
-            weights=side.weights,
+            weights=side.config.quantization if side.config.is_quantized else side.weights,
             length=job.length,
             batch=job.batch_size,
             tokens_per_second=job.batch_size * (job.new_tokens if job.work == "decode" else job.length) / own.seconds,

@@ -79,7 +79,7 @@ def write_sides(
     weights = "fp32" if work == "train" else dtype
     ours = Side("longctx", save_checkpoint(chosen, folder / "ours", force=False).path, chosen.config, weights)
     sides = [ours]
-    if work != "train" and device.type == "cpu" and stored != weights:
+    if work != "train" and device.type == "cpu" and stored != weights and not chosen.config.is_quantized:
         sides.insert(0, replace(ours, weights=stored))
     if chosen is not dense:
         sides, chosen = [*sides, *(replace(side, config=dense.config) for side in sides)], dense

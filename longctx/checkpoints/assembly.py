@@ -20,6 +20,7 @@ class Assembly:
     model: LanguageModel
     parameters: Weights
     quantized: dict[str, tuple[Quantizer, LazyTensor]]  # by module
+    ties: dict[str, list[str]]  # the modules that share the matrix of a quantized one
     frozen: set[str]  # under an adapter, all that is not its own
 
     @property
@@ -34,9 +35,16 @@ class Assembly:
             parameter.requires_grad_(name not in self.frozen)
 
     def quantize(self, name: str, device: torch.device) -> None:
-        module = self.model.get_submodule(name)
+        model, lazy = self.model, self.quantized[name][1]
+        module: nn.Module = model.get_submodule(name)
         assert isinstance(module, QuantizedModule)
-        module.fill(self.quantized[name][1].read().to(device))
+        if lazy.read_quantized is not None:
+            module.load(lazy.read_quantized(device))
+        else:
+            module.fill(lazy.read().to(device))
+        for tied in self.ties.get(name, ()):
+            for key, buffer in module.named_buffers():
+                model.get_submodule(tied).register_buffer(key, buffer)
 
 
 def assemble(checkpoint: Checkpoint) -> Assembly:
@@ -45,11 +53,18 @@ def assemble(checkpoint: Checkpoint) -> Assembly:
         add_lora(model, {name: (each.rank, each.alpha) for name, each in adapter.factors.items()}, adapter.dropout)
         for name, each in adapter.factors.items():
             weights |= dict(zip(factor_names(name), (each.a, each.b), strict=True))
-    formats, quantized = checkpoint.quantized_weights(), {}
+    formats, quantized, ties = checkpoint.quantized_weights(), {}, dict[str, list[str]]()
+    owners = {parameter: name.removesuffix(".weight") for name, parameter in model.named_parameters()}
     for name, module in list(model.named_modules()):
-        if isinstance(module, nn.Linear) and (weight := unwrapped_name(f"{name}.weight")) in formats:
+        owner = owners[module.weight] if isinstance(module, nn.Linear | nn.Embedding) else None
+        if owner is not None and (weight := unwrapped_name(f"{owner}.weight")) in formats:
             model.set_submodule(name, formats[weight].replacement(module))
-            quantized[name] = formats[weight], weights[weight]
+            if name == owner:
+                quantized[name] = formats[weight], weights[weight]
+            else:
+                ties.setdefault(owner, []).append(name)
     parameters = {name: weights[unwrapped_name(name)] for name, _ in model.named_parameters()}
     of_base = checkpoint.weights.keys() - set(adapter.trained) if adapter else set()
-    return Assembly(model, parameters, quantized, {name for name in parameters if unwrapped_name(name) in of_base})
+    return Assembly(
+        model, parameters, quantized, ties, {name for name in parameters if unwrapped_name(name) in of_base}
+    )

@@ -1,9 +1,14 @@
-"""Checksums of all files of a run's checkpoint. A changed bit in a weight would otherwise train on unnoticed."""
+"""Checksums of files and of tensors. A changed bit in a weight would otherwise go unnoticed."""
 
 import zlib
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
+from longctx.checkpoints.weights import Weights, tensor_bytes, write_weights
 from longctx.errors import CheckpointError, abridge
 from longctx.files import read_json_object, write_json
 
@@ -35,3 +40,28 @@ def _crc(path: Path) -> int:
         while block := file.read(1 << 20):
             crc = zlib.crc32(block, crc)
     return crc
+
+
+def write_with_checksums(path: Path, weights: Weights, metadata: Mapping[str, str] | None = None) -> dict[str, int]:
+    """Write safetensors, and return a CRC-32 of each tensor, so that a reader can check just what it reads."""
+    checksums = {}
+
+    def noting(name: str) -> Tensor:
+        tensor = weights[name].read().contiguous()
+        checksums[name] = zlib.crc32(tensor_bytes(tensor))
+        return tensor
+
+    write_weights(path, {name: lazy._replace(read=partial(noting, name)) for name, lazy in weights.items()}, metadata)
+    return checksums
+
+
+def checked_on_reading(weights: Weights, checksums: Mapping[str, int], path: Path) -> Weights:
+    def checked(name: str) -> Tensor:
+        tensor = weights[name].read()
+        if zlib.crc32(tensor_bytes(tensor)) != checksums.get(name):
+            raise CheckpointError(
+                f"{path} is damaged, or from another model: {name} fails its checksum. Copy it again."
+            )
+        return tensor
+
+    return {name: lazy._replace(read=partial(checked, name)) for name, lazy in weights.items()}

@@ -2,35 +2,43 @@
 
 from pathlib import Path
 
-from longctx.checkpoints.checkpoint import Checkpoint, checked_generation
-from longctx.checkpoints.weights import read_weights, write_weights
+from longctx.checkpoints.checkpoint import Checkpoint, checked_generation, parameter_shapes
+from longctx.checkpoints.checksums import checked_on_reading, write_with_checksums
+from longctx.checkpoints.quantized import pack_weights, unpack_weights
+from longctx.checkpoints.weights import read_weights
 from longctx.files import interpreting, read_versioned, write_json
 from longctx.models.registry import parse_model_config
 from longctx.tokenizers import tokenizer_in
 
-FORMAT_VERSION = 1
+# Version 2 may hold quantized matrices. Any other checkpoint is still written as version 1.
+FORMAT_VERSION = 2
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 
 
 def read_native(folder: Path) -> Checkpoint:
-    header = read_versioned(folder / CONFIG_FILE, FORMAT_VERSION)
+    header, path = read_versioned(folder / CONFIG_FILE, FORMAT_VERSION), folder / WEIGHTS_FILE
     with interpreting(folder / CONFIG_FILE):
         config, generation = parse_model_config(header["model"]), checked_generation(header.get("generation", {}))
-        return Checkpoint(
-            str(folder), config, read_weights(folder / WEIGHTS_FILE), lambda: tokenizer_in(folder), generation
-        )
+        weights = read_weights(path)
+        if "checksums" in header:
+            weights = checked_on_reading(weights, dict(header["checksums"]), path)
+        weights = unpack_weights(weights, parameter_shapes(config), folder) if config.is_quantized else weights
+        return Checkpoint(str(folder), config, weights, lambda: tokenizer_in(folder), generation)
 
 
-def write_native(checkpoint: Checkpoint, folder: Path) -> None:
+def write_native(checkpoint: Checkpoint, folder: Path, *, quantized: bool = False) -> None:
     """Fill an empty folder. Callers get it from `new_folder`, which makes the result appear whole."""
     assert checkpoint.adapter is None, "merge it first"
     if (tokenizer := checkpoint.open_tokenizer()) is not None:
         tokenizer.save(folder)
-    write_weights(folder / WEIGHTS_FILE, checkpoint.weights)
+    checksums = write_with_checksums(
+        folder / WEIGHTS_FILE, pack_weights(checkpoint) if quantized else checkpoint.weights
+    )
     header = {
-        "format_version": FORMAT_VERSION,
-        "model": checkpoint.config.stored(),
+        "format_version": 2 if quantized else 1,
+        "model": checkpoint.config.stored() | ({"quantization": checkpoint.config.quantization} if quantized else {}),
         "generation": checkpoint.generation,
+        "checksums": checksums,
     }
     write_json(folder / CONFIG_FILE, header)

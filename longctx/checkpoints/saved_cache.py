@@ -84,12 +84,16 @@ def read_header(path: Path) -> dict[str, Any]:
 def identity(model: LanguageModel) -> dict[str, Any]:
     """All that a model's results depend on. It reads the weights once, on their own device."""
     settings = {name: value for name, value in model.config.stored().items() if value is not None}
+    if model.config.cache_dtype != "auto":
+        settings["cache_dtype"] = model.config.cache_dtype
     return settings | {"compute_dtype": DTYPE_NAMES[model.compute_dtype], "weights": checksum(model.state_dict())}
 
 
 def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """The entries in which two identities differ. A setting that is newer than `stored` counts as its default."""
-    settings = {name: value for name, value in stored.items() if name not in ("compute_dtype", "weights")}
+    settings = {
+        name: value for name, value in stored.items() if name not in ("compute_dtype", "cache_dtype", "weights")
+    }
     with suppress(ConfigError):  # then it is another model, and the comparison says how
         stored = parse_model_config(settings).stored() | {name: stored[name] for name in stored.keys() - settings}
     return sorted(name for name in now.keys() | stored.keys() if now.get(name) != stored.get(name))

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from longctx.errors import CheckpointError, abridge
+from longctx.kernels.quantized import QuantizedMatrix
 
 _DTYPE_CODES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
@@ -25,13 +26,16 @@ class LazyTensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]
+    read_quantized: Callable[[torch.device], QuantizedMatrix] | None = (
+        None  # a copy of the integers, if it is stored so
+    )
 
     @classmethod
     def of(cls, tensor: Tensor) -> "LazyTensor":
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach)
 
     def to(self, dtype: torch.dtype | None) -> "LazyTensor":
-        return self if dtype in (None, self.dtype) else LazyTensor(self.shape, dtype, lambda: self.read().to(dtype))
+        return self if dtype in (None, self.dtype) else self._replace(dtype=dtype, read=lambda: self.read().to(dtype))
 
     def rows(self, rows: slice) -> "LazyTensor":
         return LazyTensor((len(range(self.shape[0])[rows]), *self.shape[1:]), self.dtype, lambda: self.read()[rows])
@@ -68,7 +72,7 @@ def write_weights(path: Path, weights: Mapping[str, LazyTensor], metadata: Mappi
     offset = 0
     for name, lazy in ordered:
         header[name] = {
-            "dtype": (_DTYPE_CODES | {torch.int64: "I64"})[lazy.dtype],
+            "dtype": (_DTYPE_CODES | {torch.int64: "I64", torch.uint8: "U8"})[lazy.dtype],
             "shape": lazy.shape,
             "data_offsets": [offset, offset + lazy.nbytes],
         }

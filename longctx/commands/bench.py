@@ -15,28 +15,54 @@ Lengths = Annotated[list[int] | None, Option("--length", min=1, help="Tokens in 
 Batches = Annotated[list[int] | None, Option("--batch-size", min=1, help="Sequences at once. Repeat it for several.")]
 Repeats = Annotated[int, Option(min=1, help="Timed runs of each side. The median counts.")]
 Peer = Annotated[bool, Option(help="Time transformers too.")]
+LlamaBench = Annotated[Path | None, Option(metavar="PROGRAM", help="llama.cpp's llama-bench, to time it too.")]
+Gguf = Annotated[list[Path] | None, Option(metavar="FILE", help="The same model for llama.cpp. Repeat it for several.")]
 
 
-def _add_benchmark(work: str, description: str, example: str) -> None:
-    @app.command(work, help=f"{description}\n\nExample: longctx bench {work} {example}")
-    def benchmark(
-        overrides: Overrides = None,
-        checkpoint: Benchmarked = None,
-        length: Lengths = None,
-        batch_size: Batches = None,
-        repeats: Repeats = 3,
-        peer: Peer = True,
-        device: Device = "auto",
-        json: Json = False,
-    ) -> None:
-        from longctx.bench.compare import compare
+@app.command()
+def train(
+    overrides: Overrides = None,
+    checkpoint: Benchmarked = None,
+    length: Lengths = None,
+    batch_size: Batches = None,
+    repeats: Repeats = 3,
+    peer: Peer = True,
+    device: Device = "auto",
+    json: Json = False,
+) -> None:
+    """Time a training step, and measure its memory.
 
-        options: dict[str, Any] = {"lengths": length, "batch_sizes": batch_size, "repeats": repeats, "peer": peer}
-        show_result(compare(work, checkpoint, overrides or [], device=device, **options), as_json=json)
+    Example: longctx bench train --length 2048
+    """
+    from longctx.bench.compare import compare
+
+    options: dict[str, Any] = {"lengths": length, "batch_sizes": batch_size, "repeats": repeats, "peer": peer}
+    show_result(compare("train", checkpoint, overrides or [], device=device, **options), as_json=json)
 
 
-_add_benchmark("train", "Time a training step, and measure its memory.", "--length 2048")
-_add_benchmark("prefill", "Time reading a prompt.", "--length 32768")
+@app.command()
+def prefill(
+    overrides: Overrides = None,
+    checkpoint: Benchmarked = None,
+    length: Lengths = None,
+    batch_size: Batches = None,
+    repeats: Repeats = 3,
+    peer: Peer = True,
+    llama_bench: LlamaBench = None,
+    gguf: Gguf = None,
+    device: Device = "auto",
+    json: Json = False,
+) -> None:
+    """Time reading a prompt.
+
+    Example: longctx bench prefill --length 32768
+    """
+    from longctx.bench.compare import compare
+    from longctx.bench.llama_cpp import LlamaCpp
+
+    options: dict[str, Any] = {"lengths": length, "batch_sizes": batch_size, "repeats": repeats, "peer": peer}
+    options["llama_cpp"] = LlamaCpp.of(llama_bench, gguf, batch_size)
+    show_result(compare("prefill", checkpoint, overrides or [], device=device, **options), as_json=json)
 
 
 @app.command()
@@ -51,6 +77,8 @@ def decode(
     ] = False,
     repeats: Repeats = 3,
     peer: Peer = True,
+    llama_bench: LlamaBench = None,
+    gguf: Gguf = None,
     device: Device = "auto",
     json: Json = False,
 ) -> None:
@@ -59,9 +87,11 @@ def decode(
     Example: longctx bench decode --checkpoint HuggingFaceTB/SmolLM2-135M
     """
     from longctx.bench.compare import compare
+    from longctx.bench.llama_cpp import LlamaCpp
 
     options: dict[str, Any] = {"lengths": length, "batch_sizes": batch_size, "repeats": repeats, "peer": peer}
     options |= {"new_tokens": new_tokens, "synthetic_cache": synthetic_cache}
+    options["llama_cpp"] = LlamaCpp.of(llama_bench, gguf, batch_size)
     show_result(compare("decode", checkpoint, overrides or [], device=device, **options), as_json=json)
 
 

@@ -87,6 +87,23 @@ def yoco_to_native(
     show_result(yoco_to_native(source, *_destination(dest, overrides), weights, tokenizer, force=force), as_json=json)
 
 
+@app.command()
+def quantize(
+    source: Annotated[str, Argument(help="Any model.")],
+    dest: Destination = None,
+    overrides: Overrides = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Store a model's weights in 8 or 4 bits, so that it loads at once.
+
+    Example: longctx convert quantize HuggingFaceTB/SmolLM2-135M smollm2-int8 model.quantization=int8
+    """
+    from longctx.conversion import quantize
+
+    show_result(quantize(source, *_destination(dest, overrides), force=force), as_json=json)
+
+
 def _destination(dest: str | None, overrides: list[str] | None) -> tuple[Path | None, list[str]]:
     """DEST may be left out, and the first override then stands in its place."""
     if dest is not None and re.match(r"\+*[\w.]+=", dest):

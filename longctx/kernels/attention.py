@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, choose, decoding_kernels, sdpa_takes_groups
+from longctx.kernels.backend import Backend, choose, decoding_kernels, sdpa_takes_groups, widened_for_decoding
 from longctx.kernels.dtypes import matmul_dtype
+from longctx.kernels.quantized import unpack_entries
 from longctx.kernels.reference import reference_attention
 from longctx.kernels.rows import Row, by_document, step_spans
 
@@ -33,20 +34,23 @@ def attention(
 
     Args:
         q: [B, Tq, H, D]. Head h reads key/value head h // (H / Hkv).
-        k, v: [B, Tk, Hkv, D].
+        k, v: [B, Tk, Hkv, D], in any floating dtype, or as the bytes that `pack_entries` gives.
         rows: None if each row is one document that ends on the last key.
         window: how many keys a query sees, its own included.
     """
-    chosen = choose("attention", backend, q, matmul_dtype(q), (k.shape[3], v.shape[3]), dropout=dropout)
+    chosen = choose("attention", backend, q, matmul_dtype(q), (q.shape[3], q.shape[3]), dropout=dropout)
+    one_step = chosen == "torch" and q.shape[1] == 1 and not dropout
+    cpu = decoding_kernels(wide := widened_for_decoding(q)) if one_step else None
+    if cpu and (out := cpu.attention_step(wide, k, v, step_spans(k, rows, window))) is not None:
+        return out.to(q.dtype)
+    if k.dtype == torch.uint8 or not (k.dtype == q.dtype or torch.is_autocast_enabled(q.device.type)):
+        k, v = (unpack_entries(x, q.shape[3], q.dtype) for x in (k, v))
     if chosen == "flash":
         from longctx.kernels import flash
 
         return flash.attention(q, k, v, rows, window, dropout)
     if chosen == "reference":
         return reference_attention(q, k, v, rows, window=window, dropout=dropout)
-    cpu = decoding_kernels(q) if q.shape[1] == 1 and not dropout else None
-    if cpu and (out := cpu.attention_step(q, k, v, step_spans(k, rows, window))) is not None:
-        return out
     return pytorch_attention(q, k, v, rows, window=window, dropout=dropout)
 
 

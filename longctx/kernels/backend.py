@@ -76,19 +76,28 @@ def sdpa_takes_groups(q: Tensor) -> bool:
     return q.dtype in _HALF and q.shape[-1] <= _WIDEST_ATTENTION_HEAD and _is_ampere_or_newer(q.device)
 
 
+def widened_for_decoding(x: Tensor) -> Tensor:
+    """A few tokens on a CPU go through the fp32 kernels whatever their dtype, since reading the weights is the cost."""
+    few = x.is_cpu and x.dtype in _HALF and _token_count(x) <= FEW_TOKENS and not torch.is_grad_enabled()
+    return x.float() if few else x
+
+
 def triton_choice(autotune: bool) -> int | None:
     """Which stored configuration the Triton kernels run: the first or, for None, the fastest."""
     return None if autotune else 0
 
 
-def decoding_kernels(x: Tensor) -> ModuleType | None:
+def decoding_kernels(x: Tensor, max_tokens: float | None = None) -> ModuleType | None:
     """The Numba kernels, if `x` [B, T, ...] is a few fp32 tokens on a CPU that need no gradient."""
     if torch.is_grad_enabled() or type(x) is not Tensor or not x.is_cpu or x.dtype != torch.float32:
         return None
     if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
         return None
-    tokens = x.shape[0] * x.shape[1] if x.ndim > 2 else x.shape[0]
-    return _launchers() if 0 < tokens <= FEW_TOKENS else None
+    return _launchers() if 0 < _token_count(x) <= (max_tokens or FEW_TOKENS) else None
+
+
+def _token_count(x: Tensor) -> int:
+    return x.shape[0] * x.shape[1] if x.ndim > 2 else x.shape[0]
 
 
 @cache

@@ -1,16 +1,48 @@
 """Linear maps whose weights may be stored in a narrower dtype than the arithmetic uses."""
 
+import math
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, decoding_kernels, use_reference
+from longctx.kernels.backend import Backend, decoding_kernels, use_reference, widened_for_decoding
 from longctx.kernels.dtypes import matmul_dtype
+from longctx.kernels.quantized import QuantizedMatrix
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: Backend = "auto") -> Tensor:
     """x @ weight.T + bias, computed in the dtype of `x`."""
-    cpu = None if use_reference(backend, x) else decoding_kernels(x)
-    if cpu and (out := cpu.linear(x, weight, bias)) is not None:
-        return out
+    cpu = None if use_reference(backend, x) else decoding_kernels(wide := widened_for_decoding(x))
+    if cpu and (out := cpu.linear(wide, weight, bias)) is not None:
+        return out.to(x.dtype)
     dtype = matmul_dtype(x)  # under autocast, a weight that is narrow already is not copied
     return F.linear(x, weight.to(dtype), None if bias is None else bias.to(dtype))
+
+
+def quantized_linear(
+    x: Tensor, weight: QuantizedMatrix, bias: Tensor | None = None, backend: Backend = "auto"
+) -> Tensor:
+    """`linear` for a quantized matrix.
+
+    On a CPU and without gradients, `x` is rounded to 8 bits and the matmul is in integers. Otherwise the matrix is
+    dequantized for the call, and again for the backward pass.
+    """
+    if x.is_cpu and not torch.is_grad_enabled() and not use_reference(backend, x):
+        cpu = decoding_kernels(wide := x.float(), math.inf)
+        if cpu and (out := cpu.linear(wide, weight, bias)) is not None:
+            return out.to(x.dtype)
+    out = _DequantizedMatmul.apply(x.to(matmul_dtype(x)), weight)
+    return out if bias is None else out + bias.to(out.dtype)
+
+
+class _DequantizedMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: QuantizedMatrix) -> Tensor:
+        ctx.weight = weight
+        return x @ weight.dequantize(x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad @ ctx.weight.dequantize(grad.dtype), None

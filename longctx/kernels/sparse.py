@@ -58,7 +58,7 @@ def selected_attention(
     autotune: bool = False,
 ) -> Tensor:
     """`attention` for one query a row, [B, 1, H, D], with zeros for the heads that `heads` [B, K] does not list."""
-    chosen = choose("selected attention", backend, q, k.dtype, (k.shape[3], v.shape[3]), autotune=autotune)
+    chosen = choose("selected attention", backend, q, k.dtype, (q.shape[3], q.shape[3]), autotune=autotune)
     if chosen == "triton" and not _needs_gradient(q, k, v):
         spans = int32_like(q, step_spans(k, rows))
         return attention_op(q.to(k.dtype), k, v.to(k.dtype), spans, heads, triton_choice(autotune))

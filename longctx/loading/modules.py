@@ -82,5 +82,5 @@ def check_fits(checkpoint: Checkpoint, sizes: Sequence[int], device: torch.devic
         raise ResourceError(
             f"Loading {checkpoint.name} needs {format_bytes(needed)} of memory, and {format_bytes(available)} is "
             f"available on {device}. Use a smaller model{', or halve this one with model.dtype=bf16' if wide else ''}"
-            f"{'.' if checkpoint.config.is_quantized else ', or set model.quantization=nf4.'}"
+            f"{'.' if checkpoint.config.is_quantized else ', or set model.quantization=int4.'}"
         )

@@ -4,7 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from longctx import kernels
 from longctx.errors import ConfigError
-from longctx.models.cache import Cache, CacheSize, LayerCache
+from longctx.models.cache import Cache, CacheSize, KVCache, LayerCache
 from longctx.models.config import ModelConfig
 from longctx.models.costs import Costs, StepReads
 from longctx.models.decoding import decode
@@ -103,17 +103,17 @@ class LanguageModel(nn.Module, ABC):
 
     @property
     def device(self) -> torch.device:
-        return self.embedding.weight.device
+        return next(chain(self.embedding.parameters(), self.embedding.buffers())).device
 
     @property
     def compute_dtype(self) -> torch.dtype:
         if self.config.compute_dtype != "auto":
             return DTYPES[self.config.compute_dtype]
-        weight = self.embedding.weight
+        weight = next(self.parameters())  # the embedding or, if that is quantized, a norm
         return torch.promote_types(weight.dtype, torch.float32) if weight.is_cpu else weight.dtype
 
     def tie_weights(self) -> None:
-        if self.config.tie_embeddings:
+        if self.config.tie_embeddings and isinstance(self.head, nn.Linear):  # a quantized head is tied as it is filled
             self.head.weight = self.embedding.weight
 
     def layers_in_order(self) -> list[nn.Module]:
@@ -128,11 +128,15 @@ class LanguageModel(nn.Module, ABC):
 
     def new_cache(self, capacity: int | None = None) -> Cache:
         """An empty cache. With a `capacity` in tokens it allocates once; without, it grows."""
-        return Cache(self.layer_caches(), capacity)
+        layers = self.layer_caches()
+        for layer in layers:
+            if isinstance(layer, KVCache):
+                layer.dtype = self.config.cache_dtype
+        return Cache(layers, capacity)
 
     def cache_size(self, context: int, dtype: torch.dtype) -> CacheSize:
         """The bytes that one sequence of `context` tokens keeps, if the model computes in `dtype`."""
-        sizes = (layer.size(context, dtype) for layer in self.layer_caches())
+        sizes = (layer.size(context, dtype) for layer in self.new_cache().layers)
         return CacheSize(*map(sum, zip(*sizes, strict=True)))
 
     def forward(
@@ -188,11 +192,12 @@ class LanguageModel(nn.Module, ABC):
 
         Args:
             input_ids, targets, attention_mask, document_ids: [B, T], as in `loss`.
-            as_decoded: give what decoding each row alone, token by token, would. It matters to a sparse model only.
+            as_decoded: give what decoding each row alone would. It matters under sparsity or `cache_dtype`.
         """
         targets = self._scored(input_ids, targets, attention_mask, document_ids)
         phase = Phase.TEACHER_FORCED if as_decoded else Phase.PREFILL
-        hidden = self._hidden(input_ids, attention_mask, document_ids, None, phase).flatten(0, 1)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not (as_decoded and self.config.cache_dtype != "auto")):
+            hidden = self._hidden(input_ids, attention_mask, document_ids, None, phase).flatten(0, 1)
         return self.head.token_losses(hidden, targets).view(input_ids.shape)
 
     def teacher_forced_states(
@@ -336,6 +341,8 @@ class LanguageModel(nn.Module, ABC):
         self.check_inputs(ids, attention_mask, document_ids)
         if phase is not Phase.PREFILL:
             self.config.check_decodable()
+        if phase is Phase.TEACHER_FORCED and self.config.cache_dtype != "auto":  # its rounding is part of decoding
+            cache = self.new_cache()
         layout = self._layout(ids, attention_mask, document_ids, cache, phase)
         if targets is not None:
             scored = layout.arrange(targets.view(ids.shape) != kernels.IGNORE)

@@ -10,6 +10,7 @@ from longctx.errors import ConfigError
 from longctx.kernels import Backend
 
 Dtype = Literal["auto", "fp32", "bf16", "fp16"]
+CacheDtype = Literal["auto", "fp32", "bf16", "int8", "int4"]
 # Even a meta model takes time for each layer, and the count may come from a stranger's file.
 MAX_LAYERS = 1024
 
@@ -37,7 +38,16 @@ def resolve_aliases(values: Mapping[str, Any]) -> dict[str, Any]:
 class ModelConfig(Settings):
     # These say how to run a model, not what it is, so checkpoints leave them out.
     RUNTIME_KEYS: ClassVar = frozenset(
-        {"backend", "autotune", "dtype", "compute_dtype", "activation_checkpointing", "quantization", "device_map"}
+        {
+            "backend",
+            "autotune",
+            "dtype",
+            "compute_dtype",
+            "activation_checkpointing",
+            "quantization",
+            "cache_dtype",
+            "device_map",
+        }
     )
 
     # Parts of the names of parameters that a setting adds to the plain model, and that changing it takes away again.
@@ -57,8 +67,9 @@ class ModelConfig(Settings):
     autotune: bool = False  # time the Triton kernels' stored configurations, rather than take the first
     dtype: Dtype = "auto"  # of the weights; auto keeps a checkpoint's, and is fp32 for a new model
     compute_dtype: Dtype = "auto"  # of the arithmetic; auto is fp32 on a CPU, and the weights' on a GPU
+    cache_dtype: CacheDtype = "auto"  # of the KV cache; auto is that of the arithmetic
     activation_checkpointing: bool = False
-    quantization: Literal["none", "nf4"] = "none"  # the format of the frozen matrices
+    quantization: Literal["none", "int8", "int4", "nf4"] = "none"  # the format of the frozen matrices
     device_map: Literal["none", "auto"] = "none"  # auto spreads the layers over the devices there are
 
     @model_validator(mode="before")

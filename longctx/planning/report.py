@@ -21,6 +21,7 @@ from longctx.planning.work import (
     count_trained,
     prefill_flops,
     training_flops_per_token,
+    weight_bytes,
 )
 from longctx.sharding.state_dict import check_divides
 from longctx.system.hardware import DTYPE_NAMES, DTYPES, pick_device, training_dtype
@@ -33,6 +34,7 @@ class Plan:
     parameters: int
     non_embedding_parameters: int
     trained_parameters: int
+    weight_bytes: int  # as loaded for inference
     dtype: str
     context: int
     cache_dtype: str
@@ -90,9 +92,10 @@ def plan(
         parameters=parameters,
         non_embedding_parameters=parameters - sum(p.numel() for p in {model.embedding.weight, model.head.weight}),
         trained_parameters=count_trained(model, task),
+        weight_bytes=weight_bytes(model, DTYPES.get(config.dtype, torch.float32)),
         dtype=DTYPE_NAMES[dtype],
         context=context,
-        cache_dtype=DTYPE_NAMES[cache_dtype],
+        cache_dtype=DTYPE_NAMES[cache_dtype] if config.cache_dtype == "auto" else config.cache_dtype,
         cache_bytes_per_token=per_token,
         cache_bytes_fixed=held - per_token * context,
         cache_bytes_at_context=held,

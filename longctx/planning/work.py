@@ -1,8 +1,10 @@
 """The arithmetic, the reading and the sending that a model takes."""
 
 import math
+from collections.abc import Collection
 
 import torch
+from torch import Tensor
 
 from longctx.config.arithmetic import ceil_div
 from longctx.config.mesh import Mesh
@@ -48,6 +50,16 @@ def prefill_flops(model: LanguageModel, context: int) -> float:
     return (_weight_flops(model) + costs.mixing_flops - once) * context + once
 
 
+def weight_bytes(model: LanguageModel, dtype: torch.dtype, only: Collection[Tensor] | None = None) -> int:
+    """The size of the parameters, or of `only` some, where those that are not quantized have `dtype`."""
+    formats = quantized_weights(model)
+    return sum(
+        formats[name].nbytes(each.shape) if name in formats else each.numel() * dtype.itemsize
+        for name, each in model.named_parameters()
+        if only is None or each in only
+    )
+
+
 def cache_bytes(model: LanguageModel, context: int, dtype: torch.dtype) -> int:
     size = model.cache_size(context, dtype)
     return size.per_token * context + size.in_windows + size.in_states
@@ -57,7 +69,8 @@ def decode_bytes(model: LanguageModel, context: int, batch: int, weights: torch.
     """The least that one decoding step reads: the matrices, and every row's cache, once."""
     held, reads = cache_bytes(model, context, cache), model.step_reads(batch)
     skipped = sum((1 - share) * model.get_parameter(f"{name}.weight").numel() for name, share in reads.matrices.items())
-    return round((_weight_flops(model) // 2 - skipped) * weights.itemsize + batch * held * reads.cache)
+    matrices = {module.weight for module in model.modules() if isinstance(module, torch.nn.Linear)}
+    return round(weight_bytes(model, weights, matrices) - skipped * weights.itemsize + batch * held * reads.cache)
 
 
 def local_parameters(model: LanguageModel, tensor_ranks: int) -> dict[str, int]:

@@ -1,16 +1,13 @@
 """A shard folder: rank0.safetensors and so on, a manifest and the tokenizer."""
 
-import zlib
-from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, PositiveInt
-from torch import Tensor
 
 from longctx.checkpoints.checkpoint import Checkpoint, checked_generation
-from longctx.checkpoints.weights import LazyTensor, Weights, read_metadata, read_weights, tensor_bytes, write_weights
+from longctx.checkpoints.checksums import checked_on_reading, write_with_checksums
+from longctx.checkpoints.weights import Weights, read_metadata, read_weights
 from longctx.config.settings import Settings
 from longctx.errors import CheckpointError, abridge
 from longctx.files import interpreting, plain_names, read_versioned, write_json
@@ -80,33 +77,13 @@ def _read_manifest(folder: Path) -> _Manifest:
     return manifest
 
 
-def _write(path: Path, weights: Weights) -> dict[str, int]:
-    checksums = {}
-
-    def noting(name: str) -> Tensor:
-        tensor = weights[name].read().contiguous()
-        checksums[name] = zlib.crc32(tensor_bytes(tensor))
-        return tensor
-
-    write_weights(
-        path, {name: lazy._replace(read=partial(noting, name)) for name, lazy in weights.items()}, {"name": path.name}
-    )
-    return checksums
-
-
 def _read(folder: Path, file: str, manifest: _Manifest) -> Weights:
     path = folder / file
     weights = read_weights(path)
     if (written_as := read_metadata(path).get("name", file)) != file:
         raise CheckpointError(f"{path} was written as {written_as}. Give each shard its own name back.")
-    checksums: Mapping[str, int] = manifest.checksums.get(file, {})
+    return checked_on_reading(weights, manifest.checksums.get(file, {}), path)
 
-    def checked(name: str, lazy: LazyTensor) -> Tensor:
-        tensor = lazy.read()
-        if zlib.crc32(tensor_bytes(tensor)) != checksums.get(name):
-            raise CheckpointError(
-                f"{path} is damaged, or from another model: {name} fails its checksum. Copy it again."
-            )
-        return tensor
 
-    return {name: lazy._replace(read=partial(checked, name, lazy)) for name, lazy in weights.items()}
+def _write(path: Path, weights: Weights) -> dict[str, int]:
+    return write_with_checksums(path, weights, {"name": path.name})

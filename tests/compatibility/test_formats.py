@@ -55,8 +55,8 @@ def test_the_saved_cache_goes_on(cli):
 )
 def test_a_newer_format_is_refused_by_name(header):
     path = Path(header)
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2, "model": "of the future"}))
-    with pytest.raises(CheckpointError, match=f"{header} has format version 2.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 9, "model": "of the future"}))
+    with pytest.raises(CheckpointError, match=f"{header} has format version 9.*Upgrade"):
         longctx.load_tokenizer(path.parent)
 
 

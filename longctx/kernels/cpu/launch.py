@@ -5,7 +5,10 @@ The loops trust their sizes, so each function checks them, and returns None for 
 
 import logging
 import threading
+from array import array
 from collections.abc import Sequence
+from itertools import chain
+from typing import Any
 
 import numba
 import numpy as np
@@ -13,13 +16,14 @@ import torch
 from numba.core import event
 from torch import Tensor
 
-from longctx.kernels.cpu import loops
+from longctx.kernels.cpu import attention, decoder, elementwise, matmul, simd, sparse_mlp
+from longctx.kernels.quantized import QuantizedMatrix, entry_bytes
 
 log = logging.getLogger(__name__)
 
-Weights = Sequence[tuple[Tensor, Tensor | None]]  # a weight and a bias for each projection
 
-_STORAGE = {torch.float32: loops.IN_FP32, torch.bfloat16: loops.IN_BF16, torch.float16: loops.IN_FP16}
+_QUANTIZED = {8: simd.IN_INT8, 4: simd.IN_INT4}
+_STORAGE = {torch.float32: simd.IN_FP32, torch.bfloat16: simd.IN_BF16, torch.float16: simd.IN_FP16}
 
 # With OpenMP, Numba shares PyTorch's threads. A second pool would fight them for the cores, and halve the speed.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
@@ -42,7 +46,7 @@ class _FirstCompilation(event.Listener):
 event.register("numba:compile", _FirstCompilation())
 
 
-def _threads() -> int:
+def thread_count() -> int:
     threads = torch.get_num_threads()
     if getattr(_told, "threads", None) != threads:
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
@@ -62,40 +66,59 @@ def _is_dense(weight: Tensor, shape: tuple[int, ...]) -> bool:
     )
 
 
-def _projection(weight: Tensor, bias: Tensor | None, width: int, size: int) -> loops.Projection | None:
-    if not _is_dense(weight, (size, width)):
-        return None
-    if bias is None:
-        return weight.data_ptr(), 0, _STORAGE[weight.dtype], size
-    usable = _is_dense(bias, (size,)) and bias.dtype == weight.dtype
-    return (weight.data_ptr(), bias.data_ptr(), _STORAGE[weight.dtype], size) if usable else None
-
-
-def _norm(weight: Tensor, width: int) -> loops.Norm | None:
-    return (weight.data_ptr(), _STORAGE[weight.dtype]) if _is_dense(weight, (width,)) else None
-
-
 def _freqs_cis_fit(freqs_cis: Tensor, batch: int, length: int, width: int) -> bool:
     fitting = freqs_cis.shape in ((1, length, 1, width / 2), (batch, length, 1, width / 2))
     return fitting and freqs_cis.dtype == torch.complex64 and freqs_cis.is_contiguous()
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    *leading, width = x.shape
-    if (projection := _projection(weight, bias, width, weight.shape[0])) is None:
+def projection_row(weight: Tensor | QuantizedMatrix, bias: Tensor | None, width: int) -> list[int] | None:
+    """A row for `matmul.project`, if the weight takes inputs of this width."""
+    size = weight.shape[0]
+    if bias is not None and not _is_dense(bias, (size,)):
         return None
-    x, out = x.contiguous(), x.new_empty(*leading, weight.shape[0])
-    loops.linear(x.data_ptr(), x.numel() // width, width, *projection, out.data_ptr(), _threads())
+    rest = [0, 0, size] if bias is None else [bias.data_ptr(), _STORAGE[bias.dtype], size]
+    if isinstance(weight, Tensor):
+        return (
+            [weight.data_ptr(), 0, matmul.products_for(_STORAGE[weight.dtype]), *rest]
+            if _is_dense(weight, (size, width))
+            else None
+        )
+    codes, scales, shapes = weight.codes, weight.scales, weight.stored_shapes((size, width), weight.bits)
+    dense = _is_dense(scales, shapes[1]) and scales.dtype == torch.bfloat16 and codes.is_cpu and codes.is_contiguous()
+    if not (dense and weight.shape[1] == width and codes.shape == shapes[0]):
+        return None
+    return [codes.data_ptr(), scales.data_ptr(), matmul.products_for(_QUANTIZED[weight.bits]), *rest]
+
+
+def norm_weight(weight: Tensor, width: int) -> tuple[int, int] | None:
+    """Its address and its storage."""
+    return (weight.data_ptr(), _STORAGE[weight.dtype]) if _is_dense(weight, (width,)) else None
+
+
+def entry_storage(entries: Tensor, head_dim: int) -> int | None:
+    """How a cache [..., entry] stores its keys and values."""
+    if entries.dtype == torch.uint8:
+        return next((_QUANTIZED[n] for n in _QUANTIZED if entries.shape[-1] == entry_bytes(head_dim, n)), None)
+    return _STORAGE.get(entries.dtype) if entries.shape[-1] == head_dim else None
+
+
+def linear(x: Tensor, weight: Tensor | QuantizedMatrix, bias: Tensor | None) -> Tensor | None:
+    *leading, width = x.shape
+    if (row := projection_row(weight, bias, width)) is None:
+        return None
+    x, out, table = x.contiguous(), x.new_empty(*leading, weight.shape[0]), array("q", row)
+    rows, size = x.numel() // width, weight.shape[0]
+    matmul.project(x.data_ptr(), rows, width, table.buffer_info()[0], 1, out.data_ptr(), size, thread_count())
     return out
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor | None:
     width = x.shape[-1]
-    if (norm := (0, 0) if weight is None else _norm(weight, width)) is None:
+    if (norm := (0, 0) if weight is None else norm_weight(weight, width)) is None:
         return None
     x = x.contiguous()
     out = torch.empty_like(x)
-    loops.rms_norm(x.data_ptr(), x.numel() // width, width, *norm, eps, out.data_ptr())
+    elementwise.rms_norm(x.data_ptr(), x.numel() // width, width, *norm, 0.0, eps, out.data_ptr())
     return out
 
 
@@ -103,44 +126,71 @@ def rotate(x: Tensor, freqs_cis: Tensor, interleaved: bool) -> Tensor | None:
     batch, length, heads, width = x.shape
     if not _freqs_cis_fit(freqs_cis, batch, length, width):
         return None
-    x = x.contiguous()
-    out, freqs_rows = torch.empty_like(x), freqs_cis.shape[0] * length
-    loops.rotate(
-        x.data_ptr(), batch * length, heads, width, freqs_cis.data_ptr(), freqs_rows, interleaved, out.data_ptr()
+    out, freqs_rows = x.clone(memory_format=torch.contiguous_format), freqs_cis.shape[0] * length
+    elementwise.rotate(out.data_ptr(), batch * length, heads, width, freqs_cis.data_ptr(), freqs_rows, interleaved)
+    return out
+
+
+def _head_table(
+    q: Tensor, k: Tensor, v: Tensor, spans: Sequence[tuple[int, int]], picks: list[list[int]] | None
+) -> "array[int] | None":
+    """The rows for `attention.attend`: for each sequence, all key/value heads or its `picks`, where -1 is none."""
+    (batch, length, heads, head_dim), (_, keys, kv_heads, entry) = q.shape, k.shape
+    fitting = k.shape == v.shape == (batch, keys, kv_heads, entry) and len(spans) == batch and heads % kv_heads == 0
+    readable = k.dtype == v.dtype and k.stride() == v.stride() and k.stride(3) == 1 and k.is_cpu
+    inside = all(0 <= start <= stop <= keys for start, stop in spans)
+    if not (length == 1 and fitting and readable and inside) or entry_storage(k, head_dim) is None:
+        return None
+    table = array("q")
+    for row, span in enumerate(spans):
+        for head in range(kv_heads) if picks is None else picks[row]:
+            offset = (row * k.stride(0) + head * k.stride(2)) * k.itemsize
+            table.extend((k.data_ptr() + offset, v.data_ptr() + offset, *(span if head >= 0 else (0, 0)), 0))
+    return table
+
+
+def _attend(q: Tensor, k: Tensor, table: Any, groups: int) -> Tensor:
+    q, (batch, _, heads, head_dim) = q.contiguous(), q.shape
+    out, sizes = torch.empty_like(q), (batch * groups, heads // groups, head_dim)
+    entries = attention.span_loop(), entry_storage(k, head_dim), k.stride(1) * k.itemsize
+    attention.attend(
+        q.data_ptr(), table.buffer_info()[0], *sizes, head_dim**-0.5, *entries, out.data_ptr(), thread_count()
     )
     return out
 
 
-def _cache_fits(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[tuple[int, int]]) -> bool:
-    (batch, length, heads, width), (_, keys, kv_heads, _) = q.shape, k.shape
-    fitting = k.shape == v.shape == (batch, keys, kv_heads, width) and len(spans) == batch and heads % kv_heads == 0
-    readable = k.dtype == v.dtype == q.dtype and k.stride() == v.stride() and k.stride(3) == 1
-    return length == 1 and fitting and readable and all(0 <= start <= stop <= keys for start, stop in spans)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[tuple[int, int]], picks: int, groups: int) -> Tensor:
-    q = q.contiguous()
-    out, sizes = torch.empty_like(q), (groups, q.shape[2] // groups, q.shape[3])
-    cache = k.data_ptr(), v.data_ptr(), *k.stride()[:3]
-    loops.attention_step(q.data_ptr(), *cache, np.array(spans), picks, *sizes, out.data_ptr(), _threads())
-    return out
-
-
 def attention_step(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[tuple[int, int]]) -> Tensor | None:
-    """Row b's one query reads keys [spans[b][0], spans[b][1]), in place."""
-    return _attend(q, k, v, spans, 0, k.shape[2]) if _cache_fits(q, k, v, spans) else None
+    """Row b's one query reads keys [spans[b][0], spans[b][1]), in place and in any storage."""
+    table = _head_table(q, k, v, spans, None)
+    return None if table is None else _attend(q, k, table, k.shape[2])
+
+
+def best_keys(q: Tensor, k: Tensor, spans: Sequence[tuple[int, int]], count: int) -> tuple[Tensor, Tensor] | None:
+    """The scores and the slots [B, H, count] of each head's best keys. Where there are fewer, scores are -inf."""
+    if (table := _head_table(q, k, k, spans, None)) is None:
+        return None
+    q, (batch, _, heads, head_dim), threads = q.contiguous(), q.shape, thread_count()
+    scores = torch.full((threads, batch, heads, count), -torch.inf)
+    slots, sizes = torch.zeros_like(scores, dtype=torch.long), (batch * k.shape[2], heads // k.shape[2], head_dim)
+    entries = attention.scan_loop(), entry_storage(k, head_dim), k.stride(1) * k.itemsize
+    attention.best_keys(
+        q.data_ptr(), table.buffer_info()[0], *sizes, *entries, count, scores.data_ptr(), slots.data_ptr(), threads
+    )
+    scores, places = scores.movedim(0, 2).flatten(2).topk(count, sorted=False)
+    return scores, slots.movedim(0, 2).flatten(2).gather(2, places)
 
 
 def selected_attention(
     q: Tensor, k: Tensor, v: Tensor, spans: Sequence[tuple[int, int]], heads: Tensor
 ) -> Tensor | None:
     """`attention_step` for heads [B, K] only."""
-    if not (_cache_fits(q, k, v, spans) and heads.dtype == torch.int64 and heads.numel() and heads.min() >= -1):
+    if not (heads.dtype == torch.int64 and heads.numel() and heads.min() >= -1 and len(heads) == len(q)):
         return None
     places = heads.clamp(min=0)[:, None, :, None].expand(len(q), 1, -1, q.shape[3])
-    kv_heads = (heads // (q.shape[2] // k.shape[2])).contiguous()  # flooring keeps -1
-    chosen = _attend(q.gather(2, places), k, v, spans, kv_heads.data_ptr(), heads.shape[1])
-    return torch.zeros_like(q).scatter_add_(2, places, chosen)
+    chosen = q.gather(2, places)  # which also checks that there are such heads
+    if (table := _head_table(q, k, v, spans, (heads // (q.shape[2] // k.shape[2])).tolist())) is None:  # -1 stays
+        return None
+    return torch.zeros_like(q).scatter_add_(2, places, _attend(chosen, k, table, heads.shape[1]))
 
 
 def selected_mlp(x: Tensor, into: Tensor, bias: Tensor, back: Tensor, neurons: Tensor | None) -> Tensor | None:
@@ -148,11 +198,13 @@ def selected_mlp(x: Tensor, into: Tensor, bias: Tensor, back: Tensor, neurons: T
     (rows, width), size = x.shape, len(into)
     picks = np.arange(size) if neurons is None else neurons.numpy().astype(np.int64)
     picks = np.sort(picks[picks >= 0])
-    projection = _projection(into, bias, width, size)
-    if not (projection and _is_dense(back, (size, width)) and back.dtype == into.dtype and picks.max(initial=0) < size):
+    dense = _is_dense(into, (size, width)) and _is_dense(back, (size, width)) and _is_dense(bias, (size,))
+    if not (dense and into.dtype == bias.dtype == back.dtype and picks.max(initial=0) < size):
         return None
-    x, parts = x.contiguous(), x.new_zeros(_threads(), rows, width)
-    loops.selected_mlp(x.data_ptr(), *projection[:2], back.data_ptr(), projection[2], picks, parts.numpy())
+    x, parts = x.contiguous(), x.new_zeros(thread_count(), rows, width)
+    sparse_mlp.selected_mlp(
+        x.data_ptr(), into.data_ptr(), bias.data_ptr(), back.data_ptr(), _STORAGE[into.dtype], picks, parts.numpy()
+    )
     return parts.sum(0)
 
 
@@ -167,67 +219,51 @@ def retention_step(q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, state: Ten
     if [x.shape for x in inputs] != shapes or any(x.dtype != torch.float32 for x in inputs):
         return None
     out, new_state = torch.empty_like(inputs[2]), torch.empty_like(inputs[4])
-    loops.retention_step(
+    elementwise.retention_step(
         *(x.data_ptr() for x in inputs), batch * heads, key_width, width, new_state.data_ptr(), out.data_ptr()
     )
     return out, new_state
 
 
-def gated_mlp_block(x: Tensor, norm_weight: Tensor, eps: float, weights: Weights) -> Tensor | None:
-    """x + down(silu(gate(u)) * up(u)), for u = rms_norm(x) and the `weights` of gate, up and down."""
-    width, hidden = x.shape[-1], weights[0][0].shape[0]
-    norm, down = _norm(norm_weight, width), _projection(*weights[2], hidden, width)
-    gate, up = _projection(*weights[0], width, hidden), _projection(*weights[1], width, hidden)
-    if not (norm and gate and up and down and x.is_contiguous()):
-        return None
-    out = torch.empty_like(x)
-    loops.gated_mlp_block(
-        x.data_ptr(), x.numel() // width, width, norm, eps, gate, up, down, out.data_ptr(), _threads()
-    )
-    return out
+def block_tables(settings: Sequence[Any], norms: Sequence[Any], projections: Sequence[Any]) -> tuple[Any, Any, Any]:
+    """The arrays that describe a stack of blocks to `decoder.run_blocks`."""
+    kinds = {"attention": decoder.ATTENTION, "silu": decoder.SWIGLU, "gelu_tanh": decoder.GEGLU}
+    padded = [[*rows[:-1], *[[0] * len(rows[0])] * (4 - len(rows)), rows[-1]] for rows in projections]
+    blocks = np.array([(kinds[kind], *rest) for kind, *rest in settings], decoder.BLOCK_FIELDS)
+    return blocks, np.array(list(norms), decoder.NORM_FIELDS), np.array(padded, np.int64)
 
 
-def attention_block(
+def run_blocks(
     x: Tensor,
-    norm_weight: Tensor,
-    eps: float,
-    weights: Weights,
-    freqs_cis: Tensor,
-    interleaved: bool,
-    cache: Tensor,
-    spans: Sequence[tuple[int, int]],
+    tables: tuple[Any, Any, Any],
+    freqs_cis: Sequence[Tensor],
+    heads: Sequence[tuple[int, ...]],
+    entries: Sequence[Tensor],
+    head_dim: int,
 ) -> Tensor | None:
-    """x + out(attention(rms_norm(x))) for one token a row and the `weights` of q, k, v and out.
-
-    `cache` is the keys and values, [2, B, slots, Hkv, D] and stored head by head. The token goes to its span's end.
-    """
-    (batch, length, width), (_, rows, slots, kv_heads, head_dim) = x.shape, cache.shape
-    q_size, kv_size = weights[0][0].shape[0], kv_heads * head_dim
-    sizes = (width, q_size), (width, kv_size), (width, kv_size), (q_size, width)
-    projections = tuple(_projection(*each, *size) for each, size in zip(weights, sizes, strict=True))
-    norm, row_stride = _norm(norm_weight, width), slots * kv_size
-    in_place = cache.dtype == x.dtype and cache.stride() == (
-        rows * row_stride,
-        row_stride,
-        head_dim,
-        slots * head_dim,
-        1,
+    """`heads` are the rows of the attention table, and `entries` has a tensor of each cache."""
+    (batch, length, width), kinds = x.shape, {(each.dtype, each.shape[-1]) for each in entries}
+    storage, stride = (
+        (entry_storage(entries[0], head_dim), entries[0].shape[-1] * entries[0].itemsize) if entries else (0, 0)
     )
-    fitting = (
-        length == 1
-        and batch == rows == len(spans)
-        and q_size % kv_size == 0
-        and _freqs_cis_fit(freqs_cis, batch, 1, head_dim)
+    fitting = all(
+        2 * each.shape[3] <= head_dim and _freqs_cis_fit(each, batch, 1, 2 * each.shape[3]) for each in freqs_cis
     )
-    inside = all(0 <= start < stop <= slots for start, stop in spans)
-    if not (norm and all(projections) and in_place and fitting and inside and x.is_contiguous()):
+    if storage is None or len(kinds) > 1 or not fitting:
         return None
-    out, keys = torch.empty_like(x), cache.data_ptr()
-    rotation, held = (
-        (freqs_cis.data_ptr(), freqs_cis.shape[0], interleaved),
-        (keys, keys + cache.nbytes // 2, slots, head_dim),
-    )
-    loops.attention_block(
-        x.data_ptr(), width, norm, eps, projections, *rotation, *held, np.array(spans), out.data_ptr(), _threads()
+    rotations = np.array([(each.data_ptr(), len(each), each.shape[3]) for each in freqs_cis], np.int64).reshape(-1, 3)
+    table = np.fromiter(chain.from_iterable(heads), np.int64).reshape(-1, attention.SLOT + 1)
+    out = x.clone(memory_format=torch.contiguous_format)
+    decoder.run_blocks(
+        out.data_ptr(),
+        batch * length,
+        width,
+        *tables,
+        rotations,
+        table,
+        attention.span_loop() if entries else 0,
+        storage,
+        stride,
+        thread_count(),
     )
     return out

@@ -1,125 +1,284 @@
-"""Vectors and raw pointers for Numba, which has neither. LLVM lowers them to whatever the CPU has."""
+"""Vectors and raw pointers for Numba, which has neither. LLVM splits a vector over the registers that the CPU has."""
 
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import types
+from llvmlite import ir
+from numba import config, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
+# NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another instruction set than the host's.
+_ENABLED = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES = {name[1:] for name in _ENABLED.split(",") if name.startswith("+")}
+LANES = 16 if "avx512f" in FEATURES else 8
 
 # Numba has no 16-bit floats, so two integer types stand for them.
-FP32, BF16, FP16 = types.float32, types.uint16, types.int16
+FP32, BF16, FP16, INT8 = types.float32, types.uint16, types.int16, types.int8
+# How a weight or a cache is stored.
+IN_FP32, IN_BF16, IN_FP16, IN_INT8, IN_INT4 = range(5)
 
-_I32 = ir.IntType(32)
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
-_Typed = tuple[Any, Callable[..., Any]]
-
-
-class _Vector(types.Type):
-    def __init__(self) -> None:
-        super().__init__(f"float32x{LANES}")
+F32, I32, I16, I8 = ir.FloatType(), ir.IntType(32), ir.IntType(16), ir.IntType(8)
+_STORED = {FP32: F32, BF16: I16, FP16: ir.HalfType(), INT8: I8}
+Typed = tuple[Any, Callable[..., Any]] | None
+with_literals = intrinsic(prefer_literal=True)  # a vector's size is a constant
 
 
-@register_model(_Vector)
+class Vector(types.Type):
+    def __init__(self, size: int) -> None:
+        super().__init__(f"float32x{size}")
+        self.size = size
+
+
+@register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _VECTOR)
+    def __init__(self, manager: Any, numba_type: Vector) -> None:
+        super().__init__(manager, numba_type, ir.VectorType(F32, numba_type.size))
 
 
-vector = _Vector()
+# Functions that write LLVM's instructions.
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any, **flags: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *arguments: Any, **flags: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments, **flags)
 
 
-def _widened(builder: Any, address: Any, dtype: Any, lanes: int) -> Any:
-    """Load `lanes` stored values as fp32. bf16 is the upper half of an fp32."""
+def elementwise(builder: Any, name: str, *arguments: Any) -> Any:
+    return call(builder, f"llvm.{name}.v{arguments[0].type.count}f32", arguments[0].type, *arguments)
 
-    def of(element: Any) -> Any:
-        return ir.VectorType(element, lanes)
 
-    stored = {FP32: ir.FloatType(), BF16: ir.IntType(16), FP16: ir.HalfType()}[dtype]
-    values = builder.load(builder.bitcast(address, of(stored).as_pointer()), align=2)
+def filled(like: Any, value: float) -> Any:
+    return like.type([value] * like.type.count)
+
+
+def shuffle(builder: Any, a: Any, b: Any, places: Any) -> Any:
+    places = list(places)
+    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(places))(places))
+
+
+def broadcast(builder: Any, value: Any, size: int) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, size)(ir.Undefined), value, I32(0))
+    return shuffle(builder, first, first, [0] * size)
+
+
+def read(builder: Any, base: Any, index: Any, element: Any, size: int) -> Any:
+    address = builder.bitcast(builder.gep(base, [index]), ir.VectorType(element, size).as_pointer())
+    return builder.load(address, align=1)
+
+
+def write(builder: Any, base: Any, index: Any, values: Any) -> None:
+    builder.store(values, builder.bitcast(builder.gep(base, [index]), values.type.as_pointer()), align=1)
+
+
+def rounded(builder: Any, values: Any) -> Any:
+    """The nearest 32-bit integers."""
+    return builder.fptosi(elementwise(builder, "rint", values), ir.VectorType(I32, values.type.count))
+
+
+def _widened(builder: Any, base: Any, index: Any, dtype: Any, size: int) -> Any:
+    values, floats = read(builder, base, index, _STORED[dtype], size), ir.VectorType(F32, size)
+    if dtype == BF16:  # the upper half of an fp32
+        wide = builder.zext(values, ir.VectorType(I32, size))
+        return builder.bitcast(builder.shl(wide, filled(wide, 16)), floats)
+    return {FP16: builder.fpext, INT8: builder.sitofp}[dtype](values, floats) if dtype != FP32 else values
+
+
+def _narrowed(builder: Any, values: Any, dtype: Any) -> Any:
+    """Rounds to the nearest, and ties to even, as PyTorch does."""
+    size = values.type.count
+    stored, words = ir.VectorType(_STORED[dtype], size), ir.VectorType(I32, size)
     if dtype == BF16:
-        return builder.bitcast(builder.shl(builder.zext(values, of(_I32)), of(_I32)([16] * lanes)), of(ir.FloatType()))
-    return builder.fpext(values, of(ir.FloatType())) if dtype == FP16 else values
+        bits = builder.bitcast(values, words)
+        odd = builder.and_(builder.lshr(bits, filled(bits, 16)), filled(bits, 1))
+        return builder.trunc(
+            builder.lshr(builder.add(builder.add(bits, odd), filled(bits, 0x7FFF)), filled(bits, 16)), stored
+        )
+    if dtype == INT8:
+        return builder.trunc(rounded(builder, values), stored)
+    return builder.fptrunc(values, stored) if dtype == FP16 else values
+
+
+# Functions that compiled code calls.
 
 
 @intrinsic
-def pointer(typing: Any, address: Any, dtype: Any) -> _Typed:
+def pointer(typing: Any, address: Any, dtype: Any) -> Typed:
     result = types.CPointer(dtype.dtype)
-    return result(address, dtype), lambda context, builder, _, args: builder.inttoptr(
+    return result(types.intp, dtype), lambda context, builder, _, args: builder.inttoptr(
         args[0], context.get_value_type(result)
     )
 
 
+@with_literals
+def load(typing: Any, base: Any, index: Any, size: Any) -> Typed:
+    """base[index : index + size], as fp32."""
+    count = size.literal_value
+    return Vector(count)(base, types.intp, size), lambda _, builder, __, args: _widened(
+        builder, *args[:2], base.dtype, count
+    )
+
+
 @intrinsic
-def load(typing: Any, base: Any, index: Any) -> _Typed:
-    """base[index : index + LANES], as fp32."""
-
+def load_one(typing: Any, base: Any, index: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _widened(builder, builder.gep(args[0], [args[1]]), base.dtype, LANES)
-
-    return vector(base, types.intp), emit
-
-
-@intrinsic
-def load_one(typing: Any, base: Any, index: Any) -> _Typed:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.extract_element(_widened(builder, builder.gep(args[0], [args[1]]), base.dtype, 1), _I32(0))
+        return builder.extract_element(_widened(builder, *args, base.dtype, 1), I32(0))
 
     return FP32(base, types.intp), emit
 
 
 @intrinsic
-def prefetch(typing: Any, base: Any, index: Any) -> _Typed:
+def store(typing: Any, base: Any, index: Any, values: Any) -> Typed:
+    """Write a vector or one number at base[index], rounded to the pointer's type."""
+    is_vector = isinstance(values, Vector)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        wide = args[2] if is_vector else broadcast(builder, args[2], 1)
+        write(builder, *args[:2], _narrowed(builder, wide, base.dtype))
+
+    return types.void(base, types.intp, values if is_vector else FP32), emit
+
+
+@intrinsic
+def prefetch(typing: Any, base: Any, index: Any) -> Typed:
     """Start fetching base[index] into the second-level cache. It is harmless past the end of the memory."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
     return types.void(base, types.intp), emit
 
 
-@intrinsic
-def zeros(typing: Any) -> _Typed:
-    return vector(), lambda *_: _VECTOR([0.0] * LANES)
+@with_literals
+def splat(typing: Any, value: Any, size: Any) -> Typed:
+    count = size.literal_value
+    return Vector(count)(FP32, size), lambda _, builder, __, args: broadcast(builder, args[0], count)
 
 
-@intrinsic
-def splat(typing: Any, value: Any) -> _Typed:
+def _operands(a: Any, *others: Any) -> tuple[Any, Callable[[Any, Any], list[Any]]]:
+    """The signature of an operation on a vector and on vectors or numbers, and the function that broadcasts those."""
+
+    def as_vectors(builder: Any, args: Any) -> list[Any]:
+        return [each if isinstance(each.type, ir.VectorType) else broadcast(builder, each, a.size) for each in args]
+
+    return a(a, *(each if isinstance(each, Vector) else FP32 for each in others)), as_vectors
+
+
+def _define(operation: Any, instruction: str) -> None:
+    """Let the operator take a vector on its left, and a vector or a number on its right."""
+    type_callable(operation)(lambda _: lambda a, b: _operands(a, b)[0] if isinstance(a, Vector) else None)
+
+    @lower_builtin(operation, Vector, types.Any)
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.insert_element(_VECTOR(ir.Undefined), args[0], _I32(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(_I32, LANES)([0] * LANES))
-
-    return vector(FP32), emit
+        return getattr(builder, instruction)(*_operands(*signature.args)[1](builder, args))
 
 
-@intrinsic
-def store(typing: Any, base: Any, index: Any, value: Any) -> _Typed:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], builder.bitcast(builder.gep(args[0], [args[1]]), _VECTOR.as_pointer()), align=4)
-
-    return types.void(types.CPointer(FP32), types.intp, vector), emit
+for _operation, _instruction in (("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv")):
+    _define(getattr(operator, _operation), _instruction)
 
 
 @intrinsic
-def fma(typing: Any, a: Any, b: Any, c: Any) -> _Typed:
+def fma(typing: Any, a: Any, b: Any, c: Any) -> Typed:
     """a * b + c."""
-    name = f"llvm.fmuladd.v{LANES}f32"
-    return vector(a, b, c), lambda context, builder, _, args: _call(builder, name, _VECTOR, *args)
+    signature, as_vectors = _operands(a, b, c)
+    return signature, lambda _, builder, __, args: elementwise(builder, "fmuladd", *as_vectors(builder, args))
 
 
 @intrinsic
-def total(typing: Any, a: Any) -> _Typed:
+def clamp(typing: Any, a: Any, low: Any, high: Any) -> Typed:
+    signature, as_vectors = _operands(a, low, high)
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        name = f"llvm.vector.reduce.fadd.v{LANES}f32"
-        return _call(builder, name, ir.FloatType(), ir.FloatType()(-0.0), args[0], fastmath=("reassoc",))
+        values, lows, highs = as_vectors(builder, args)
+        values = builder.select(builder.fcmp_ordered("<", values, lows), lows, values)
+        return builder.select(builder.fcmp_ordered(">", values, highs), highs, values)
+
+    return signature, emit
+
+
+@intrinsic
+def absolute(typing: Any, a: Any) -> Typed:
+    return a(a), lambda _, builder, __, args: elementwise(builder, "fabs", *args)
+
+
+@intrinsic
+def total(typing: Any, a: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call(builder, f"llvm.vector.reduce.fadd.v{a.size}f32", F32, F32(-0.0), args[0], fastmath=("reassoc",))
 
     return FP32(a), emit
+
+
+@intrinsic
+def largest(typing: Any, a: Any) -> Typed:
+    """The largest element. It may miss a NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = args[0]
+        while (half := values.type.count // 2) > 0:
+            low, high = (shuffle(builder, values, values, range(start, start + half)) for start in (0, half))
+            values = builder.select(builder.fcmp_ordered(">", low, high), low, high)
+        return builder.extract_element(values, I32(0))
+
+    return FP32(a), emit
+
+
+@intrinsic
+def exp(typing: Any, a: Any) -> Typed:
+    """To two units in the last place: 2^n times a polynomial of the remainder. Below -87 it is 0, above 88 infinite."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x = args[0]
+        n, rest = elementwise(builder, "rint", builder.fmul(x, filled(x, 1 / math.log(2)))), x
+        for part in (0.693359375, math.log(2) - 0.693359375):
+            rest = elementwise(builder, "fmuladd", n, filled(x, -part), rest)
+        result = filled(x, 1 / math.factorial(7))
+        for power in reversed(range(7)):
+            result = elementwise(builder, "fmuladd", result, rest, filled(x, 1 / math.factorial(power)))
+        bits = builder.fptosi(builder.fadd(n, filled(x, 127.0)), ir.VectorType(I32, a.size))
+        result = builder.fmul(result, builder.bitcast(builder.shl(bits, filled(bits, 23)), x.type))
+        result = builder.select(builder.fcmp_ordered("<", x, filled(x, -87.0)), filled(x, 0.0), result)
+        return builder.select(builder.fcmp_ordered(">", x, filled(x, 88.0)), filled(x, math.inf), result)
+
+    return a(a), emit
+
+
+@intrinsic
+def hadamard(typing: Any, a: Any) -> Typed:
+    """Multiply by the normalised Hadamard matrix, which is its own inverse."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x, places = args[0], range(a.size)
+        for bit in (1 << level for level in range(a.size.bit_length() - 1)):
+            signs = x.type([-1.0 if place & bit else 1.0 for place in places])
+            x = elementwise(builder, "fmuladd", x, signs, shuffle(builder, x, x, (place ^ bit for place in places)))
+        return builder.fmul(x, filled(x, a.size**-0.5))
+
+    return a(a), emit
+
+
+@intrinsic
+def dots(typing: Any, x: Any, rows: Any, index: Any, width: Any) -> Typed:
+    """The dot products of x with the LANES rows that start at rows[index]. `width` is a multiple of LANES."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x, rows, index, width = args
+        sums = [cgutils.alloca_once_value(builder, ir.VectorType(F32, LANES)([0.0] * LANES)) for _ in range(LANES)]
+        with cgutils.for_range_slice(builder, width.type(0), width, width.type(LANES)) as (column, _):
+            left, place = read(builder, x, column, F32, LANES), builder.add(index, column)
+            for each in sums:
+                right, place = read(builder, rows, place, F32, LANES), builder.add(place, width)
+                builder.store(elementwise(builder, "fmuladd", left, right, builder.load(each)), each)
+        vectors = [builder.load(each) for each in sums]
+        while len(vectors) > 1:  # adding neighbours halves the vectors, and keeps the rows in order
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [
+                builder.fadd(*(shuffle(builder, *pair, range(odd, 2 * LANES, 2)) for odd in (0, 1))) for pair in pairs
+            ]
+        return vectors[0]
+
+    return Vector(LANES)(x, rows, types.intp, types.intp), emit

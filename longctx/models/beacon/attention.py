@@ -52,7 +52,7 @@ class BeaconAttention(Attention):
             own = [x if len(rows) == len(x) else x[list(rows)] for x in (q, k, v)]
             sizes = [step.slots for step in steps]
             *parts, (padding, *_) = zip(*(x.split([*sizes, q.shape[1] - sum(sizes)], 1) for x in own), strict=True)
-            held = cache.read(rows, steps[0].held) if cache and steps and steps[0].held else (own[1], own[2])
+            held = cache.read(rows, steps[0].held, q.dtype) if cache and steps and steps[0].held else (own[1], own[2])
             attended = []
             for step, (queries, keys, values) in zip(steps, parts, strict=True):
                 out, held = self._window(step, queries, keys, values, held)

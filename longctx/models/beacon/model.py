@@ -5,26 +5,25 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from longctx.config.arithmetic import ceil_div
 from longctx.kernels import IGNORE
-from longctx.models.attention_spec import AttentionSpec
 from longctx.models.beacon.attention import BeaconAttention
 from longctx.models.beacon.cache import CompressedCache, Cursors
-from longctx.models.beacon.plan import SlotLayout, plan_call
+from longctx.models.beacon.plan import plan_call
 from longctx.models.beacon.windows import Cursor, Segment, WindowSchedule
-from longctx.models.cache import CacheSize, KVCache, LayerCache
+from longctx.models.cache import CacheSize, LayerCache
 from longctx.models.costs import Costs, StepReads
 from longctx.models.layers import Embedding
 from longctx.models.layout import Layout
 from longctx.models.llama.beacon_config import BEACON
 from longctx.models.llama.config import LlamaConfig
 from longctx.models.llama.model import Layer, Llama
-from longctx.models.rope import Rotation
+from longctx.models.rope import Rotations
 from longctx.models.splits import Splits
 
 _MIN_PREFILL_CHUNK = 1024
@@ -39,15 +38,7 @@ def llama_of(config: LlamaConfig) -> Llama:
 
 
 class BeaconLayer(Layer):
-    def __init__(self, config: LlamaConfig, spec: AttentionSpec) -> None:
-        super().__init__(config, spec)
-        self.self_attn = BeaconAttention(config, spec)
-
-    def attend(self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KVCache | None) -> Tensor:
-        assert isinstance(layout, SlotLayout)
-        if layout.groups:  # the fused kernel for one token knows nothing of a window that closes
-            return x + self.self_attn(self.input_layernorm(x), layout, rotation, cache)
-        return super().attend(x, layout, rotation, cache)
+    attention_class = BeaconAttention
 
 
 class BeaconLlama(Llama):
@@ -77,8 +68,14 @@ class BeaconLlama(Llama):
 
         x = self.model.embed_tokens(ids.gather(1, plan.sources)).to(self.compute_dtype)
         beacon = self.model.get_submodule("beacon_embed_tokens")(ids.new_zeros(1)).to(x.dtype)
-        x, rotations = x.index_put(plan.layout.beacons, beacon), {self.config.rope_theta: plan.rotation}
-        x = self.run_layers(self.model.layers, x, plan.layout, rotations, caches=caches)
+        x, rotations = (
+            x.index_put(plan.layout.beacons, beacon),
+            cast(Rotations, {self.config.rope_theta: plan.rotation}),
+        )
+        if plan.layout.groups:  # the fused step knows nothing of a window that closes
+            x = self.run_layers(self.model.layers, x, plan.layout, rotations, caches=caches)
+        else:
+            x = self.run_decoder(x, plan.layout, rotations, caches)
         return self.model.norm(x.take_along_dim(plan.places[..., None], 1))
 
     def mask_targets(

@@ -1,6 +1,6 @@
 """The KV cache of one attention layer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,10 +8,17 @@ from torch import Tensor
 
 from longctx import kernels
 from longctx.kernels import Backend, Row
+from longctx.kernels.quantized import entry_bytes, pack_entries, unpack_entries
+from longctx.kernels.reference import mask_heads
 from longctx.kernels.sparse import selected_attention
+from longctx.kernels.top_k import top_k_attention
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.cache.layer import CacheSize, RowState
+from longctx.models.config import CacheDtype
 from longctx.models.layout import Layout
+from longctx.system.hardware import DTYPES
+
+_BITS = {"int8": 8, "int4": 4}
 
 
 class KVView(NamedTuple):
@@ -28,7 +35,20 @@ class KVView(NamedTuple):
 
     def attend_heads(self, q: Tensor, heads: Tensor, backend: Backend, autotune: bool) -> Tensor:
         """`attend` for one query a row, with zeros for the heads that `heads` [B, K] does not list."""
+        if self.keys.dtype == torch.uint8 and not q.is_cpu:
+            return mask_heads(self.attend(q, backend), heads)
         return selected_attention(q, *self[:3], heads, backend, autotune)
+
+    def attend_top_k(self, q: Tensor, top_k: int, backend: Backend) -> Tensor:
+        """`attend` for one query a row, in which each head reads the values of its `top_k` best keys alone."""
+        return top_k_attention(q, *self[:3], top_k, backend)
+
+
+class StepSlots(NamedTuple):
+    """For each row and KV head: the addresses of its keys and values, the slots to read, and the one to write."""
+
+    heads: list[tuple[int, int, int, int, int]]
+    like: Tensor  # has the dtype and the last axis of an entry
 
 
 class KVCache:
@@ -38,7 +58,8 @@ class KVCache:
         self.spec, self.window = spec, spec.window
         self._lengths: list[int] = []
         self._reserved = 0
-        # [2, B, slots, H, D], stored head by head, because decoding reads one head's keys from end to end.
+        self.dtype: CacheDtype = "auto"  # the model sets it, before the first token
+        # [2, B, slots, H, D or an entry's bytes], stored head by head: decoding reads a head from end to end.
         self._buffer: Tensor | None = None
 
     def reserve(self, length: int) -> None:
@@ -46,7 +67,7 @@ class KVCache:
 
     def update(self, k: Tensor, v: Tensor, layout: Layout) -> KVView:
         """Add the real tokens of k and v [B, T, Hkv, D], and return all that this call's queries may see."""
-        keys, values, starts = self._append(k, v, layout.counts)
+        keys, values, starts = self._append(self._pack(k), self._pack(v), layout.counts)
         return KVView(keys, values, layout.rows(starts), self.window)
 
     def attend(
@@ -55,33 +76,34 @@ class KVCache:
         """Add k and v, and attend with q [B, T, H, D] to them and to the past."""
         return self.update(k, v, layout).attend(q, backend, dropout)
 
-    def step_in_place(
-        self, kernel: Callable[[Tensor, list[tuple[int, int]]], Tensor | None], layout: Layout
-    ) -> Tensor | None:
-        """Have a fused kernel add one token a row and attend. It gets the buffer and the slots that each row sees.
-
-        Returns the kernel's result, or None if nothing was done, as when that token needs `update` to make room.
-        """
-        needed, window = max(self._lengths, default=0) + 1, self.window
-        if self._buffer is None or needed > self._buffer.shape[2] or (window and needed >= 2 * window):
+    def next_step(self, layout: Layout) -> StepSlots | None:
+        """Where a fused kernel finds the past and puts one more token a row. None if that token needs `update`."""
+        buffer, window, needed = self._buffer, self.window, max(self._lengths, default=0) + 1
+        if buffer is None or needed > buffer.shape[2] or (window and needed >= 2 * window) or not buffer.is_cpu:
             return None
-        reach = [past if window is None else min(past, window - 1) for past in layout.pasts]
-        spans = [(slot - back, slot + 1) for slot, back in zip(self._lengths, reach, strict=True)]
-        if (out := kernel(self._buffer, spans)) is not None:
-            self._lengths = [stop for _, stop in spans]
-        return out
+        keys, item, (to_values, row_stride, _, head_stride, _) = buffer.data_ptr(), buffer.itemsize, buffer.stride()
+        heads = []
+        for row, (slot, past) in enumerate(zip(self._lengths, layout.pasts, strict=True)):
+            start = slot - (past if window is None else min(past, window - 1))
+            for head in range(buffer.shape[3]):
+                first = keys + (row * row_stride + head * head_stride) * item
+                heads.append((first, first + to_values * item, start, slot + 1, slot))
+        return StepSlots(heads, buffer)
 
-    def read(self, rows: Sequence[int], count: int) -> tuple[Tensor, Tensor]:
+    def finish_step(self) -> None:
+        """Count the token that a fused kernel has written."""
+        self._lengths = [length + 1 for length in self._lengths]
+
+    def read(self, rows: Sequence[int], count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The first `count` keys and values of these rows."""
         assert self._buffer is not None
-        keys, values = (
-            self._buffer[:, :, :count] if len(rows) == len(self._lengths) else self._buffer[:, list(rows), :count]
-        )
+        held = self._buffer[:, :, :count] if len(rows) == len(self._lengths) else self._buffer[:, list(rows), :count]
+        keys, values = unpack_entries(held, self.spec.head_dim, dtype)
         return keys, values
 
     def write(self, rows: Sequence[int], keys: Tensor, values: Tensor, batch: int) -> None:
         """Replace all that these rows hold."""
-        count = keys.shape[1]
+        count, keys, values = keys.shape[1], self._pack(keys), self._pack(values)
         buffer = self._with_room(keys[:1].expand(batch, -1, -1, -1), count)
         buffer[0, list(rows), :count], buffer[1, list(rows), :count] = keys, values
         self._lengths = [count if row in rows else length for row, length in enumerate(self._lengths or [0] * batch)]
@@ -89,12 +111,14 @@ class KVCache:
     def pad_with_noise(self, length: int) -> None:
         """Grow a cache that holds one token a row to `length`, which spares a benchmark its prefill."""
         assert self._buffer is not None
-        batch, _, heads, head_dim = self._buffer.shape[1:]
-        noise = torch.randn(length - 1, 1, head_dim).to(self._buffer).expand(batch, -1, heads, -1)
+        batch, _, heads, _ = self._buffer.shape[1:]
+        noise = self._pack(torch.randn(length - 1, 1, self.spec.head_dim)).to(self._buffer).expand(batch, -1, heads, -1)
         self._append(noise, noise, [length - 1] * batch)
 
     def size(self, context: int, dtype: torch.dtype) -> CacheSize:
-        entry = 2 * self.spec.kv_dim * dtype.itemsize
+        head_dim, bits = self.spec.head_dim, _BITS.get(self.dtype)
+        head = entry_bytes(head_dim, bits) if bits else head_dim * DTYPES.get(self.dtype, dtype).itemsize
+        entry = 2 * self.spec.n_kv_heads * head
         return CacheSize(entry) if self.window is None else CacheSize(in_windows=entry * min(2 * self.window, context))
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -136,6 +160,9 @@ class KVCache:
         """[slots in use, 2, H, D]."""
         assert self._buffer is not None
         return self._buffer[:, row, : self._lengths[row]].transpose(0, 1)
+
+    def _pack(self, x: Tensor) -> Tensor:
+        return pack_entries(x, _BITS[self.dtype]) if self.dtype in _BITS else x.to(DTYPES.get(self.dtype, x.dtype))
 
     def _append(self, k: Tensor, v: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor, list[int]]:
         """Add the first counts[b] tokens of row b. Return all keys and values, and each row's first new slot."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +12,9 @@ from longctx import kernels
 from longctx.models.attention import SelfAttention
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.base import LanguageModel
-from longctx.models.blocks import attention_block, gated_mlp_block
 from longctx.models.cache import KVCache, LayerCache
 from longctx.models.costs import Costs, attention_flops
+from longctx.models.fused import Block, run_fused
 from longctx.models.layers import Embedding, Linear, LMHead, RMSNorm
 from longctx.models.layout import Layout
 from longctx.models.llama.config import LlamaConfig
@@ -56,35 +56,45 @@ class Mlp(nn.Module):
 class Layer(nn.Module):
     """With `post_norms`, `post_attention_layernorm` is on the attention's output. Without, it is on the MLP's input."""
 
+    attention_class: ClassVar[type[Attention]] = Attention
+
     def __init__(self, config: LlamaConfig, spec: AttentionSpec) -> None:
         super().__init__()
         self.input_layernorm = _norm(config)
-        self.self_attn = Attention(config, spec)
+        self.self_attn = self.attention_class(config, spec)
         self.post_attention_layernorm = _norm(config)
         self.mlp = Mlp(config)
-        self.post_norms = config.post_norms
+        self.post_norms, self.rope_theta = config.post_norms, spec.rope_theta
         if config.post_norms:
             self.pre_feedforward_layernorm = _norm(config)
             self.post_feedforward_layernorm = _norm(config)
-        # The fused blocks compute plain norms, SwiGLU and a rotation of whole heads.
-        self._fuses_mlp = not config.unit_offset_norms and config.activation == "silu"
-        self._fuses_attention = not config.unit_offset_norms and config.rotary_dim == spec.head_dim
 
     def forward(self, x: Tensor, layout: Layout, rotations: Rotations, cache: KVCache | None = None) -> Tensor:
-        rotation, mlp = rotations.get(self.self_attn.spec.rope_theta), self.mlp
-        if self.post_norms:
-            x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), layout, rotation, cache))
-            return x + self.post_feedforward_layernorm(mlp(self.pre_feedforward_layernorm(x)))
-        x = self.attend(x, layout, rotation, cache)
-        if not self._fuses_mlp:
-            return x + mlp(self.post_attention_layernorm(x))
-        return gated_mlp_block(x, self.post_attention_layernorm, mlp, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+        rotation = rotations.get(self.rope_theta)
+        attended = self.self_attn(self.input_layernorm(x), layout, rotation, cache)
+        if not self.post_norms:
+            x = x + attended
+            return x + self.mlp(self.post_attention_layernorm(x))
+        x = x + self.post_attention_layernorm(attended)
+        return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
 
-    def attend(self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KVCache | None) -> Tensor:
-        attention = self.self_attn
-        if not self._fuses_attention:
-            return x + attention(self.input_layernorm(x), layout, rotation, cache)
-        return attention_block(x, self.input_layernorm, attention, attention.o_proj, layout, rotation, cache)
+    def blocks(self) -> list[Block] | None:
+        """`forward` as the fused step takes it, unless a part has been replaced."""
+        attention, mlp = self.self_attn, self.mlp
+        if (
+            type(self).forward is not Layer.forward
+            or type(attention) is not self.attention_class
+            or type(mlp) is not Mlp
+        ):
+            return None
+        norms: list[Any] = [None, self.post_attention_layernorm, None]
+        if self.post_norms:
+            norms = [self.post_attention_layernorm, self.pre_feedforward_layernorm, self.post_feedforward_layernorm]
+        projections = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
+        return [
+            Block(self.input_layernorm, projections, attention, norm_after=norms[0]),
+            Block(norms[1], (mlp.gate_proj, mlp.up_proj, mlp.down_proj), None, mlp.activation, norms[2]),
+        ]
 
 
 class Decoder(nn.Module):
@@ -119,7 +129,20 @@ class Llama(LanguageModel):
         x = self.model.embed_tokens(ids).to(self.compute_dtype)
         if self.config.scale_embeddings:
             x = x * torch.tensor(self.config.dim**0.5, dtype=x.dtype)  # Gemma was trained with the factor rounded
-        return self.model.norm(self.run_layers(self.model.layers, x, layout, self.rotations(layout, x), caches=caches))
+        return self.model.norm(self.run_decoder(x, layout, self.rotations(layout, x), caches))
+
+    def run_decoder(self, x: Tensor, layout: Layout, rotations: Rotations, caches: Sequence[Any] | None) -> Tensor:
+        """All layers, in one kernel where that can be."""
+        layers = self.model.layers
+        if caches is not None:
+            out = run_fused(layers, self._blocks, x, layout, rotations, caches[: len(layers)])
+            if out is not None:
+                return out
+        return self.run_layers(layers, x, layout, rotations, caches=caches)
+
+    def _blocks(self) -> list[Block] | None:
+        parts = [layer.blocks() if isinstance(layer, Layer) else None for layer in self.model.layers]
+        return None if None in parts else [block for part in parts for block in part or ()]
 
     def rotations(self, layout: Layout, like: Tensor) -> Rotations:
         rotate = partial(rotation_at, layout.positions, like=like, interleaved=False, backend=self.config.backend)

@@ -4,12 +4,13 @@ from collections.abc import Collection
 
 from longctx.models.base import LanguageModel
 from longctx.models.config import ModelConfig
+from longctx.models.quantization.integer import Integer
 from longctx.models.quantization.nf4 import NF4
 from longctx.models.quantization.quantizer import QuantizedModule, Quantizer
 
 __all__ = ["QuantizedModule", "Quantizer", "quantized_weights", "quantizer_for"]
 
-_QUANTIZERS: dict[str, Quantizer] = {"nf4": NF4()}
+_QUANTIZERS: dict[str, Quantizer] = {"int8": Integer(8), "int4": Integer(4), "nf4": NF4()}
 
 
 def quantizer_for(config: ModelConfig) -> Quantizer | None:

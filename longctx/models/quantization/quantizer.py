@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from longctx.kernels.quantized import QuantizedMatrix
 from longctx.models.base import LanguageModel
 from longctx.models.lora import projections
 
@@ -18,6 +19,10 @@ class QuantizedModule(nn.Module, ABC):
     @abstractmethod
     def fill(self, weight: Tensor) -> None:
         """Quantize `weight` and keep the result, on the device of `weight`."""
+
+    def load(self, matrix: QuantizedMatrix) -> None:
+        """Take a matrix that was stored quantized."""
+        self.fill(matrix.dequantize())
 
     @abstractmethod
     def dequantize(self) -> Tensor:

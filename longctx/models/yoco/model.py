@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from longctx import kernels
 from longctx.models.base import LanguageModel
-from longctx.models.blocks import gated_mlp_block
 from longctx.models.cache import ConvState, KVCache, KVView, LayerCache, RecurrentState
 from longctx.models.costs import Costs
+from longctx.models.fused import Block, run_fused
 from longctx.models.layers import Embedding, Linear, LMHead, RMSNorm, split_heads
 from longctx.models.layout import Layout
 from longctx.models.rope import Rotation, rotation_at
@@ -54,8 +54,12 @@ class Layer(nn.Module):
         return self.feed_forward(x + self.mixer(self.mixer_layer_norm(x), *context))
 
     def feed_forward(self, x: Tensor) -> Tensor:
+        fused = run_fused(self, self._mlp_block, x)
+        return x + self.ffn(self.final_layer_norm(x)) if fused is None else fused
+
+    def _mlp_block(self) -> list[Block] | None:
         ffn = self.ffn
-        return gated_mlp_block(x, self.final_layer_norm, ffn, (ffn.fc1, ffn.gate, ffn.fc2))
+        return [Block(self.final_layer_norm, (ffn.fc1, ffn.gate, ffn.fc2))] if type(ffn) is FeedForward else None
 
 
 class SelfLayer(Layer):

@@ -1,0 +1,134 @@
+"""Integer dot products in the best instructions that the CPU has: VNNI, AVX-512, AVX2, or LLVM's portable ones."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from longctx.kernels.cpu.simd import (
+    F32,
+    FEATURES,
+    I8,
+    I16,
+    I32,
+    Typed,
+    Vector,
+    broadcast,
+    call,
+    filled,
+    read,
+    rounded,
+    shuffle,
+    with_literals,
+    write,
+)
+from longctx.kernels.quantized import BLOCK, GROUP
+
+_BITS = 512 if "avx512bw" in FEATURES else 256
+_LANES = _BITS // 32
+_HAS_VNNI = ("avx512vnni" if _BITS == 512 else "avxvnni") in FEATURES
+_X86 = {512: "llvm.x86.avx512.{}.512", 256: "llvm.x86.avx2.{}"}[_BITS]
+
+# A block of activations is these 32-bit words: its 8-bit codes, its scale, and what the offsets of 8-bit and of 4-bit
+# weights add to a dot product with it, negated.
+SCALE_WORD = BLOCK // 4
+_OFFSET_WORDS = {8: SCALE_WORD + 1, 4: SCALE_WORD + 2}
+BLOCK_WORDS = SCALE_WORD + 3
+
+
+def _dot_bytes(builder: Any, sums: Any, codes: Any, x: Any, bits: int) -> Any:
+    """Add to each 32-bit lane the dot product of its four unsigned `codes` and its four signed bytes of `x`."""
+    words, halves, octets = sums.type, ir.VectorType(I16, 2 * _LANES), ir.VectorType(I8, 4 * _LANES)
+    if _HAS_VNNI:
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{_BITS}", words, sums, codes, x)
+    if "avx2" not in FEATURES:
+        for byte in range(4):
+            left = builder.and_(builder.lshr(codes, filled(sums, 8 * byte)), filled(sums, 255))
+            right = builder.ashr(builder.shl(x, filled(sums, 24 - 8 * byte)), filled(sums, 24))
+            sums = builder.add(sums, builder.mul(left, right))
+        return sums
+    pair_sums = _X86.format("pmaddw.d" if _BITS == 512 else "pmadd.wd")
+    if bits == 4:  # with 8 bits, this instruction would saturate
+        name = _X86.format("pmaddubs.w" if _BITS == 512 else "pmadd.ub.sw")
+        pairs = call(builder, name, halves, builder.bitcast(codes, octets), builder.bitcast(x, octets))
+        return builder.add(sums, call(builder, pair_sums, words, pairs, filled(pairs, 1)))
+    codes, x = builder.bitcast(codes, halves), builder.bitcast(x, halves)
+    eight = filled(x, 8)
+    even = call(
+        builder, pair_sums, words, builder.and_(codes, filled(x, 255)), builder.ashr(builder.shl(x, eight), eight)
+    )
+    odd = call(builder, pair_sums, words, builder.lshr(codes, eight), builder.ashr(x, eight))
+    return builder.add(sums, builder.add(even, odd))
+
+
+@with_literals
+def block_dots(typing: Any, weight: Any, at: Any, x: Any, x_at: Any, bits: Any) -> Typed:
+    """The GROUP integer dot products of the block of weights at weight[at] with the block of activations at x[x_at].
+
+    Both pointers are to 32-bit words. `QuantizedMatrix` describes the weights' layout.
+    """
+    width = bits.literal_value
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        weight, at, x, x_at, _ = args
+
+        def x_word(index: int) -> Any:
+            return broadcast(builder, builder.load(builder.gep(x, [builder.add(x_at, x_at.type(index))])), _LANES)
+
+        parts = [x_word(_OFFSET_WORDS[width])] * (GROUP // _LANES)
+        for step in range(BLOCK // 4):
+            for index, sums in enumerate(parts):
+                place = builder.add(at, at.type(step % width * GROUP + index * _LANES))
+                codes = read(builder, weight, place, I32, _LANES)
+                if width == 4:
+                    codes = builder.and_(builder.lshr(codes, filled(codes, step // 4 * 4)), filled(codes, 0x0F0F0F0F))
+                parts[index] = _dot_bytes(builder, sums, codes, x_word(step), width)
+        while len(parts) > 1:
+            parts = [
+                shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)
+            ]
+        return builder.sitofp(parts[0], ir.VectorType(F32, GROUP))
+
+    return Vector(GROUP)(weight, types.intp, x, types.intp, bits), emit
+
+
+@intrinsic
+def store_activations(typing: Any, x: Any, at: Any, values: Any) -> Typed:
+    """Round `values`, which lie within 127 of zero, and write all of their block at x[at] but its scale."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        x, at, codes = *args[:2], rounded(builder, args[2])
+        write(builder, x, at, builder.trunc(codes, ir.VectorType(I8, BLOCK)))
+        code_sum = call(builder, f"llvm.vector.reduce.add.v{BLOCK}i32", I32, codes)
+        for bits, word in _OFFSET_WORDS.items():
+            builder.store(
+                builder.mul(code_sum, I32(-(2 ** (bits - 1)))), builder.gep(x, [builder.add(at, at.type(word))])
+            )
+
+    return types.void(x, types.intp, values), emit
+
+
+@intrinsic
+def load_nibbles(typing: Any, base: Any, index: Any) -> Typed:
+    """A block of 4-bit codes: the low halves of the bytes from base[index], and then their high halves."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pairs = builder.zext(read(builder, *args, I8, BLOCK // 2), ir.VectorType(I32, BLOCK // 2))
+        low, high = builder.and_(pairs, filled(pairs, 15)), builder.lshr(pairs, filled(pairs, 4))
+        return builder.sitofp(shuffle(builder, low, high, range(BLOCK)), ir.VectorType(F32, BLOCK))
+
+    return Vector(BLOCK)(base, types.intp), emit
+
+
+@intrinsic
+def store_nibbles(typing: Any, base: Any, index: Any, values: Any) -> Typed:
+    """Round `values`, which lie in [0, 15], and write them as `load_nibbles` reads them."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        codes, half = rounded(builder, args[2]), BLOCK // 2
+        low, high = (shuffle(builder, codes, codes, range(start, start + half)) for start in (0, half))
+        pairs = builder.or_(low, builder.shl(high, filled(high, 4)))
+        write(builder, *args[:2], builder.trunc(pairs, ir.VectorType(I8, half)))
+
+    return types.void(base, types.intp, values), emit

@@ -1,0 +1,270 @@
+"""Activations in fp32 times weights in any storage. The loops take addresses and sizes, which their callers check."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import int32, int64, prange
+
+from longctx.kernels.cpu.integer_simd import BLOCK_WORDS, SCALE_WORD, block_dots, store_activations
+from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
+from longctx.kernels.cpu.simd import (
+    BF16,
+    FP16,
+    FP32,
+    IN_BF16,
+    IN_FP32,
+    IN_INT8,
+    LANES,
+    absolute,
+    fma,
+    hadamard,
+    largest,
+    load,
+    load_one,
+    pointer,
+    prefetch,
+    splat,
+    store,
+    total,
+)
+from longctx.kernels.quantized import BLOCK, GROUP
+
+# A projection is a row of addresses and sizes with these columns. Only quantized weights have scales.
+WEIGHT, SCALES, PRODUCTS, BIAS, BIAS_STORAGE, SIZE = range(6)
+ALL_ROWS = np.intp(0)  # in place of a list of picks. A plain 0 would have each callee compiled a second time
+_PREFETCH_DISTANCE = 384
+_PREFETCH_WORDS = 1024
+_ROWS_IN_CACHE = 128
+_MANY_REGISTERS = LANES == 16
+
+
+@inline
+def picked(picks: int, index: int) -> int:
+    """`picks` is the address of a list of indices, or 0 for all indices in order."""
+    return pointer(picks, int64)[index] if picks else index
+
+
+@inline
+def _ahead(picks: int, n: int, last: int, stride: int) -> int:
+    """Where to prefetch from while reading row n. The hardware's own prefetcher stops at the end of each page."""
+    return picked(picks, min(n + 1, last)) * stride if picks else n * stride + _PREFETCH_DISTANCE
+
+
+@helper
+def row_products(
+    x: Any,
+    rows: int,
+    width: int,
+    weight: Any,
+    stride: int,
+    picks: int,
+    start: int,
+    stop: int,
+    out: Any,
+    out_stride: int,
+) -> None:
+    """out[r, n - start] = x[r] . weight[picks[n]], for n in [start, stop).
+
+    A tile is four rows of weights by two of x, which fits the 16 registers of AVX2. Past an edge it repeats a row.
+    The four rows come from the four quarters of the range: a core reads distant streams a fifth faster than one.
+    """
+    body, quarter, last = width - width % LANES, (stop - start + 3) // 4, stop - 1
+    for n in range(start, start + quarter):
+        n1, n2, n3 = min(n + quarter, last), min(n + 2 * quarter, last), min(n + 3 * quarter, last)
+        w0, w1 = picked(picks, n) * stride, picked(picks, n1) * stride
+        w2, w3 = picked(picks, n2) * stride, picked(picks, n3) * stride
+        p0, p1 = _ahead(picks, n, last, stride), _ahead(picks, n1, last, stride)
+        p2, p3 = _ahead(picks, n2, last, stride), _ahead(picks, n3, last, stride)
+        for r in range(0, rows, 2):
+            r1 = min(r + 1, rows - 1)
+            a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(0, LANES)
+            for k in range(0, body, LANES):
+                for row in (p0, p1, p2, p3):
+                    prefetch(weight, row + k)
+                xa, xb = load(x, r * width + k, LANES), load(x, r1 * width + k, LANES)
+                v0, v1, v2, v3 = (
+                    load(weight, w0 + k, LANES),
+                    load(weight, w1 + k, LANES),
+                    load(weight, w2 + k, LANES),
+                    load(weight, w3 + k, LANES),
+                )
+                a0, a1, a2, a3 = fma(v0, xa, a0), fma(v1, xa, a1), fma(v2, xa, a2), fma(v3, xa, a3)
+                b0, b1, b2, b3 = fma(v0, xb, b0), fma(v1, xb, b1), fma(v2, xb, b2), fma(v3, xb, b3)
+            o = r * out_stride - start
+            out[o + n], out[o + n1], out[o + n2], out[o + n3] = total(a0), total(a1), total(a2), total(a3)
+            if r1 > r:
+                o += out_stride
+                out[o + n], out[o + n1], out[o + n2], out[o + n3] = total(b0), total(b1), total(b2), total(b3)
+    for k in range(body, width):
+        for n in range(start, stop):
+            for r in range(rows):
+                out[r * out_stride + n - start] += x[r * width + k] * load_one(weight, picked(picks, n) * stride + k)
+
+
+@inline
+def element(address: int, storage: int, index: int) -> float:
+    if storage == IN_FP32:
+        return load_one(pointer(address, FP32), index)
+    return load_one(pointer(address, BF16), index) if storage == IN_BF16 else load_one(pointer(address, FP16), index)
+
+
+@helper
+def _quantize_row(x: int, width: int, out: int) -> None:
+    inputs, words, floats = pointer(x, FP32), pointer(out, int32), pointer(out, FP32)
+    for block in range((width + BLOCK - 1) // BLOCK):
+        at = block * BLOCK_WORDS
+        if (block + 1) * BLOCK <= width:
+            values = hadamard(load(inputs, block * BLOCK, BLOCK))
+        else:  # the row has room for one block of floats past its end
+            for k in range(BLOCK):
+                floats[at + k] = inputs[block * BLOCK + k] if block * BLOCK + k < width else 0
+            values = hadamard(load(floats, at, BLOCK))
+        scale = largest(absolute(values)) / np.float32(127)
+        store_activations(words, at, values * (np.float32(1) / scale if scale > 1e-30 else np.float32(0)))
+        floats[at + SCALE_WORD] = scale
+
+
+@helper
+def _copy(source: Any, out: Any, at: int, count: int) -> None:
+    for n in range(count):
+        out[at + n] = source[n]
+
+
+@inline
+def _put(out: Any, at: int, values: Any, count: int, spare: Any) -> None:
+    if count >= GROUP:
+        store(out, at, values)
+    else:
+        store(spare, 0, values)
+        _copy(spare, out, at, count)
+
+
+@inline
+def _group_products(
+    x: int,
+    x_stride: int,
+    first: int,
+    last: int,
+    blocks: int,
+    weight: Any,
+    scales: Any,
+    bits: int,
+    out: Any,
+    out_stride: int,
+    count: int,
+    spare: Any,
+) -> None:
+    """One group of outputs for rows [first, last) of x. Four rows at a time share each load of the weights."""
+    words, floats, r = pointer(x, int32), pointer(x, FP32), first
+    while _MANY_REGISTERS and r + 1 < last:
+        r1, r2, r3 = r + 1, min(r + 2, last - 1), min(r + 3, last - 1)
+        a = b = c = d = splat(0, GROUP)
+        for block in range(blocks):
+            at, x_at, own = block * bits * GROUP, block * BLOCK_WORDS, load(scales, block * GROUP, GROUP)
+            if r == first:
+                for line in range(0, bits * GROUP, 16):
+                    prefetch(weight, at + line + _PREFETCH_WORDS)
+            x0, x1, x2, x3 = r * x_stride + x_at, r1 * x_stride + x_at, r2 * x_stride + x_at, r3 * x_stride + x_at
+            a = fma(block_dots(weight, at, words, x0, bits), own * floats[x0 + SCALE_WORD], a)
+            b = fma(block_dots(weight, at, words, x1, bits), own * floats[x1 + SCALE_WORD], b)
+            c = fma(block_dots(weight, at, words, x2, bits), own * floats[x2 + SCALE_WORD], c)
+            d = fma(block_dots(weight, at, words, x3, bits), own * floats[x3 + SCALE_WORD], d)
+        _put(out, r * out_stride, a, count, spare)
+        _put(out, r1 * out_stride, b, count, spare)
+        _put(out, r2 * out_stride, c, count, spare)
+        _put(out, r3 * out_stride, d, count, spare)
+        r += 4
+    for row in range(r, last):
+        sums = splat(0, GROUP)
+        for block in range(blocks):
+            at, x0 = block * bits * GROUP, row * x_stride + block * BLOCK_WORDS
+            for line in range(0, bits * GROUP, 16):
+                prefetch(weight, at + line + _PREFETCH_WORDS)
+            prefetch(scales, (block + 8) * GROUP)
+            own = load(scales, block * GROUP, GROUP) * floats[x0 + SCALE_WORD]
+            sums = fma(block_dots(weight, at, words, x0, bits), own, sums)
+        _put(out, row * out_stride, sums, count, spare)
+
+
+@cache
+def products_for(storage: int) -> int:
+    """The address of the loop for weights in this storage. Only the storages that are used get compiled."""
+    dtype, bits = (FP32, BF16, FP16, None, None)[storage], 8 if storage == IN_INT8 else 4
+
+    def floats(
+        x: int, _: int, rows: int, width: int, weight: int, __: int, start: int, stop: int, out: int, out_stride: int
+    ) -> None:
+        inputs, outputs = pointer(x, FP32), pointer(out + 4 * start, FP32)
+        row_products(inputs, rows, width, pointer(weight, dtype), width, ALL_ROWS, start, stop, outputs, out_stride)
+
+    def integers(
+        x: int,
+        stride: int,
+        rows: int,
+        width: int,
+        weight: int,
+        scales: int,
+        start: int,
+        stop: int,
+        out: int,
+        out_stride: int,
+    ) -> None:
+        # Only the last part has a short group, so it alone uses the spare block at the end of the first row.
+        blocks, spare = (width + BLOCK - 1) // BLOCK, pointer(x + 4 * (stride - BLOCK), FP32)
+        for first in range(0, rows, _ROWS_IN_CACHE):
+            last = min(first + _ROWS_IN_CACHE, rows)
+            for n in range(start, stop, GROUP):
+                codes, own = pointer(weight + 4 * n * blocks * bits, int32), pointer(scales + 2 * n * blocks, BF16)
+                outputs = pointer(out + 4 * n, FP32)
+                _group_products(x, stride, first, last, blocks, codes, own, bits, outputs, out_stride, stop - n, spare)
+
+    return address_of(floats if dtype else integers, storage)
+
+
+@helper
+def _project_all(
+    x: int,
+    codes: int,
+    stride: int,
+    rows: int,
+    width: int,
+    projections: int,
+    count: int,
+    out: int,
+    out_stride: int,
+    part: int,
+    parts: int,
+) -> None:
+    """One thread's share of the outputs of each projection."""
+    for index in range(count):
+        own = pointer(projections + 8 * index * (SIZE + 1), int64)
+        groups, inputs = (own[SIZE] + GROUP - 1) // GROUP, codes if own[SCALES] else x
+        start, stop = groups * part // parts * GROUP, min(groups * (part + 1) // parts * GROUP, own[SIZE])
+        call_at(own[PRODUCTS], (inputs, stride, rows, width, own[WEIGHT], own[SCALES], start, stop, out, out_stride))
+        if own[BIAS]:
+            for r in range(rows):
+                for n in range(start, stop):
+                    pointer(out, FP32)[r * out_stride + n] += element(own[BIAS], own[BIAS_STORAGE], n)
+        out += 4 * own[SIZE]
+
+
+@kernel(parallel=True)
+def project(
+    x: int, rows: int, width: int, projections: int, count: int, out: int, out_stride: int, threads: int
+) -> None:
+    """Apply `count` projections to x [rows, width], and put their outputs side by side in each row of `out`."""
+    quantized, stride = False, (width + BLOCK - 1) // BLOCK * BLOCK_WORDS + BLOCK
+    for index in range(count):
+        quantized |= pointer(projections, int64)[index * (SIZE + 1) + SCALES] != 0
+    buffer = np.empty(rows * stride if quantized else 0, np.int32)
+    codes = np.intp(buffer.ctypes.data)
+    if quantized and rows > _ROWS_IN_CACHE:
+        for row in prange(rows):
+            _quantize_row(x + 4 * np.intp(row) * width, width, codes + 4 * np.intp(row) * stride)
+    elif quantized:
+        for r in range(rows):
+            _quantize_row(x + 4 * r * width, width, codes + 4 * r * stride)
+    for thread in prange(threads):
+        _project_all(x, codes, stride, rows, width, projections, count, out, out_stride, np.intp(thread), threads)
+    keep_alive(buffer)

@@ -1,0 +1,25 @@
+"""The CPU kernels' tests again, compiled for each poorer instruction set that this machine can run."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from longctx.kernels.cpu.simd import FEATURES
+
+PORTABLE = {"sse4.2", "avx", "f16c"}  # no integer instruction of ours; LLVM needs the last for fp16
+AVX2 = PORTABLE | {"avx2", "fma"}
+SETS = {"portable": PORTABLE, "AVX2": AVX2, "AVX-512": AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq"}}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SETS)
+def test_the_kernels(name):
+    if not SETS[name] <= FEATURES:
+        pytest.skip(f"this CPU cannot run {name}")
+    target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ",".join(f"+{each}" for each in sorted(SETS[name]))}
+    command = [sys.executable, "-m", "pytest", "-q", "-x", Path(__file__).with_name("test_cpu.py")]
+    done = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]

@@ -1,0 +1,84 @@
+"""Weights and KV caches in 8 and 4 bits."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import longctx
+from longctx.kernels.quantized import QuantizedMatrix, pack_entries, unpack_entries
+from longctx.models.registry import meta_model
+from longctx.planning.work import cache_bytes, weight_bytes
+from tests.helpers import VARIANTS, assert_close, random_ids, saved, tiny_model
+
+
+def error(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize(("bits", "most"), [(8, 0.006), (4, 0.09)])
+def test_rounding_errors_are_those_of_the_bits_even_beside_an_outlier(bits, most):
+    x = torch.randn(70, 100)
+    x[:, 5] *= 30
+    matrix, index = QuantizedMatrix.of(x, bits), torch.tensor([[69, 0], [33, 33]])
+    assert error(matrix.dequantize(), x) < most
+    assert error(unpack_entries(pack_entries(x, bits), 100, x.dtype), x) < most
+    assert_close(matrix.rows(index), matrix.dequantize()[index])
+    assert not QuantizedMatrix.of(0 * x, bits).dequantize().any()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_quantized_model_is_its_dequantized_weights_with_rounded_activations(variant):
+    source, ids = saved(tiny_model(variant), "plain"), random_ids(2, 20)
+    model = longctx.load(source, ["model.quantization=int4"])
+    longctx.save(model, "rounded")
+    rounded, cache = longctx.load("rounded"), model.new_cache()
+    assert_close(model(ids), rounded(ids))  # with gradients on, this is the path of a GPU
+    assert_close(model.token_losses(ids, ids), rounded.token_losses(ids, ids))
+    decoded = torch.cat([model(part, cache=cache) for part in ids.split([17, 1, 1, 1], 1)], 1)
+    assert 0 < error(decoded, rounded(ids)) < 0.04 < error(rounded(ids), longctx.load(source)(ids))
+    held = {each.data_ptr(): each.nbytes for each in model.state_dict().values()}
+    assert sum(held.values()) == weight_bytes(meta_model(model.config), torch.float32)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("name", "most"), [("bf16", 0.02), ("int8", 0.03), ("int4", 0.4)])
+def test_a_narrow_cache_decodes_scores_and_is_saved_as_it_is(variant, name, most):
+    model, ids = tiny_model(variant, cache_dtype=name), random_ids(1, 24)
+    cache = model.new_cache(24)
+    model.prefill(ids[:, :21], cache=cache)
+    assert "beacon" in variant or cache.nbytes == cache_bytes(model, 24, torch.float32)
+    longctx.save_cache(model, cache, "cache")
+    tokens, reopened = ids[:, 21:].split(1, 1), longctx.load_cache(model, "cache", 24)
+    decoded, again = (torch.cat([model(token, cache=each) for token in tokens], 1) for each in (cache, reopened))
+    assert_close(again, decoded)
+    assert 0 < error(decoded, model(ids)[:, 21:]) < most
+    assert not model.token_losses(ids, ids, as_decoded=True).equal(model.token_losses(ids, ids))
+    with pytest.raises(longctx.LongctxError, match="differ in cache_dtype"):
+        longctx.load_cache(tiny_model(variant), "cache")
+
+
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_convert_stores_the_integers_that_loading_would_make(cli, name):
+    source = saved(tiny_model("llama", tie_embeddings=True), "plain")
+    assert "int8 or int4" in cli("convert", "quantize", source, "out").error
+    assert cli("convert", "quantize", source, "out", f"model.quantization={name}").status == 0
+    stored, made = longctx.load("out"), longctx.load(source, [f"model.quantization={name}"])
+    torch.testing.assert_close(stored.state_dict(), made.state_dict(), atol=0, rtol=0)
+    ids = random_ids(1, 9)
+    assert_close(longctx.load("out", ["model.quantization=none"])(ids), stored(ids))
+    weights = Path("out/model.safetensors")
+    assert weights.stat().st_size < 0.4 * (source / weights.name).stat().st_size
+    weights.write_bytes(weights.read_bytes()[:-1] + bytes([weights.read_bytes()[-1] ^ 1]))
+    with pytest.raises(longctx.LongctxError, match="fails its checksum"):
+        longctx.load("out")
+
+
+def test_gradients_pass_through_the_integers():
+    model, ids = tiny_model("llama", quantization="int8"), random_ids(1, 9)
+    longctx.save(model, "rounded")
+    norms = (
+        torch.autograd.grad(each.loss(ids, ids)[0], each.model.layers[0].input_layernorm.weight)
+        for each in (model, longctx.load("rounded"))
+    )
+    assert_close(*norms)
