@@ -33,6 +33,7 @@ class Result:
     family: str
     sparse: bool | None
     weights: str
+    quantization: str | None
     length: int
     batch: int
     tokens_per_second: float
@@ -158,7 +159,8 @@ def _results(
             engine=side.engine,
             family=side.config.family,
             sparse=sparse or None,
-            weights=side.config.quantization if side.config.is_quantized else side.weights,
+            weights=side.weights,
+            quantization=side.config.quantization if side.config.is_quantized else None,
             length=job.length,
             batch=job.batch_size,
             tokens_per_second=job.batch_size * (job.new_tokens if job.work == "decode" else job.length) / own.seconds,

@@ -45,8 +45,8 @@ def test_a_newer_format_and_a_cut_file_are_named(folder):
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(CheckpointError, match=r"Cannot read the weights in model/model\.safetensors"):
         longctx.load(folder)
-    (folder / "config.json").write_text('{"format_version": 2}')
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
+    (folder / "config.json").write_text('{"format_version": 3}')
+    with pytest.raises(CheckpointError, match=r"format version 3.*Upgrade"):
         longctx.load(folder)
 
 
