@@ -169,7 +169,6 @@ class Scheduler:
     def _read(self, prompt: _Prompt) -> None:
         with _reporting_failure([prompt]):
             if (reader := prompt.reader) is None:
-                self.model.check_length(len(prompt.tokens))
                 reader = prompt.reader = PromptReader(
                     self.model, self.prefixes, prompt.job, prompt.tokens, self._chunk_size
                 )
