@@ -19,7 +19,8 @@ from longctx.data.token_cache import cached_tokens
 from longctx.errors import ConfigError, DataError, abridge
 from longctx.files import new_file
 from longctx.tokenizers import Tokenizer, open_tokenizer
-from longctx.tokenizers.sentencepiece import MODEL_FILE, SentencePieceTokenizer, train_sentencepiece
+from longctx.tokenizers.hf_settings import MODEL_FILE
+from longctx.tokenizers.sentencepiece import SentencePieceTokenizer, train_sentencepiece
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longctx.data.chat_labels import ChatLabeller
+from longctx.data.conversations import Conversation
 from longctx.data.fields import naming_place
 from longctx.data.readers import CHUNK_CHARS
-from longctx.data.records import Conversation, Record, Text, records_of
+from longctx.data.records import Record, Text, records_of
 from longctx.data.sources import Source
 from longctx.data.token_cache import TokenCache, content_of, filled, on_threads, token_dtype
 from longctx.display.progress import progress_bar

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.schema import EvalConfig
 from longctx.data.chat_templates import with_chat_template
+from longctx.data.conversations import Conversation
 from longctx.data.fields import naming_place
 from longctx.data.record_samples import Counts, Limits
-from longctx.data.records import Conversation, Record
+from longctx.data.records import Record
 from longctx.errors import DataError
 from longctx.evaluation.batching import in_batches
 from longctx.evaluation.overlap import mean_scores

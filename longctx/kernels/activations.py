@@ -6,13 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, use_formula
+from longctx.kernels.backend import Backend, inference_kernels, use_formula
 
 
 def swiglu(gate: Tensor, value: Tensor, backend: Backend = "auto") -> Tensor:
     """silu(gate) * value."""
     if use_formula(backend, gate):
         return F.silu(gate) * value
+    if (cpu := inference_kernels(gate)) and (out := cpu.swiglu(gate, value)) is not None:
+        return out
     return _SwiGlu.apply(gate, value) if torch.is_grad_enabled() else F.silu(gate).mul_(value)
 
 

@@ -11,13 +11,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, choose, decoding_kernels, sdpa_takes_groups, widened_for_decoding
+from longctx.kernels.backend import (
+    Backend,
+    choose,
+    decoding_kernels,
+    inference_kernels,
+    sdpa_takes_groups,
+    widened_for_decoding,
+)
 from longctx.kernels.dtypes import matmul_dtype
 from longctx.kernels.quantized import unpack_entries
 from longctx.kernels.reference import reference_attention
 from longctx.kernels.rows import Row, by_document, step_spans
 
 _SMALLEST_WINDOW_BLOCK = 256
+_FEWEST_PREFILL_QUERIES = 16  # the CPU kernel gives each query a lane
 
 
 def attention(
@@ -43,6 +51,9 @@ def attention(
     cpu = decoding_kernels(wide := widened_for_decoding(q)) if one_step else None
     if cpu and (out := cpu.attention_step(wide, k, v, step_spans(k, rows, window))) is not None:
         return out.to(q.dtype)
+    cpu = inference_kernels(q) if chosen == "torch" and q.shape[1] >= _FEWEST_PREFILL_QUERIES and not dropout else None
+    if cpu and cpu.reads_in_place(q, k, v):
+        return by_document(partial(cpu.causal_attention, window=window), q, k, v, rows)
     if k.dtype == torch.uint8 or not (k.dtype == q.dtype or torch.is_autocast_enabled(q.device.type)):
         k, v = (unpack_entries(x, q.shape[3], q.dtype) for x in (k, v))
     if chosen == "flash":

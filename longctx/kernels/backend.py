@@ -87,13 +87,16 @@ def triton_choice(autotune: bool) -> int | None:
     return None if autotune else 0
 
 
-def decoding_kernels(x: Tensor, max_tokens: float | None = None) -> ModuleType | None:
-    """The Numba kernels, if `x` [B, T, ...] is a few fp32 tokens on a CPU that need no gradient."""
+def inference_kernels(x: Tensor) -> ModuleType | None:
+    """The Numba kernels, if `x` is in fp32 on a CPU and needs no gradient."""
     if torch.is_grad_enabled() or type(x) is not Tensor or not x.is_cpu or x.dtype != torch.float32:
         return None
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
-        return None
-    return _launchers() if 0 < _token_count(x) <= (max_tokens or FEW_TOKENS) else None
+    return None if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or not x.numel() else _launchers()
+
+
+def decoding_kernels(x: Tensor) -> ModuleType | None:
+    """`inference_kernels`, if `x` [B, T, ...] is also just a few tokens."""
+    return inference_kernels(x) if _token_count(x) <= FEW_TOKENS else None
 
 
 def _token_count(x: Tensor) -> int:
@@ -102,7 +105,7 @@ def _token_count(x: Tensor) -> int:
 
 @cache
 def _launchers() -> ModuleType:
-    from longctx.kernels.cpu import launch  # training never pays for importing Numba
+    from longctx.kernels.cpu import launch  # a training step never pays for importing Numba
 
     return launch
 

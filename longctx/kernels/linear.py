@@ -1,13 +1,12 @@
 """Linear maps whose weights may be stored in a narrower dtype than the arithmetic uses."""
 
-import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, decoding_kernels, use_reference, widened_for_decoding
+from longctx.kernels.backend import Backend, decoding_kernels, inference_kernels, use_reference, widened_for_decoding
 from longctx.kernels.dtypes import matmul_dtype
 from longctx.kernels.quantized import QuantizedMatrix
 
@@ -30,7 +29,7 @@ def quantized_linear(
     dequantized for the call, and again for the backward pass.
     """
     if x.is_cpu and not torch.is_grad_enabled() and not use_reference(backend, x):
-        cpu = decoding_kernels(wide := x.float(), math.inf)
+        cpu = inference_kernels(wide := x.float())
         if cpu and (out := cpu.linear(wide, weight, bias)) is not None:
             return out.to(x.dtype)
     out = _DequantizedMatmul.apply(x.to(matmul_dtype(x)), weight)
@@ -46,3 +45,10 @@ class _DequantizedMatmul(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad @ ctx.weight.dequantize(grad.dtype), None
+
+
+def quantized_embedding(ids: Tensor, weight: QuantizedMatrix) -> Tensor:
+    """The rows that `ids` name, in fp32."""
+    cpu = inference_kernels(torch.empty(1, device=ids.device))
+    rows = cpu and cpu.matrix_rows(weight, ids)
+    return weight.rows(ids) if rows is None else rows

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, decoding_kernels, use_formula
+from longctx.kernels.backend import Backend, inference_kernels, use_formula
 from longctx.kernels.dtypes import accumulator_dtype, without_autocast
 
 
@@ -14,7 +14,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, backend: Backend = "a
     """x / sqrt(mean(x^2) + eps) over the last axis, computed in at least fp32, times `weight`."""
     if use_formula(backend, x):
         return _reference(x, weight, eps)
-    if (cpu := decoding_kernels(x)) and (out := cpu.rms_norm(x, weight, eps)) is not None:
+    if (cpu := inference_kernels(x)) and (out := cpu.rms_norm(x, weight, eps)) is not None:
         return out
     if weight is not None:
         weight = weight.to(x.dtype)

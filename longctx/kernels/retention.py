@@ -6,11 +6,13 @@ S_t = exp(a_t) S_(t-1) + k_t' v_t        o_t = q_t S_t
 import torch
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, choose, decoding_kernels, triton_choice
+from longctx.kernels.backend import Backend, choose, inference_kernels, triton_choice
 from longctx.kernels.chunked_retention import ChunkedRetention
 from longctx.kernels.dtypes import accumulator_dtype
 from longctx.kernels.ops import retention_op
 from longctx.kernels.reference import recurrent_retention
+
+_LARGEST_RECURRENT_STATE = 128 * 128  # a larger one leaves the CPU's cache, and chunks are faster
 
 
 def gated_retention(
@@ -39,8 +41,12 @@ def gated_retention(
     if chosen == "triton":
         return retention_op(q.to(dtype), k.to(dtype), v, log_gate.float(), state.float(), True, triton_choice(autotune))
     one_token = q.shape[1] == 1
-    cpu = decoding_kernels(q) if one_token and chosen == "torch" else None
-    if cpu and (stepped := cpu.retention_step(q, k, v, log_gate, state)) is not None:
+    cpu = (
+        inference_kernels(q)
+        if chosen == "torch" and (one_token or k.shape[3] * v.shape[3] <= _LARGEST_RECURRENT_STATE)
+        else None
+    )
+    if cpu and (stepped := cpu.retention(q, k, v, log_gate, state)) is not None:
         return stepped
     inputs = q.to(wide), k.to(wide), v.to(wide), log_gate.to(wide), state
     with torch.autocast(q.device.type, enabled=False):

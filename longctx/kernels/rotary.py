@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, decoding_kernels, use_formula
+from longctx.kernels.backend import Backend, inference_kernels, use_formula
 from longctx.kernels.dtypes import accumulator_dtype
 
 
@@ -19,7 +19,7 @@ def rotate(x: Tensor, freqs_cis: Tensor, *, interleaved: bool, backend: Backend 
     """
     if use_formula(backend, x):
         return _reference(x.to(accumulator_dtype(x)), freqs_cis, interleaved).to(x.dtype)
-    if (cpu := decoding_kernels(x)) and (out := cpu.rotate(x, freqs_cis, interleaved)) is not None:
+    if (cpu := inference_kernels(x)) and (out := cpu.rotate(x, freqs_cis, interleaved)) is not None:
         return out
     wide = x.to(accumulator_dtype(x))
     if interleaved:

@@ -12,9 +12,9 @@ from longctx.files.hub import Hub, looks_like_hub_id
 from longctx.tokenizers.base import FORMAT_VERSION, MANIFEST, Tokenizer
 from longctx.tokenizers.chat import TEMPLATE_FILE
 from longctx.tokenizers.hf_classes import class_for
-from longctx.tokenizers.hf_settings import CLASS_OPTION, SETTINGS_FILE, HfSettings
+from longctx.tokenizers.hf_settings import CLASS_OPTION, MODEL_FILE, SETTINGS_FILE, HfSettings
 from longctx.tokenizers.huggingface import HuggingFaceTokenizer
-from longctx.tokenizers.sentencepiece import MODEL_FILE, SentencePieceTokenizer
+from longctx.tokenizers.sentencepiece import SentencePieceTokenizer
 from longctx.tokenizers.tiktoken import NAMES, TiktokenTokenizer, is_ranks_file
 
 _KINDS = {kind.kind: kind for kind in (HuggingFaceTokenizer, SentencePieceTokenizer, TiktokenTokenizer)}

@@ -34,7 +34,7 @@ def test_rms_norm(rows, width, storage):
     assert_close(launch.rms_norm(x, weight, 1e-3), kernels.rms_norm(x, weight, 1e-3, "reference"))
 
 
-@given(st.integers(1, 3), st.integers(1, 20), st.booleans(), st.booleans())
+@given(st.integers(1, 3), st.integers(1, 40), st.booleans(), st.booleans())
 def test_rotate(length, pairs, interleaved, shared):
     x, freqs_cis = (
         torch.randn(2, length, 3, 2 * pairs),
@@ -101,15 +101,35 @@ def test_a_nan_is_not_hidden():
     ]
 
 
-@given(st.integers(1, 20), st.integers(1, 40))
-def test_retention_step(key_width, width):
-    x = (
-        *torch.randn(2, 2, 1, 3, key_width),
-        torch.randn(2, 1, 3, width),
-        -torch.rand(2, 1, 3),
-        torch.randn(2, 3, key_width, width),
+@given(st.sampled_from([1, 9]), st.integers(1, 20), st.integers(1, 90))
+def test_retention(length, key_width, width):
+    q, k = torch.randn(2, 2, length, 3, key_width)
+    log_gate = -torch.rand(2, length, 3).index_fill(1, torch.tensor(length // 2), torch.inf if length > 1 else 0.5)
+    x = q, k, torch.randn(2, length, 3, width), log_gate, torch.randn(2, 3, key_width, width)
+    assert_close(launch.retention(*x), recurrent_retention(*x))
+
+
+def test_swiglu():
+    gate, up = torch.linspace(-200, 200, 48 * 33).view(33, 48), torch.randn(33, 48)
+    torch.testing.assert_close(launch.swiglu(gate, up), kernels.swiglu(gate, up, "reference"))
+
+
+@given(
+    st.integers(1, 150), st.integers(0, 99), st.none() | st.integers(1, 99), head_dims, st.sampled_from(list(CACHES))
+)
+def test_causal_attention(length, past, window, width, storage):
+    q = 3 * torch.randn(2, length, 6, width)
+    k, v = CACHES[storage](torch.randn(2, 2, 2, past + length, width)).transpose(2, 3)
+    assert launch.reads_in_place(q, k, v)
+    assert_close(
+        launch.causal_attention(q, k, v, window), kernels.attention(q, k, v, window=window, backend="reference")
     )
-    assert_close(launch.retention_step(*x), recurrent_retention(*x))
+
+
+@given(st.integers(1, 70), st.integers(1, 70))
+def test_matrix_rows(size, width):
+    matrix, index = QuantizedMatrix.of(torch.randn(size, width), 8), torch.randint(size, (2, 3))
+    assert_close(launch.matrix_rows(matrix, index), matrix.rows(index))
 
 
 def test_sizes_that_disagree_never_reach_the_loops():

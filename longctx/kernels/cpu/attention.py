@@ -11,29 +11,17 @@ from typing import Any
 import numpy as np
 from numba import int64, prange
 
-from longctx.kernels.cpu.integer_simd import load_nibbles, store_nibbles
+from longctx.kernels.cpu.entries import TILE, aligned, from_row, padded, to_row, widen
 from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
 from longctx.kernels.cpu.simd import (
-    BF16,
-    FP16,
     FP32,
-    IN_BF16,
-    IN_FP32,
-    IN_INT4,
-    IN_INT8,
-    INT8,
     LANES,
-    absolute,
-    clamp,
     dots,
     exp,
     fma,
-    hadamard,
     largest,
     load,
-    load_one,
     pointer,
-    prefetch,
     splat,
     store,
     total,
@@ -42,94 +30,14 @@ from longctx.kernels.quantized import BLOCK
 
 # The kernels take a table with these columns, and a row for each key/value head of each sequence.
 KEYS, VALUES, START, STOP, SLOT = range(5)
-_TILE = 64
 _WIDE = 2 * BLOCK
 
 
 @inline
-def _padded(head_dim: int) -> int:
-    return (head_dim + BLOCK - 1) // BLOCK * BLOCK
-
-
-@inline
-def _widen_floats(entry: Any, head_dim: int, tile: Any, at: int) -> None:
-    body = head_dim - head_dim % BLOCK
-    for d in range(0, body, BLOCK):
-        store(tile, at + d, load(entry, d, BLOCK))
-    for d in range(body, head_dim):
-        tile[at + d] = load_one(entry, d)
-
-
-@helper
-def _widen(source: int, stride: int, count: int, head_dim: int, storage: int, out: int) -> None:
-    """Put `count` entries, `stride` bytes apart, into a tile of fp32 rows. Quantized ones stay rotated."""
-    width, tile = _padded(head_dim), pointer(out, FP32)
-    if storage == IN_INT8:
-        for t in range(count):
-            codes, scales = pointer(source + t * stride, INT8), pointer(source + t * stride + width, BF16)
-            prefetch(codes, _TILE * stride)
-            for d in range(0, width, BLOCK):
-                store(tile, t * width + d, load(codes, d, BLOCK) * load_one(scales, d >> 5))
-        return
-    for t in range(count):
-        entry = source + t * stride
-        for line in range(0, min(stride, 4 * head_dim), 64):
-            prefetch(pointer(entry, INT8), _TILE * stride + line)
-        if storage == IN_INT4:
-            for block in range(width // BLOCK):
-                steps = load_nibbles(pointer(entry, INT8), block * BLOCK // 2) - 7.5
-                store(tile, t * width + block * BLOCK, steps * load_one(pointer(entry + width // 2, BF16), block))
-        elif storage == IN_FP32:
-            _widen_floats(pointer(entry, FP32), head_dim, tile, t * width)
-        elif storage == IN_BF16:
-            _widen_floats(pointer(entry, BF16), head_dim, tile, t * width)
-        else:
-            _widen_floats(pointer(entry, FP16), head_dim, tile, t * width)
-
-
-@helper
-def _to_row(x: int, head_dim: int, scale: float, storage: int, out: int) -> None:
-    """Copy one head, scaled and padded to whole blocks. For a quantized cache it is also rotated."""
-    inputs, row = pointer(x, FP32), pointer(out, FP32)
-    for d in range(_padded(head_dim)):
-        row[d] = inputs[d] * np.float32(scale) if d < head_dim else 0
-    if storage >= IN_INT8:
-        for d in range(0, head_dim, BLOCK):
-            store(row, d, hadamard(load(row, d, BLOCK)))
-
-
-@helper
-def write_entry(x: int, head_dim: int, storage: int, entry: int, spare: int) -> None:
-    """Store one head's key or value, as `pack_entries` does. `spare` has room for it in whole blocks of fp32."""
-    _to_row(x, head_dim, 1.0, storage, spare)
-    row, width = pointer(spare, FP32), _padded(head_dim)
-    if storage < IN_INT8:
-        for d in range(head_dim):
-            if storage == IN_FP32:
-                store(pointer(entry, FP32), d, row[d])
-            elif storage == IN_BF16:
-                store(pointer(entry, BF16), d, row[d])
-            else:
-                store(pointer(entry, FP16), d, row[d])
-        return
-    limit, code_bytes = (np.float32(127), width) if storage == IN_INT8 else (np.float32(7.5), width // 2)
-    codes, scales = pointer(entry, INT8), pointer(entry + code_bytes, BF16)
-    for block in range(width // BLOCK):
-        values = load(row, block * BLOCK, BLOCK)
-        store(scales, block, largest(absolute(values)) / limit)
-        scale = load_one(scales, block)
-        steps = clamp(values * (np.float32(1) / scale if scale else np.float32(0)), -limit, limit)
-        if storage == IN_INT8:
-            store(codes, block * BLOCK, steps)
-        else:
-            store_nibbles(codes, block * BLOCK // 2, steps + limit)
-
-
-@inline
 def _score_tile(query: int, tile: int, width: int, count: int, scores: Any, at: int) -> None:
-    for t in range(0, _TILE, LANES):
+    for t in range(0, TILE, LANES):
         store(scores, at + t, dots(pointer(query, FP32), pointer(tile, FP32), t * width, width))
-    for t in range(count, _TILE):
+    for t in range(count, TILE):
         scores[at + t] = -np.inf
 
 
@@ -157,15 +65,15 @@ def _attend_span(
     tile: int,
 ) -> None:
     """Attend with one group of query heads to `length` entries. A head's state is its sums, its peak and its mass."""
-    width = _padded(head_dim)
-    scores = pointer(tile + 4 * _TILE * width, FP32)
-    for first in range(0, length, _TILE):
-        count = min(_TILE, length - first)
-        _widen(keys + first * stride, stride, count, head_dim, storage, tile)
+    width = padded(head_dim)
+    scores = pointer(tile + 4 * TILE * width, FP32)
+    for first in range(0, length, TILE):
+        count = min(TILE, length - first)
+        widen(keys + first * stride, stride, count, head_dim, storage, tile)
         for g in range(group):
             sums = pointer(state + 4 * g * (width + LANES), FP32)
-            _score_tile(queries + 4 * g * width, tile, width, count, scores, g * _TILE)
-            own = load(scores, g * _TILE, _TILE)
+            _score_tile(queries + 4 * g * width, tile, width, count, scores, g * TILE)
+            own = load(scores, g * TILE, TILE)
             peak = largest(own)
             if first == 0 or peak > sums[width]:
                 shrink = np.float32(math.exp(sums[width] - peak) if first else 0)
@@ -173,15 +81,15 @@ def _attend_span(
                     sums[d] *= shrink
                 sums[width] = peak
             weights = exp(own - sums[width])
-            store(scores, g * _TILE, weights)
+            store(scores, g * TILE, weights)
             sums[width + 1] += total(weights)
-        _widen(values + first * stride, stride, count, head_dim, storage, tile)
+        widen(values + first * stride, stride, count, head_dim, storage, tile)
         for g in range(group):
             sums = pointer(state + 4 * g * (width + LANES), FP32)
             for d in range(0, width - BLOCK, _WIDE):
-                _add_values(sums, d, scores, g * _TILE, pointer(tile, FP32), width, count, _WIDE)
+                _add_values(sums, d, scores, g * TILE, pointer(tile, FP32), width, count, _WIDE)
             if width % _WIDE:
-                _add_values(sums, width - BLOCK, scores, g * _TILE, pointer(tile, FP32), width, count, BLOCK)
+                _add_values(sums, width - BLOCK, scores, g * TILE, pointer(tile, FP32), width, count, BLOCK)
 
 
 @cache
@@ -192,7 +100,7 @@ def span_loop() -> int:
 @helper
 def _merge(state: int, part_stride: int, parts: int, head_dim: int, storage: int, row: int, out: int) -> None:
     """Join the threads' states of one query head. A head that saw no key gives zeros."""
-    width, states, merged = _padded(head_dim), pointer(state, FP32), pointer(row, FP32)
+    width, states, merged = padded(head_dim), pointer(state, FP32), pointer(row, FP32)
     peak, mass = np.float32(-np.inf), np.float32(0)
     for at in range(0, parts * part_stride, part_stride):
         if states[at + width + 1]:
@@ -205,16 +113,7 @@ def _merge(state: int, part_stride: int, parts: int, head_dim: int, storage: int
             mass += share * states[at + width + 1]
             for d in range(width):
                 merged[d] += share * states[at + d]
-    if storage >= IN_INT8:
-        for d in range(0, width, BLOCK):
-            store(merged, d, hadamard(load(merged, d, BLOCK)))
-    for d in range(head_dim):
-        pointer(out, FP32)[d] = merged[d] / mass if mass else 0
-
-
-@inline
-def _aligned(buffer: Any) -> int:
-    return (np.intp(buffer.ctypes.data) + 63) // 64 * 64
+    from_row(row, head_dim, 1 / mass if mass else 0.0, storage, out)
 
 
 @inline
@@ -241,14 +140,14 @@ def attend(
     threads: int,
 ) -> None:
     """q and out are [kv_heads, group, head_dim], where `kv_heads` counts those of all sequences. They may be one."""
-    width, heads = _padded(head_dim), kv_heads * group
+    width, heads = padded(head_dim), kv_heads * group
     state_size = heads * (width + LANES)
-    own_size = state_size + _TILE * (width + group)
+    own_size = state_size + TILE * (width + group)
     buffer = np.zeros(heads * width + threads * own_size + 16, np.float32)
-    queries = _aligned(buffer)
+    queries = aligned(buffer)
     states = queries + 4 * heads * width
     for h in range(heads):
-        _to_row(q + 4 * h * head_dim, head_dim, scale, storage, queries + 4 * h * width)
+        to_row(q + 4 * h * head_dim, head_dim, scale, storage, queries + 4 * h * width)
     for thread in prange(threads):
         own = states + 4 * np.intp(thread) * own_size
         for j in range(kv_heads):
@@ -289,15 +188,15 @@ def _scan_span(
     slots: int,
     tile: int,
 ) -> None:
-    width = _padded(head_dim)
-    scores = pointer(tile + 4 * _TILE * width, FP32)
-    for first in range(0, length, _TILE):
-        count = min(_TILE, length - first)
-        _widen(keys + first * stride, stride, count, head_dim, storage, tile)
+    width = padded(head_dim)
+    scores = pointer(tile + 4 * TILE * width, FP32)
+    for first in range(0, length, TILE):
+        count = min(TILE, length - first)
+        widen(keys + first * stride, stride, count, head_dim, storage, tile)
         for g in range(group):
             _score_tile(queries + 4 * g * width, tile, width, count, scores, 0)
             heap, heap_slots = pointer(best + 4 * g * k, FP32), pointer(slots + 8 * g * k, int64)
-            if largest(load(scores, 0, _TILE)) > heap[0]:
+            if largest(load(scores, 0, TILE)) > heap[0]:
                 for t in range(count):
                     if scores[t] > heap[0]:
                         _replace_least(heap, heap_slots, k, scores[t], start + first + t)
@@ -324,13 +223,13 @@ def best_keys(
     threads: int,
 ) -> None:
     """Each thread's k best scores and their slots, [threads, kv_heads, group, k]. The scores start at -inf."""
-    width, heads = _padded(head_dim), kv_heads * group
-    buffer = np.zeros(heads * width + threads * _TILE * (width + 1) + 16, np.float32)
-    queries = _aligned(buffer)
+    width, heads = padded(head_dim), kv_heads * group
+    buffer = np.zeros(heads * width + threads * TILE * (width + 1) + 16, np.float32)
+    queries = aligned(buffer)
     for h in range(heads):
-        _to_row(q + 4 * h * head_dim, head_dim, head_dim**-0.5, storage, queries + 4 * h * width)
+        to_row(q + 4 * h * head_dim, head_dim, head_dim**-0.5, storage, queries + 4 * h * width)
     for thread in prange(threads):
-        tile = queries + 4 * (heads * width + np.intp(thread) * _TILE * (width + 1))
+        tile = queries + 4 * (heads * width + np.intp(thread) * TILE * (width + 1))
         for j in range(kv_heads):
             keys, _, start, length = _share(table, j, stride, np.intp(thread), threads)
             at, query = (np.intp(thread) * heads + j * group) * k, queries + 4 * j * group * width

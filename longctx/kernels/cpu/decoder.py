@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from longctx.kernels.cpu.attention import KEYS, SLOT, VALUES, attend, write_entry
-from longctx.kernels.cpu.elementwise import gated_activation, rms_norm, rotate_heads
+from longctx.kernels.cpu.attention import KEYS, SLOT, VALUES, attend
+from longctx.kernels.cpu.elementwise import gated_activation, normalize, rotate_heads
+from longctx.kernels.cpu.entries import write_entry
 from longctx.kernels.cpu.jit import inline, keep_alive, kernel
 from longctx.kernels.cpu.matmul import SIZE, project
 from longctx.kernels.cpu.simd import FP32, pointer
@@ -27,7 +28,7 @@ _LAST = 3  # among a block's projections, the one that writes to the residual st
 @inline
 def _normalize(norm: Any, x: int, rows: int, width: int, out: int) -> None:
     if norm.weight:
-        rms_norm(x, rows, width, norm.weight, norm.storage, norm.offset, norm.eps, out)
+        normalize(x, rows, width, norm.weight, norm.storage, norm.offset, norm.eps, out)
 
 
 @kernel()
@@ -77,7 +78,7 @@ def run_blocks(
                 if block.rope >= 0:
                     freqs_cis, freqs_rows, pairs = rotations[block.rope]
                     angles = freqs_cis + 8 * (r % freqs_rows) * pairs
-                    rotate_heads(q, heads + kv_heads, head_dim, angles, pairs, np.bool_(False))
+                    rotate_heads(q, heads + kv_heads, head_dim, angles, pairs, np.bool_(False), q)
                 for j in range(kv_heads):
                     place = table[head, SLOT] * stride
                     write_entry(k + 4 * j * head_dim, head_dim, storage, table[head, KEYS] + place, branch)

@@ -16,8 +16,8 @@ import torch
 from numba.core import event
 from torch import Tensor
 
-from longctx.kernels.cpu import attention, decoder, elementwise, matmul, simd, sparse_mlp
-from longctx.kernels.quantized import QuantizedMatrix, entry_bytes
+from longctx.kernels.cpu import attention, decoder, elementwise, matmul, prefill_attention, simd, sparse_mlp
+from longctx.kernels.quantized import BLOCK, QuantizedMatrix, entry_bytes
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor | None:
         return None
     x = x.contiguous()
     out = torch.empty_like(x)
-    elementwise.rms_norm(x.data_ptr(), x.numel() // width, width, *norm, 0.0, eps, out.data_ptr())
+    elementwise.rms_norm(x.data_ptr(), x.numel() // width, width, *norm, eps, out.data_ptr(), thread_count())
     return out
 
 
@@ -126,8 +126,30 @@ def rotate(x: Tensor, freqs_cis: Tensor, interleaved: bool) -> Tensor | None:
     batch, length, heads, width = x.shape
     if not _freqs_cis_fit(freqs_cis, batch, length, width):
         return None
-    out, freqs_rows = x.clone(memory_format=torch.contiguous_format), freqs_cis.shape[0] * length
-    elementwise.rotate(out.data_ptr(), batch * length, heads, width, freqs_cis.data_ptr(), freqs_rows, interleaved)
+    x, out, freqs_rows = x.contiguous(), x.new_empty(x.shape), freqs_cis.shape[0] * length
+    thread_count()
+    elementwise.rotate(
+        x.data_ptr(), batch * length, heads, width, freqs_cis.data_ptr(), freqs_rows, interleaved, out.data_ptr()
+    )
+    return out
+
+
+def reads_in_place(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether the attention loops can read this cache."""
+    fitting = k.shape == v.shape and len(k) == len(q) and q.shape[2] % k.shape[2] == 0
+    readable = k.dtype == v.dtype and k.stride() == v.stride() and k.stride(3) == 1 and k.is_cpu
+    return fitting and readable and entry_storage(k, q.shape[3]) is not None
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    """Many queries, of which the last sits on the last key. The caller has asked `reads_in_place`."""
+    assert q.shape[1] <= k.shape[1]
+    q, out = q.contiguous(), q.new_empty(q.shape)
+    cache = k.data_ptr(), v.data_ptr(), tuple(k.shape), tuple(stride * k.itemsize for stride in k.stride())
+    loop = prefill_attention.block_loop(), entry_storage(k, q.shape[3])
+    prefill_attention.attend(
+        q.data_ptr(), out.data_ptr(), tuple(q.shape), *cache, window or k.shape[1], *loop, thread_count()
+    )
     return out
 
 
@@ -135,11 +157,9 @@ def _head_table(
     q: Tensor, k: Tensor, v: Tensor, spans: Sequence[tuple[int, int]], picks: list[list[int]] | None
 ) -> "array[int] | None":
     """The rows for `attention.attend`: for each sequence, all key/value heads or its `picks`, where -1 is none."""
-    (batch, length, heads, head_dim), (_, keys, kv_heads, entry) = q.shape, k.shape
-    fitting = k.shape == v.shape == (batch, keys, kv_heads, entry) and len(spans) == batch and heads % kv_heads == 0
-    readable = k.dtype == v.dtype and k.stride() == v.stride() and k.stride(3) == 1 and k.is_cpu
-    inside = all(0 <= start <= stop <= keys for start, stop in spans)
-    if not (length == 1 and fitting and readable and inside) or entry_storage(k, head_dim) is None:
+    keys, kv_heads = k.shape[1:3]
+    inside = len(spans) == len(q) and all(0 <= start <= stop <= keys for start, stop in spans)
+    if not (q.shape[1] == 1 and inside and reads_in_place(q, k, v)):
         return None
     table = array("q")
     for row, span in enumerate(spans):
@@ -208,21 +228,37 @@ def selected_mlp(x: Tensor, into: Tensor, bias: Tensor, back: Tensor, neurons: T
     return parts.sum(0)
 
 
-def retention_step(q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, state: Tensor) -> tuple[Tensor, Tensor] | None:
-    (batch, _, heads, key_width), width = q.shape, v.shape[3]
-    shapes = [(batch, 1, heads, key_width)] * 2 + [
-        (batch, 1, heads, width),
-        (batch, 1, heads),
-        (batch, heads, key_width, width),
-    ]
-    inputs = [x.contiguous() for x in (q, k, v, log_gate, state)]
+def retention(q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, state: Tensor) -> tuple[Tensor, Tensor] | None:
+    (batch, length, heads, key_width), width = q.shape, v.shape[3]
+    inputs = [x.contiguous() for x in (q, k, v, log_gate)] + [state.clone(memory_format=torch.contiguous_format)]
+    shapes = [q.shape, q.shape, (batch, length, heads, width), (batch, length, heads), (batch, heads, key_width, width)]
     if [x.shape for x in inputs] != shapes or any(x.dtype != torch.float32 for x in inputs):
         return None
-    out, new_state = torch.empty_like(inputs[2]), torch.empty_like(inputs[4])
-    elementwise.retention_step(
-        *(x.data_ptr() for x in inputs), batch * heads, key_width, width, new_state.data_ptr(), out.data_ptr()
+    out = torch.empty_like(inputs[2])
+    thread_count()
+    elementwise.retention(*(x.data_ptr() for x in inputs), tuple(q.shape), width, out.data_ptr())
+    return out, inputs[4]
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor | None:
+    vectors, rest = divmod(gate.numel(), simd.LANES)
+    if rest or (gate.shape, gate.dtype) != (up.shape, up.dtype) or not (gate.is_contiguous() and up.is_contiguous()):
+        return None
+    out = torch.empty_like(gate)
+    elementwise.swiglu(gate.data_ptr(), up.data_ptr(), vectors, out.data_ptr(), thread_count())
+    return out
+
+
+def matrix_rows(matrix: QuantizedMatrix, index: Tensor) -> Tensor | None:
+    """`matrix.rows(index)`."""
+    (size, width), blocks, picks = matrix.shape, matrix.codes.shape[1], index.flatten().tolist()
+    if matrix.bits != 8 or projection_row(matrix, None, width) is None or not all(0 <= row < size for row in picks):
+        return None
+    out, rows = torch.empty(*index.shape, blocks * BLOCK, dtype=torch.float32, device="cpu"), array("q", picks)
+    matmul.gather_rows(
+        matrix.codes.data_ptr(), matrix.scales.data_ptr(), blocks, rows.buffer_info()[0], len(rows), out.data_ptr()
     )
-    return out, new_state
+    return out[..., :width]
 
 
 def block_tables(settings: Sequence[Any], norms: Sequence[Any], projections: Sequence[Any]) -> tuple[Any, Any, Any]:

@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import int32, int64, prange
+from numba import int32, int64, prange, uint8
 
 from longctx.kernels.cpu.integer_simd import BLOCK_WORDS, SCALE_WORD, block_dots, store_activations
 from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
@@ -268,3 +268,17 @@ def project(
     for thread in prange(threads):
         _project_all(x, codes, stride, rows, width, projections, count, out, out_stride, np.intp(thread), threads)
     keep_alive(buffer)
+
+
+@kernel()
+def gather_rows(codes: int, scales: int, blocks: int, index: int, count: int, out: int) -> None:
+    """Dequantize some rows of an 8-bit matrix, to out [count, blocks * BLOCK]."""
+    outputs = pointer(out, FP32)
+    for n in range(count):
+        group, row = divmod(pointer(index, int64)[n], GROUP)
+        for block in range(blocks):
+            own, at = group * blocks + block, (n * blocks + block) * BLOCK
+            stored = pointer(codes + own * BLOCK * GROUP + 4 * row, uint8)
+            for k in range(BLOCK):
+                outputs[at + k] = np.intp(stored[k // 4 * 4 * GROUP + k % 4]) - 128
+            store(outputs, at, hadamard(load(outputs, at, BLOCK) * load_one(pointer(scales, BF16), own * GROUP + row)))

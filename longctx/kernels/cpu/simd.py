@@ -282,3 +282,21 @@ def dots(typing: Any, x: Any, rows: Any, index: Any, width: Any) -> Typed:
         return vectors[0]
 
     return Vector(LANES)(x, rows, types.intp, types.intp), emit
+
+
+@intrinsic
+def unzip(typing: Any, a: Any) -> Typed:
+    """The even elements, and the odd ones."""
+    halves = types.UniTuple(Vector(a.size // 2), 2)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        parts = [shuffle(builder, args[0], args[0], range(odd, a.size, 2)) for odd in (0, 1)]
+        return context.make_tuple(builder, halves, parts)
+
+    return halves(a), emit
+
+
+@intrinsic
+def interleave(typing: Any, a: Any, b: Any) -> Typed:
+    places = [place + odd * a.size for place in range(a.size) for odd in (0, 1)]
+    return Vector(2 * a.size)(a, b), lambda _, builder, __, args: shuffle(builder, args[0], args[1], places)

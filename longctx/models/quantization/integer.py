@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from longctx import kernels
-from longctx.kernels.linear import quantized_linear
+from longctx.kernels.linear import quantized_embedding, quantized_linear
 from longctx.kernels.quantized import QuantizedMatrix
 from longctx.models.base import LanguageModel
 from longctx.models.layers import Linear, LMHead
@@ -64,7 +64,7 @@ class IntegerHead(IntegerLinear):
 
 class IntegerEmbedding(IntegerModule):
     def forward(self, ids: Tensor) -> Tensor:
-        return self.matrix.rows(ids)
+        return quantized_embedding(ids, self.matrix)
 
 
 @dataclass(frozen=True)

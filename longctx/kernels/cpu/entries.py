@@ -1,0 +1,125 @@
+"""Reading and writing the entries of a KV cache, in any storage."""
+
+from typing import Any
+
+import numpy as np
+
+from longctx.kernels.cpu.integer_simd import load_nibbles, store_nibbles
+from longctx.kernels.cpu.jit import helper, inline
+from longctx.kernels.cpu.simd import (
+    BF16,
+    FP16,
+    FP32,
+    IN_BF16,
+    IN_FP32,
+    IN_INT4,
+    IN_INT8,
+    INT8,
+    absolute,
+    clamp,
+    hadamard,
+    largest,
+    load,
+    load_one,
+    pointer,
+    prefetch,
+    store,
+)
+from longctx.kernels.quantized import BLOCK
+
+TILE = 64  # entries that are widened at a time
+
+
+@inline
+def padded(head_dim: int) -> int:
+    return (head_dim + BLOCK - 1) // BLOCK * BLOCK
+
+
+@inline
+def aligned(buffer: Any) -> int:
+    return (np.intp(buffer.ctypes.data) + 63) // 64 * 64
+
+
+@inline
+def _widen_floats(entry: Any, head_dim: int, tile: Any, at: int) -> None:
+    body = head_dim - head_dim % BLOCK
+    for d in range(0, body, BLOCK):
+        store(tile, at + d, load(entry, d, BLOCK))
+    for d in range(body, head_dim):
+        tile[at + d] = load_one(entry, d)
+
+
+@helper
+def widen(source: int, stride: int, count: int, head_dim: int, storage: int, out: int) -> None:
+    """Put `count` entries, `stride` bytes apart, into a tile of fp32 rows. Quantized ones stay rotated."""
+    width, tile = padded(head_dim), pointer(out, FP32)
+    if storage == IN_INT8:
+        for t in range(count):
+            codes, scales = pointer(source + t * stride, INT8), pointer(source + t * stride + width, BF16)
+            prefetch(codes, TILE * stride)
+            for d in range(0, width, BLOCK):
+                store(tile, t * width + d, load(codes, d, BLOCK) * load_one(scales, d >> 5))
+        return
+    for t in range(count):
+        entry = source + t * stride
+        for line in range(0, min(stride, 4 * head_dim), 64):
+            prefetch(pointer(entry, INT8), TILE * stride + line)
+        if storage == IN_INT4:
+            for block in range(width // BLOCK):
+                steps = load_nibbles(pointer(entry, INT8), block * BLOCK // 2) - 7.5
+                store(tile, t * width + block * BLOCK, steps * load_one(pointer(entry + width // 2, BF16), block))
+        elif storage == IN_FP32:
+            _widen_floats(pointer(entry, FP32), head_dim, tile, t * width)
+        elif storage == IN_BF16:
+            _widen_floats(pointer(entry, BF16), head_dim, tile, t * width)
+        else:
+            _widen_floats(pointer(entry, FP16), head_dim, tile, t * width)
+
+
+@helper
+def to_row(x: int, head_dim: int, scale: float, storage: int, out: int) -> None:
+    """Copy one head, scaled and padded to whole blocks. For a quantized cache it is also rotated."""
+    inputs, row = pointer(x, FP32), pointer(out, FP32)
+    for d in range(padded(head_dim)):
+        row[d] = inputs[d] * np.float32(scale) if d < head_dim else 0
+    if storage >= IN_INT8:
+        for d in range(0, head_dim, BLOCK):
+            store(row, d, hadamard(load(row, d, BLOCK)))
+
+
+@helper
+def write_entry(x: int, head_dim: int, storage: int, entry: int, spare: int) -> None:
+    """Store one head's key or value, as `pack_entries` does. `spare` has room for it in whole blocks of fp32."""
+    to_row(x, head_dim, 1.0, storage, spare)
+    row, width = pointer(spare, FP32), padded(head_dim)
+    if storage < IN_INT8:
+        for d in range(head_dim):
+            if storage == IN_FP32:
+                store(pointer(entry, FP32), d, row[d])
+            elif storage == IN_BF16:
+                store(pointer(entry, BF16), d, row[d])
+            else:
+                store(pointer(entry, FP16), d, row[d])
+        return
+    limit, code_bytes = (np.float32(127), width) if storage == IN_INT8 else (np.float32(7.5), width // 2)
+    codes, scales = pointer(entry, INT8), pointer(entry + code_bytes, BF16)
+    for block in range(width // BLOCK):
+        values = load(row, block * BLOCK, BLOCK)
+        store(scales, block, largest(absolute(values)) / limit)
+        scale = load_one(scales, block)
+        steps = clamp(values * (np.float32(1) / scale if scale else np.float32(0)), -limit, limit)
+        if storage == IN_INT8:
+            store(codes, block * BLOCK, steps)
+        else:
+            store_nibbles(codes, block * BLOCK // 2, steps + limit)
+
+
+@helper
+def from_row(row: int, head_dim: int, scale: float, storage: int, out: int) -> None:
+    """The inverse of `to_row`. It overwrites the row."""
+    values = pointer(row, FP32)
+    if storage >= IN_INT8:
+        for d in range(0, head_dim, BLOCK):
+            store(values, d, hadamard(load(values, d, BLOCK)))
+    for d in range(head_dim):
+        pointer(out, FP32)[d] = values[d] * np.float32(scale)
