@@ -137,5 +137,5 @@ def open_service(checkpoint: str | None, overrides: Sequence[str], config: Servi
 
 
 def _free_memory(model: LanguageModel, config: ServiceConfig) -> int:
-    weights = sum(parameter.nbytes for parameter in model.parameters())
+    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     return available_memory(model.device) - weights - (config.cache_memory if model.device.type == "cpu" else 0)

@@ -111,6 +111,15 @@ def test_a_model_that_adapts_to_a_length_does_not_take_a_shorter_prompts_cache(k
     assert (answer.cached, ask(scheduler, text(200)).cached) == (0, 199)
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "int8", "int4"])
+def test_a_narrow_cache_is_restored_as_it_was(dtype):
+    model, answers = tiny_model("qwen2", head_dim=32, cache_dtype=dtype).eval(), []
+    for _ in range(2):
+        with open_folder(Path("cache")) as folder:
+            answers.append(ask(scheduler_for(model, folder=folder), text(50)))
+    assert answers[1] == (answers[0].tokens, pytest.approx(answers[0].logprobs, abs=1e-4), 49)
+
+
 @pytest.mark.parametrize("kind", ["llama", "yoco"])
 def test_a_new_turn_reads_and_stores_only_itself(kind):
     scheduler, prompt = scheduler_for(model_of(kind)), text(400)

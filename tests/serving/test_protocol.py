@@ -54,12 +54,12 @@ def assert_as_generate(cli, server, model, flags=(), **options):
     return expected
 
 
-@pytest.mark.parametrize("kind", ["yoco", "mistral", "beacon", "sparse", "four bits", "adapter"])
+@pytest.mark.parametrize("kind", ["yoco", "mistral", "beacon", "sparse", "nf4", "int8", "adapter"])
 def test_streamed_and_whole_replies_are_those_of_generate(cli, kind):
     if kind == "sparse":
         model = [base_model("opt", sparse={"trained": True, "attn_topk": 0.5, "mlp_density": 0.25})]
-    elif kind == "four bits":
-        model = [base_model(), "model.quantization=nf4"]
+    elif kind in ("nf4", "int8"):
+        model = [base_model(hidden_dim=64), f"model.quantization={kind}"]
     elif kind == "adapter":
         data = write_records("chats.jsonl", chats())
         trained = cli("train", *QUICK, "task=lora", f"checkpoint={base_model()}", f"data.path={data}", "run_dir=tuned")
