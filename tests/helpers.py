@@ -17,7 +17,7 @@ REFERENCE = Path(__file__).parent / "reference"
 VOCAB = 96
 
 _YOCO = {"family": "yoco", "hidden_dim": 48, "n_layers": 4, "n_self_heads": 2, "n_attn_heads": 4, "n_attn_kv_heads": 2}
-_RECALL = {"sliding_window": 5, "conv_kernel": 4, "cross_rope": False, "cross_qk_norm": True, "scalable_softmax": True}
+_RECALL = {"sliding_window": 5, "cross_rope": False, "cross_qk_norm": True, "scalable_softmax": True}
 _GPT = {"family": "gpt", "n_heads": 4, "n_layers": 2}
 _LLAMA = {"family": "llama", "hidden_dim": 48, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2}
 _APPENDED = {"window": 12, "stride": 8, "pos": "append", "attn": "step-expansion", "param": ["k", "o"]}

@@ -12,7 +12,6 @@ model:
   n_attn_kv_heads: 3
   tie_embeddings: true
   sliding_window: 32
-  conv_kernel: 4
   cross_rope: false
   cross_qk_norm: true
   scalable_softmax: true
@@ -30,9 +29,9 @@ stages:
   - {share: 3, seq_len: 112, global_batch_size: 12, lr: 3.0e-3, final_lr_ratio: 1}
   - {share: 5, seq_len: 224, global_batch_size: 8, lr: 3.0e-3, final_lr_ratio: 1}
   - {share: 4, seq_len: 768, global_batch_size: 3, lr: 2.0e-3, final_lr_ratio: 1}
-  - {share: 3, seq_len: 4096, global_batch_size: 1, lr: 1.0e-3}
+  - {share: 2, seq_len: 2048, global_batch_size: 1, lr: 1.0e-3}
 trainer:
-  max_steps: 1500
+  max_steps: 1400
   save_every: 500
-  val_every: 1500
+  val_every: 1400
   log_every: 50

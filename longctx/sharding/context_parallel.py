@@ -18,7 +18,7 @@ from longctx.data.batches import Batch
 from longctx.kernels import Backend
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.base import LanguageModel
-from longctx.models.cache import Cache, ConvState, KVCache, KVView, LayerCache, RecurrentState
+from longctx.models.cache import Cache, KVCache, KVView, RecurrentState
 from longctx.models.layout import Layout
 from longctx.sharding.collectives import all_gather_with_partial_grad
 
@@ -59,28 +59,6 @@ class _ContextParallelState(RecurrentState):
         return out + torch.einsum("bthk,bhkv->bthv", q * decay[..., None], incoming.view(state.shape)).to(out.dtype)
 
 
-class _ContextParallelConv(ConvState):
-    """Gathers the last inputs of the earlier slices, of which a short one may have too few."""
-
-    def __init__(self, dim: int, kernel_size: int, mesh: DeviceMesh) -> None:
-        super().__init__(dim, kernel_size)
-        self._mesh = mesh
-
-    def update(self, x: Tensor, layout: Layout) -> Tensor:
-        reach = self.kernel_size - 1
-        edges = all_gather_with_partial_grad(x[:, -reach:], self._mesh)
-        earlier = edges[: self._mesh.get_local_rank()].movedim(0, 1).flatten(1, 2)
-        return torch.cat([F.pad(earlier, (0, 0, reach, 0))[:, -reach:], x], 1)
-
-
-def _across_ranks(cache: LayerCache, mesh: DeviceMesh) -> LayerCache:
-    if isinstance(cache, KVCache):
-        return _ContextParallelKV(cache.spec, mesh)
-    if isinstance(cache, ConvState):
-        return _ContextParallelConv(cache.dim, cache.kernel_size, mesh)
-    return _ContextParallelState(mesh)
-
-
 def local_slice(model: LanguageModel, batch: Batch, mesh: DeviceMesh) -> dict[str, Any]:
     """The arguments of `model.loss` for this rank's slice. A length that does not divide is padded."""
     rows, length = batch["input_ids"].shape
@@ -91,7 +69,13 @@ def local_slice(model: LanguageModel, batch: Batch, mesh: DeviceMesh) -> dict[st
         name: F.pad(batch[name], (0, size * mesh.size() - length), value=fill[name]) for name in fill if name in batch
     }
 
-    cache = Cache([_across_ranks(each, mesh) for each in model.layer_caches()])
+    layers = model.layer_caches()
+    cache = Cache(
+        [
+            _ContextParallelKV(each.spec, mesh) if isinstance(each, KVCache) else _ContextParallelState(mesh)
+            for each in layers
+        ]
+    )
     cache.positions = [start] * rows
     if (documents := padded.get("document_ids")) is not None:
         same = documents[:, :start] == documents[:, start, None]

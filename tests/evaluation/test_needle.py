@@ -94,7 +94,7 @@ def test_tests_that_cannot_run(cli):
 
 
 def test_questions_that_share_a_reading_get_the_replies_of_whole_prompts(cli, monkeypatch):
-    saved(model := tiny_model("yoco", vocab_size=BYTES.vocab_size, conv_kernel=4), "model", BYTES)
+    saved(model := tiny_model("yoco_recall", vocab_size=BYTES.vocab_size), "model", BYTES)
     read, prefill = [], LanguageModel.prefill
     monkeypatch.setattr(
         LanguageModel, "prefill", lambda self, ids, *a, **k: read.append(ids[0].tolist()) or prefill(self, ids, *a, **k)

@@ -42,11 +42,11 @@ def test_orthogonalizing_keeps_the_singular_vectors_and_levels_the_values(scale)
     assert not orthogonalize(0 * matrix).any()
 
 
-def test_muon_leaves_embeddings_the_head_gates_and_convolutions_alone():
-    model = tiny_model("yoco", dim=64, conv_kernel=4)
+def test_muon_leaves_embeddings_the_head_and_gates_alone():
+    model = tiny_model("yoco", dim=64)
     matrices = hidden_matrices(model)
     others = {name.split(".")[-2] for name, each in model.named_parameters() if each.ndim > 1 and each not in matrices}
-    assert others == {"embed_tokens", "output_projection", "gt_proj", "conv"}
+    assert others == {"embed_tokens", "output_projection", "gt_proj"}
 
 
 def test_wsd_warms_up_holds_and_decays():

@@ -68,13 +68,6 @@ def inputs_and_output(model, module, ids):
     return seen
 
 
-def test_the_convolution_is_a_causal_depthwise_conv1d_with_a_residual():
-    model = tiny_model("yoco", conv_kernel=4)
-    conv = model.self_decoder.layers[1].conv
-    (x, *_), out = inputs_and_output(model, conv, random_ids(2, 9))
-    assert_close(out, x + F.conv1d(F.pad(x.mT, (3, 0)), conv.weight.flip(0).T[:, None], groups=32).mT)
-
-
 def test_cross_scores_are_cosines_times_the_log_of_the_position_and_know_no_distance():
     model, ids = tiny_model("yoco", cross_rope=False, cross_qk_norm=True, scalable_softmax=True), random_ids(1, 30)
     mixer = model.cross_decoder.layers[0].mixer

@@ -22,7 +22,7 @@ MODELS = {
     ],
     "yoco_packed": ["data.packing=true", "data.separate_documents=true"],
     "yoco_recall": [
-        *("model.conv_kernel=4", "model.cross_rope=false", "model.cross_qk_norm=true", "model.scalable_softmax=true"),
+        *("model.cross_rope=false", "model.cross_qk_norm=true", "model.scalable_softmax=true"),
         *("model.sliding_window=11", "data.packing=true", "data.separate_documents=true"),
         *("optim.name=muon", "optim.schedule=wsd", "optim.decay_share=0.5"),
     ],

@@ -1,19 +1,8 @@
 """Everything that a model remembers of the sequences it has read. To add a way, implement `LayerCache`."""
 
-from longctx.models.cache.convolution import ConvState
 from longctx.models.cache.kv import KVCache, KVView, StepSlots
 from longctx.models.cache.layer import CacheSize, LayerCache, RowState
 from longctx.models.cache.recurrent import RecurrentState
 from longctx.models.cache.sequences import Cache
 
-__all__ = [
-    "Cache",
-    "CacheSize",
-    "ConvState",
-    "KVCache",
-    "KVView",
-    "LayerCache",
-    "RecurrentState",
-    "RowState",
-    "StepSlots",
-]
+__all__ = ["Cache", "CacheSize", "KVCache", "KVView", "LayerCache", "RecurrentState", "RowState", "StepSlots"]

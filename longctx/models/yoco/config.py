@@ -1,8 +1,8 @@
 """YOCO's settings, under the names of the authors' params.json."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.config import ModelConfig
@@ -22,7 +22,6 @@ class YocoConfig(ModelConfig):
     cross_rope: bool = True  # False leaves the shared keys and the cross queries without positions
     cross_qk_norm: bool = False  # an RMS norm, without gains, on each head of those keys and queries
     scalable_softmax: bool = False  # cross queries grow with the log of their position, by a learned factor a head
-    conv_kernel: Annotated[int, Field(ge=2, le=64)] | None = None  # the width of a convolution before each lower mixer
 
     @property
     def self_head_dim(self) -> int:

@@ -14,9 +14,6 @@ def yoco_costs(config: YocoConfig, context: int) -> Costs:
     else:
         self_flops = attention_flops(dim, context, window)
         self_activations = common + 7 * dim  # q, the output twice, and k and v with the edge of the block before
-    if config.conv_kernel is not None:
-        self_flops += 2 * dim * config.conv_kernel
-        self_activations += 2 * dim  # its padded input, and its output
     cross_activations = common + (2 + config.cross_qk_norm + config.scalable_softmax) * dim
     cross_flops = half * attention_flops(dim, context)
     return Costs(

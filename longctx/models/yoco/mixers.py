@@ -1,4 +1,4 @@
-"""The ways in which a YOCO layer mixes tokens."""
+"""The three ways in which a YOCO layer mixes tokens."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from longctx import kernels
 from longctx.kernels import Backend
 from longctx.models.attention import SelfAttention
 from longctx.models.attention_spec import AttentionSpec
-from longctx.models.cache import ConvState, KVCache, KVView, RecurrentState
+from longctx.models.cache import KVCache, KVView, RecurrentState
 from longctx.models.layers import Linear, split_heads
 from longctx.models.layout import Layout
 from longctx.models.rope import Rotation
@@ -55,26 +55,6 @@ class WindowAttention(SelfAttention):
 
     def forward(self, x: Tensor, layout: Layout, rotation: Rotation, cache: KVCache | None = None) -> Tensor:
         return self.out_proj(self.attend(x, layout, rotation, cache))
-
-
-class ShortConvolution(nn.Module):
-    """Adds a causal depthwise convolution to its input. Row i of the weight is for the token i places back."""
-
-    def __init__(self, dim: int, kernel_size: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(kernel_size, dim))
-
-    def forward(self, x: Tensor, layout: Layout, cache: ConvState | None = None) -> Tensor:
-        weight, reach = self.weight.to(x.dtype), len(self.weight) - 1
-        inputs = F.pad(x, (0, 0, reach, 0)) if cache is None else cache.update(x, layout)
-        sees_other_documents = layout.has_documents or any(0 < past < reach for past in layout.pasts)
-        out = x * (1 + weight[0])
-        for back in range(1, reach + 1):
-            earlier = inputs[:, reach - back : -back]
-            if sees_other_documents:
-                earlier = earlier * (layout.positions[..., None] >= back)
-            out = torch.addcmul(out, earlier, weight[back])
-        return out
 
 
 class CrossAttention(nn.Module):

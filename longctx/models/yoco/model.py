@@ -5,7 +5,6 @@ Parameters have the names of the authors' checkpoints.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from longctx import kernels
 from longctx.models.base import LanguageModel
-from longctx.models.cache import ConvState, KVCache, KVView, LayerCache, RecurrentState
+from longctx.models.cache import KVCache, KVView, LayerCache, RecurrentState
 from longctx.models.costs import Costs
 from longctx.models.fused import Block, run_fused
 from longctx.models.layers import Embedding, Linear, LMHead, RMSNorm, split_heads
@@ -23,7 +22,7 @@ from longctx.models.rope import Rotation, rotation_at
 from longctx.models.splits import ParallelStyle, Split, Splits, attention_splits, mlp_splits, vocabulary_splits
 from longctx.models.yoco.config import YocoConfig
 from longctx.models.yoco.costs import yoco_costs
-from longctx.models.yoco.mixers import CrossAttention, GatedRetention, ShortConvolution, WindowAttention, cross_heads
+from longctx.models.yoco.mixers import CrossAttention, GatedRetention, WindowAttention, cross_heads
 
 # With this factor, Scalable Softmax starts as the plain softmax does at about 30 tokens.
 INITIAL_SOFTMAX_SCALE = 0.3
@@ -51,9 +50,7 @@ class Layer(nn.Module):
         self.ffn = FeedForward(config)
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
-        return self.feed_forward(x + self.mixer(self.mixer_layer_norm(x), *context))
-
-    def feed_forward(self, x: Tensor) -> Tensor:
+        x = x + self.mixer(self.mixer_layer_norm(x), *context)
         fused = run_fused(self, self._mlp_block, x)
         return x + self.ffn(self.final_layer_norm(x)) if fused is None else fused
 
@@ -62,23 +59,11 @@ class Layer(nn.Module):
         return [Block(self.final_layer_norm, (ffn.fc1, ffn.gate, ffn.fc2))] if type(ffn) is FeedForward else None
 
 
-class SelfLayer(Layer):
-    def __init__(self, config: YocoConfig) -> None:
-        super().__init__(config, GatedRetention(config) if config.sliding_window is None else WindowAttention(config))
-        self.conv = None if config.conv_kernel is None else ShortConvolution(config.dim, config.conv_kernel)
-
-    def forward(self, x: Tensor, layout: Layout, rotation: Rotation, caches: tuple[Any, Any] = (None, None)) -> Tensor:
-        mixer_cache, conv_cache = caches
-        inputs = self.mixer_layer_norm(x)
-        if self.conv is not None:
-            inputs = self.conv(inputs, layout, conv_cache)
-        return self.feed_forward(x + self.mixer(inputs, layout, rotation, mixer_cache))
-
-
 class SelfDecoder(nn.Module):
     def __init__(self, config: YocoConfig) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(SelfLayer(config) for _ in range(config.n_layers // 2))
+        mixer = GatedRetention if config.sliding_window is None else WindowAttention
+        self.layers = nn.ModuleList(Layer(config, mixer(config)) for _ in range(config.n_layers // 2))
 
 
 class CrossDecoder(nn.Module):
@@ -139,20 +124,17 @@ class Yoco(LanguageModel):
         return [*super().prefill_boundaries(length - 1), length - 1] if length > 1 else []
 
     def layer_caches(self) -> list[LayerCache]:
-        """Those of the lower mixers, then those of their convolutions, and last the shared one."""
         config = self.config
         own: list[LayerCache] = [
             KVCache(config.window_spec) if config.sliding_window else RecurrentState(config.dim * config.self_head_dim)
             for _ in self.self_decoder.layers
         ]
-        if config.conv_kernel is not None:
-            own += [ConvState(config.dim, config.conv_kernel) for _ in self.self_decoder.layers]
         return [*own, KVCache(config.cross_spec)]
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
             return torch.full(shape, INITIAL_SOFTMAX_SCALE if name.endswith("softmax_scale") else 1.0)
-        fan_out, fan_in = reversed(shape) if name.endswith("conv.weight") else shape
+        fan_out, fan_in = shape
         if name == "embed_tokens.weight":
             return torch.empty(shape).normal_(std=fan_in**-0.5, generator=generator)
         bound = fan_in**-0.5
@@ -185,9 +167,7 @@ class Yoco(LanguageModel):
         x = self.embed_tokens(ids).to(self.compute_dtype) * config.dim**0.5
         widths = {config.self_head_dim, config.cross_head_dim} if config.cross_rope else {config.self_head_dim}
         rotations = {width: self._rotation(layout, width, x) for width in widths}
-        half = len(self.self_decoder.layers)
-        by_layer = None if caches is None else list(zip_longest(caches[:half], caches[half:-1]))
-        x = self.run_layers(self.self_decoder.layers, x, layout, rotations[config.self_head_dim], caches=by_layer)
+        x = self.run_layers(self.self_decoder.layers, x, layout, rotations[config.self_head_dim], caches=caches)
         rotation = rotations[config.cross_head_dim] if config.cross_rope else None
         return x, self.cross_decoder.project_kv(x, layout, rotation, caches[-1] if caches else None), rotation
 

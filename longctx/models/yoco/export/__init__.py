@@ -26,7 +26,6 @@ _FIELDS = {
     "cross_rope": ("cross_rope", True),
     "cross_qk_norm": ("cross_qk_norm", False),
     "scalable_softmax": ("scalable_softmax", False),
-    "conv_kernel": ("conv_kernel", None),
     "tie_embeddings": ("tie_word_embeddings", False),
 }
 _WRITTEN_ELSEWHERE = {"family", "bos_token_id", "eos_token_ids", "pad_token_id", *YocoConfig.RUNTIME_KEYS}

@@ -21,10 +21,9 @@ State = tuple[Tensor, ...]  # each tensor has the batch as its first axis
 class YocoConfig(PreTrainedConfig):
     """The self-decoder has `num_self_heads` heads of gated retention, or of attention with a `sliding_window`.
 
-    Four options serve recall far beyond the trained length, and are off in the authors' model. Without `cross_rope`
+    Three options serve recall far beyond the trained length, and are off in the authors' model. Without `cross_rope`
     the shared keys and the cross queries have no positions, and `cross_qk_norm` normalises both. `scalable_softmax`
-    makes those queries grow with the log of their position. `conv_kernel` is the width of a causal convolution
-    before each mixer of the self-decoder.
+    makes those queries grow with the log of their position.
     """
 
     model_type = "yoco"
@@ -46,7 +45,6 @@ class YocoConfig(PreTrainedConfig):
         cross_rope: bool = True,
         cross_qk_norm: bool = False,
         scalable_softmax: bool = False,
-        conv_kernel: int | None = None,
         tie_word_embeddings: bool = False,
         use_cache: bool = True,
         **kwargs: Any,
@@ -65,7 +63,6 @@ class YocoConfig(PreTrainedConfig):
         self.cross_rope = cross_rope
         self.cross_qk_norm = cross_qk_norm
         self.scalable_softmax = scalable_softmax
-        self.conv_kernel = conv_kernel
         self.tie_word_embeddings = tie_word_embeddings
         self.use_cache = use_cache
         super().__init__(**kwargs)
@@ -136,24 +133,6 @@ def cross_heads(x: Tensor, positions: Tensor, config: YocoConfig) -> Tensor:
     if config.cross_qk_norm:
         heads = F.rms_norm(heads, heads.shape[-1:], eps=config.rms_norm_eps)
     return rotate(heads, positions, config.rope_theta) if config.cross_rope else heads
-
-
-class ShortConvolution(nn.Module):
-    """Adds a causal depthwise convolution to its input. Row i of the weight is for the real token i places back."""
-
-    def __init__(self, dim: int, kernel_size: int, name: str) -> None:
-        super().__init__()
-        self.name, self.weight = name, nn.Parameter(torch.zeros(kernel_size, dim))
-
-    def forward(self, x: Tensor, tokens: Tokens, states: dict[str, State]) -> Tensor:
-        reach = len(self.weight) - 1
-        (before,) = states.get(self.name) or (x.new_zeros(len(x), reach, x.shape[2]),)
-        # With the padding moved to the very front, the real tokens are next to each other.
-        order = F.pad(tokens.real, (reach, 0), value=True).argsort(dim=1, stable=True)[..., None]
-        inputs = torch.cat([before, x], 1).take_along_dim(order, 1)
-        states[self.name] = (inputs[:, -reach:].clone(),)
-        out = F.conv1d(F.pad(inputs.mT, (reach, 0)), self.weight.flip(0).T[:, None], groups=x.shape[2]).mT
-        return x + out.take_along_dim(order.argsort(1), 1)[:, reach:]
 
 
 class SelfMixer(nn.Module):
@@ -257,16 +236,15 @@ class FeedForward(nn.Module):
 
 
 class YocoLayer(nn.Module):
-    def __init__(self, config: YocoConfig, mixer: nn.Module, conv: ShortConvolution | None = None) -> None:
+    def __init__(self, config: YocoConfig, mixer: nn.Module) -> None:
         super().__init__()
         self.mixer_layer_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.conv, self.mixer = conv, mixer
+        self.mixer = mixer
         self.final_layer_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.ffn = FeedForward(config)
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
-        inputs = self.mixer_layer_norm(x)
-        x = x + self.mixer(inputs if self.conv is None else self.conv(inputs, *context), *context)
+        x = x + self.mixer(self.mixer_layer_norm(x), *context)
         return x + self.ffn(self.final_layer_norm(x))
 
 
@@ -274,11 +252,8 @@ class SelfDecoder(nn.Module):
     def __init__(self, config: YocoConfig) -> None:
         super().__init__()
         mixer = GatedRetention if config.sliding_window is None else WindowAttention
-        self.layers = nn.ModuleList()
-        for index in range(config.num_hidden_layers // 2):
-            width = config.conv_kernel
-            conv = None if width is None else ShortConvolution(config.hidden_size, width, f"conv.{index}")
-            self.layers.append(YocoLayer(config, mixer(config, f"mixer.{index}"), conv))
+        layers = range(config.num_hidden_layers // 2)
+        self.layers = nn.ModuleList(YocoLayer(config, mixer(config, f"mixer.{index}")) for index in layers)
 
     def forward(self, x: Tensor, tokens: Tokens, cache: YocoCache) -> Tensor:
         for layer in self.layers:
