@@ -39,7 +39,7 @@ class Side:
         if is_routable(self.config) and not self.config.decodes_sparsely:
             settings["sparse"] = "null"
         adapter = () if self.adapter is None else (f"adapter.path={self.adapter}", "adapter.merge=false")
-        return *(f"model.{name}={value}" for name, value in settings.items()), *adapter
+        return *(f"model.{name}={value}" for name, value in settings.items() if value is not None), *adapter
 
 
 def benchmarked_task(work: str, overrides: Sequence[str]) -> tuple[Task, list[str]]:
@@ -88,7 +88,7 @@ def write_sides(
     if beacon_of(chosen.config):
         chosen = chosen.with_settings({"beacon": None})
     if (shape := chosen.config.dense_counterpart()) is not None:
-        runtime = {name: getattr(chosen.config, name) for name in chosen.config.RUNTIME_KEYS}
+        runtime = {name: getattr(chosen.config, name) for name in ModelConfig.RUNTIME_KEYS}
         chosen = untrained(parse_model_config(shape | runtime), seed=0)
         if work == "train":  # tells the gain from our code apart from the gain from the architecture
             sides.append(

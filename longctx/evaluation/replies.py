@@ -8,6 +8,7 @@ from longctx.checkpoints.saved_cache import identity
 from longctx.inference import GenerationConfig, NativeEngine, Stops, TextGenerator
 from longctx.models.base import LanguageModel, LengthWarning
 from longctx.models.cache import Cache
+from longctx.models.config import ModelConfig
 from longctx.models.sampling import Sampling
 from longctx.sharding import ranks
 from longctx.tokenizers import Tokenizer
@@ -34,4 +35,8 @@ def greedy_reply(
 
 def model_setup(model: LanguageModel, tokenizer: Tokenizer) -> dict[str, Any]:
     """A `TrialLog`'s record of the model. Every rank must call this."""
-    return {"model": ranks.all_gather_object(identity(model)), "tokenizer": tokenizer.fingerprint}
+    # A family's own runtime settings leave a cache as it is, so `identity` lacks them. They do change a reply.
+    config = model.config
+    own = sorted(config.RUNTIME_KEYS.difference(ModelConfig.RUNTIME_KEYS).intersection(config.changed()))
+    decoding = {name: getattr(config, name) for name in own} or None
+    return {"model": ranks.all_gather_object(identity(model)), "tokenizer": tokenizer.fingerprint, "decoding": decoding}

@@ -67,6 +67,8 @@ def test_an_interrupted_test_goes_on_and_a_seed_fixes_the_prompts(cli, reader):
     assert (reader[4:], Path("out/trials.jsonl").read_text()) == (reader[1:4], lines)
     assert "differs in its seed" in cli(*command, "--seed", 1).error
     assert "differs in its model" in cli(*command, "model.rope_theta=5").error
+    assert "differs in its model" in cli(*command, "model.cache_dtype=int8").error
+    assert "differs in its decoding" in cli(*command, "model.attend_top_k=8").error
     assert cli(*command, "--seed", 1, "--force").status == 0
     assert not {line["number"] for line in read_lines("out/trials.jsonl")} & {
         json.loads(x)["number"] for x in lines.splitlines()

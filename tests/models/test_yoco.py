@@ -81,6 +81,34 @@ def test_cross_scores_are_cosines_times_the_log_of_the_position_and_know_no_dist
     assert_close(out[0], mixer.out_proj(heads.flatten(1)))
 
 
+def decoded_logits(model, ids, mask, prompt):
+    cache = model.new_cache()
+    first = model.prefill(ids[:, :prompt], mask[:, :prompt], cache=cache)
+    return torch.cat([first[:, None], *(model(token, cache=cache) for token in ids[:, prompt:].split(1, 1))], 1)
+
+
+@pytest.mark.parametrize("cache_dtype", ["auto", "int8"])
+def test_top_k_decoding_with_room_for_every_key_is_dense_decoding(cache_dtype):
+    ids, mask = random_ids(2, 30), torch.arange(30) >= torch.tensor([[0], [7]])
+    dense, all_keys, few = (
+        decoded_logits(tiny_model("yoco_recall", cache_dtype=cache_dtype, attend_top_k=k), ids, mask, 20)
+        for k in (None, 30, 3)
+    )
+    assert_close(all_keys, dense)
+    assert (few - dense).abs().amax(2).min() > 1e-3  # at every step, the prompt's last included
+
+
+@pytest.mark.parametrize("variant", ["yoco", "yoco_recall"])
+def test_top_k_scores_what_it_decodes_and_leaves_training_and_checkpoints_alone(variant):
+    model, dense = tiny_model(variant, attend_top_k=3), tiny_model(variant)
+    ids, mask = random_ids(2, 30), torch.arange(30) >= torch.tensor([[0], [7]])
+    expected = F.cross_entropy(decoded_logits(model, ids, mask, 20).mT, ids[:, 19:], reduction="none")
+    with torch.no_grad():
+        assert_close(model.token_losses(ids, ids, mask, as_decoded=True)[:, 19:], expected)
+    assert_close(model.loss(ids, ids), dense.loss(ids, ids))
+    assert model.config.stored() == dense.config.stored()
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [({"n_layers": 5}, "is odd"), ({"n_attn_kv_heads": 3}, r"in \[1, 2, 4\]"), ({"n_self_heads": 16}, "width 2")],

@@ -1,6 +1,6 @@
 """YOCO's settings, under the names of the authors' params.json."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
@@ -9,6 +9,8 @@ from longctx.models.config import ModelConfig
 
 
 class YocoConfig(ModelConfig):
+    RUNTIME_KEYS: ClassVar = ModelConfig.RUNTIME_KEYS | {"attend_top_k"}
+
     family: Literal["yoco"] = "yoco"
     hidden_dim: PositiveInt
     n_self_heads: PositiveInt
@@ -22,6 +24,8 @@ class YocoConfig(ModelConfig):
     cross_rope: bool = True  # False leaves the shared keys and the cross queries without positions
     cross_qk_norm: bool = False  # an RMS norm, without gains, on each head of those keys and queries
     scalable_softmax: bool = False  # cross queries grow with the log of their position, by a learned factor a head
+
+    attend_top_k: PositiveInt | None = None  # the shared values that each head of a decoded token reads; None is all
 
     @property
     def self_head_dim(self) -> int:

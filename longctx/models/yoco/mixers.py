@@ -1,11 +1,14 @@
 """The three ways in which a YOCO layer mixes tokens."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longctx import kernels
 from longctx.kernels import Backend
+from longctx.kernels.rows import by_document
 from longctx.models.attention import SelfAttention
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.cache import KVCache, KVView, RecurrentState
@@ -66,13 +69,28 @@ class CrossAttention(nn.Module):
         self.softmax_scale = nn.Parameter(torch.empty(config.n_attn_heads)) if config.scalable_softmax else None
         self.tp_group = TensorParallelGroup()
 
-    def forward(self, x: Tensor, shared: KVView, positions: Tensor, rotation: Rotation | None) -> Tensor:
+    def forward(
+        self, x: Tensor, shared: KVView, positions: Tensor, rotation: Rotation | None, top_k: int | None
+    ) -> Tensor:
         q = cross_heads(self.q_proj(x), self.spec, rotation, self.backend)
         if self.softmax_scale is not None:
             # To stand out among n keys, a score needs a margin of ln n.
             log_keys = (positions[..., None] + 2).to(torch.promote_types(q.dtype, torch.float32)).log()
             q = q * (self.tp_group.scatter(self.softmax_scale) * log_keys)[..., None].to(q.dtype)
-        return self.out_proj(shared.attend(q, self.backend).flatten(2))
+        if top_k is None:
+            out = shared.attend(q, self.backend)
+        elif q.shape[1] == 1:
+            out = shared.attend_top_k(q, top_k, self.backend)
+        else:
+            out = by_document(partial(self._as_decoded, top_k), q, shared.keys, shared.values, shared.rows)
+        return self.out_proj(out.flatten(2))
+
+    def _as_decoded(self, top_k: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Each query chooses its own keys. The last one sits on the last key."""
+        steps = enumerate(q.split(1, 1), k.shape[1] - q.shape[1] + 1)
+        return torch.cat(
+            [KVView(k[:, :n], v[:, :n], None).attend_top_k(each, top_k, self.backend) for n, each in steps], 1
+        )
 
 
 def cross_heads(x: Tensor, spec: AttentionSpec, rotation: Rotation | None, backend: Backend) -> Tensor:

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from longctx import kernels
 from longctx.models.base import LanguageModel
 from longctx.models.cache import KVCache, KVView, LayerCache, RecurrentState
-from longctx.models.costs import Costs
+from longctx.models.costs import Costs, StepReads
 from longctx.models.fused import Block, run_fused
 from longctx.models.layers import Embedding, Linear, LMHead, RMSNorm, split_heads
-from longctx.models.layout import Layout
+from longctx.models.layout import Layout, Phase
 from longctx.models.rope import Rotation, rotation_at
 from longctx.models.splits import ParallelStyle, Split, Splits, attention_splits, mlp_splits, vocabulary_splits
 from longctx.models.yoco.config import YocoConfig
@@ -113,7 +113,10 @@ class Yoco(LanguageModel):
         if skipped:
             x, positions = x[:, skipped:], positions[:, skipped:]
             rotation = rotation and replace(rotation, freqs_cis=rotation.freqs_cis[:, skipped:])
-        x = self.layer_norm(self.run_layers(self.cross_decoder.layers, x, shared, positions, rotation))
+        # The last token of a prompt is a call of its own, and gives the first new one, so it counts as decoded.
+        as_decoded = layout.phase is not Phase.PREFILL or (ids.shape[1] == 1 and not torch.is_grad_enabled())
+        top_k = self.config.attend_top_k if as_decoded else None
+        x = self.layer_norm(self.run_layers(self.cross_decoder.layers, x, shared, positions, rotation, top_k))
         return F.pad(x, (0, 0, skipped, 0)) if skipped else x
 
     def fill_cache(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
@@ -159,6 +162,9 @@ class Yoco(LanguageModel):
 
     def costs(self, context: int) -> Costs:
         return yoco_costs(self.config, context)
+
+    def step_reads(self, batch: int) -> StepReads:
+        return StepReads(cache=0.5 if self.config.attend_top_k else 1)  # all keys, and next to no values
 
     def _self_decode(
         self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None
