@@ -57,6 +57,13 @@ def test_a_stop_string_may_hold_a_special_token(stop, text, count):
     assert (completion.text, len(completion.token_ids)) == (text, count)
 
 
+def test_a_published_setting_that_is_not_applied_is_named():
+    with pytest.warns(UserWarning, match="settings min_p, bad_words_ids are not applied"):
+        GenerationConfig.with_defaults(
+            {"min_p": 0.1, "num_beams": 1, "bad_words_ids": [[3]]}, 1, Sampling(), True, Stops()
+        )
+
+
 def test_a_huge_limit_allocates_nothing_ahead(generate):
     first = generate("--prompt", "a", "--json").json["token_ids"][0]
     assert generate("--prompt", "a", "--max-new-tokens", 10**11, "--stop-id", first, "--json").json["token_ids"] == [

@@ -101,13 +101,15 @@ def _cells(path: Path, delimiters: str) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(MAX_RECORD_CHARS)
     with open_text(path) as file:
         skipped, header = next(((number, text) for number, text in enumerate(file) if text.strip()), (0, ""))
-        delimiter = delimiters[0]
+        delimiter, spaced = delimiters[0], False
         if header.lower().startswith("sep=") and len(header.rstrip("\n")) == len("sep=;"):  # Excel's hint
             skipped, header, delimiter = skipped + 1, "", header[len("sep=")]
         else:
             with suppress(csv.Error):  # a single column has none
-                delimiter = csv.Sniffer().sniff(header[:4096], delimiters).delimiter
-        reader, line = csv.reader(chain(io.StringIO(header), file), delimiter=delimiter, strict=True), skipped + 1
+                dialect = csv.Sniffer().sniff(header[:4096], delimiters)
+                delimiter, spaced = dialect.delimiter, dialect.skipinitialspace
+        reader = csv.reader(chain(io.StringIO(header), file), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        line = skipped + 1
         try:
             for cells in reader:
                 if any(cell.strip() for cell in cells):

@@ -1,5 +1,6 @@
 """What an engine does, and the settings that all of them take."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 
@@ -13,6 +14,14 @@ from longctx.inference.stopping import Stops
 from longctx.models.sampling import Sampling
 
 _NEW_TOKENS = 64
+# transformers' settings that change which token is chosen and that we lack, each with the value that turns it off.
+_NOT_APPLIED = {
+    **dict.fromkeys(("min_p", "top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
+    **dict.fromkeys(("bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens", "stop_strings")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+}
 
 
 class EngineConfig(Settings):
@@ -49,6 +58,8 @@ class GenerationConfig(NamedTuple):
     ) -> Self:
         """Fill what was left open from the model's generation settings. Its sampling is used only on request."""
         if do_sample:
+            if lacking := [name for name, off in _NOT_APPLIED.items() if published.get(name) not in (None, off, [])]:
+                warnings.warn(f"The model's generation settings {', '.join(lacking)} are not applied.", stacklevel=1)
             own = {
                 name: published.get(name) or None for name in ("temperature", "top_k", "top_p", "repetition_penalty")
             }

@@ -62,6 +62,7 @@ FILES = {
     "commas.csv": table(lineterminator="\n"),
     "semicolons.CSV": table(header=["Prompt", "COMPLETION "], delimiter=";").encode("utf-8-sig"),
     "quoted.csv": table(quoting=csv.QUOTE_ALL, delimiter=";") + ";\r\n\r\n",
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "hint.csv": "sep=;\r\n" + table(delimiter=";"),
     "spare columns.csv": table([row | {"": ""} for row in ROWS]),
     "a.tsv": table(delimiter="\t"),
