@@ -31,7 +31,7 @@ def test_gpt2_has_its_published_sizes(preset, parameters):
 def test_a_run_too_large_stops_with_settings_that_fit(cli, monkeypatch, gibibytes):
     monkeypatch.setattr("longctx.planning.memory.available_memory", lambda _: gibibytes * 2**30)
     error = cli("train", "model=yoco_3b").error
-    assert re.search(rf"needs about 6\d\.\d GiB of memory, and {gibibytes}\.0 GiB is available", error)
+    assert re.search(rf"needs about 5\d\.\d GiB of memory, and {gibibytes}\.0 GiB is available", error)
     advised = re.findall(r"[\w.]+=\w+", error.splitlines()[1])
     assert plan(["model=yoco_3b", *advised]).train_memory_bytes <= gibibytes * 2**30
     assert not Path("runs").exists()

@@ -6,7 +6,7 @@ Kernels take plain local tensors, with heads laid out as [batch, time, heads, he
 from longctx.kernels.activations import swiglu
 from longctx.kernels.attention import attention
 from longctx.kernels.backend import Backend
-from longctx.kernels.cross_entropy import IGNORE, cross_entropy_sum, log_sum_exp, token_cross_entropy
+from longctx.kernels.cross_entropy import IGNORE, cross_entropy_and_log_sum, cross_entropy_sum, token_cross_entropy
 from longctx.kernels.linear import linear
 from longctx.kernels.norms import rms_norm
 from longctx.kernels.retention import gated_retention
@@ -18,10 +18,10 @@ __all__ = [
     "Backend",
     "Row",
     "attention",
+    "cross_entropy_and_log_sum",
     "cross_entropy_sum",
     "gated_retention",
     "linear",
-    "log_sum_exp",
     "rms_norm",
     "rotate",
     "swiglu",

@@ -1,6 +1,8 @@
-"""The output projection and its cross-entropy in one step, so that only a few rows of logits exist at a time."""
+"""The output projection and its cross-entropy in one step, so that only a few rows of logits exist at a time.
 
-from collections.abc import Iterator
+Targets may be on the host, where finding the scored ones does not wait for a GPU.
+"""
+
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from longctx.kernels.backend import Backend, use_reference
 from longctx.kernels.dtypes import accumulator_dtype, matmul_dtype
+from longctx.kernels.transfer import to_device
 
 IGNORE = -100
 
@@ -18,41 +21,53 @@ def logit_rows(vocab_size: int, device: torch.device) -> int:
     return 2048 if device.type == "cuda" else max(256, 2**20 // vocab_size)
 
 
+def loss_bytes(rows: int, shape: tuple[int, int], dtype: torch.dtype, device: torch.device, learns: bool) -> int:
+    """The peak of `cross_entropy_sum` and its backward pass, for a weight [V, D] that `learns` or is frozen."""
+    narrow, entries = dtype.itemsize if dtype.itemsize < 4 else 0, shape[0] * shape[1] * learns
+    logits = min(rows, logit_rows(shape[0], device)) * shape[0]
+    # A block's logits and the weight's gradient, in fp32 and as products; or that gradient before and after scaling.
+    return max((4 + narrow) * (logits + entries), 8 * entries)
+
+
 def token_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, backend: Backend = "auto") -> Tensor:
     """The loss [N] of logits `hidden @ weight.T`, for hidden [N, D] and weight [V, D]; 0 where a target is IGNORE."""
-    if use_reference(backend, hidden):
-        logits = F.linear(hidden, weight.to(hidden.dtype))
-        return F.cross_entropy(logits.to(accumulator_dtype(logits)), targets, reduction="none")
-    hidden, weight, scored = _scored_rows(hidden, weight, targets)
-    losses = _TokenLosses.apply(hidden, weight, targets[scored])
-    return losses.new_zeros(targets.shape).masked_scatter(scored, losses)
+    return cross_entropy_and_log_sum(hidden, weight, targets, backend)[0]
 
 
 def cross_entropy_sum(hidden: Tensor, weight: Tensor, targets: Tensor, backend: Backend = "auto") -> Tensor:
     """The sum of `token_cross_entropy`. Its backward pass is a quarter cheaper, as no logit is computed twice."""
     if use_reference(backend, hidden) or not torch.is_grad_enabled():
         return token_cross_entropy(hidden, weight, targets, backend).sum()
-    hidden, weight, scored = _scored_rows(hidden, weight, targets)
-    return _LossSum.apply(hidden, weight, targets[scored])
+    return _LossSum.apply(*_scored_rows(hidden, weight, targets)[:3])
 
 
-def log_sum_exp(hidden: Tensor, weight: Tensor, backend: Backend = "auto") -> Tensor:
-    """The log of the softmax's denominator, [N]. A vocabulary split over ranks combines these."""
+def cross_entropy_and_log_sum(hidden: Tensor, weight: Tensor, targets: Tensor, backend: Backend = "auto") -> Tensor:
+    """[2, N]: `token_cross_entropy`, and the log of the softmax's denominator for the same rounded logits.
+
+    A vocabulary split over ranks combines these. Both are 0 where a target is IGNORE.
+    """
     if use_reference(backend, hidden):
-        logits = F.linear(hidden, weight.to(hidden.dtype))
-        return logits.to(accumulator_dtype(logits)).logsumexp(-1)
-    dtype = matmul_dtype(hidden)
-    return _TokenLosses.apply(hidden.to(dtype), weight.to(dtype), None)
+        logits, targets = F.linear(hidden, weight.to(hidden.dtype)), to_device(targets, hidden.device)
+        logits = logits.to(accumulator_dtype(logits))
+        losses = F.cross_entropy(logits, targets, reduction="none")
+        return torch.stack([losses, logits.logsumexp(-1) * (targets != IGNORE)])
+    *inputs, rows = _scored_rows(hidden, weight, targets)
+    results = _TokenLosses.apply(*inputs)
+    return results if rows is None else results.new_zeros(2, len(targets)).index_copy(1, rows, results)
 
 
-def _scored_rows(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    scored, dtype = targets != IGNORE, matmul_dtype(hidden)
-    return (hidden if scored.all() else hidden[scored]).to(dtype), weight.to(dtype), scored
+def _scored_rows(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The inputs in the matmul's dtype and without the skipped rows, and the rows that are left unless that is all."""
+    scored, dtype, rows = (targets != IGNORE).nonzero()[:, 0], matmul_dtype(hidden), None
+    if len(scored) < len(targets):
+        rows = to_device(scored, hidden.device)
+        hidden, targets = hidden.index_select(0, rows), targets[scored]
+    return hidden.to(dtype), weight.to(dtype), to_device(targets, hidden.device), rows
 
 
 class _TokenLosses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor | None) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         ctx.save_for_backward(hidden, weight, targets)
         return _sweep(hidden, weight, targets, (False, False))[0]
 
@@ -68,9 +83,9 @@ class _LossSum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        losses, *grads = _sweep(hidden, weight, targets, ctx.needs_input_grad[:2])
+        results, *grads = _sweep(hidden, weight, targets, ctx.needs_input_grad[:2])
         ctx.save_for_backward(*grads)
-        return losses.sum()
+        return results[0].sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -78,43 +93,38 @@ class _LossSum(torch.autograd.Function):
 
 
 def _sweep(
-    hidden: Tensor, weight: Tensor, targets: Tensor | None, wanted: tuple[bool, bool], row_weights: Tensor | None = None
+    hidden: Tensor, weight: Tensor, targets: Tensor, wanted: tuple[bool, bool], grad: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Return the losses, and whichever are `wanted` of their weighted sum's gradients for `hidden` and `weight`.
+    """Return the losses and log-sums [2, N], and whichever are `wanted` of the gradients for `hidden` and `weight`.
 
-    A loss is the log-sum-exp of a row's logits, less its target's logit if there are targets.
+    `grad` [2, N] is the gradient of those results. None stands for that of the losses' sum.
     """
-    wide = accumulator_dtype(hidden)
-    losses = hidden.new_empty(len(hidden), dtype=wide)
+    wide, block = accumulator_dtype(hidden), logit_rows(len(weight), hidden.device)
+    results = hidden.new_empty(2, len(hidden), dtype=wide)
     grad_hidden = torch.empty_like(hidden) if wanted[0] else None
     grad_weight = torch.zeros_like(weight, dtype=wide) if wanted[1] else None
-    for rows, log_probs, log_sums in _log_probabilities(hidden, weight):
-        picked = None if targets is None else targets[rows, None]
-        losses[rows] = log_sums if picked is None else -log_probs.gather(1, picked).squeeze(1)
+    # All blocks share two buffers, which in fp32 are one.
+    narrow_buffer = hidden.new_empty(min(block, len(hidden)), len(weight))
+    wide_buffer = narrow_buffer if hidden.dtype == wide else torch.empty_like(narrow_buffer, dtype=wide)
+    for start in range(0, len(hidden), block):
+        rows, left = slice(start, start + block), len(hidden) - start
+        narrow, picked = torch.mm(hidden[rows], weight.T, out=narrow_buffer[:left]), targets[rows, None]
+        logits = wide_buffer[:left].copy_(narrow)
+        target_logits = logits.gather(1, picked)[:, 0]
+        log_probs = torch.log_softmax(logits, -1, out=logits)
+        results[0, rows] = losses = -log_probs.gather(1, picked)[:, 0]
+        results[1, rows] = target_logits + losses
         if not any(wanted):
             continue
         grad_logits = log_probs.exp_()
-        if picked is not None:
-            grad_logits.scatter_add_(1, picked, log_probs.new_full(picked.shape, -1))
-        if row_weights is not None:
-            grad_logits *= row_weights[rows, None]
-        grad_logits = grad_logits.to(hidden.dtype)
+        if grad is not None:
+            grad_logits *= grad[:, rows, None].sum(0)
+        grad_logits.scatter_add_(1, picked, logits.new_full(picked.shape, -1) if grad is None else -grad[0, rows, None])
+        narrow.copy_(grad_logits)
         if grad_hidden is not None:
-            torch.mm(grad_logits, weight, out=grad_hidden[rows])
+            torch.mm(narrow, weight, out=grad_hidden[rows])
         if grad_weight is not None and hidden.dtype == wide:
-            grad_weight.addmm_(grad_logits.T, hidden[rows])
+            grad_weight.addmm_(narrow.T, hidden[rows])
         elif grad_weight is not None:
-            grad_weight += grad_logits.T @ hidden[rows]
-    return losses, grad_hidden, grad_weight
-
-
-def _log_probabilities(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yield block after block, in one reused buffer, each with its rows' log-sum-exp."""
-    block = logit_rows(len(weight), hidden.device)
-    buffer = hidden.new_empty(min(block, len(hidden)), len(weight))
-    for start in range(0, len(hidden), block):
-        rows = slice(start, start + block)
-        logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden) - start]).to(accumulator_dtype(hidden))
-        first = logits[:, 0].clone()
-        torch.log_softmax(logits, -1, out=logits)
-        yield rows, logits, first - logits[:, 0]
+            grad_weight += narrow.T @ hidden[rows]
+    return results, grad_hidden, grad_weight

@@ -59,8 +59,8 @@ def build_for_training(start: Checkpoint, trainer: Trainer | None) -> LanguageMo
         return build(start, strategy.root_device)
     meshes = Meshes(strategy.device_mesh["data_parallel"], strategy.device_mesh["tensor_parallel"])
     check_divides(meta_model(start.config), meshes.tensor.size(), "Use one of them as tensor_parallel_size.")
-    if meshes.tensor.size() > 1 and (start.adapter or start.config.is_quantized):
-        raise ConfigError("An adapter's layers, and quantized ones, cannot be split. Use tensor_parallel_size=1.")
+    if meshes.tensor.size() > 1 and start.config.is_quantized:
+        raise ConfigError("Quantized layers cannot be split. Use tensor_parallel_size=1.")
     return for_training(start, meshes, strategy.root_device, dtype)
 
 

@@ -29,8 +29,9 @@ from longctx.models.config import ModelConfig
 from longctx.models.lora import lora_modules
 from longctx.models.registry import derived_seed
 from longctx.sharding import ranks
-from longctx.sharding.context_parallel import local_slice
+from longctx.sharding.context_parallel import local_slices
 from longctx.sharding.parallelize import gradient_norm, local_gradients, reshard
+from longctx.sharding.tensor_parallel import sum_partial_gradients
 from longctx.tasks import Stage
 
 
@@ -115,7 +116,7 @@ class LanguageModelModule(LightningModule):
     def summed_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss of this rank's part of the batch, summed over its targets, and the number of those."""
         if (mesh := self._context_mesh) is not None:
-            return self.model.loss(**local_slice(self.model, batch, mesh))
+            return self.model.loss(**local_slices(self.model, batch, mesh))
         return self.model.loss(**cast(dict[str, Any], batch))
 
     def update_config(self) -> None:
@@ -170,6 +171,8 @@ class LanguageModelModule(LightningModule):
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         total, count = (ranks.all_reduce(torch.stack(self._step_sums).sum(0)) / self._tp_size).tolist()
         self._step_sums.clear()
+        if self.device_mesh is not None and self._tp_size > 1:
+            sum_partial_gradients(self.model, self.device_mesh["tensor_parallel"])
         if self.scaler and getattr(optimizer, "_step_supports_amp_scaling", False):  # Lightning leaves it to these
             self.scaler.unscale_(optimizer)
         if (micro_batches := self.trainer.accumulate_grad_batches) > 1:

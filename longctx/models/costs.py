@@ -10,6 +10,7 @@ class Costs:
 
     mixing_flops: float  # forward, per token, in attention and retention; products with weights come on top
     activations: tuple[int, ...]  # per token, what each layer keeps for the backward pass
+    dropout_scores: int = 0  # what a layer keeps besides on a CPU, whose fused attention has no dropout
     prefill_skips: tuple[str, ...] = ()  # prefixes of the parameters that only a prompt's last token needs
     prefill_skipped_flops: float = 0  # likewise, of `mixing_flops`
 

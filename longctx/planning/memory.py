@@ -13,8 +13,9 @@ from longctx.config.overrides import Override, apply_overrides
 from longctx.config.schema import Experiment
 from longctx.display.units import format_bytes
 from longctx.errors import ResourceError
-from longctx.kernels.cross_entropy import logit_rows
+from longctx.kernels.cross_entropy import loss_bytes
 from longctx.models.base import LanguageModel
+from longctx.models.lora import lora_targets
 from longctx.models.quantization import quantized_weights
 from longctx.models.registry import meta_model
 from longctx.planning.work import count_factors, local_parameters
@@ -25,7 +26,7 @@ from longctx.tasks import Task, task_for
 # Python, PyTorch and Lightning in a training process; on a GPU, CUDA's context and workspaces.
 _RUNTIME_BYTES = 480 * 2**20
 # Freed activations that the allocator cannot hand out again at once, as a share of those that are live.
-_FRAGMENTATION = 0.4
+_FRAGMENTATION = {"cpu": 0.4, "cuda": 0.1}
 _RANKS_ON_A_NODE = 8
 _MAX_RANKS = 1024
 
@@ -41,23 +42,33 @@ def training_memory(
 ) -> dict[str, int]:
     """Peak bytes of one rank, by use."""
     config, costs, tokens = model.config, model.costs(seq_len), micro_batch * ceil_div(seq_len, mesh.cp_size)
-    vocabulary, head = ceil_div(config.vocab, mesh.tp_size), model.head.weight.numel() // mesh.tp_size
+    head = ceil_div(config.vocab, mesh.tp_size), model.head.in_features
+    extra = costs.dropout_scores * (device.type == "cpu") + _adapter_activations(model, task, dtype)
     # Tensor parallelism splits all that a layer keeps but the inputs and outputs of its two norms.
-    layers = [4 * config.dim + (size - 4 * config.dim) // mesh.tp_size for size in costs.activations]
+    layers = [4 * config.dim + (size + extra - 4 * config.dim) // mesh.tp_size for size in costs.activations]
     # The backward pass of one layer needs about as much again as that layer stored.
     stored = len(layers) * config.dim + max(layers) if config.activation_checkpointing else sum(layers)
     activations = tokens * (stored + max(layers) + 6 * config.dim) * dtype.itemsize
     if mesh.cp_size > 1:  # the gathered keys and values, the part in use, and the gradients of both
         activations += 4 * micro_batch * seq_len * model.cache_size(seq_len, dtype).per_token // mesh.tp_size
-    if dtype != torch.float32:  # the residual stream stays fp32
-        activations += tokens * 2 * config.dim * len(layers)
+    if dtype != torch.float32:  # the residual stream stays fp32, and each projection that learns keeps its own cast
+        width = 2 if config.activation_checkpointing else 4 if task.adapter else 10
+        activations += tokens * width * config.dim * len(layers)
 
     head_learns = any(model.get_parameter(name) is model.head.weight for name in task.trained_parameters(model))
     return _parameter_memory(model, task, mesh, dtype) | {
-        "activations": int(activations * (1 + _FRAGMENTATION)),
-        "loss": 4 * (min(tokens, logit_rows(vocabulary, device)) * vocabulary + head * head_learns),
+        "activations": int(activations * (1 + _FRAGMENTATION[device.type])),
+        "loss": loss_bytes(tokens, head, dtype, device, head_learns),
         "runtime": _RUNTIME_BYTES,
     }
+
+
+def _adapter_activations(model: LanguageModel, task: Task, dtype: torch.dtype) -> int:
+    """Per token and layer, the copies of their inputs that LoRA's factors keep: cast, or dropped out with a mask."""
+    if (lora := task.adapter) is None:
+        return 0
+    copies = 1.5 if lora.dropout else dtype != torch.float32
+    return round(copies * sum(each.in_features for each in lora_targets(model, lora).values()) / model.config.n_layers)
 
 
 def _parameter_memory(model: LanguageModel, task: Task, mesh: Mesh, dtype: torch.dtype) -> dict[str, int]:
@@ -75,8 +86,8 @@ def _parameter_memory(model: LanguageModel, task: Task, mesh: Mesh, dtype: torch
     if mesh.weight_shards > 1:  # FSDP gathers the embedding, the head and two layers, and scatters their gradients
         copies = in_use * 2 * ((trained + frozen) * dtype.itemsize + trained * 4)
     else:  # weights that are cast for a product are kept for its backward pass
-        kept = in_use if config.activation_checkpointing and task.adapter else 1
-        copies = (trained * (dtype != torch.float32) + kept * frozen * (dtype != stored)) * dtype.itemsize
+        kept = in_use if config.activation_checkpointing else 1
+        copies = kept * (trained * (dtype != torch.float32) + frozen * (dtype != stored)) * dtype.itemsize
         copies += 4 * trained * (mesh.replicated and mesh.ranks > 1)  # DDP's buckets
     own = ceil_div(trained, mesh.weight_shards)
     return {
@@ -107,7 +118,7 @@ def smallest_layout(experiment: Experiment, size: int, device: torch.device) -> 
     model = meta_model(task.planned_config())
     dtype, tensors = (
         training_dtype(experiment.trainer.precision, device),
-        [1] if task.adapter else tensor_sizes(model),
+        [1] if model.config.is_quantized else tensor_sizes(model),
     )
     powers = [2**n for n in range(_MAX_RANKS.bit_length())]
     for ranks, context, tensor in product(powers, powers, powers[: _RANKS_ON_A_NODE.bit_length()]):

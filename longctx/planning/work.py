@@ -95,9 +95,10 @@ def bytes_sent(model: LanguageModel, data: DataConfig, mesh: Mesh, dtype: torch.
     else:  # for each micro-batch, the weights are gathered twice and fp32 gradients scattered
         weights = ceil_div(sequences, data.micro_batch(mesh.dp_size)) * (2 * dtype.itemsize * gathered + 4 * gradients)
 
-    # A row-parallel module all-reduces its output, and a column-parallel one its input's gradient.
-    forwards = 2 if config.activation_checkpointing else 1
-    sums = sum(forwards if split.style is ParallelStyle.ROWWISE else 1 for split in module_splits(model).values())
+    # Each branch of a layer ends in a row-parallel module. It all-reduces its output, and its input's gradient.
+    # The embedding's output and the gradient of the head's input are two more.
+    branches = sum(split.style is ParallelStyle.ROWWISE for split in module_splits(model).values())
+    sums = branches * (3 if config.activation_checkpointing else 2) + 2
     activations = 2 * sums * sequences * data.seq_len // mesh.cp_size * config.dim * dtype.itemsize
 
     # What a cache would hold is gathered, and its gradient scattered.

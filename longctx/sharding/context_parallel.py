@@ -1,8 +1,11 @@
-"""Context parallelism: each rank holds a slice of every sequence.
+"""Context parallelism: each rank holds two slices of every sequence.
+
+Of 2N slices, rank r has slice r and slice 2N - 1 - r. An early slice sees few keys and a late one many, so all ranks
+attend to as many. The model takes the two as rows of one batch: the early slices of all sequences, then the late ones.
 
 To a slice, the slices before it are what a cache is to a chunk: the past. So the model runs as it always does, on
-caches that fetch that past from the other ranks, with gradients. Every rank uses the result of every collective, if
-only times zero, because all of them have to join it again in the backward pass.
+caches that fetch that past from the other ranks, with gradients. A late slice always has a past, so every rank uses
+the result of every collective, and joins it again in the backward pass.
 """
 
 from typing import Any
@@ -16,6 +19,7 @@ from longctx import kernels
 from longctx.config.arithmetic import ceil_div
 from longctx.data.batches import Batch
 from longctx.kernels import Backend
+from longctx.kernels.transfer import to_host
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.base import LanguageModel
 from longctx.models.cache import Cache, KVCache, KVView, RecurrentState
@@ -23,25 +27,41 @@ from longctx.models.layout import Layout
 from longctx.sharding.collectives import all_gather_with_partial_grad
 
 
+def _own_slices(mesh: DeviceMesh) -> tuple[int, int]:
+    return mesh.get_local_rank(), 2 * mesh.size() - 1 - mesh.get_local_rank()
+
+
+def _all_slices(x: Tensor, mesh: DeviceMesh) -> list[Tensor]:
+    """From each rank's [2B, ...] to the 2N slices' [B, ...], in order."""
+    early, late = zip(*(each.chunk(2) for each in all_gather_with_partial_grad(x, mesh).unbind()), strict=True)
+    return [*early, *reversed(late)]
+
+
 class _ContextParallelKV(KVCache):
-    """Gathers the keys and values of the earlier slices or, under a window, only their edges."""
+    """Gathers the keys and values of the other slices or, under a window, only their edges."""
 
     def __init__(self, spec: AttentionSpec, mesh: DeviceMesh) -> None:
         super().__init__(spec)
         self._mesh = mesh
 
     def update(self, k: Tensor, v: Tensor, layout: Layout) -> KVView:
-        own = torch.stack([k, v])
-        edges = all_gather_with_partial_grad(own[:, :, -(self.window or k.shape[1]) :], self._mesh)
-        earlier = edges[: self._mesh.get_local_rank()].movedim(0, 2).flatten(2, 3)
-        if self.window is not None:
-            earlier = earlier[:, :, -self.window :]
-        keys, values = torch.cat([earlier, own], 2)
-        return KVView(keys, values, layout.rows([earlier.shape[2]] * len(k)), self.window)
+        own, places, (rows, size) = torch.stack([k, v], 2), _own_slices(self._mesh), k.shape[:2]
+        edges = _all_slices(own[:, -(self.window or size) :], self._mesh)
+        if self.window is None:  # the two slices of a single sequence read one copy
+            entries = torch.cat(edges[: places[1] + 1], 1).expand(2, -1, -1, -1, -1, -1).flatten(0, 1)
+            starts = [place * size for place in places]
+        else:
+            reach = ceil_div(self.window, size)
+            pasts = [edges[max(place - reach, 0) : place] for place in places]
+            seen = [torch.cat([*past, part], 1) for past, part in zip(pasts, own.chunk(2), strict=True)]
+            starts = [each.shape[1] - size for each in seen]
+            entries = torch.cat([F.pad(seen[0], (0, 0, 0, 0, 0, 0, 0, starts[1] - starts[0])), seen[1]])
+        keys, values = entries.unbind(2)
+        return KVView(keys, values, layout.rows([start for start in starts for _ in range(rows // 2)]), self.window)
 
 
 class _ContextParallelState(RecurrentState):
-    """Retention is linear in its incoming state, so all ranks start from zero and add that state's part later."""
+    """Retention is linear in its incoming state, so all slices start from zero and add that state's part later."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         super().__init__()
@@ -51,33 +71,46 @@ class _ContextParallelState(RecurrentState):
         self, q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, backend: Backend, autotune: bool = False
     ) -> Tensor:
         out, state = kernels.gated_retention(q, k, v, log_gate, None, backend, autotune)
-        decay = log_gate.cumsum(1).exp()
-        summaries = all_gather_with_partial_grad(torch.cat([state.flatten(2), decay[:, -1, :, None]], 2), self._mesh)
-        incoming = 0 * summaries[0, ..., :-1]
-        for summary in summaries[: self._mesh.get_local_rank()]:
-            incoming = summary[..., -1:] * incoming + summary[..., :-1]
-        return out + torch.einsum("bthk,bhkv->bthv", q * decay[..., None], incoming.view(state.shape)).to(out.dtype)
+        decay, places = log_gate.cumsum(1).exp(), _own_slices(self._mesh)
+        summaries = _all_slices(torch.cat([state.flatten(2), decay[:, -1, :, None]], 2), self._mesh)
+        entering = [torch.zeros_like(summaries[0][..., :-1])]
+        for summary in summaries[: places[1]]:
+            entering.append(summary[..., -1:] * entering[-1] + summary[..., :-1])
+        incoming = torch.cat([entering[place] for place in places]).view(state.shape)
+        return out + torch.einsum("bthk,bhkv->bthv", q * decay[..., None], incoming).to(out.dtype)
 
 
-def local_slice(model: LanguageModel, batch: Batch, mesh: DeviceMesh) -> dict[str, Any]:
-    """The arguments of `model.loss` for this rank's slice. A length that does not divide is padded."""
+def local_slices(model: LanguageModel, batch: Batch, mesh: DeviceMesh) -> dict[str, Any]:
+    """The arguments of `model.loss` for this rank's slices. A length that does not divide is padded."""
     rows, length = batch["input_ids"].shape
-    size = ceil_div(length, mesh.size())
-    start, fill = size * mesh.get_local_rank(), {"input_ids": 0, "targets": kernels.IGNORE, "document_ids": -1}
-    # Padding is on the right, where it needs no mask.
-    padded = {
-        name: F.pad(batch[name], (0, size * mesh.size() - length), value=fill[name]) for name in fill if name in batch
-    }
+    size = ceil_div(length, 2 * mesh.size())
+    starts, padding = [place * size for place in _own_slices(mesh)], 2 * mesh.size() * size - length
+    targets, documents = to_host(batch["targets"], batch.get("document_ids"))
+    if documents is None and padding:  # as a document of its own, the padding needs no further positions
+        documents = torch.zeros(rows, length, dtype=torch.long)
 
-    layers = model.layer_caches()
+    def own(x: Tensor, fill: int) -> Tensor:
+        """Padding is on the right, where it needs no mask."""
+        padded = F.pad(x, (0, padding), value=fill)
+        return torch.cat([padded[:, start : start + size] for start in starts])
+
+    def positions(start: int) -> list[int]:
+        if documents is None:
+            return [start] * rows
+        padded = F.pad(documents, (0, padding), value=-1)
+        return (padded[:, :start] == padded[:, start, None]).flip(1).cumprod(1).sum(1).tolist()
+
     cache = Cache(
         [
             _ContextParallelKV(each.spec, mesh) if isinstance(each, KVCache) else _ContextParallelState(mesh)
-            for each in layers
+            for each in model.layer_caches()
         ]
     )
-    cache.positions = [start] * rows
-    if (documents := padded.get("document_ids")) is not None:
-        same = documents[:, :start] == documents[:, start, None]
-        cache.positions = same.flip(1).cumprod(1).sum(1).tolist()
-    return {name: x[:, start : start + size] for name, x in padded.items()} | {"cache": cache}
+    cache.positions = [position for start in starts for position in positions(start)]
+    assert targets is not None
+    return {
+        "input_ids": own(batch["input_ids"], 0),
+        "targets": own(targets, kernels.IGNORE),
+        "document_ids": None if documents is None else own(documents, -1),
+        "cache": cache,
+    }

@@ -8,19 +8,20 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from longctx.checkpoints.assembly import assemble
 from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.kernels.transfer import to_device
 from longctx.models.base import LanguageModel
 from longctx.models.registry import materialize, meta_model
 from longctx.sharding import ranks
 from longctx.sharding.collectives import to_local
 from longctx.sharding.shard_folder import own_file
 from longctx.sharding.state_dict import tensor_parallel_specs
-from longctx.sharding.tensor_parallel import distribute_parameters, split_modules
+from longctx.sharding.tensor_parallel import distribute_parameters, split_modules, sum_input_gradients
 
 
 class Meshes(NamedTuple):
@@ -40,6 +41,7 @@ def for_training(checkpoint: Checkpoint, meshes: Meshes, device: torch.device, d
     if meshes.tensor.size() > 1:
         split_modules(model, meshes.tensor)
         distribute_parameters(model, meshes.tensor)
+        sum_input_gradients(model, meshes.tensor)
     if meshes.weights.size() > 1:
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # The embedding and the head stay in the root unit: they may be tied, and the loss reads the head's weight.
@@ -62,7 +64,8 @@ def for_training(checkpoint: Checkpoint, meshes: Meshes, device: torch.device, d
 
 def for_inference(checkpoint: Checkpoint, device: torch.device) -> LanguageModel:
     """Split over all ranks. Weights are mapped from their files, so a rank reads only its own part."""
-    mesh, rank = init_device_mesh(device.type, (ranks.world_size(),)), ranks.rank()
+    # In a group of their own, a layer's sums cannot meet the message of a rank that has stopped at a mistake.
+    mesh, rank = DeviceMesh.from_group(torch.distributed.new_group(), device.type), ranks.rank()
     model = meta_model(checkpoint.config)
     specs, file = tensor_parallel_specs(model, mesh.size()), own_file(Path(checkpoint.name), rank, mesh.size())
 
@@ -86,8 +89,8 @@ def gradient_norm(parameters: Iterable[nn.Parameter]) -> float:
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     squares = torch.stack([torch.linalg.vector_norm(to_local(gradient)) for gradient in gradients]).double().square()
     # Summed over all ranks, each entry would count once for every rank that holds a copy of it.
-    shares = squares.new_tensor([_shard_count(gradient) / ranks.world_size() for gradient in gradients])
-    return ranks.all_reduce(squares @ shares).sqrt().item()
+    shares = torch.tensor([_shard_count(gradient) / ranks.world_size() for gradient in gradients], dtype=torch.float64)
+    return ranks.all_reduce(squares @ to_device(shares, squares.device)).sqrt().item()
 
 
 def _shard_count(tensor: Tensor) -> int:

@@ -1,6 +1,7 @@
 """State dicts by rank: which shard of each tensor a rank holds, and splitting and merging by that."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple, Self
@@ -13,6 +14,7 @@ from longctx.checkpoints.weights import LazyTensor, Weights
 from longctx.config.arithmetic import ceil_div
 from longctx.errors import ConfigError
 from longctx.models.base import LanguageModel
+from longctx.models.lora import factor_names, lora_modules
 from longctx.models.splits import ParallelStyle, Split
 
 
@@ -57,9 +59,21 @@ class ShardSpec(NamedTuple):
         return full
 
 
-def module_splits(model: LanguageModel) -> dict[str, Split]:
+def declared_splits(model: LanguageModel) -> dict[str, Split]:
+    """The family's split of each module that has one."""
     rules = model.splits().items()
     return {name: split for name, _ in model.named_modules() for pattern, split in rules if fnmatchcase(name, pattern)}
+
+
+def module_splits(model: LanguageModel) -> dict[str, Split]:
+    """The split of each module that holds a weight. Of an adapter's factors, one is split as its base is."""
+    splits = declared_splits(model)
+    for name in lora_modules(model):
+        if (split := splits.pop(name, None)) is not None:
+            a, b = (factor.removesuffix(".weight") for factor in factor_names(name))
+            divided, whole = (a, b) if split.style is ParallelStyle.ROWWISE else (b, a)
+            splits |= {f"{name}.base_layer": split, divided: split, whole: replace(split, style=ParallelStyle.HEADWISE)}
+    return splits
 
 
 def tensor_parallel_specs(model: LanguageModel, ranks: int) -> dict[str, ShardSpec]:
@@ -68,7 +82,8 @@ def tensor_parallel_specs(model: LanguageModel, ranks: int) -> dict[str, ShardSp
     for name, parameter in model.named_parameters():
         split = splits.get(name.rpartition(".")[0])
         # A row-wise bias is added after the sum.
-        if split is None or (split.style in (ParallelStyle.ROWWISE, ParallelStyle.HEADWISE) and parameter.ndim == 1):
+        is_late_bias = split is not None and split.style is ParallelStyle.ROWWISE and parameter.ndim == 1
+        if split is None or split.style is ParallelStyle.HEADWISE or is_late_bias:
             specs[name] = ShardSpec.replicated(len(parameter), ranks)
         elif split.shareable and split.units < ranks:
             size = len(parameter) // split.units

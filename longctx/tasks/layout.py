@@ -10,16 +10,13 @@ from longctx.sharding.state_dict import check_divides
 
 def check_layout(config: ModelConfig, experiment: Experiment) -> None:
     seq_len, limit, mesh = experiment.data.seq_len, config.position_limit, experiment.mesh
+    if mesh.tp_size > 1 and config.is_quantized:
+        raise ConfigError("Quantized layers cannot be split. Use strategy=ddp, fsdp or cp, or model.quantization=none.")
     if limit is not None and seq_len > limit:
         raise ConfigError(
             f"data.seq_len={seq_len} exceeds the model's table of {limit} positions. Use at most {limit}."
         )
     check_divides(meta_model(config), mesh.tp_size, "Use one as strategy.tensor_parallel, or strategy=fsdp.")
-    if limit is not None and seq_len + -seq_len % mesh.cp_size > limit:
-        raise ConfigError(
-            f"data.seq_len={seq_len} does not split over {mesh.cp_size} ranks within the model's {limit} positions. "
-            f"Try {seq_len - seq_len % mesh.cp_size}."
-        )
     if mesh.cp_size > 1 and config.depends_on_call_length:
         raise ConfigError(
             "Dynamic RoPE and LongRoPE would differ between the slices of a sequence. Use another model.rope_method."

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from longctx.kernels import IGNORE, cross_entropy, cross_entropy_sum, log_sum_exp, token_cross_entropy
+from longctx.kernels import IGNORE, cross_entropy, cross_entropy_and_log_sum, cross_entropy_sum, token_cross_entropy
 from tests.helpers import with_gradients
 
 
@@ -29,8 +29,14 @@ def test_under_autocast_the_loss_and_the_gradients_are_fp32():
     torch.testing.assert_close(mixed, with_gradients(loss, *x), atol=0.15, rtol=0.02)  # bf16 has 8 bits
 
 
-def test_log_sum_exp():
-    x = torch.randn(50, 8).double(), torch.randn(37, 8).double()
-    torch.testing.assert_close(
-        with_gradients(log_sum_exp, *x), with_gradients(lambda h, w: (h @ w.T).logsumexp(-1), *x)
-    )
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_losses_and_log_sums(backend):
+    x, targets = (torch.randn(50, 8).double(), torch.randn(37, 8).double()), torch.randint(37, (50,))
+    targets[::3] = IGNORE
+
+    def plain(hidden, weight):
+        logits = hidden @ weight.T
+        return torch.stack([F.cross_entropy(logits, targets, reduction="none"), logits.logsumexp(-1) * (targets >= 0)])
+
+    ours = partial(cross_entropy_and_log_sum, targets=targets, backend=backend)
+    torch.testing.assert_close(with_gradients(ours, *x), with_gradients(plain, *x))

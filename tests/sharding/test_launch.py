@@ -94,7 +94,6 @@ def test_two_nodes_train_one_run(cli, quick):
             "4 heads and 4 key/value heads cannot be split among 3 ranks. Sizes that work: 1, 2, 4",
         ),
         ("strategy=ddp trainer.devices=3", "does not split over 3 data-parallel ranks. Try 9"),
-        ("strategy=cp model=gpt2_tiny data.seq_len=127", "data.seq_len=127 does not split over 2 ranks"),
         ("strategy=fsdp trainer.num_nodes=2", "Use torchrun or srun"),
         ("strategy=fsdp_tp trainer.devices=3", "a multiple of 2"),
         ("strategy=ddp strategy.context_parallel=2", "Choose tp, fsdp_tp or cp"),

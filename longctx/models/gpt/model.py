@@ -109,10 +109,9 @@ class Gpt(LanguageModel):
         activations = 8 * config.dim + (1 if config.nonlinearity == "relu" else 2) * config.mlp_dim
         if config.dropout:
             activations += 2 * config.dim
-        if config.attention_dropout:  # the weights, their mask and their product
-            activations += 3 * config.n_heads * context
         return Costs(
             mixing_flops=config.n_layers * attention_flops(config.dim, context),
             activations=(activations,) * config.n_layers,
+            dropout_scores=3 * config.n_heads * context if config.attention_dropout else 0,  # weights, mask, product
             prefill_skips=tuple(name for name, _ in self.named_modules() if name.endswith("_router")),
         )

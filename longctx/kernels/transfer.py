@@ -1,0 +1,16 @@
+"""Copies between the host and a GPU. Each blocking one waits for all the work that the GPU has queued."""
+
+import torch
+from torch import Tensor
+
+
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    """Queue the copy of a tensor from the host, without waiting for it."""
+    return x.to(device, non_blocking=x.is_cpu)
+
+
+def to_host(*tensors: Tensor | None) -> list[Tensor | None]:
+    """Fetch integer tensors of one shape in one copy. Those on the host already, and None, stay as they are."""
+    remote = [x.long() for x in tensors if x is not None and not x.is_cpu]
+    fetched = iter(torch.stack(remote).cpu() if remote else ())
+    return [x if x is None or x.is_cpu else next(fetched) for x in tensors]
