@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from longctx import __version__
-from longctx.commands import bench, convert, evaluate, generate, serve, shard, train
+from longctx.commands import bench, compress, convert, evaluate, generate, serve, shard, train
 from longctx.commands.options import group
 from longctx.display.console import show_error, show_messages
 from longctx.errors import LongctxError
@@ -18,6 +18,7 @@ from longctx.system.allocator import reuse_freed_memory
 app = group("Train, convert, evaluate and run long-context language models.")
 app.add_typer(train.app)
 app.add_typer(generate.app)
+app.add_typer(compress.app)
 app.add_typer(serve.app)
 app.add_typer(shard.app)
 app.add_typer(evaluate.app, name="eval")

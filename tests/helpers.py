@@ -41,6 +41,7 @@ VARIANTS = {
     "qwen3": _LLAMA | {"qk_norm": True, "head_dim": 16},
     "smollm3": _LLAMA | {"layers_without_rope": [1]},
     "gemma3": _LLAMA | _GEMMA,
+    "windowed_heads": _LLAMA | {"compression": {"full_heads": [[1], []], "window": 5, "sinks": 2}},
     "phi3": _LLAMA | {"partial_rotary_factor": 0.75, "hf_model_type": "phi3"},
 }
 

@@ -18,6 +18,7 @@ from longctx.errors import ConfigError, ResourceError
 from longctx.loading.sources import open_checkpoint
 from longctx.models.config import ModelConfig
 from longctx.models.llama.beacon_config import beacon_of
+from longctx.models.llama.compression_config import compression_of
 from longctx.models.registry import parse_model_config
 from longctx.models.sparse.config import is_routable, sparse_of
 from longctx.system.hardware import DTYPE_NAMES
@@ -85,6 +86,8 @@ def write_sides(
         sides, chosen = [*sides, *(replace(side, config=dense.config) for side in sides)], dense
     if not peer:
         return sides
+    if compression_of(chosen.config):
+        chosen = chosen.with_settings({"compression": None})
     if beacon_of(chosen.config):
         chosen = chosen.with_settings({"beacon": None})
     if (shape := chosen.config.dense_counterpart()) is not None:

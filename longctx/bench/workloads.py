@@ -13,7 +13,7 @@ from longctx.bench.limits import timed
 from longctx.config.schema import OptimConfig
 from longctx.lit_modules.optimization import new_optimizer
 from longctx.loading import load
-from longctx.models.cache import KVCache
+from longctx.models.cache import KVCache, SplitHeadCache
 from longctx.models.quantization import Quantizer
 from longctx.system.extras import import_extra
 from longctx.system.hardware import DTYPES
@@ -60,7 +60,7 @@ class _Longctx:
         self._cache = cache = self.model.new_cache(length + room)
         self.model.prefill(torch.zeros(batch, 1, dtype=torch.long, device=self.model.device), cache=cache)
         for layer in cache.layers:
-            if isinstance(layer, KVCache):
+            if isinstance(layer, KVCache | SplitHeadCache):
                 layer.pad_with_noise(length)
         cache.lengths, cache.positions = [length] * batch, [length] * batch
 

@@ -7,10 +7,11 @@ from longctx.checkpoints.checksums import checked_on_reading, write_with_checksu
 from longctx.checkpoints.quantized import pack_weights, unpack_weights
 from longctx.checkpoints.weights import read_weights
 from longctx.files import interpreting, read_versioned, write_json
+from longctx.models.llama.compression_config import compression_of
 from longctx.models.registry import parse_model_config
 from longctx.tokenizers import tokenizer_in
 
-# Version 2 may hold quantized matrices. Any other checkpoint is still written as version 1.
+# Version 2 may be quantized or compressed. Any other checkpoint is still written as version 1.
 FORMAT_VERSION = 2
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -36,7 +37,7 @@ def write_native(checkpoint: Checkpoint, folder: Path, *, quantized: bool = Fals
         folder / WEIGHTS_FILE, pack_weights(checkpoint) if quantized else checkpoint.weights
     )
     header = {
-        "format_version": 2 if quantized else 1,
+        "format_version": 2 if quantized or compression_of(checkpoint.config) else 1,
         "model": checkpoint.config.stored() | ({"quantization": checkpoint.config.quantization} if quantized else {}),
         "generation": checkpoint.generation,
         "checksums": checksums,

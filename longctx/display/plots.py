@@ -113,3 +113,24 @@ def plot_heat_map(
         axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths], rotation=30, ha="right")
         axes.set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths])
         axes.set(xlabel="tokens in the prompt", ylabel="depth of the needle")
+
+
+def plot_compression(
+    full: Sequence[Sequence[bool]],
+    split: int | None,
+    tried: Sequence[tuple[float, float, float]],
+    chosen: tuple[float, float],
+    path: Path,
+) -> None:
+    """Which heads [KV heads][layers] are full, and the cache size, KL and retrieval of the choices that were tried."""
+    with _figure(path, 7, 6) as figure:
+        heads, curve = figure.subplots(2, height_ratios=[1, 2])
+        heads.imshow(full, cmap="Blues", vmin=-0.2, vmax=1.2, aspect="auto")
+        heads.set(xlabel="layer", ylabel="KV head", yticks=[], title="dark: full heads; right of the line: filled")
+        if split is not None:
+            heads.axvline(split - 0.5, color="C1")
+        sizes, divergences, retrievals = ([point[part] for point in tried] for part in range(3))
+        figure.colorbar(curve.scatter(sizes, divergences, c=retrievals, vmin=0, vmax=1), label="retrieval")
+        curve.scatter(*chosen, marker="*", s=200, color="C3", label="chosen, on held-out text")
+        curve.set(xlabel="cache (MiB), at twice the samples' length", ylabel="KL (nats a token)")
+        curve.legend(frameon=False)

@@ -130,6 +130,7 @@ class LanguageModelModule(LightningModule):
         if self._trainer is not None:
             check_strategy(self._trainer)
         frozen = self._build()
+        self.model.config.check_trainable()
         trains = self.trains if self._stage is None else self._stage.task.trains
         adapted = bool(lora_modules(self.model))  # an adapter has frozen its base already
         if self.model.config.is_quantized and not adapted and all(map(trains, dict(self.model.named_parameters()))):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from longctx import kernels
 from longctx.errors import ConfigError
-from longctx.models.cache import Cache, CacheSize, KVCache, LayerCache
+from longctx.models.cache import Cache, CacheSize, KVCache, LayerCache, SplitHeadCache
 from longctx.models.config import ModelConfig
 from longctx.models.costs import Costs, StepReads
 from longctx.models.decoding import decode
@@ -130,8 +130,8 @@ class LanguageModel(nn.Module, ABC):
         """An empty cache. With a `capacity` in tokens it allocates once; without, it grows."""
         layers = self.layer_caches()
         for layer in layers:
-            if isinstance(layer, KVCache):
-                layer.dtype = self.config.cache_dtype
+            if isinstance(layer, KVCache | SplitHeadCache):
+                layer.dtype = self.config.resolved_cache_dtype
         return Cache(layers, capacity)
 
     def cache_size(self, context: int, dtype: torch.dtype) -> CacheSize:
@@ -196,7 +196,9 @@ class LanguageModel(nn.Module, ABC):
         """
         targets = self._scored(input_ids, targets, attention_mask, document_ids)
         phase = Phase.TEACHER_FORCED if as_decoded else Phase.PREFILL
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not (as_decoded and self.config.cache_dtype != "auto")):
+        with torch.set_grad_enabled(
+            torch.is_grad_enabled() and not (as_decoded and self.config.resolved_cache_dtype != "auto")
+        ):
             hidden = self._hidden(input_ids, attention_mask, document_ids, None, phase).flatten(0, 1)
         return self.head.token_losses(hidden, targets).view(input_ids.shape)
 
@@ -341,8 +343,8 @@ class LanguageModel(nn.Module, ABC):
         self.check_inputs(ids, attention_mask, document_ids)
         if phase is not Phase.PREFILL:
             self.config.check_decodable()
-        if phase is Phase.TEACHER_FORCED and self.config.cache_dtype != "auto":  # its rounding is part of decoding
-            cache = self.new_cache()
+        if phase is Phase.TEACHER_FORCED and self.config.resolved_cache_dtype != "auto":
+            cache = self.new_cache()  # its rounding is part of decoding
         layout = self._layout(ids, attention_mask, document_ids, cache, phase)
         if targets is not None:
             scored = layout.arrange(targets.view(ids.shape) != kernels.IGNORE)

@@ -82,6 +82,13 @@ class ModelConfig(Settings):
         yield from (*super().keys_below(prefix), prefix + _NF4_ALIAS)
 
     @property
+    def resolved_cache_dtype(self) -> CacheDtype:
+        return self.cache_dtype
+
+    def check_trainable(self) -> None:
+        """Refuse a model that can only run."""
+
+    @property
     def is_quantized(self) -> bool:
         return self.quantization != "none"
 

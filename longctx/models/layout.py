@@ -100,6 +100,15 @@ class Layout:
         rows = zip(self.documents, self.pasts, strict=True)
         return [sizes[-1] if len(sizes) > 1 else past + sum(sizes) for sizes, past in rows]
 
+    def part(self, starts: Sequence[int], counts: list[int], pasts: list[int]) -> tuple["Layout", Tensor]:
+        """The layout of counts[b] tokens of one document from column starts[b], and their columns [B, max(counts)]."""
+        device, documents = self.positions.device, [(count,) * (count > 0) for count in counts]
+        offsets = torch.arange(max(counts), device=device)
+        real = offsets < torch.tensor(counts, device=device)[:, None]
+        positions = _positions(documents, pasts, max(counts)).to(device)
+        columns = (torch.tensor(starts, device=device)[:, None] + offsets) * real
+        return Layout(positions, documents, pasts, counts, None if min(counts) == max(counts) else real), columns
+
     def arrange(self, x: Tensor) -> Tensor:
         """From the caller's order [B, T] to the model's."""
         return x if self.order is None else x.gather(1, self.order)

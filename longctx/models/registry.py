@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from longctx.errors import ConfigError, suggest
 from longctx.models import gpt, llama, yoco
 from longctx.models.base import LanguageModel
-from longctx.models.beacon.model import llama_of
+from longctx.models.beacon.model import BeaconLlama
 from longctx.models.config import ModelConfig
 from longctx.models.keys import HfFormat
+from longctx.models.llama.compressed import CompressedLlama
 from longctx.models.yoco import export
 from longctx.system.hardware import DTYPES
 
@@ -23,10 +24,14 @@ class Family(NamedTuple):
     hf_formats: tuple[HfFormat, ...] = ()
 
 
+def _llama(config: llama.LlamaConfig) -> LanguageModel:
+    return (CompressedLlama if config.compression else BeaconLlama if config.beacon else llama.Llama)(config)
+
+
 FAMILIES = {
     "yoco": Family(yoco.YocoConfig, yoco.Yoco, export.HF_FORMATS),
     "gpt": Family(gpt.GptConfig, gpt.Gpt, gpt.HF_FORMATS),
-    "llama": Family(llama.LlamaConfig, llama_of, llama.HF_FORMATS),
+    "llama": Family(llama.LlamaConfig, _llama, llama.HF_FORMATS),
 }
 
 

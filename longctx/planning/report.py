@@ -95,7 +95,7 @@ def plan(
         weight_bytes=weight_bytes(model, DTYPES.get(config.dtype, torch.float32)),
         dtype=DTYPE_NAMES[dtype],
         context=context,
-        cache_dtype=DTYPE_NAMES[cache_dtype] if config.cache_dtype == "auto" else config.cache_dtype,
+        cache_dtype=DTYPE_NAMES[cache_dtype] if config.resolved_cache_dtype == "auto" else config.resolved_cache_dtype,
         cache_bytes_per_token=per_token,
         cache_bytes_fixed=held - per_token * context,
         cache_bytes_at_context=held,

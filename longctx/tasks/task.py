@@ -209,6 +209,7 @@ class Task:
             raise ConfigError("Quantized weights cannot learn. Use task=lora, or set model.quantization=none.")
 
     def check_model(self, config: ModelConfig) -> None:
+        config.check_trainable()
         check_layout(config, self.experiment)
         self.check_quantization(config)
         self.trained_parameters(meta_model(config))

@@ -17,6 +17,7 @@ from numba.core import event
 from torch import Tensor
 
 from longctx.kernels.cpu import attention, decoder, elementwise, matmul, prefill_attention, simd, sparse_mlp
+from longctx.kernels.cpu import entries as entry_loops
 from longctx.kernels.quantized import BLOCK, QuantizedMatrix, entry_bytes
 
 log = logging.getLogger(__name__)
@@ -141,14 +142,15 @@ def reads_in_place(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return fitting and readable and entry_storage(k, q.shape[3]) is not None
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None, sinks: int = 0) -> Tensor:
     """Many queries, of which the last sits on the last key. The caller has asked `reads_in_place`."""
     assert q.shape[1] <= k.shape[1]
+    assert sinks <= entry_loops.TILE
     q, out = q.contiguous(), q.new_empty(q.shape)
     cache = k.data_ptr(), v.data_ptr(), tuple(k.shape), tuple(stride * k.itemsize for stride in k.stride())
     loop = prefill_attention.block_loop(), entry_storage(k, q.shape[3])
     prefill_attention.attend(
-        q.data_ptr(), out.data_ptr(), tuple(q.shape), *cache, window or k.shape[1], *loop, thread_count()
+        q.data_ptr(), out.data_ptr(), tuple(q.shape), *cache, window or k.shape[1], sinks, *loop, thread_count()
     )
     return out
 

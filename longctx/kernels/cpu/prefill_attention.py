@@ -84,6 +84,7 @@ def _attend_block(
     stride: int,
     position: int,
     window: int,
+    sinks: int,
     storage: int,
     scratch: int,
 ) -> None:
@@ -101,12 +102,15 @@ def _attend_block(
             to_row(q + r * q_stride + 4 * g * head_dim, head_dim, head_dim**-0.5, storage, scratch)
             for d in range(width):
                 state[d * QUERIES + r] = row[d]
-    for first in range(max(position - window + 1, 0), position + rows, TILE):
-        count = min(TILE, position + rows - first)
+    # The sinks, if there are any, are one more tile before the window, and no query is too far from them.
+    start = max(position - window + 1, sinks)
+    for tile in range(-1 if sinks else 0, max(position + rows - start + TILE - 1, 0) // TILE):
+        first, reach = (0, position + rows) if tile < 0 else (start + tile * TILE, window)
+        count = min(sinks if tile < 0 else TILE, position + rows - first)
         widen(keys + first * stride, stride, count, head_dim, storage, tiles)
         widen(values + first * stride, stride, count, head_dim, storage, tiles + 4 * TILE * width)
         for g in range(group):
-            _attend_tile(states + 4 * g * size, tiles, width, count, first - position, window)
+            _attend_tile(states + 4 * g * size, tiles, width, count, first - position, reach)
     for g in range(group):
         sums = pointer(states + 4 * (g * size + width * QUERIES), FP32)
         for r in range(rows):
@@ -132,6 +136,7 @@ def attend(
     cache_shape: tuple[int, ...],
     strides: tuple[int, ...],
     window: int,
+    sinks: int,
     loop: int,
     storage: int,
     threads: int,
@@ -171,6 +176,7 @@ def attend(
                     stride,
                     past + first,
                     window,
+                    sinks,
                     storage,
                     own,
                 ),

@@ -33,10 +33,6 @@ class RatioWarning(UserWarning):
     """A window is compressed at a ratio that the beacons were not trained for."""
 
 
-def llama_of(config: LlamaConfig) -> Llama:
-    return Llama(config) if config.beacon is None else BeaconLlama(config)
-
-
 class BeaconLayer(Layer):
     attention_class = BeaconAttention
 

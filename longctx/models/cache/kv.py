@@ -8,17 +8,15 @@ from torch import Tensor
 
 from longctx import kernels
 from longctx.kernels import Backend, Row
-from longctx.kernels.quantized import entry_bytes, pack_entries, unpack_entries
+from longctx.kernels.quantized import unpack_entries
 from longctx.kernels.reference import mask_heads
 from longctx.kernels.sparse import selected_attention
 from longctx.kernels.top_k import top_k_attention
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.cache.layer import CacheSize, RowState
+from longctx.models.cache.storage import pack, packed_bytes
 from longctx.models.config import CacheDtype
 from longctx.models.layout import Layout
-from longctx.system.hardware import DTYPES
-
-_BITS = {"int8": 8, "int4": 4}
 
 
 class KVView(NamedTuple):
@@ -116,9 +114,7 @@ class KVCache:
         self._append(noise, noise, [length - 1] * batch)
 
     def size(self, context: int, dtype: torch.dtype) -> CacheSize:
-        head_dim, bits = self.spec.head_dim, _BITS.get(self.dtype)
-        head = entry_bytes(head_dim, bits) if bits else head_dim * DTYPES.get(self.dtype, dtype).itemsize
-        entry = 2 * self.spec.n_kv_heads * head
+        entry = 2 * self.spec.n_kv_heads * packed_bytes(self.spec.head_dim, self.dtype, dtype)
         return CacheSize(entry) if self.window is None else CacheSize(in_windows=entry * min(2 * self.window, context))
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -162,7 +158,7 @@ class KVCache:
         return self._buffer[:, row, : self._lengths[row]].transpose(0, 1)
 
     def _pack(self, x: Tensor) -> Tensor:
-        return pack_entries(x, _BITS[self.dtype]) if self.dtype in _BITS else x.to(DTYPES.get(self.dtype, x.dtype))
+        return pack(x, self.dtype)
 
     def _append(self, k: Tensor, v: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor, list[int]]:
         """Add the first counts[b] tokens of row b. Return all keys and values, and each row's first new slot."""

@@ -8,8 +8,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from longctx.errors import ConfigError
 from longctx.models.attention_spec import AttentionSpec
-from longctx.models.config import ModelConfig
+from longctx.models.config import CacheDtype, ModelConfig
 from longctx.models.llama.beacon_config import BEACON, BeaconConfig, beacon_of
+from longctx.models.llama.compression_config import FILL, CompressionConfig
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _OWN_ORIGINAL_LENGTH = ("yarn", "llama3", "longrope")  # the methods that read rope_original_length
@@ -18,7 +19,7 @@ _WITHOUT_BEACONS = ("layers_without_rope", "window_rope_theta", "post_norms", "s
 
 
 class LlamaConfig(ModelConfig):
-    ADD_ONS: ClassVar = (BEACON,)
+    ADD_ONS: ClassVar = (BEACON, FILL)
 
     family: Literal["llama"] = "llama"
     hidden_dim: PositiveInt
@@ -60,6 +61,18 @@ class LlamaConfig(ModelConfig):
     rope_long_factor: tuple[PositiveFloat, ...] | None = None  # longrope: the same, beyond it
 
     beacon: BeaconConfig | None = None
+    compression: CompressionConfig | None = None
+
+    @property
+    def resolved_cache_dtype(self) -> CacheDtype:
+        return self.compression.cache_dtype if self.compression and self.cache_dtype == "auto" else self.cache_dtype
+
+    def check_trainable(self) -> None:
+        if self.compression is not None:
+            raise ConfigError(
+                "A compressed model cannot be trained: its heads and fills were chosen for these weights. "
+                "Train it with model.compression=null, and compress the result."
+            )
 
     @property
     def kv_heads(self) -> int:
@@ -182,6 +195,12 @@ class LlamaConfig(ModelConfig):
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
+        if self.compression is not None:
+            self.compression.check_fits(self.n_layers, self.kv_heads)
+            if self.compression.split and self.device_map != "none":
+                raise ValueError("model.device_map cannot spread filled layers. Use --world-size.")
+            if self.beacon is not None:
+                raise ValueError("model.beacon and model.compression both change the cache. Set one of them to null.")
         self._require_multiple("n_heads", of="n_kv_heads")
         if self.head_dim is None:
             self._require_multiple("dim", of="n_heads")

@@ -125,10 +125,14 @@ class Llama(LanguageModel):
     def head(self) -> LMHead:
         return self.lm_head
 
-    def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
+    def embed(self, ids: Tensor) -> Tensor:
         x = self.model.embed_tokens(ids).to(self.compute_dtype)
         if self.config.scale_embeddings:
             x = x * torch.tensor(self.config.dim**0.5, dtype=x.dtype)  # Gemma was trained with the factor rounded
+        return x
+
+    def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
+        x = self.embed(ids)
         return self.model.norm(self.run_decoder(x, layout, self.rotations(layout, x), caches))
 
     def run_decoder(self, x: Tensor, layout: Layout, rotations: Rotations, caches: Sequence[Any] | None) -> Tensor:

@@ -68,6 +68,8 @@ def hf_format(
         return _write_shared(config) | write(config)
 
     def unsupported_reason(config: LlamaConfig) -> str | None:
+        if config.compression is not None:
+            return "it has no windowed heads or filled layers (model.compression=null exports the source model)"
         config = config.model_copy(update={"beacon": None})
         try:
             held = LlamaConfig.parse(read_config(write_config(config)))

@@ -1,0 +1,32 @@
+"""`longctx compress`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from longctx.commands.options import Device, Force, Json, Overrides, group
+from longctx.display.results import show_result
+
+app = group()
+
+
+@app.command()
+def compress(
+    source: Annotated[str, Argument(help="A Llama-style model.")],
+    dest: Annotated[Path, Argument(help="The folder to write.")],
+    overrides: Overrides = None,
+    data: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Text to calibrate on. Default: Python's help topics.")
+    ] = None,
+    device: Device = "auto",
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Shrink a pretrained model's KV cache and prefill, within a budget for quality. Run again, it goes on.
+
+    Example: longctx compress HuggingFaceTB/SmolLM2-135M-Instruct small compress.max_kl=0.03
+    """
+    from longctx.compression.compress import compress
+
+    show_result(compress(source, dest, data or [], overrides or [], device, force=force), as_json=json)

@@ -1,0 +1,162 @@
+"""From a model to a compressed checkpoint with its report."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.native import write_native
+from longctx.checkpoints.runs import REPORT_FILE
+from longctx.checkpoints.weights import LazyTensor
+from longctx.compression import gates
+from longctx.compression.calibration import Calibration, Choice
+from longctx.compression.quality import speeds
+from longctx.compression.samples import read_tokens
+from longctx.compression.search import Search, candidate_splits
+from longctx.compression.settings import CompressSettings
+from longctx.config.overrides import apply_overrides, parse_overrides
+from longctx.conversion import save_checkpoint
+from longctx.display.plots import plot_compression
+from longctx.display.units import format_bytes
+from longctx.errors import ConfigError, DataError, ResourceError
+from longctx.files import check_writable, write_json
+from longctx.loading import build
+from longctx.loading.sources import open_with, paths_read
+from longctx.models.llama import Llama, LlamaConfig
+from longctx.models.quantization import Integer, quantizer_for
+from longctx.models.registry import meta_model
+from longctx.planning.work import cache_bytes, count_parameters
+from longctx.system.hardware import available_memory, describe, pick_device
+
+log = logging.getLogger(__name__)
+
+
+PLOT_FILE = "report.png"
+_DEFAULT_LENGTH = 4096
+_MAX_TOKENS = 1 << 19  # of the data that are read
+
+
+@dataclass(frozen=True)
+class Compressed:
+    path: Path
+    source: str
+    full_heads: int
+    heads: int
+    window: int
+    split: int | None
+    cache_dtype: str
+    length: int  # of the held-out samples that the figures are from
+    hardware: str
+    results: list[dict[str, Any]]  # of the source model, and of the compressed one
+
+
+def compress(
+    source: str, destination: Path, data: Sequence[str], overrides: Sequence[str], device: str, *, force: bool
+) -> Compressed:
+    own = [override for override in parse_overrides(overrides) if override.section == "compress"]
+    settings = CompressSettings.parse(apply_overrides({"compress": {}}, own)["compress"], "compress.")
+    others = [
+        text for text, each in zip(overrides, parse_overrides(overrides), strict=True) if each.section != "compress"
+    ]
+    check_writable(destination, force=force, inputs=[*paths_read(source, others), *data])
+    checkpoint, where = open_with(source, others).merged(), pick_device(device)
+    config, tokenizer = _compressible(checkpoint), checkpoint.tokenizer()
+    length = settings.length or min(config.trained_length or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+    splits, tokens = candidate_splits(config, settings), read_tokens(data, tokenizer, _MAX_TOKENS)
+    if len(tokens) < 4 * length:
+        raise DataError(
+            f"The data has {len(tokens):,} tokens, and needs {4 * length:,}. Give more, or lower compress.length."
+        )
+    if splits and settings.tail > length // 4:
+        raise ConfigError(
+            f"Samples of {length} tokens cannot test a tail of {settings.tail}. Lower compress.tail to {length // 4}."
+        )
+    _check_memory(checkpoint, length, splits, where)
+
+    model = cast(Llama, build(checkpoint.with_settings({"quantization": "none"}), where)).requires_grad_(False)
+    calibration = Calibration(model, tokenizer, tokens, settings, length, splits)
+    search = Search(calibration, splits)
+    if not calibration.quality(None, "held-out").found:
+        log.warning("%s finds none of the planted codes, so only the KL divergence guides the choice.", checkpoint.name)
+    choice = search.choose()
+
+    chosen = calibration.settings_for(choice)
+    rows = [_figures("source", calibration, None), _figures("compressed", calibration, choice)]
+    choices = choice.full_heads, len(calibration.heads), choice.window, choice.split, settings.cache_dtype
+    result = Compressed(destination, checkpoint.name, *choices, length, describe(where), rows)
+
+    def write(compressed: Checkpoint, folder: Path) -> None:
+        write_native(compressed, folder, quantized=isinstance(quantizer_for(config), Integer))
+        tried = [
+            {**each._asdict(), "cache_bytes": search.cache_bytes(each), **asdict(own)}
+            for each, own in search.tried.items()
+        ]
+        write_json(
+            folder / REPORT_FILE,
+            asdict(result) | {"path": str(destination), "settings": settings.to_dict(), "tried": tried},
+        )
+        points = [(each["cache_bytes"] / 2**20, each["kl"], each["retrieval"]) for each in tried]
+        full = chosen and chosen.full_heads
+        grid = [
+            [not full or head in full[layer] for layer in range(config.n_layers)] for head in range(config.kv_heads)
+        ]
+        plot_compression(
+            grid, choice.split, points, (search.cache_bytes(choice) / 2**20, rows[1]["kl"]), folder / PLOT_FILE
+        )
+
+    fills = {name: LazyTensor.of(x) for name, x in calibration.fills(choice.split).items()}
+    save_checkpoint(
+        checkpoint.with_config(config.replace(compression=chosen), fills), destination, force=force, write=write
+    )
+    return result
+
+
+def _compressible(checkpoint: Checkpoint) -> LlamaConfig:
+    config = checkpoint.config
+    if not isinstance(config, LlamaConfig):
+        raise ConfigError(f"compress is for Llama-style models, and {checkpoint.name} is a {config.family} model.")
+    if config.beacon or config.compression:
+        name = "beacon" if config.beacon else "compression"
+        raise ConfigError(
+            f"{checkpoint.name} compresses its cache already. To start from its base, add model.{name}=null."
+        )
+    if config.cache_dtype != "auto" or config.device_map != "none":
+        raise ConfigError(
+            "Drop model.cache_dtype and model.device_map. compress.cache_dtype chooses the cache's dtype."
+        )
+    return config
+
+
+def _check_memory(checkpoint: Checkpoint, length: int, splits: Sequence[int], device: torch.device) -> None:
+    """The weights, and the largest of what scoring heads, fitting fills and trying a choice hold."""
+    config, model = cast(LlamaConfig, checkpoint.config), meta_model(checkpoint.config)
+    widened = 4 * count_parameters(model) * (device.type == "cpu" and checkpoint.dtype != torch.float32)
+    scoring = widened + 6 * gates.SAMPLE_TOKENS * sum(model.costs(gates.SAMPLE_TOKENS).activations)
+    outputs = (config.dim + 2 * config.attention_specs[0].kv_dim * (config.n_layers - split) for split in splits)
+    trying = cache_bytes(model, length, torch.float32) + 4 * (length * 6 * config.hidden_dim + 3000 * config.vocab)
+    needed, available = (
+        checkpoint.nbytes + max(scoring, 16 * config.dim * sum(outputs), trying),
+        available_memory(device),
+    )
+    log.info("Compressing needs about %s of memory", format_bytes(needed))
+    if needed > available:
+        raise ResourceError(
+            f"Compressing needs about {format_bytes(needed)} of memory, and {format_bytes(available)} is available on "
+            f"{device}. Lower compress.length, or use a larger device."
+        )
+
+
+def _figures(name: str, calibration: Calibration, choice: Choice | None) -> dict[str, Any]:
+    model = calibration.model if choice is None else calibration.model_for(choice)
+    prefill, decoding = speeds(model, calibration.long_samples("held-out")[0])
+    return {
+        "model": name,
+        "cache_bytes_per_token": cache_bytes(model, calibration.length, model.compute_dtype) // calibration.length,
+        "prefill_tokens_per_second": prefill,
+        "decode_tokens_per_second": decoding,
+        **asdict(calibration.quality(choice, "held-out")),
+    }

@@ -1,0 +1,94 @@
+"""The KV cache of heads that see only sinks and a window. It has one size at every length."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from longctx.kernels import Backend, Row
+from longctx.kernels.sink_attention import sink_attention
+from longctx.models.attention_spec import AttentionSpec
+from longctx.models.cache.kv import StepSlots
+from longctx.models.cache.layer import CacheSize, RowState
+from longctx.models.cache.storage import pack, packed_bytes
+from longctx.models.config import CacheDtype
+from longctx.models.layout import Layout
+
+
+class RingCache:
+    """The token at position p has slot p if it is a sink, and otherwise takes the place of the one a window before."""
+
+    def __init__(self, spec: AttentionSpec, window: int, sinks: int) -> None:
+        self.spec, self.window, self.sinks = spec, window, sinks
+        self.dtype: CacheDtype = "auto"
+        self._buffer: Tensor | None = None  # [B, 2, H, sinks + window, D or an entry's bytes]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, backend: Backend) -> Tensor:
+        """Attend with q [B, T, H, D] to the past and to k and v, and then add those."""
+        new, outputs = self._entries(k, v), []
+        for row, (past, sizes) in enumerate(zip(layout.pasts, layout.documents, strict=True)):
+            # Leaving out the tokens between the sinks and the window moves no key into a query's window, or out of it.
+            held = self._held(new)[row][:, :, self._slots(self._kept(0, past))]
+            keys, values = torch.cat([held, new[row, :, :, : sum(sizes)]], 2)[:, None].transpose(2, 3)
+            rows = [Row(sizes, 0, keys.shape[1])]
+            outputs.append(sink_attention(q[row, None], keys, values, rows, self.window, self.sinks, backend))
+        self._add(new, layout)
+        return torch.cat(outputs)
+
+    def update(self, k: Tensor, v: Tensor, layout: Layout) -> None:
+        self._add(self._entries(k, v), layout)
+
+    def next_step(self, layout: Layout) -> StepSlots | None:
+        if (buffer := self._buffer) is None or not buffer.is_cpu:
+            return None
+        first, heads, head_bytes = buffer.data_ptr(), buffer.shape[2], buffer.stride(2) * buffer.itemsize
+        slots = []
+        for row, past in enumerate(layout.pasts):
+            used, slot = min(past + 1, buffer.shape[3]), min(past, self.sinks) + max(past - self.sinks, 0) % self.window
+            for head in range(2 * row * heads, (2 * row + 1) * heads):
+                slots.append((first + head * head_bytes, first + (head + heads) * head_bytes, 0, used, slot))
+        return StepSlots(slots, buffer)
+
+    def size(self, context: int, dtype: torch.dtype) -> CacheSize:
+        entry = 2 * self.spec.n_kv_heads * packed_bytes(self.spec.head_dim, self.dtype, dtype)
+        return CacheSize(in_windows=entry * (self.sinks + self.window))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {} if self._buffer is None else {"ring": self._buffer}
+
+    def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
+        self._buffer = state["ring"].to(device, copy=True).contiguous()
+
+    def snapshot(self, row: int) -> dict[str, Tensor]:
+        assert self._buffer is not None
+        return {"ring": self._buffer[row]}
+
+    def load_rows(self, rows: Sequence[RowState], device: torch.device) -> None:
+        self._buffer = torch.stack([row.snapshot["ring"].to(device) for row in rows])
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._buffer is None else self._buffer.nbytes
+
+    def _entries(self, k: Tensor, v: Tensor) -> Tensor:
+        return pack(torch.stack([k, v], 1).transpose(2, 3), self.dtype)
+
+    def _held(self, like: Tensor) -> Tensor:
+        if self._buffer is None:
+            self._buffer = like.new_zeros(*like.shape[:3], self.sinks + self.window, like.shape[4])
+        return self._buffer
+
+    def _add(self, new: Tensor, layout: Layout) -> None:
+        buffer = self._held(new)
+        for row, (sizes, stop) in enumerate(zip(layout.documents, layout.reached, strict=True)):
+            if sizes:
+                kept = self._kept(stop - sizes[-1], stop)
+                buffer[row][:, :, self._slots(kept)] = new[row][:, :, kept + sum(sizes) - stop]
+
+    def _kept(self, start: int, stop: int) -> Tensor:
+        """Those of these positions that are held once the last of them has been added, in order."""
+        sinks = torch.arange(min(start, self.sinks), min(stop, self.sinks))
+        return torch.cat([sinks, torch.arange(min(max(start, self.sinks, stop - self.window), stop), stop)])
+
+    def _slots(self, positions: Tensor) -> Tensor:
+        return positions.where(positions < self.sinks, self.sinks + (positions - self.sinks) % self.window)

@@ -1,0 +1,108 @@
+"""The cache of a layer in which some KV heads keep every token, and the others only sinks and a window."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from longctx.kernels import Backend
+from longctx.models.attention_spec import AttentionSpec
+from longctx.models.cache.kv import KVCache, StepSlots
+from longctx.models.cache.layer import CacheSize, RowState
+from longctx.models.cache.ring import RingCache
+from longctx.models.config import CacheDtype
+from longctx.models.layout import Layout
+
+_Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class HeadSplit(NamedTuple):
+    full: list[int]
+    windowed: list[int]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, full: _Attend, windowed: _Attend) -> Tensor:
+        """Give each of the two functions its own KV heads, with their query heads."""
+        grouped = q.unflatten(2, (k.shape[2], -1))
+        out = torch.empty_like(grouped)
+        for heads, attend in ((self.full, full), (self.windowed, windowed)):
+            if heads:
+                own = attend(grouped[:, :, heads].flatten(2, 3), k[:, :, heads], v[:, :, heads])
+                out[:, :, heads] = own.unflatten(2, (len(heads), -1)).to(out.dtype)
+        return out.flatten(2, 3)
+
+
+class SplitHeadCache:
+    def __init__(self, spec: AttentionSpec, heads: HeadSplit, window: int, sinks: int) -> None:
+        self._heads, self._order = heads, [[*heads.full, *heads.windowed].index(n) for n in range(sum(map(len, heads)))]
+        self._full = KVCache(replace(spec, n_kv_heads=len(heads.full)))
+        self._ring = RingCache(replace(spec, n_kv_heads=len(heads.windowed)), window, sinks)
+
+    @property
+    def dtype(self) -> CacheDtype:
+        return self._ring.dtype
+
+    @dtype.setter
+    def dtype(self, dtype: CacheDtype) -> None:
+        self._full.dtype = self._ring.dtype = dtype
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, backend: Backend = "auto", dropout: float = 0.0
+    ) -> Tensor:
+        full, windowed = (partial(each.attend, layout=layout, backend=backend) for each in (self._full, self._ring))
+        return self._heads.attend(q, k, v, full, windowed)
+
+    def update(self, k: Tensor, v: Tensor, layout: Layout) -> None:
+        full, windowed = self._heads
+        if full:
+            self._full.update(k[:, :, full], v[:, :, full], layout)
+        self._ring.update(k[:, :, windowed], v[:, :, windowed], layout)
+
+    def next_step(self, layout: Layout) -> StepSlots | None:
+        ring, count, others = self._ring.next_step(layout), *map(len, self._heads)
+        if ring is None or not count:
+            return ring
+        if (full := self._full.next_step(layout)) is None:
+            return None
+        rows = (
+            full.heads[row * count :][:count] + ring.heads[row * others :][:others] for row in range(len(layout.pasts))
+        )
+        return StepSlots([own[place] for own in rows for place in self._order], ring.like)
+
+    def finish_step(self) -> None:
+        self._full.finish_step()
+
+    def pad_with_noise(self, length: int) -> None:
+        if self._heads.full:
+            self._full.pad_with_noise(length)
+
+    def reserve(self, length: int) -> None:
+        self._full.reserve(length)
+
+    def size(self, context: int, dtype: torch.dtype) -> CacheSize:
+        return self._ring.size(context, dtype)._replace(per_token=self._full.size(context, dtype).per_token)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self._full.state_dict() | self._ring.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
+        if self._heads.full:
+            self._full.load_state_dict(state, device)
+        self._ring.load_state_dict(state, device)
+
+    def history(self, row: int) -> dict[str, Tensor]:
+        return self._full.history(row) if self._heads.full else {}
+
+    def snapshot(self, row: int) -> dict[str, Tensor]:
+        return self._ring.snapshot(row)
+
+    def load_rows(self, rows: Sequence[RowState], device: torch.device) -> None:
+        if self._heads.full:
+            self._full.load_rows([row._replace(snapshot={}) for row in rows], device)
+        self._ring.load_rows(rows, device)
+
+    @property
+    def nbytes(self) -> int:
+        return self._full.nbytes + self._ring.nbytes

@@ -1,0 +1,35 @@
+"""The settings under `model.compression`, which `longctx compress` writes."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from longctx.config.settings import Settings
+from longctx.models.config import CacheDtype, ModelConfig
+
+FILL = "fill_"  # in the name of every parameter that compression adds
+
+
+class CompressionConfig(Settings):
+    # For each layer, the KV heads that keep every token. The others keep sinks and a window. None is all of them.
+    full_heads: tuple[tuple[NonNegativeInt, ...], ...] | None = None
+    window: Annotated[int, Field(gt=0, le=2**20)] = 256
+    sinks: Annotated[int, Field(ge=0, le=64)] = 4  # a document's first tokens: all heads keep them, and none is filled
+    split: PositiveInt | None = None  # a prompt runs the layers below it, and the caches of the others are filled
+    tail: PositiveInt = 256  # a prompt's last tokens, which run all layers
+    cache_dtype: CacheDtype = "auto"  # what `model.cache_dtype=auto` means for this model
+
+    def check_fits(self, layers: int, kv_heads: int) -> None:
+        if self.split is not None and self.split >= layers:
+            raise ValueError(
+                f"model.compression.split={self.split} leaves none of the {layers} layers to fill. Lower it."
+            )
+        heads = self.full_heads
+        if heads is not None and (len(heads) != layers or any(head >= kv_heads for own in heads for head in own)):
+            raise ValueError(
+                f"model.compression.full_heads needs a list for each of {layers} layers, of heads below {kv_heads}."
+            )
+
+
+def compression_of(config: ModelConfig) -> CompressionConfig | None:
+    return getattr(config, "compression", None)

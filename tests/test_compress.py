@@ -1,0 +1,71 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import longctx
+from longctx.compression import calibration
+from longctx.tokenizers import open_tokenizer
+from tests.helpers import prose, random_ids, saved, tiny_model
+from tests.sharding.commands import run_on_ranks
+
+COMPRESS = ["compress", "source", "out", "--data", "text.txt", "compress.tail=16", "compress.samples=1"]
+COMPRESS += ["compress.gate_steps=2", "compress.fill_tokens=900", "--json"]
+GENERATE = ["generate", "--prompt", prose(30), "--max-new-tokens", "8", "--no-stop-at-eos", "--checkpoint"]
+
+
+def source(variant="llama", **settings):
+    Path("text.txt").write_text(prose(900))
+    model = tiny_model(variant, vocab_size=264, **settings)
+    saved(model, "source", open_tokenizer("bytes"))
+    return model
+
+
+@pytest.mark.parametrize("variant", ["llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma3", "phi3"])
+def test_a_wide_budget_gives_a_smaller_cache_and_a_report(cli, variant):
+    source(variant)
+    result = cli(*COMPRESS, "compress.max_kl=9").json
+    assert (result["split"], result["full_heads"]) == (1, 0)
+    assert result["results"][0]["kl"] == pytest.approx(0, abs=1e-6)
+    assert result["results"][1]["kl"] > 1e-3
+    assert json.loads(Path("out/report.json").read_text())["tried"]
+    assert Path("out/report.png").read_bytes().startswith(b"\x89PNG")
+    assert cli(*GENERATE, "out").status == 0
+
+
+def test_with_every_step_off_it_is_the_source(cli):
+    model, ids = source(), random_ids(1, 50)
+    assert cli(*COMPRESS, "compress.full_heads=all", "compress.split=off", "compress.cache_dtype=auto").status == 0
+    assert longctx.load("out").prefill(ids).equal(model.prefill(ids))
+    assert Path("out/model.safetensors").read_bytes() == Path("source/model.safetensors").read_bytes()
+
+
+def test_a_tight_budget_gets_a_milder_result_or_a_refusal_from_the_stored_measurements(cli, monkeypatch):
+    source()
+    result = cli(*COMPRESS, "compress.max_kl=0.001").json
+    assert (result["split"], result["full_heads"], result["results"][1]["kl"] < 0.001) == (None, 4, True)
+    monkeypatch.delattr(calibration, "predict")
+    assert cli(*COMPRESS, "compress.max_kl=0.001", "--force").json["results"][1]["kl"] == result["results"][1]["kl"]
+
+
+def test_a_budget_that_nothing_meets_writes_nothing(cli):
+    source()
+    assert "No choice meets the budget" in cli(*COMPRESS, "compress.max_kl=1e-12").error
+    assert "Lower it" in cli(*COMPRESS, "compress.full_heads=5").error
+    assert "Did you mean compress.max_kl" in cli(*COMPRESS, "compress.maxkl=5").error
+    assert not Path("out").exists()
+
+
+def test_the_result_is_a_model_like_any_other_or_is_refused_by_name(cli):
+    source()
+    assert cli(*COMPRESS, "compress.max_kl=9", "compress.full_heads=2", "compress.cache_dtype=auto").status == 0
+    small, dense = (cli("plan", "--checkpoint", name, "--context", 500, "--json").json for name in ("out", "source"))
+    assert 2 * small["cache_bytes_per_token"] == dense["cache_bytes_per_token"]
+    assert small["prefill_flops"] < 0.6 * dense["prefill_flops"]
+    assert cli("eval", "perplexity", "--checkpoint", "out", "--data", "text.txt").status == 0
+    assert cli("shard", "--world-size", 2, "--checkpoint", "out").status == 0
+    split = run_on_ranks(2, {"generate": [*GENERATE, "shards-2", "--world-size", "2"]})["generate"]
+    assert split["token_ids"] == cli(*GENERATE, "out", "--json").json["token_ids"]
+    assert "model.compression=null" in cli("convert", "native-to-hf", "out").error
+    assert "cannot be trained" in cli("train", "task=lora", "checkpoint=out", "data.path=text.txt").error
+    assert "compresses its cache already" in cli("compress", "out", "again").error
