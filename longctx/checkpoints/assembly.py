@@ -54,7 +54,9 @@ def assemble(checkpoint: Checkpoint) -> Assembly:
         for name, each in adapter.factors.items():
             weights |= dict(zip(factor_names(name), (each.a, each.b), strict=True))
     formats, quantized, ties = checkpoint.quantized_weights(), {}, dict[str, list[str]]()
-    owners = {parameter: name.removesuffix(".weight") for name, parameter in model.named_parameters()}
+    owners: dict[object, str] = {
+        parameter: name.removesuffix(".weight") for name, parameter in model.named_parameters()
+    }
     for name, module in list(model.named_modules()):
         owner = owners[module.weight] if isinstance(module, nn.Linear | nn.Embedding) else None
         if owner is not None and (weight := unwrapped_name(f"{owner}.weight")) in formats:

@@ -51,7 +51,7 @@ def fit_fills(
                 grams[split] += seen[split].T @ seen[split]
                 moments[split] += seen[split].T @ torch.cat([seen[name] for name in names[split]], 1).double()
 
-    parameters = {}
+    parameters: dict[str, Tensor] = {}
     for split, gram in grams.items():
         gram.diagonal()[:-1] += _RIDGE * gram.diagonal().mean()
         solved = torch.linalg.solve(gram, moments[split]).T.float().cpu()

@@ -50,5 +50,5 @@ class _DequantizedMatmul(torch.autograd.Function):
 def quantized_embedding(ids: Tensor, weight: QuantizedMatrix) -> Tensor:
     """The rows that `ids` name, in fp32."""
     cpu = inference_kernels(torch.empty(1, device=ids.device))
-    rows = cpu and cpu.matrix_rows(weight, ids)
-    return weight.rows(ids) if rows is None else rows
+    found = cpu.matrix_rows(weight, ids) if cpu else None
+    return weight.rows(ids) if found is None else found

@@ -16,7 +16,7 @@ PLENTY = 2**30
 _ADAPTING = {"window": 8, "ratio": [2, 4, 8], "ratio_mix": "adapt-4", "trained_ratios": [2, 4, 8]}
 # One model for each kind of cache.
 KINDS = {
-    **{name: (name, {}) for name in ("llama", "gpt2", "mistral", "qwen2", "yoco", "yoco_recall")},
+    **{name: (name, {}) for name in ("llama", "gpt2", "mistral", "qwen2", "yoco", "yoco_recall", "windowed_heads")},
     **{name: (name, {}) for name in ("beacon", "beacon_append")},
     "beacon_adapting": ("beacon", {"beacon": _ADAPTING, "max_position_embeddings": 32}),
     "dynamic_rope": ("llama", {"rope_method": "dynamic", "rope_factor": 2.0, "max_position_embeddings": 32}),

@@ -13,32 +13,13 @@ from numba import int64, prange
 
 from longctx.kernels.cpu.entries import TILE, aligned, from_row, padded, to_row, widen
 from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
-from longctx.kernels.cpu.simd import (
-    FP32,
-    LANES,
-    dots,
-    exp,
-    fma,
-    largest,
-    load,
-    pointer,
-    splat,
-    store,
-    total,
-)
+from longctx.kernels.cpu.scores import round_queries, score_tile, scratch_size
+from longctx.kernels.cpu.simd import FP32, LANES, exp, fma, largest, load, pointer, splat, store, total
 from longctx.kernels.quantized import BLOCK
 
 # The kernels take a table with these columns, and a row for each key/value head of each sequence.
 KEYS, VALUES, START, STOP, SLOT = range(5)
 _WIDE = 2 * BLOCK
-
-
-@inline
-def _score_tile(query: int, tile: int, width: int, count: int, scores: Any, at: int) -> None:
-    for t in range(0, TILE, LANES):
-        store(scores, at + t, dots(pointer(query, FP32), pointer(tile, FP32), t * width, width))
-    for t in range(count, TILE):
-        scores[at + t] = -np.inf
 
 
 @inline
@@ -67,12 +48,12 @@ def _attend_span(
     """Attend with one group of query heads to `length` entries. A head's state is its sums, its peak and its mass."""
     width = padded(head_dim)
     scores = pointer(tile + 4 * TILE * width, FP32)
+    round_queries(queries, group, width, tile)
     for first in range(0, length, TILE):
         count = min(TILE, length - first)
-        widen(keys + first * stride, stride, count, head_dim, storage, tile)
+        score_tile(queries, group, head_dim, keys + first * stride, stride, count, storage, tile)
         for g in range(group):
             sums = pointer(state + 4 * g * (width + LANES), FP32)
-            _score_tile(queries + 4 * g * width, tile, width, count, scores, g * TILE)
             own = load(scores, g * TILE, TILE)
             peak = largest(own)
             if first == 0 or peak > sums[width]:
@@ -142,7 +123,7 @@ def attend(
     """q and out are [kv_heads, group, head_dim], where `kv_heads` counts those of all sequences. They may be one."""
     width, heads = padded(head_dim), kv_heads * group
     state_size = heads * (width + LANES)
-    own_size = state_size + TILE * (width + group)
+    own_size = state_size + scratch_size(group, width)
     buffer = np.zeros(heads * width + threads * own_size + 16, np.float32)
     queries = aligned(buffer)
     states = queries + 4 * heads * width
@@ -190,16 +171,16 @@ def _scan_span(
 ) -> None:
     width = padded(head_dim)
     scores = pointer(tile + 4 * TILE * width, FP32)
+    round_queries(queries, group, width, tile)
     for first in range(0, length, TILE):
         count = min(TILE, length - first)
-        widen(keys + first * stride, stride, count, head_dim, storage, tile)
+        score_tile(queries, group, head_dim, keys + first * stride, stride, count, storage, tile)
         for g in range(group):
-            _score_tile(queries + 4 * g * width, tile, width, count, scores, 0)
             heap, heap_slots = pointer(best + 4 * g * k, FP32), pointer(slots + 8 * g * k, int64)
-            if largest(load(scores, 0, TILE)) > heap[0]:
+            if largest(load(scores, g * TILE, TILE)) > heap[0]:
                 for t in range(count):
-                    if scores[t] > heap[0]:
-                        _replace_least(heap, heap_slots, k, scores[t], start + first + t)
+                    if scores[g * TILE + t] > heap[0]:
+                        _replace_least(heap, heap_slots, k, scores[g * TILE + t], start + first + t)
 
 
 @cache
@@ -224,12 +205,12 @@ def best_keys(
 ) -> None:
     """Each thread's k best scores and their slots, [threads, kv_heads, group, k]. The scores start at -inf."""
     width, heads = padded(head_dim), kv_heads * group
-    buffer = np.zeros(heads * width + threads * TILE * (width + 1) + 16, np.float32)
+    buffer = np.zeros(heads * width + threads * scratch_size(group, width) + 16, np.float32)
     queries = aligned(buffer)
     for h in range(heads):
         to_row(q + 4 * h * head_dim, head_dim, head_dim**-0.5, storage, queries + 4 * h * width)
     for thread in prange(threads):
-        tile = queries + 4 * (heads * width + np.intp(thread) * TILE * (width + 1))
+        tile = queries + 4 * (heads * width + np.intp(thread) * scratch_size(group, width))
         for j in range(kv_heads):
             keys, _, start, length = _share(table, j, stride, np.intp(thread), threads)
             at, query = (np.intp(thread) * heads + j * group) * k, queries + 4 * j * group * width

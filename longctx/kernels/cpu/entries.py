@@ -37,7 +37,8 @@ def padded(head_dim: int) -> int:
 
 @inline
 def aligned(buffer: Any) -> int:
-    return (np.intp(buffer.ctypes.data) + 63) // 64 * 64
+    address: Any = np.intp(buffer.ctypes.data)
+    return (address + 63) // 64 * 64
 
 
 @inline

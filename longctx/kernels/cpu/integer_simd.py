@@ -27,8 +27,9 @@ from longctx.kernels.quantized import BLOCK, GROUP
 
 _BITS = 512 if "avx512bw" in FEATURES else 256
 _LANES = _BITS // 32
-_HAS_VNNI = ("avx512vnni" if _BITS == 512 else "avxvnni") in FEATURES
+HAS_VNNI = ("avx512vnni" if _BITS == 512 else "avxvnni") in FEATURES
 _X86 = {512: "llvm.x86.avx512.{}.512", 256: "llvm.x86.avx2.{}"}[_BITS]
+_PAIR_SUMS = _X86.format("pmaddw.d" if _BITS == 512 else "pmadd.wd")
 
 # A block of activations is these 32-bit words: its 8-bit codes, its scale, and what the offsets of 8-bit and of 4-bit
 # weights add to a dot product with it, negated.
@@ -40,7 +41,7 @@ BLOCK_WORDS = SCALE_WORD + 3
 def _dot_bytes(builder: Any, sums: Any, codes: Any, x: Any, bits: int) -> Any:
     """Add to each 32-bit lane the dot product of its four unsigned `codes` and its four signed bytes of `x`."""
     words, halves, octets = sums.type, ir.VectorType(I16, 2 * _LANES), ir.VectorType(I8, 4 * _LANES)
-    if _HAS_VNNI:
+    if HAS_VNNI:
         return call(builder, f"llvm.x86.avx512.vpdpbusd.{_BITS}", words, sums, codes, x)
     if "avx2" not in FEATURES:
         for byte in range(4):
@@ -48,18 +49,23 @@ def _dot_bytes(builder: Any, sums: Any, codes: Any, x: Any, bits: int) -> Any:
             right = builder.ashr(builder.shl(x, filled(sums, 24 - 8 * byte)), filled(sums, 24))
             sums = builder.add(sums, builder.mul(left, right))
         return sums
-    pair_sums = _X86.format("pmaddw.d" if _BITS == 512 else "pmadd.wd")
     if bits == 4:  # with 8 bits, this instruction would saturate
         name = _X86.format("pmaddubs.w" if _BITS == 512 else "pmadd.ub.sw")
         pairs = call(builder, name, halves, builder.bitcast(codes, octets), builder.bitcast(x, octets))
-        return builder.add(sums, call(builder, pair_sums, words, pairs, filled(pairs, 1)))
+        return builder.add(sums, call(builder, _PAIR_SUMS, words, pairs, filled(pairs, 1)))
     codes, x = builder.bitcast(codes, halves), builder.bitcast(x, halves)
     eight = filled(x, 8)
     even = call(
-        builder, pair_sums, words, builder.and_(codes, filled(x, 255)), builder.ashr(builder.shl(x, eight), eight)
+        builder, _PAIR_SUMS, words, builder.and_(codes, filled(x, 255)), builder.ashr(builder.shl(x, eight), eight)
     )
-    odd = call(builder, pair_sums, words, builder.lshr(codes, eight), builder.ashr(x, eight))
+    odd = call(builder, _PAIR_SUMS, words, builder.lshr(codes, eight), builder.ashr(x, eight))
     return builder.add(sums, builder.add(even, odd))
+
+
+def _joined(builder: Any, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        parts = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
 
 
 @with_literals
@@ -84,11 +90,7 @@ def block_dots(typing: Any, weight: Any, at: Any, x: Any, x_at: Any, bits: Any) 
                 if width == 4:
                     codes = builder.and_(builder.lshr(codes, filled(codes, step // 4 * 4)), filled(codes, 0x0F0F0F0F))
                 parts[index] = _dot_bytes(builder, sums, codes, x_word(step), width)
-        while len(parts) > 1:
-            parts = [
-                shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)
-            ]
-        return builder.sitofp(parts[0], ir.VectorType(F32, GROUP))
+        return builder.sitofp(_joined(builder, parts), ir.VectorType(F32, GROUP))
 
     return Vector(GROUP)(weight, types.intp, x, types.intp, bits), emit
 
@@ -98,7 +100,7 @@ def store_activations(typing: Any, x: Any, at: Any, values: Any) -> Typed:
     """Round `values`, which lie within 127 of zero, and write all of their block at x[at] but its scale."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        x, at, codes = *args[:2], rounded(builder, args[2])
+        x, at, codes = args[0], args[1], rounded(builder, args[2])
         write(builder, x, at, builder.trunc(codes, ir.VectorType(I8, BLOCK)))
         code_sum = call(builder, f"llvm.vector.reduce.add.v{BLOCK}i32", I32, codes)
         for bits, word in _OFFSET_WORDS.items():
@@ -110,11 +112,31 @@ def store_activations(typing: Any, x: Any, at: Any, values: Any) -> Typed:
 
 
 @intrinsic
+def transpose_codes(typing: Any, codes: Any, stride: Any, out: Any) -> Typed:
+    """Lay a block of signed 8-bit codes from each of GROUP entries, `stride` bytes apart, out as a block of weights."""
+    steps = BLOCK // 4
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        codes, stride, out = args
+        for first in range(0, GROUP, _LANES):
+            places = (builder.mul(stride, stride.type(first + row)) for row in range(_LANES))
+            entries, each = [read(builder, codes, place, I32, steps) for place in places], _LANES // steps
+            words = [_joined(builder, entries[start : start + each]) for start in range(0, _LANES, each)]
+            for _ in range(steps.bit_length() - 1):  # each round moves one bit of a word's index to the front
+                pairs = list(zip(words[::2], words[1::2], strict=True))
+                words = [shuffle(builder, a, b, range(odd, 2 * _LANES, 2)) for odd in (0, 1) for a, b in pairs]
+            for step, word in enumerate(words):
+                write(builder, out, I32(step * GROUP + first), builder.xor(word, filled(word, 0x80808080)))
+
+    return types.void(codes, types.intp, out), emit
+
+
+@intrinsic
 def load_nibbles(typing: Any, base: Any, index: Any) -> Typed:
     """A block of 4-bit codes: the low halves of the bytes from base[index], and then their high halves."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pairs = builder.zext(read(builder, *args, I8, BLOCK // 2), ir.VectorType(I32, BLOCK // 2))
+        pairs = builder.zext(read(builder, args[0], args[1], I8, BLOCK // 2), ir.VectorType(I32, BLOCK // 2))
         low, high = builder.and_(pairs, filled(pairs, 15)), builder.lshr(pairs, filled(pairs, 4))
         return builder.sitofp(shuffle(builder, low, high, range(BLOCK)), ir.VectorType(F32, BLOCK))
 
@@ -129,6 +151,6 @@ def store_nibbles(typing: Any, base: Any, index: Any, values: Any) -> Typed:
         codes, half = rounded(builder, args[2]), BLOCK // 2
         low, high = (shuffle(builder, codes, codes, range(start, start + half)) for start in (0, half))
         pairs = builder.or_(low, builder.shl(high, filled(high, 4)))
-        write(builder, *args[:2], builder.trunc(pairs, ir.VectorType(I8, half)))
+        write(builder, args[0], args[1], builder.trunc(pairs, ir.VectorType(I8, half)))
 
     return types.void(base, types.intp, values), emit

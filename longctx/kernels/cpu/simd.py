@@ -118,14 +118,14 @@ def load(typing: Any, base: Any, index: Any, size: Any) -> Typed:
     """base[index : index + size], as fp32."""
     count = size.literal_value
     return Vector(count)(base, types.intp, size), lambda _, builder, __, args: _widened(
-        builder, *args[:2], base.dtype, count
+        builder, args[0], args[1], base.dtype, count
     )
 
 
 @intrinsic
 def load_one(typing: Any, base: Any, index: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.extract_element(_widened(builder, *args, base.dtype, 1), I32(0))
+        return builder.extract_element(_widened(builder, args[0], args[1], base.dtype, 1), I32(0))
 
     return FP32(base, types.intp), emit
 
@@ -137,7 +137,7 @@ def store(typing: Any, base: Any, index: Any, values: Any) -> Typed:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         wide = args[2] if is_vector else broadcast(builder, args[2], 1)
-        write(builder, *args[:2], _narrowed(builder, wide, base.dtype))
+        write(builder, args[0], args[1], _narrowed(builder, wide, base.dtype))
 
     return types.void(base, types.intp, values if is_vector else FP32), emit
 
@@ -300,3 +300,8 @@ def unzip(typing: Any, a: Any) -> Typed:
 def interleave(typing: Any, a: Any, b: Any) -> Typed:
     places = [place + odd * a.size for place in range(a.size) for odd in (0, 1)]
     return Vector(2 * a.size)(a, b), lambda _, builder, __, args: shuffle(builder, args[0], args[1], places)
+
+
+@intrinsic
+def nearest(typing: Any, a: Any) -> Typed:
+    return a(a), lambda _, builder, __, args: elementwise(builder, "rint", *args)

@@ -110,8 +110,10 @@ class KVCache:
         """Grow a cache that holds one token a row to `length`, which spares a benchmark its prefill."""
         assert self._buffer is not None
         batch, _, heads, _ = self._buffer.shape[1:]
-        noise = self._pack(torch.randn(length - 1, 1, self.spec.head_dim)).to(self._buffer).expand(batch, -1, heads, -1)
-        self._append(noise, noise, [length - 1] * batch)
+        for start in range(1, length, 4096):  # in pieces, so that making it is not the benchmark's peak of memory
+            noise = self._pack(torch.randn(min(4096, length - start), 1, self.spec.head_dim)).to(self._buffer)
+            noise = noise.expand(batch, -1, heads, -1)
+            self._append(noise, noise, [noise.shape[1]] * batch)
 
     def size(self, context: int, dtype: torch.dtype) -> CacheSize:
         entry = 2 * self.spec.n_kv_heads * packed_bytes(self.spec.head_dim, self.dtype, dtype)

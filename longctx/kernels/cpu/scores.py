@@ -1,0 +1,108 @@
+"""The scores of one group of query heads against a tile of a cache's keys.
+
+With VNNI, a whole tile of 8-bit keys is multiplied as 8-bit weights are. A block of the query is then a sum of 8-bit
+blocks, each the rounding of what the others left. Any other tile is widened to fp32.
+"""
+
+import numpy as np
+from numba import int32
+
+from longctx.kernels.cpu.entries import TILE, padded, widen
+from longctx.kernels.cpu.integer_simd import (
+    BLOCK_WORDS,
+    HAS_VNNI,
+    SCALE_WORD,
+    block_dots,
+    store_activations,
+    transpose_codes,
+)
+from longctx.kernels.cpu.jit import helper, inline
+from longctx.kernels.cpu.simd import (
+    BF16,
+    FP32,
+    IN_INT8,
+    INT8,
+    LANES,
+    absolute,
+    dots,
+    fma,
+    largest,
+    load,
+    nearest,
+    pointer,
+    prefetch,
+    splat,
+    store,
+    total,
+)
+from longctx.kernels.quantized import BLOCK, GROUP
+
+_PARTS = 3  # they hold a query as exactly as fp32 does
+
+
+@inline
+def scratch_size(group: int, width: int) -> int:
+    """In fp32 numbers. It holds a tile [TILE, width], the scores [group, TILE] and the rounded queries."""
+    return TILE * width + group * (TILE + 2 * width)
+
+
+@helper
+def round_queries(queries: int, group: int, width: int, scratch: int) -> None:
+    rounded = scratch + 4 * TILE * (width + group)
+    for d in range(0, group * width, BLOCK):
+        rest = load(pointer(queries, FP32), d, BLOCK)
+        for at in range(2 * d, 2 * d + _PARTS * BLOCK_WORDS, BLOCK_WORDS):
+            scale = max(largest(absolute(rest)), np.float32(1e-30)) / np.float32(127)
+            steps = nearest(rest / scale)
+            store_activations(pointer(rounded, int32), at, steps)
+            rest = rest - steps * scale
+            pointer(rounded, FP32)[at + SCALE_WORD] = scale + total(rest * 0)  # codes cannot hold a NaN, and this can
+
+
+@inline
+def _prefetch_lines(address: int, lines: int) -> int:
+    for line in range(lines):
+        prefetch(pointer(address, INT8), 64 * line)
+    return address + 64 * lines
+
+
+@inline
+def _score_integers(group: int, width: int, keys: int, stride: int, first: int, scratch: int) -> None:
+    codes, scales = pointer(scratch, int32), pointer(scratch + GROUP * width, BF16)
+    # Prefetches in one burst would stall on each other, so every step has its share.
+    ahead, lines = keys + TILE * stride, GROUP * stride // (64 * (_PARTS * group + 1) * width // BLOCK) + 1
+    for d in range(0, width, BLOCK):
+        transpose_codes(pointer(keys + d, INT8), stride, pointer(scratch + GROUP * d, int32))
+        ahead = _prefetch_lines(ahead, lines)
+        for t in range(GROUP):
+            scales[d // BLOCK * GROUP + t] = pointer(keys + t * stride + width, BF16)[d // BLOCK]
+    rounded = scratch + 4 * TILE * (width + group)
+    for g in range(group):
+        sums = splat(0, GROUP)
+        for d in range(0, width, BLOCK):
+            block = splat(0, GROUP)
+            for part in range(_PARTS):
+                at, ahead = 2 * (g * width + d) + part * BLOCK_WORDS, _prefetch_lines(ahead, lines)
+                products = block_dots(codes, GROUP * d // 4, pointer(rounded, int32), at, 8)
+                block = fma(products, pointer(rounded, FP32)[at + SCALE_WORD], block)
+            sums = fma(block, load(scales, d // BLOCK * GROUP, GROUP), sums)
+        store(pointer(scratch, FP32), TILE * (width + g) + first, sums)
+
+
+@helper
+def score_tile(
+    queries: int, group: int, head_dim: int, keys: int, stride: int, count: int, storage: int, scratch: int
+) -> None:
+    """Write the scores into the scratch, with -inf past `count`. `round_queries` has been called."""
+    width = padded(head_dim)
+    if HAS_VNNI and storage == IN_INT8 and count == TILE:
+        for first in range(0, TILE, GROUP):
+            _score_integers(group, width, keys + first * stride, stride, first, scratch)
+        return
+    widen(keys, stride, count, head_dim, storage, scratch)
+    for g in range(group):
+        query, scores = pointer(queries + 4 * g * width, FP32), pointer(scratch + 4 * TILE * (width + g), FP32)
+        for t in range(0, TILE, LANES):
+            store(scores, t, dots(query, pointer(scratch, FP32), t * width, width))
+        for t in range(count, TILE):
+            scores[t] = -np.inf
