@@ -39,6 +39,28 @@ class TrainingError(LongctxError):
     """A run cannot go on."""
 
 
+def explain(error: BaseException) -> str | None:
+    """What to tell the user of an error that they can fix. None for any other, which deserves its traceback."""
+    if isinstance(error, LongctxError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno is not None:
+        return f"{error.strerror}{f': {error.filename}' if error.filename else ''}. Fix that, and run it again."
+    if is_out_of_memory(error):
+        return (
+            f"The memory has run out. {str(error).strip()}\n"
+            "To train in less, lower data.micro_batch_size, set model.activation_checkpointing=true or use "
+            "strategy=fsdp; `longctx plan` compares them, and --resume goes on from the last checkpoint. To generate "
+            "or score in less, use a smaller batch, a shorter text, model.cache_dtype=int8 or model.quantization=int8."
+        )
+    return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's errors are told by name and text, so that this needs no import of it."""
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
 def not_finite(what: str) -> CheckpointError:
     return CheckpointError(
         f"The model's {what} are not finite: its weights are damaged, or they overflow. "

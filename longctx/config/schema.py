@@ -192,6 +192,7 @@ class TrainerConfig(Settings):
     num_nodes: PositiveInt = 1
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool = False  # each layer goes through torch.compile
+    timeout_minutes: Annotated[float, Field(gt=0, le=10**6)] = 30  # that a rank waits for the others
     check_memory: bool = True
     check_disk: bool = True
 

@@ -2,26 +2,30 @@
 
 import logging
 import os
-import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable
+from contextlib import nullcontext
+from datetime import timedelta
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from longctx.errors import CheckpointError, ConfigError, LongctxError
+from longctx.sharding.watchdog import RankProcess, Watchdog
 from longctx.system.hardware import pick_device
 
 _Value = TypeVar("_Value")
 _STARTER = "LONGCTX_FIRST_RANK_PID"
+_watchdog: Watchdog | None = None
 
 
-def launch(device: str, devices: int, nodes: int = 1) -> torch.device:
+def launch(device: str, devices: int, nodes: int = 1, timeout_minutes: float = 30) -> torch.device:
     """Join the job that torchrun or SLURM started, or else start it by running this command again for each rank."""
     first, world, started = pick_device(device), devices * nodes, _started_by_cluster()
-    if world == 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
+    if world == 1 and started is None:
         return first
     if started not in (None, world):
         raise ConfigError(
@@ -33,6 +37,7 @@ def launch(device: str, devices: int, nodes: int = 1) -> torch.device:
     pick_device(f"{first.type}:{devices - 1}")
     if world > 1 and not dist.is_initialized():
         from lightning.fabric import Fabric
+        from lightning.fabric.strategies import DDPStrategy
 
         quiet_lightning()
         if started is None and os.environ.get("LOCAL_RANK", "0") == "0":
@@ -41,18 +46,33 @@ def launch(device: str, devices: int, nodes: int = 1) -> torch.device:
             threading.Thread(
                 target=_exit_with, args=(int(os.environ.get(_STARTER, os.getppid())),), daemon=True
             ).start()
-        plugins = cluster_plugins(world)
-        Fabric(accelerator=first.type, devices=devices, num_nodes=nodes, strategy="ddp", plugins=plugins).launch()
+        timeout = timedelta(minutes=timeout_minutes)
+        strategy, plugins = DDPStrategy(timeout=timeout), cluster_plugins(world)
+        plugins[0].validate_settings(devices, nodes)
+        Fabric(accelerator=first.type, devices=devices, num_nodes=nodes, strategy=strategy, plugins=plugins).launch()
+        _start_watchdog(timeout)
     assert world_size() == world
     return torch.device("cuda", torch.cuda.current_device()) if first.type == "cuda" else first
 
 
+def _start_watchdog(timeout: timedelta) -> None:
+    global _watchdog
+    # A connection of its own, which no collective holds up. A job that torchrun restarts gets new keys.
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
+    names, processes = zip(*all_gather_object((uuid.uuid4().hex, RankProcess.own())), strict=True)
+    _watchdog = Watchdog(dist.PrefixStore(f"longctx/{names[0]}", store), rank(), processes)
+
+
 def leave(status: int) -> None:
-    """End a rank without Python's shutdown, which aborts if a gloo thread is still releasing a collective's tensors."""
-    if dist.is_initialized():
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
+    """End a rank of a job. A status other than 0 ends all of them."""
+    if _watchdog is not None:
+        _watchdog.leave(status)
+
+
+def fail(error: BaseException) -> None:
+    """Show this rank's error, and end all ranks of the job."""
+    if _watchdog is not None:
+        _watchdog.fail(error)
 
 
 def quiet_lightning() -> None:
@@ -62,17 +82,21 @@ def quiet_lightning() -> None:
 
 
 def cluster_plugins(world: int) -> list[Any]:
-    """Left to itself, Lightning takes any SLURM job for one whose ranks srun has started."""
-    from lightning.fabric.plugins.environments import LightningEnvironment
+    """Lightning would guess by the SLURM job's name, and take a job of one task for one whose ranks srun started."""
+    from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 
-    return [] if world > 1 and _started_by_cluster() else [LightningEnvironment()]
+    from longctx.sharding.slurm import SrunEnvironment
+
+    if world == 1 or not _started_by_cluster():
+        return [LightningEnvironment()]
+    return [TorchElasticEnvironment() if "TORCHELASTIC_RUN_ID" in os.environ else SrunEnvironment()]
 
 
 def _started_by_cluster() -> int | None:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return int(os.environ["WORLD_SIZE"])
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
-    return tasks if tasks > 1 else None
+    return tasks if tasks > 1 and "SLURM_PTY_PORT" not in os.environ else None  # of `srun --pty`, one has the shell
 
 
 def _exit_with(parent: int) -> None:
@@ -114,13 +138,16 @@ def on_every_rank(work: Callable[[], _Value]) -> _Value:
         result = work()
     except (LongctxError, OSError) as error:
         mistake = error
-    if first := next(filter(None, all_gather_object(mistake)), None):
+    # The others may be far from done, or waiting for this rank in a collective of `work`.
+    with _watchdog.failing_soon(mistake) if _watchdog and mistake else nullcontext():
+        mistakes = all_gather_object(mistake)
+    if first := next(filter(None, mistakes), None):
         stop_all(first)
     return result
 
 
 def stop_all(error: Exception) -> NoReturn:
-    """Raise an error that all ranks know. The others exit quietly, or the launcher would kill rank 0 first."""
+    """Raise an error that all ranks know. The others wait for rank 0 to report it, and take its status."""
     raise error if rank() == 0 else SystemExit(0)
 
 
