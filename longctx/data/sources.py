@@ -10,6 +10,8 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import chain
@@ -32,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _MOST_FIELDS_NAMED = 1000  # some records are keyed by an id
 _SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val")}
+_KNOWN_DIGESTS: ContextVar[dict[Path, str]] = ContextVar("known_digests")
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,14 @@ class Source:
     @cached_property
     def digests(self) -> list[str]:
         """The digest of each file's content. Sizes and times would be quicker, and would miss some edits."""
-        with ThreadPoolExecutor() as pool:
-            return list(pool.map(_digest, self.files))
+        known = _KNOWN_DIGESTS.get({})
+        unknown = [path for path in self.files if path not in known]
+        known.update(zip(unknown, _digests(unknown), strict=True))
+        return [known[path] for path in self.files]
+
+    def has_changed(self) -> bool:
+        """Whether the files now differ from `digests`."""
+        return _digests(self.files) != self.digests
 
     def holds_records(self, path: Path, text_field: str | None = None) -> bool:
         if format_of(path) in RECORD_READERS:
@@ -94,6 +103,21 @@ def _warn_once(source: str, message: str) -> None:
     if message not in (named := _named_so_far(source)):
         named.add(message)
         log.warning("%s", message)
+
+
+@contextmanager
+def known_digests(known: dict[Path, str]) -> Iterator[None]:
+    """In this block, sources take their files' digests from `known`, and add to it those that they work out."""
+    token = _KNOWN_DIGESTS.set(known)
+    try:
+        yield
+    finally:
+        _KNOWN_DIGESTS.reset(token)
+
+
+def _digests(paths: Sequence[Path]) -> list[str]:
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(_digest, paths))
 
 
 def _digest(path: Path) -> str:

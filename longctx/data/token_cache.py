@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -78,7 +78,7 @@ def filled(
             if not cache.is_whole():
                 with new_folder(cache.folder, force=True) as folder:
                     fill(folder)
-                    if replace(source).digests != source.digests:  # the cache would have another content's name
+                    if source.has_changed():  # the cache would have another content's name
                         raise DataError(f"{source.name} changed while it was read. Wait until it is written.")
                     sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
                     index = {"source": source.name, "dtype": token_dtype(tokenizer), "sizes": sizes}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import warnings
 from typing import Any
 
@@ -21,7 +22,8 @@ stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            stderr.print(f"Warning: {record.getMessage()}", style="yellow", soft_wrap=True)
+            where = "" if is_rank_zero() else f" on {socket.gethostname()}"
+            stderr.print(f"Warning{where}: {record.getMessage()}", style="yellow", soft_wrap=True)
         else:
             stderr.print(record.getMessage(), soft_wrap=True)
 
@@ -31,6 +33,8 @@ def show_messages() -> None:
     log = logging.getLogger("longctx")
     log.handlers, log.propagate = [_Handler()], False
     log.setLevel(logging.INFO if is_rank_zero() else logging.ERROR)
+    # A kernel may fail on one device or node alone, and that rank then slows all.
+    logging.getLogger("longctx.kernels").setLevel(logging.NOTSET if is_rank_zero() else logging.WARNING)
 
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         log.warning("%s", message)

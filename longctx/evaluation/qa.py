@@ -50,9 +50,10 @@ class QADataset:
             rows = generator.generate([question.prompt for question in batch], self.generation._replace(sampling=own))
             return [row.text.strip() for row in rows]
 
-        # The rows of a batch share their noise, which would then not average out over the questions.
+        # Noise that the rows of a batch share would not average out over the questions.
+        batches = sampling.greedy or engine.samples_rows_apart
         lengths = [len(question.prompt) for question in self.questions]
-        return in_batches(answer, self.questions, lengths, batch_size if sampling.greedy else 1, dp_size)
+        return in_batches(answer, self.questions, lengths, batch_size if batches else 1, dp_size)
 
     def scores(self, predictions: Sequence[str]) -> dict[str, float]:
         return mean_scores(predictions, [question.answers for question in self.questions], self.settings.metrics)

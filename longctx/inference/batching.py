@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from longctx.errors import not_finite
-from longctx.inference.jobs import Failed, Finished, Job, Listener, NewToken, score_tokens
+from longctx.inference.jobs import Failed, Finished, Job, Listener, NewToken, TokenScore
 from longctx.inference.prefix_cache import PrefixCache
 from longctx.inference.reading import TOKENS_RESERVED
 from longctx.inference.text_generator import Completion
@@ -31,7 +31,7 @@ class Reply:
         self.cache, self.row = cache, 0
         self.completion = Completion(tokenizer, job.config, job.prompt if job.continue_text else ())
         prompt = torch.tensor([job.prompt], device=device) if job.config.sampling.repetition_penalty else None
-        self._sample = Sampler(job.config.sampling, device, prompt)
+        self.sample = Sampler(job.config.sampling, device, prompt)
         self.failed = False
 
     @property
@@ -46,16 +46,13 @@ class Reply:
     def over(self) -> bool:
         return self.failed or self.job.cancelled or self.completion.finish_reason is not None
 
-    def choose(self, logits: Tensor) -> Tensor:
-        """Draw the next token [1] from logits [1, V], and report it."""
-        if not logits.isfinite().all():
+    def take(self, token: int, is_finite: bool, score: TokenScore | None) -> None:
+        """Report the token that `sample` has drawn."""
+        if is_finite:
+            self.listener(NewToken(self.completion.push(token), score))
+        else:
             self.failed = True
             self.listener(Failed(str(not_finite("logits"))))
-            return logits.new_zeros(1, dtype=torch.long)
-        token, top = self._sample(logits), self.job.top_logprobs
-        text = self.completion.push(int(token))
-        self.listener(NewToken(text, None if top is None else score_tokens(logits, token, top)[0]))
-        return token
 
     def keep(self, prefixes: PrefixCache) -> None:
         """Add the reply to the prefix cache, for the conversation's next turn."""
@@ -98,7 +95,7 @@ class Batch:
             if self._model.reread_length is not None:  # such a model has a batch to each reply
                 (reply,) = self.replies
                 read = last.new_tensor([reply.job.prompt + reply.completion.token_ids[:-1]])
-            self._steps = decode_from(self._model, self._gather(), last, partial(_choose, self.replies), read)
+            self._steps = decode_from(self._model, self._gather(), last, partial(choose, self.replies), read)
         next(self._steps)
 
     def _gather(self) -> Cache:
@@ -112,5 +109,22 @@ class Batch:
         return cache
 
 
-def _choose(replies: Sequence[Reply], logits: Tensor) -> Tensor:
-    return torch.cat([reply.choose(own) for reply, own in zip(replies, logits.split(1), strict=True)])
+def choose(replies: Sequence[Reply], logits: Tensor) -> Tensor:
+    """Draw the next tokens [B] from logits [B, V], and report them. All that the host needs comes in one copy."""
+    tokens = torch.cat([reply.sample(own) for reply, own in zip(replies, logits.split(1), strict=True)])
+    columns, tops = (
+        [tokens[:, None], logits.isfinite().all(1, keepdim=True)],
+        [each.job.top_logprobs for each in replies],
+    )
+    if asked := [top for top in tops if top is not None]:
+        logprobs = logits.float().log_softmax(-1)
+        columns += [logprobs.gather(1, tokens[:, None]), *logprobs.topk(min(max(asked), logits.shape[1]))]
+    rows = torch.cat([column.double() for column in columns], 1).tolist()
+    for reply, top, (token, is_finite, *scores) in zip(replies, tops, rows, strict=True):
+        score = None
+        if top is not None:
+            own, *best = scores
+            values, ids = best[: len(best) // 2][:top], best[len(best) // 2 :][:top]
+            score = TokenScore(int(token), own, dict(zip(map(int, ids), values, strict=True)))
+        reply.take(int(token), bool(is_finite), score)
+    return tokens

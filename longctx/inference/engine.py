@@ -12,6 +12,7 @@ from longctx.config.settings import Settings
 from longctx.data.samples import Sample
 from longctx.inference.stopping import Stops
 from longctx.models.sampling import Sampling
+from longctx.system.hardware import pick_device
 
 _NEW_TOKENS = 64
 # transformers' settings that change which token is chosen and that we lack, each with the value that turns it off.
@@ -40,6 +41,13 @@ class EngineConfig(Settings):
         if self.engine == "vllm" and (self.devices > 1 or self.device not in ("auto", "cuda")):
             raise ValueError("vLLM places itself. Drop --device and --devices, and use --world-size for several GPUs.")
         return self
+
+    @property
+    def tokens_per_batch(self) -> int:
+        """Enough to keep the device busy while it scores. vLLM makes its own batches of what it is given."""
+        if self.engine == "vllm":
+            return 2**19
+        return 2**11 if pick_device(self.device).type == "cpu" else 2**14
 
 
 class GenerationConfig(NamedTuple):
@@ -73,6 +81,7 @@ class GenerationConfig(NamedTuple):
 
 class Engine(Protocol):
     dtype: str  # of the arithmetic
+    samples_rows_apart: bool  # or else the rows of a batch share their noise
 
     def stream(
         self, prompts: Sequence[list[int]], config: GenerationConfig, progress: Callable[[int], object] | None = None

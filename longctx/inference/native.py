@@ -23,13 +23,15 @@ from longctx.system.hardware import DTYPE_NAMES
 class NativeEngine:
     """Runs one of our models. Each call is one batch. With a `cache`, `stream` goes on from it."""
 
+    samples_rows_apart = False
+
     def __init__(self, model: LanguageModel, cache: Cache | None = None) -> None:
         self._model, self._cache, self.dtype = model, cache, DTYPE_NAMES[model.compute_dtype]
 
     def stream(
         self, prompts: Sequence[list[int]], config: GenerationConfig, progress: Callable[[int], object] | None = None
     ) -> Iterator[Sequence[int]]:
-        ids = pad_sequence([torch.tensor(prompt, device=self._model.device) for prompt in prompts], True, -1)
+        ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1).to(self._model.device)
         mask = None if len(prompts) == 1 else ids >= 0
         steps = decode(
             self._model,

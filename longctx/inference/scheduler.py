@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from longctx.errors import LongctxError
-from longctx.inference.batching import Batch, Reply
+from longctx.inference.batching import Batch, Reply, choose
 from longctx.inference.jobs import Failed, Job, Listener, Progress
 from longctx.inference.prefix_cache import PrefixCache, common_length
 from longctx.inference.prefix_files import Tokens
@@ -183,7 +183,7 @@ class Scheduler:
                 return
             reply = Reply(prompt.job, prompt.listener, self.tokenizer, reader.cache, reader.cached, self.model.device)
             if not reply.over:
-                reply.choose(reader.logits)
+                choose([reply], reader.logits)
                 self.totals.generated_tokens += 1
             if not reply.failed:
                 reader.keep()

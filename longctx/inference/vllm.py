@@ -23,6 +23,8 @@ _MEMORY_SHARE = 0.9
 
 
 class VllmEngine:
+    samples_rows_apart = False
+
     def __init__(self, checkpoint: Checkpoint, engine_config: EngineConfig, folder: Path) -> None:
         """The export goes into the empty `folder`, which has to outlive the engine."""
         plain = checkpoint.merged()

@@ -5,11 +5,13 @@ query sits on its last key.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from longctx.kernels.backend import (
     Backend,
@@ -26,6 +28,8 @@ from longctx.kernels.rows import Row, by_document, step_spans
 
 _SMALLEST_WINDOW_BLOCK = 256
 _FEWEST_PREFILL_QUERIES = 16  # the CPU kernel gives each query a lane
+# From Hopper on, SDPA prefers cuDNN, which builds a plan for each new shape. Our lengths change with every token.
+_CUDA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attention(
@@ -72,9 +76,25 @@ def pytorch_attention(
     return by_document(partial(_tuned, window=window, dropout=dropout), q, k, v, rows)
 
 
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Attention of q [B, Tq, H, D] to the keys that `mask` [Tq, Tk] allows, or to all.
+
+    A group's heads go in as more queries, so the keys and values are not copied for each. On a GPU no fused kernel
+    takes grouped heads with a mask, or in fp32.
+    """
+    (batch, count, heads, width), kv_heads = q.shape, k.shape[2]
+    stacked = q.transpose(1, 2).reshape(batch, kv_heads, -1, width)
+    mask = None if mask is None else mask.repeat(heads // kv_heads, 1)
+    with sdpa_kernel(_CUDA_BACKENDS) if q.is_cuda else nullcontext():
+        out = F.scaled_dot_product_attention(stacked, k.transpose(1, 2), v.transpose(1, 2), mask)
+    return out.reshape(batch, heads, count, width).transpose(1, 2)
+
+
 def _tuned(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
     if window is None or k.shape[1] <= window:
         return _sdpa(q, k, v, None, dropout)
+    if q.shape[1] == 1:
+        return _sdpa(q, k[:, -window:], v[:, -window:], None, dropout)
     # A block of queries needs its own keys and the edge of the block before, so the cost is linear in the length.
     block, past = max(window, _SMALLEST_WINDOW_BLOCK), k.shape[1] - q.shape[1]
     queries = q.split(block, 1)
@@ -96,7 +116,10 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -
 def _cuda_sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
     """Keeps to what SDPA's fused CUDA kernels take. Given anything else, it holds all the scores at once."""
     queries, keys, dtype = q.shape[1], k.shape[1], matmul_dtype(q)
-    q, k, v = (x.transpose(1, 2).to(dtype) for x in (q, k, v))
+    q, k, v = (x.to(dtype) for x in (q, k, v))
+    if queries == 1 and (window or keys) >= keys and not (dropout or sdpa_takes_groups(q)):
+        return masked_attention(q, k, v, None)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     mask = None
     if window is not None and keys > window:  # one block of `_tuned`, so the window bounds the mask
         mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries).triu(keys - queries - window + 1)
@@ -107,7 +130,8 @@ def _cuda_sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: flo
     if mask is None and 1 < queries < keys:
         mask = _last_on_last(queries, keys)
     causal = mask is None and queries > 1
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped).transpose(1, 2)
+    with sdpa_kernel(_CUDA_BACKENDS):
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped).transpose(1, 2)
 
 
 def _last_on_last(queries: int, keys: int) -> Tensor:

@@ -84,9 +84,16 @@ def retention_errors(draw: Inputs, inputs: Sequence[Tensor], choice: int | None 
     return dict(zip(names, map(error, actual, expected), strict=True))
 
 
-def step_errors(inputs: Sequence[Tensor], choice: int | None = 0) -> Errors:
+def forward_errors(inputs: Sequence[Tensor], choice: int | None = 0) -> Errors:
+    """Of retention without gradients, which for one token is the step."""
     actual, expected = retention_op(*inputs, True, choice), recurrent_retention(*(x.double() for x in inputs))
-    return dict(zip(("the step's out", "the step's state"), map(error, actual, expected), strict=True))
+    return dict(
+        zip(
+            (f"{name} after {inputs[0].shape[1]} tokens" for name in ("out", "state")),
+            map(error, actual, expected),
+            strict=True,
+        )
+    )
 
 
 def selected_mlp_errors(inputs: Sequence[Tensor], choice: int | None = 0) -> Errors:
@@ -126,15 +133,23 @@ def excess(errors: Errors, dtype: torch.dtype) -> str:
 
 
 def self_check(
-    operation: Operation, device: torch.device, dtype: torch.dtype, widths: tuple[int, ...], every_choice: bool
+    operation: Operation,
+    device: torch.device,
+    dtype: torch.dtype,
+    widths: tuple[int, ...],
+    every_choice: bool,
+    backward: bool = True,
 ) -> str:
-    """Try an operation's Triton kernels on a small input. A miscompiled kernel depends on the dtype and the widths."""
+    """Try an operation's Triton kernels on a small input. A miscompiled kernel depends on the dtype and the widths.
+
+    Without `backward`, the kernels of the gradients are not even compiled.
+    """
     from longctx.kernels.triton.launch import CONFIGURATIONS
 
     def differences() -> str:
         draw = Inputs(device, dtype)
         choices = range(CONFIGURATIONS if every_choice else 1)
-        found = (excess(_small(operation, draw, widths, choice), dtype) for choice in choices)
+        found = (excess(_small(operation, draw, widths, choice, backward), dtype) for choice in choices)
         return next(filter(None, found), "")
 
     # A new thread is outside the caller's autocast, inference mode, activation checkpointing and tracing.
@@ -142,7 +157,7 @@ def self_check(
         return thread.submit(differences).result()
 
 
-def _small(operation: Operation, draw: Inputs, widths: tuple[int, ...], choice: int) -> Errors:
+def _small(operation: Operation, draw: Inputs, widths: tuple[int, ...], choice: int, backward: bool) -> Errors:
     if operation == "selected MLP":
         return selected_mlp_errors(draw.mlp(3, widths[0], 320, 272), choice)
     if operation == "selected attention":
@@ -150,4 +165,5 @@ def _small(operation: Operation, draw: Inputs, widths: tuple[int, ...], choice: 
         return selected_attention_errors(draw.decoding(2, 272, 4, 2, widths[0], 2), rows, choice)
     chunked = draw.retention(1, 144, 2, widths)
     chunked[3][:, 70, 0] = -torch.inf
-    return retention_errors(draw, chunked, choice) | step_errors(draw.retention(2, 1, 2, widths), choice)
+    errors = retention_errors(draw, chunked, choice) if backward else forward_errors(chunked, choice)
+    return errors | forward_errors(draw.retention(2, 1, 2, widths), choice)

@@ -1,6 +1,7 @@
 """`attention` through flash-attn 2, whose conventions are ours: [B, T, H, D], and the last query on the last key."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -10,7 +11,7 @@ from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_
 from torch import Tensor
 
 from longctx.kernels.dtypes import int32_like, matmul_dtype
-from longctx.kernels.rows import Row
+from longctx.kernels.rows import Row, by_document
 
 
 def attention(
@@ -29,6 +30,8 @@ def attention(
         if not torch.is_grad_enabled() and not dropout:  # this call reads in place, but has neither
             ends = {"cache_leftpad": int32_like(q, starts), "cache_seqlens": int32_like(q, stops)}
             return flash_attn_with_kvcache(q, k, v, **ends, **mask)
+        # The slices of context parallelism. Packing their keys would keep a copy for each layer's backward pass.
+        return by_document(partial(flash_attn_func, dropout_p=dropout, **mask), q, k, v, rows)
     return _packed(q, k, v, rows, dropout_p=dropout, **mask)
 
 

@@ -14,13 +14,15 @@ def rotate(x: Tensor, freqs_cis: Tensor, *, interleaved: bool, backend: Backend 
 
     Args:
         x: [B, T, H, D].
-        turns: cos + i sin of the angles, [B or 1, T, 1, D / 2].
+        freqs_cis: cos + i sin of the angles, [B or 1, T, 1, D / 2].
         interleaved: pair j is features (2j, 2j + 1), as in YOCO; otherwise (j, j + D / 2), as in Llama.
     """
     if use_formula(backend, x):
         return _reference(x.to(accumulator_dtype(x)), freqs_cis, interleaved).to(x.dtype)
     if (cpu := inference_kernels(x)) and (out := cpu.rotate(x, freqs_cis, interleaved)) is not None:
         return out
+    if not (x.is_cpu or interleaved or torch.is_grad_enabled()):
+        return _rotate_halves_in_three_launches(x, freqs_cis.real, freqs_cis.imag)
     wide = x.to(accumulator_dtype(x))
     if interleaved:
         pairs = torch.view_as_complex(wide.contiguous().unflatten(-1, (-1, 2)))
@@ -34,6 +36,16 @@ def _reference(x: Tensor, freqs_cis: Tensor, interleaved: bool) -> Tensor:
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
     turned = (a * freqs_cis.real - b * freqs_cis.imag, a * freqs_cis.imag + b * freqs_cis.real)
     return torch.stack(turned, -1 if interleaved else -2).flatten(-2)
+
+
+def _rotate_halves_in_three_launches(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """A GPU that decodes waits for its launches. These widen and narrow as they go, so no cast needs one."""
+    halves, turned = x.unflatten(-1, (2, -1)), torch.empty_like(x)
+    (a, b), (a_cos, b_cos) = halves.unbind(-2), (halves * cos.unsqueeze(-2)).unbind(-2)
+    turned_a, turned_b = turned.chunk(2, -1)
+    torch.addcmul(a_cos, b, sin, value=-1, out=turned_a)
+    torch.addcmul(b_cos, a, sin, out=turned_b)
+    return turned
 
 
 class _RotateHalves(torch.autograd.Function):

@@ -5,6 +5,7 @@ from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.display.console import is_rank_zero
 from longctx.errors import ConfigError
 from longctx.loading.modules import build, check_fits, with_adapter_resolved
+from longctx.loading.precision import in_device_precision
 from longctx.models.base import LanguageModel
 from longctx.models.registry import meta_model
 from longctx.sharding import ranks
@@ -27,6 +28,7 @@ def build_on_ranks(checkpoint: Checkpoint, device: str, *, tp_size: int = 1, dp_
             )
     check_divides(meta_model(checkpoint.config), tp_size, "Use one of them as --world-size.")
     first = pick_device(device)
+    checkpoint = in_device_precision(checkpoint, first)
     if tp_size * dp_size > 1 and is_rank_zero():  # CPU ranks share one memory
         sizes = list(assemble(with_adapter_resolved(checkpoint)).sizes.values())
         check_fits(checkpoint, sizes, first, dp_size if first.type == "cpu" else 1 / tp_size)

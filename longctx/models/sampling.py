@@ -8,6 +8,7 @@ from torch import Tensor
 
 from longctx.config.schema import Seed
 from longctx.config.settings import Settings
+from longctx.kernels.transfer import to_device
 
 
 class Sampling(Settings):
@@ -62,7 +63,7 @@ class Sampler:
 
     def _choose(self, logits: Tensor) -> Tensor:
         if suppressed := self._sampling.suppress_tokens:
-            logits = logits.index_fill(-1, torch.tensor(suppressed, device=logits.device), -torch.inf)
+            logits = logits.index_fill(-1, to_device(torch.tensor(suppressed), logits.device), -torch.inf)
         if self._sampling.greedy:
             return logits.argmax(-1)
         probabilities = self._sampling.probabilities(logits)

@@ -62,7 +62,7 @@ def _not_chosen(plan: Plan, dtype: torch.dtype) -> str:
 
 
 def _triton(width: int, lengths: Iterable[int], choice: int, draw: Inputs) -> Cases:
-    yield "step", checks.step_errors(draw.retention(2, 1, 2, (width, width)), choice)
+    yield "step", checks.forward_errors(draw.retention(2, 1, 2, (width, width)), choice)
     for length in lengths:
         yield (
             f"retention of {length}",

@@ -181,10 +181,11 @@ def _decays_between(sums, REVERSE: tl.constexpr):
     return tl.exp(spans)
 
 
+# One sequence of 24 heads of 128 makes 192, 384 and 96 programs, for an H100's 132 processors.
 @stored(
-    {"ROWS": 64, "COLUMNS": 64, "num_warps": 4, "num_stages": 2},
     {"ROWS": 64, "COLUMNS": 32, "num_warps": 4, "num_stages": 3},
-    {"ROWS": 128, "COLUMNS": 64, "num_warps": 8, "num_stages": 3},
+    {"ROWS": 64, "COLUMNS": 16, "num_warps": 4, "num_stages": 3},
+    {"ROWS": 64, "COLUMNS": 64, "num_warps": 4, "num_stages": 2},
 )
 @triton.jit(do_not_specialize=["heads", "chunks"])
 def _scan(

@@ -40,7 +40,7 @@ def program_index():
 
 @triton.jit
 def indices(tile, SIZE: tl.constexpr):
-    """ParallelStyle one axis 32 bits are enough, and they save registers."""
+    """Along one axis 32 bits are enough, and they save registers."""
     return tile.to(tl.int32) * SIZE + tl.arange(0, SIZE)
 
 

@@ -1,10 +1,11 @@
 """Attention over a compressed past. The windows are a loop in here, so that a layer is called once for all of them."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from longctx import kernels
+from longctx.kernels.attention import masked_attention
+from longctx.kernels.dtypes import int32_like
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.beacon.cache import CompressedCache
 from longctx.models.beacon.plan import SlotLayout, Step
@@ -49,7 +50,7 @@ class BeaconAttention(Attention):
     def _by_window(self, q: Tensor, k: Tensor, v: Tensor, layout: SlotLayout, cache: CompressedCache | None) -> Tensor:
         outputs = {}
         for rows, steps in layout.groups.items():
-            own = [x if len(rows) == len(x) else x[list(rows)] for x in (q, k, v)]
+            own = [x if len(rows) == len(x) else x[int32_like(x, list(rows))] for x in (q, k, v)]
             sizes = [step.slots for step in steps]
             *parts, (padding, *_) = zip(*(x.split([*sizes, q.shape[1] - sum(sizes)], 1) for x in own), strict=True)
             held = cache.read(rows, steps[0].held, q.dtype) if cache and steps and steps[0].held else (own[1], own[2])
@@ -61,7 +62,7 @@ class BeaconAttention(Attention):
                 cache.write(rows, *held, batch=len(q))
             outputs[rows] = torch.cat([*attended, torch.zeros_like(padding)], 1)
         joined = torch.cat(list(outputs.values()))
-        return joined if len(outputs) == 1 else joined[torch.tensor(sum(outputs, ()), device=q.device).argsort()]
+        return joined if len(outputs) == 1 else joined[int32_like(q, list(sum(outputs, ()))).argsort()]
 
     def _window(
         self, step: Step, q: Tensor, k: Tensor, v: Tensor, held: tuple[Tensor, Tensor]
@@ -74,13 +75,5 @@ class BeaconAttention(Attention):
         else:
             count = len(step.beacon_mask)
             raw = kernels.attention(q[:, :-count], k[:, :-count], v[:, :-count], backend=self.backend)
-            out = torch.cat([raw, _masked_attention(q[:, -count:], k, v, step.beacon_mask)], 1)
+            out = torch.cat([raw, masked_attention(q[:, -count:], k, v, step.beacon_mask)], 1)
         return out, step.closing(k, v) if step.closing else (k, v)
-
-
-def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    """A group's heads go in as more queries, since on a GPU no fused kernel takes both a mask and grouped heads."""
-    batch, count, heads, width = q.shape
-    stacked, mask = q.transpose(1, 2).reshape(batch, k.shape[2], -1, width), mask.repeat(heads // k.shape[2], 1)
-    out = F.scaled_dot_product_attention(stacked, k.transpose(1, 2), v.transpose(1, 2), mask)
-    return out.reshape(batch, heads, count, width).transpose(1, 2)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from longctx.kernels.transfer import to_device
 from longctx.models.beacon.windows import Segment
 from longctx.models.layout import Layout
 from longctx.models.llama.config import LlamaConfig
@@ -84,15 +85,20 @@ def plan_call(
     groups = {tuple(members): [geometry.step(segment) for segment in segments] for segments, members in alike.items()}
     only_adds = all(_only_adds(steps, held[row]) for members, steps in groups.items() for row in members)
     layout = SlotLayout(
-        positions.to(ids.device),
+        to_device(positions, ids.device),
         [(count,) if count else () for count in counts],
         list(held),
         counts,
-        None if real.all() else real.to(ids.device),
-        beacons=tuple(index.to(ids.device) for index in is_beacon.nonzero(as_tuple=True)),
+        None if real.all() else to_device(real, ids.device),
+        beacons=tuple(to_device(index, ids.device) for index in is_beacon.nonzero(as_tuple=True)),
         groups={} if only_adds else groups,
     )
-    return Plan(layout, Rotation(freqs_cis, False, config.backend), sources.to(ids.device), places.to(ids.device))
+    return Plan(
+        layout,
+        Rotation(freqs_cis, False, config.backend),
+        to_device(sources, ids.device),
+        to_device(places, ids.device),
+    )
 
 
 def _only_adds(steps: list[Step], held: int) -> bool:
@@ -148,7 +154,7 @@ class _SlotGeometry:
     def _mask(self, segment: Segment) -> Tensor | None:
         if (view := self._view(segment)) is None:
             return None
-        return torch.cat([view.new_ones(len(view), segment.before.settled), view], 1).to(self._like.device)
+        return to_device(torch.cat([view.new_ones(len(view), segment.before.settled), view], 1), self._like.device)
 
     def _closing(self, segment: Segment) -> KVMove:
         beacon, settled, kinds = self._beacon, segment.before.settled, self._is_beacon(segment)
@@ -161,7 +167,9 @@ class _SlotGeometry:
 
     def _move(self, kept: int, sources: Tensor, turned: Tensor, reach: int) -> KVMove:
         freqs_cis = self._freqs_cis(kept + torch.arange(len(sources)), reach) / turned
-        return KVMove(kept, sources.to(self._like.device), Rotation(freqs_cis[None], False, self._config.backend))
+        return KVMove(
+            kept, to_device(sources, self._like.device), Rotation(freqs_cis[None], False, self._config.backend)
+        )
 
     def _freqs_cis(self, positions: Tensor, reach: int) -> Tensor:
         config, length = self._config, self._scaled_length(reach)
@@ -170,7 +178,7 @@ class _SlotGeometry:
             scaled = {"rope_factor": factor, "rope_attention_factor": 1 + _AUTHORS_YARN_SLOPE * math.log(factor)}
             config = config.model_copy(update=_AUTHORS_YARN | scaled)
         frequencies, magnitude = rotary_frequencies(config, length)
-        where = positions.to(self._like.device)
+        where = to_device(positions, self._like.device)
         return rotation_at(
             where, frequencies, self._like, interleaved=False, backend=config.backend, magnitude=magnitude
         ).freqs_cis
