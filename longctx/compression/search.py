@@ -59,9 +59,8 @@ class Search:
     def choose(self) -> Choice:
         """The choice that saves most on the search's samples, made milder until it holds on the held-out ones."""
         widest, most = self._windows[-1], self._heads[-1]
-        split = _first(
-            self._splits, lambda split: self._holds(Choice(most, widest, split), "search", _KL_SHARE_OF_FILLING)
-        )
+        share = _KL_SHARE_OF_FILLING if len(self._heads) > 1 else 1  # the rest is left for windowing heads
+        split = _first(self._splits, lambda split: self._holds(Choice(most, widest, split), "search", share))
         choice = min((self._fewest_heads(window, split) for window in self._windows), key=self.cache_bytes)
         while not self._holds(choice, "held-out"):
             choice = self._milder(choice)

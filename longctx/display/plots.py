@@ -133,4 +133,4 @@ def plot_compression(
         figure.colorbar(curve.scatter(sizes, divergences, c=retrievals, vmin=0, vmax=1), label="retrieval")
         curve.scatter(*chosen, marker="*", s=200, color="C3", label="chosen, on held-out text")
         curve.set(xlabel="cache (MiB), at twice the samples' length", ylabel="KL (nats a token)")
-        curve.legend(frameon=False)
+        curve.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
