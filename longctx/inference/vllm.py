@@ -16,6 +16,9 @@ from longctx.data.samples import Sample
 from longctx.errors import ConfigError
 from longctx.inference.engine import EngineConfig, GenerationConfig
 from longctx.kernels import IGNORE
+from longctx.models.config import ModelConfig
+from longctx.models.llama.config import LlamaConfig
+from longctx.models.registry import derived_seed
 from longctx.system.extras import import_extra
 from longctx.system.hardware import DTYPE_NAMES, DTYPES
 
@@ -23,17 +26,14 @@ _MEMORY_SHARE = 0.9
 
 
 class VllmEngine:
-    samples_rows_apart = False
+    samples_rows_apart = True
 
     def __init__(self, checkpoint: Checkpoint, engine_config: EngineConfig, folder: Path) -> None:
         """The export goes into the empty `folder`, which has to outlive the engine."""
         plain = checkpoint.merged()
-        config = plain.config
-        if config.is_quantized or config.device_map != "none" or config.decodes_sparsely:
-            raise ConfigError(
-                "vLLM would ignore model.quantization, model.device_map and model.sparse. "
-                "Turn them off, or drop --engine vllm."
-            )
+        _check_supported(config := plain.config, engine_config.vllm_len)
+        # A fork, which is its default, can hang once the export has started OpenMP's threads.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for the result
         self._vllm = import_extra("vllm", "vllm", "--engine vllm")
         write_hf(replace(plain, open_tokenizer=lambda: None, generation={}), folder)
@@ -87,11 +87,34 @@ class VllmEngine:
         )
         return [list(output.outputs[0].token_ids) for output in outputs]
 
-    def _run(self, prompts: Sequence[list[int]], **settings: Any) -> list[Any]:
+    def _run(self, prompts: Sequence[list[int]], seed: int | None = None, **settings: Any) -> list[Any]:
         if (needed := max(map(len, prompts)) + settings["max_tokens"]) > self._longest:  # it would cut the answer short
             raise ConfigError(
                 f"This needs {needed:,} positions, and vLLM has {self._longest:,}. "
                 "Lower --window, --max-length or --max-new-tokens, or raise --vllm-len."
             )
-        parameters = self._vllm.SamplingParams(detokenize=False, **settings)
+        seeds = [derived_seed(seed, row) if row and seed is not None else seed for row in range(len(prompts))]
+        parameters = [self._vllm.SamplingParams(detokenize=False, seed=own, **settings) for own in seeds]
         return self._llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], parameters, use_tqdm=False)
+
+
+def _check_supported(config: ModelConfig, max_length: int | None) -> None:
+    """Refuse what vLLM would ignore or compute otherwise, before the export is written."""
+    ignored = {
+        "model.quantization": config.is_quantized,
+        "model.cache_dtype": config.resolved_cache_dtype != "auto",
+        "model.device_map": config.device_map != "none",
+        "model.sparse": config.decodes_sparsely,
+    }
+    if isinstance(config, LlamaConfig):
+        ignored |= {"model.beacon": config.beacon is not None, "model.compression": config.compression is not None}
+    if names := [name for name, is_set in ignored.items() if is_set]:
+        raise ConfigError(f"vLLM would ignore {' and '.join(names)}. Turn that off, or drop --engine vllm.")
+    if not (isinstance(config, LlamaConfig) and config.depends_on_call_length):
+        return
+    # Up to the unscaled length, vLLM's LongRoPE has the short factors, as ours has.
+    if config.rope_method == "dynamic" or (max_length or 0) > config.unscaled_length:
+        raise ConfigError(
+            f"Under model.rope_method={config.rope_method} the frequencies follow a text's length, and vLLM fixes "
+            "them for its longest. Drop --engine vllm, or use model.rope_method=yarn."
+        )

@@ -1,5 +1,6 @@
 """vLLM needs a GPU. In its place stands a module with its interface, which runs the export in transformers."""
 
+import os
 import sys
 from types import SimpleNamespace
 
@@ -41,14 +42,17 @@ class Llm:
         disable_custom_all_reduce,
     ):
         type(self).started = SimpleNamespace(**locals())
+        type(self).calls, type(self).start_method = [], os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "fork")
         self._model = transformers.AutoModelForCausalLM.from_pretrained(model)
         longest = max_model_len or self._model.config.max_position_embeddings
         self.llm_engine = SimpleNamespace(model_config=SimpleNamespace(dtype=torch.float32, max_model_len=longest))
 
     @torch.no_grad()
     def generate(self, prompts, sampling_params, *, use_tqdm):
-        type(self).sampled = sampling_params
-        return [self._answer(prompt["prompt_token_ids"], sampling_params) for prompt in prompts]
+        type(self).sampled = sampling_params[0]
+        self.calls.append([each.seed for each in sampling_params])
+        pairs = zip(prompts, sampling_params, strict=True)
+        return [self._answer(prompt["prompt_token_ids"], settings) for prompt, settings in pairs]
 
     def _answer(self, ids, settings):
         new = []
@@ -65,7 +69,7 @@ class Llm:
 @pytest.fixture(autouse=True)
 def _stand_in(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=Llm, SamplingParams=sampling_params))
-    monkeypatch.setenv("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    monkeypatch.setattr(os, "environ", {name: x for name, x in os.environ.items() if not name.startswith("VLLM")})
     base_model()
     write_records("chats.jsonl", chats())
 
@@ -111,11 +115,29 @@ def test_vllm_mem_vllm_tp_vllm_len_vllm_disable_ar_and_sampling_reach_it(cli):
         ("--checkpoint base --engine vllm --vllm-len 8", "raise --vllm-len"),
         ("--checkpoint base --engine vllm --device cpu", "vLLM places itself"),
         ("--checkpoint base --engine vllm model.load_in_4_bit=true", "vLLM would ignore"),
+        ("--checkpoint base --engine vllm model.cache_dtype=int8", "would ignore model.cache_dtype"),
+        ("--checkpoint base --engine vllm model.beacon.window=8 model.beacon.ratio=4", "would ignore model.beacon"),
+        ("--checkpoint base --engine vllm model.compression.window=8", "would ignore model.compression"),
+        ("--checkpoint base --engine vllm model.rope_method=dynamic model.rope_factor=2", "vLLM fixes them"),
         ("model=yoco_tiny tokenizer=bytes --engine vllm", "no class for this yoco model"),
     ],
 )
 def test_what_it_cannot_do_is_refused(cli, options, advice):
     assert advice in cli("generate", "--prompt", "a", *options.split()).error
+
+
+def test_it_is_spawned_and_gets_the_length_that_yarn_reaches(cli):
+    yarn = ["model.max_position_embeddings=16", "model.rope_method=yarn", "model.rope_factor=4"]
+    command = ["generate", "--checkpoint", "base", "--prompt", "the long dark sea " * 2, "--max-new-tokens", 4, *yarn]
+    assert cli(*command, *VLLM, "--json").json["token_ids"] == cli(*command, "--json").json["token_ids"]
+    assert Llm.start_method == "spawn"
+
+
+def test_it_gets_all_requests_at_once_and_a_seed_for_each(cli):
+    options = ["--checkpoint", "base", "--data", "chats.jsonl", "--max-new-tokens", 1, "--temperature", 1]
+    assert cli("eval", "generation", *options, *VLLM).status == 0
+    (seeds,) = Llm.calls
+    assert len(set(seeds)) == len(seeds) == len(chats())
 
 
 def test_without_the_package(cli, monkeypatch):
