@@ -3,6 +3,8 @@
 import io
 import os
 import sys
+import warnings
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -12,7 +14,7 @@ from longctx import __version__
 from longctx.commands import bench, compress, convert, evaluate, generate, serve, shard, train
 from longctx.commands.options import group
 from longctx.display.console import show_error, show_messages
-from longctx.errors import LongctxError
+from longctx.errors import explain
 from longctx.system.allocator import reuse_freed_memory
 
 app = group("Train, convert, evaluate and run long-context language models.")
@@ -38,13 +40,15 @@ def _start(
 ) -> None:
     show_messages()
     reuse_freed_memory()
+    if sys.platform == "win32":
+        warnings.warn("Windows refuses the calls that save a result safely. Run longctx in WSL 2.", stacklevel=1)
 
 
 def main() -> None:
     try:
         _run()
     except SystemExit as stop:
-        if ranks := sys.modules.get("longctx.sharding.ranks"):  # importing it here would import torch
+        if ranks := _ranks():
             ranks.leave(stop.code or 0)
         raise
 
@@ -54,14 +58,18 @@ def _run() -> None:
         sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="longctx")
-    except LongctxError as error:
-        show_error(str(error))
-        sys.exit(2)
     except BrokenPipeError:  # the reader has had enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except OSError as error:
-        if error.errno is None:
+    except Exception as error:
+        if ranks := _ranks():
+            ranks.fail(error)
+        if (message := explain(error)) is None:
             raise
-        show_error(f"{error.strerror}{f': {error.filename}' if error.filename else ''}. Fix that, and run it again.")
+        show_error(message)
         sys.exit(2)
+
+
+def _ranks() -> ModuleType | None:
+    """The module, if a command has loaded it. Importing it here would import torch."""
+    return sys.modules.get("longctx.sharding.ranks")
