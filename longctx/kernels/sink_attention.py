@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from longctx.kernels.attention import masked_attention
 from longctx.kernels.backend import Backend, inference_kernels, use_reference
 from longctx.kernels.quantized import unpack_entries
 from longctx.kernels.rows import Row, by_document
@@ -33,6 +33,5 @@ def _in_blocks(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: int) -> Tens
         start = max(first - window + 1, 0)
         keys, queries = torch.cat([arange(min(sinks, start)), arange(start, stop)]), arange(first, stop)[:, None]
         visible = (keys <= queries) & ((keys < sinks) | (keys > queries - window))
-        own_q, own_k, own_v = (x.transpose(1, 2) for x in (q[:, first - past : stop - past], k[:, keys], v[:, keys]))
-        outputs.append(F.scaled_dot_product_attention(own_q, own_k, own_v, visible, enable_gqa=True).transpose(1, 2))
+        outputs.append(masked_attention(q[:, first - past : stop - past], k[:, keys], v[:, keys], visible))
     return torch.cat(outputs, 1)

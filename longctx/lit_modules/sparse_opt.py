@@ -109,8 +109,8 @@ class SparseOPTModule(LanguageModelModule):
     def summed_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if not self.is_for(self.model.config):
             return super().summed_loss(batch)
-        losses, count = [], (batch["targets"] != IGNORE).sum()
-        for layer, activity in zip(routed_layers(self.model), self._observe(batch), strict=True):
+        losses, count, activities = [], (batch["targets"] != IGNORE).sum(), self._observe(batch)
+        for layer, activity in zip(routed_layers(self.model), activities, strict=True):
             if neurons := layer.mlp_router:
                 losses.append(neuron_loss(neurons.scores(activity.inputs), activity.firing))
             if heads := layer.mha_router:
@@ -119,7 +119,7 @@ class SparseOPTModule(LanguageModelModule):
                     sums = torch.cat([activity.heads.float(), activity.norms[..., None]], -1).sum(0)
                     self._head_sums[heads] = sums + self._head_sums.get(heads, 0)
         mean = torch.stack(losses).mean()
-        return (mean if count else mean.nan_to_num(0)) * count, count
+        return (mean if len(activities[0].inputs) else mean.nan_to_num(0)) * count, count
 
     def _observe(self, batch: Batch) -> list[Activity]:
         batch = {name: tensor.to(self.device) for name, tensor in batch.items()}

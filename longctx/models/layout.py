@@ -13,6 +13,7 @@ from torch import Tensor
 
 from longctx.errors import ConfigError
 from longctx.kernels import Row
+from longctx.kernels.transfer import to_device, to_host
 
 
 class Phase(Enum):
@@ -67,7 +68,8 @@ class Layout:
         cache: SequenceState | None,
         phase: Phase = Phase.PREFILL,
     ) -> "Layout":
-        batch, length = ids.shape
+        """The other tensors are read on the host. They may be there already, and then nothing waits for a GPU."""
+        (batch, length), (attention_mask, document_ids) = ids.shape, to_host(attention_mask, document_ids)
         real, order, counts = None, None, [length] * batch
         if attention_mask is not None and not attention_mask.all():
             real, order = attention_mask.bool().sort(dim=1, descending=True, stable=True)
@@ -85,7 +87,9 @@ class Layout:
                 documents[row] = tuple(sizes.tolist())
                 if count and cache is not None and cache.documents and cache.documents[row] != names[0]:
                     pasts[row] = 0
-        positions = _positions(documents, pasts, length).to(ids.device)
+        positions = to_device(_positions(documents, pasts, length), ids.device)
+        if real is not None and order is not None:
+            real, order = to_device(real, ids.device), to_device(order, ids.device)
         return cls(positions, documents, pasts, counts, real, order, document_ids is not None, phase)
 
     @property
@@ -103,11 +107,12 @@ class Layout:
     def part(self, starts: Sequence[int], counts: list[int], pasts: list[int]) -> tuple["Layout", Tensor]:
         """The layout of counts[b] tokens of one document from column starts[b], and their columns [B, max(counts)]."""
         device, documents = self.positions.device, [(count,) * (count > 0) for count in counts]
-        offsets = torch.arange(max(counts), device=device)
-        real = offsets < torch.tensor(counts, device=device)[:, None]
-        positions = _positions(documents, pasts, max(counts)).to(device)
-        columns = (torch.tensor(starts, device=device)[:, None] + offsets) * real
-        return Layout(positions, documents, pasts, counts, None if min(counts) == max(counts) else real), columns
+        offsets = torch.arange(max(counts))
+        real = offsets < torch.tensor(counts)[:, None]
+        positions = to_device(_positions(documents, pasts, max(counts)), device)
+        columns = to_device((torch.tensor(starts)[:, None] + offsets) * real, device)
+        padded = None if min(counts) == max(counts) else to_device(real, device)
+        return Layout(positions, documents, pasts, counts, padded), columns
 
     def arrange(self, x: Tensor) -> Tensor:
         """From the caller's order [B, T] to the model's."""

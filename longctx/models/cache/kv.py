@@ -8,6 +8,7 @@ from torch import Tensor
 
 from longctx import kernels
 from longctx.kernels import Backend, Row
+from longctx.kernels.dtypes import int32_like
 from longctx.kernels.quantized import unpack_entries
 from longctx.kernels.reference import mask_heads
 from longctx.kernels.sparse import selected_attention
@@ -95,7 +96,9 @@ class KVCache:
     def read(self, rows: Sequence[int], count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The first `count` keys and values of these rows."""
         assert self._buffer is not None
-        held = self._buffer[:, :, :count] if len(rows) == len(self._lengths) else self._buffer[:, list(rows), :count]
+        held = self._buffer[:, :, :count]
+        if len(rows) < len(self._lengths):
+            held = held[:, int32_like(held, list(rows))]
         keys, values = unpack_entries(held, self.spec.head_dim, dtype)
         return keys, values
 
@@ -103,7 +106,8 @@ class KVCache:
         """Replace all that these rows hold."""
         count, keys, values = keys.shape[1], self._pack(keys), self._pack(values)
         buffer = self._with_room(keys[:1].expand(batch, -1, -1, -1), count)
-        buffer[0, list(rows), :count], buffer[1, list(rows), :count] = keys, values
+        index = int32_like(buffer, list(rows))
+        buffer[0, index, :count], buffer[1, index, :count] = keys, values
         self._lengths = [count if row in rows else length for row, length in enumerate(self._lengths or [0] * batch)]
 
     def pad_with_noise(self, length: int) -> None:
@@ -170,6 +174,9 @@ class KVCache:
         keys, values = self._with_room(k, used).unbind()
         if min(starts) == max(starts) and min(counts) == k.shape[1]:
             keys[:, starts[0] : used], values[:, starts[0] : used] = k, v
+        elif min(counts) == k.shape[1] == 1 and not k.is_cpu:  # a launch for each row would be most of a step's
+            rows, slots = int32_like(k, list(enumerate(starts))).unbind(1)
+            keys[rows, slots], values[rows, slots] = k[:, 0], v[:, 0]
         else:
             for row, (start, stop) in enumerate(zip(starts, stops, strict=True)):
                 keys[row, start:stop], values[row, start:stop] = k[row, : stop - start], v[row, : stop - start]

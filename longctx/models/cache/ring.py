@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from longctx.kernels import Backend, Row
+from longctx.kernels import Backend, Row, attention
 from longctx.kernels.sink_attention import sink_attention
+from longctx.kernels.transfer import to_device
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.cache.kv import StepSlots
 from longctx.models.cache.layer import CacheSize, RowState
@@ -26,9 +27,11 @@ class RingCache:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, backend: Backend) -> Tensor:
         """Attend with q [B, T, H, D] to the past and to k and v, and then add those."""
         new, outputs = self._entries(k, v), []
+        if q.shape[1] == min(layout.counts) == 1 and not torch.is_grad_enabled():
+            return self._step(q, new, layout.pasts, backend)
         for row, (past, sizes) in enumerate(zip(layout.pasts, layout.documents, strict=True)):
             # Leaving out the tokens between the sinks and the window moves no key into a query's window, or out of it.
-            held = self._held(new)[row][:, :, self._slots(self._kept(0, past))]
+            held = self._held(new)[row][:, :, to_device(self._slots(self._kept(0, past)), q.device)]
             keys, values = torch.cat([held, new[row, :, :, : sum(sizes)]], 2)[:, None].transpose(2, 3)
             rows = [Row(sizes, 0, keys.shape[1])]
             outputs.append(sink_attention(q[row, None], keys, values, rows, self.window, self.sinks, backend))
@@ -70,6 +73,16 @@ class RingCache:
     def nbytes(self) -> int:
         return 0 if self._buffer is None else self._buffer.nbytes
 
+    def _step(self, q: Tensor, new: Tensor, pasts: Sequence[int], backend: Backend) -> Tensor:
+        """Once it holds the new token, the ring is just what that token sees, and it is read in place."""
+        buffer = self._held(new)
+        places = torch.stack([torch.arange(len(pasts)), self._slots(torch.tensor(pasts))])
+        rows, slots = to_device(places, q.device)
+        buffer[rows, :, :, slots] = new[:, :, :, 0]
+        keys, values = buffer.transpose(2, 3).unbind(1)
+        seen = [Row((1,), 0, min(past + 1, keys.shape[1])) for past in pasts]
+        return attention(q, keys, values, seen, backend=backend)
+
     def _entries(self, k: Tensor, v: Tensor) -> Tensor:
         return pack(torch.stack([k, v], 1).transpose(2, 3), self.dtype)
 
@@ -83,7 +96,8 @@ class RingCache:
         for row, (sizes, stop) in enumerate(zip(layout.documents, layout.reached, strict=True)):
             if sizes:
                 kept = self._kept(stop - sizes[-1], stop)
-                buffer[row][:, :, self._slots(kept)] = new[row][:, :, kept + sum(sizes) - stop]
+                slots, columns = to_device(torch.stack([self._slots(kept), kept + sum(sizes) - stop]), new.device)
+                buffer[row][:, :, slots] = new[row][:, :, columns]
 
     def _kept(self, start: int, stop: int) -> Tensor:
         """Those of these positions that are held once the last of them has been added, in order."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from longctx.kernels import Backend
+from longctx.kernels.dtypes import int32_like
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.cache.kv import KVCache, StepSlots
 from longctx.models.cache.layer import CacheSize, RowState
@@ -29,8 +30,9 @@ class HeadSplit(NamedTuple):
         out = torch.empty_like(grouped)
         for heads, attend in ((self.full, full), (self.windowed, windowed)):
             if heads:
-                own = attend(grouped[:, :, heads].flatten(2, 3), k[:, :, heads], v[:, :, heads])
-                out[:, :, heads] = own.unflatten(2, (len(heads), -1)).to(out.dtype)
+                index = int32_like(q, heads)
+                own = attend(grouped[:, :, index].flatten(2, 3), k[:, :, index], v[:, :, index])
+                out[:, :, index] = own.unflatten(2, (len(heads), -1)).to(out.dtype)
         return out.flatten(2, 3)
 
 
@@ -55,8 +57,8 @@ class SplitHeadCache:
         return self._heads.attend(q, k, v, full, windowed)
 
     def update(self, k: Tensor, v: Tensor, layout: Layout) -> None:
-        full, windowed = self._heads
-        if full:
+        full, windowed = (int32_like(k, heads) for heads in self._heads)
+        if len(full):
             self._full.update(k[:, :, full], v[:, :, full], layout)
         self._ring.update(k[:, :, windowed], v[:, :, windowed], layout)
 
