@@ -25,7 +25,7 @@ optim:
   warmup_steps: 10
   weight_decay: 0.01
   decay_share: 0.8
-# The last stage has few steps but many distractors. Without it, top-k decoding at a million tokens cuts answers short.
+# Copying is learned in the short samples, which are nearly all needles. The long ones add distractors.
 stages:
   - {share: 3, seq_len: 112, global_batch_size: 12, lr: 3.0e-3, final_lr_ratio: 1}
   - {share: 5, seq_len: 224, global_batch_size: 8, lr: 3.0e-3, final_lr_ratio: 1}
