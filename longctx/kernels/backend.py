@@ -5,9 +5,11 @@ A forced backend holds for the operations that it has kernels for. The others ar
 
 import logging
 import operator
+import os
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, TypeVar
 
@@ -17,6 +19,7 @@ from torch import Tensor
 from longctx.errors import ConfigError
 from longctx.kernels.operations import Operation
 from longctx.system.hardware import DTYPE_NAMES
+from longctx.system.numba_cache import ensure_cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -104,10 +107,18 @@ def _token_count(x: Tensor) -> int:
 
 
 @cache
-def _launchers() -> ModuleType:
+def _launchers() -> ModuleType | None:
+    if _NUMBA_STARTED_IN - {os.getpid()}:  # after a fork, OpenMP's threads are gone, and Numba would abort the process
+        return None
+    ensure_cache_folder(Path(__file__).parent / "cpu")
     from longctx.kernels.cpu import launch  # a training step never pays for importing Numba
 
+    _NUMBA_STARTED_IN.add(os.getpid())
     return launch
+
+
+_NUMBA_STARTED_IN: set[int] = set()
+os.register_at_fork(after_in_child=_launchers.cache_clear)
 
 
 def _once(function: _Function) -> _Function:

@@ -3,6 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Any
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from longctx import kernels
 from longctx.errors import ConfigError
+from longctx.models import head_losses
 from longctx.models.cache import Cache, CacheSize, KVCache, LayerCache, SplitHeadCache
 from longctx.models.config import ModelConfig
 from longctx.models.costs import Costs, StepReads
@@ -132,7 +134,7 @@ class LanguageModel(nn.Module, ABC):
         for layer in layers:
             if isinstance(layer, KVCache | SplitHeadCache):
                 layer.dtype = self.config.resolved_cache_dtype
-        return Cache(layers, capacity)
+        return Cache(layers, capacity, self.config)
 
     def cache_size(self, context: int, dtype: torch.dtype) -> CacheSize:
         """The bytes that one sequence of `context` tokens keeps, if the model computes in `dtype`."""
@@ -156,7 +158,7 @@ class LanguageModel(nn.Module, ABC):
         """
         decoding = cache is not None and any(cache.lengths) and input_ids.shape[-1:] == (1,)
         phase = Phase.DECODE if decoding else Phase.PREFILL
-        with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None), self._using(cache):
             return self.head(self._hidden(input_ids, attention_mask, document_ids, cache, phase))
 
     def loss(
@@ -176,8 +178,11 @@ class LanguageModel(nn.Module, ABC):
             cache: for context parallelism, whose caches pass gradients on.
         """
         targets = self._scored(input_ids, targets, attention_mask, document_ids)
-        hidden = self._hidden(input_ids, attention_mask, document_ids, cache, targets=targets).flatten(0, 1)
-        return self.head.loss_sum(hidden, targets), (targets != kernels.IGNORE).sum()
+        with self._using(cache):
+            hidden = self._hidden(input_ids, attention_mask, document_ids, cache, targets=targets).flatten(0, 1)
+            return head_losses.loss_sum(self.head, hidden, targets, self.config.vocab), (
+                targets != kernels.IGNORE
+            ).sum()
 
     def token_losses(
         self,
@@ -200,7 +205,7 @@ class LanguageModel(nn.Module, ABC):
             torch.is_grad_enabled() and not (as_decoded and self.config.resolved_cache_dtype != "auto")
         ):
             hidden = self._hidden(input_ids, attention_mask, document_ids, None, phase).flatten(0, 1)
-        return self.head.token_losses(hidden, targets).view(input_ids.shape)
+        return head_losses.token_losses(self.head, hidden, targets, self.config.vocab).view(input_ids.shape)
 
     def teacher_forced_states(
         self, input_ids: Tensor, targets: Tensor, attention_mask: Tensor | None = None
@@ -227,11 +232,12 @@ class LanguageModel(nn.Module, ABC):
             progress: called with the size of each chunk once that is read.
         """
         cache = self.new_cache() if cache is None else cache
-        for size, hidden in self.prefill_chunks(input_ids, attention_mask, document_ids, cache=cache):
-            last = None if hidden is None else hidden[:, -1]
-            if progress is not None:
-                progress(size)
-        return self.head(last)
+        with self._using(cache):
+            for size, hidden in self.prefill_chunks(input_ids, attention_mask, document_ids, cache=cache):
+                last = None if hidden is None else hidden[:, -1]
+                if progress is not None:
+                    progress(size)
+            return self.head(last)
 
     @torch.no_grad()
     def prefill_chunks(
@@ -271,17 +277,16 @@ class LanguageModel(nn.Module, ABC):
         for start, stop in pairwise(sorted({0, *boundaries, *pauses, width})):
             ids, mask, documents = (None if x is None else x[:, start:stop] for x in inputs)
             assert ids is not None
-            layout, hidden = self._layout(ids, mask, documents, cache), None
-            if stop < width:
-                upcoming = [width - stop] * len(ids)
-                if (names := inputs[2]) is not None:
-                    upcoming = (names[:, stop:] == names[:, stop - 1, None]).cumprod(1).sum(1).tolist()
-                layout = replace(layout, upcoming=upcoming)
-            if stop <= filled:
-                self.fill_cache(_real_ids(ids, layout), layout, cache.layers)
-            else:
-                hidden = layout.restore(self.hidden_states(_real_ids(ids, layout), layout, cache.layers))
-            layout.advance(cache, documents)
+            upcoming, hidden = [width - stop] * len(ids), None
+            if (names := inputs[2]) is not None:
+                upcoming = (names[:, stop:] == names[:, stop - 1, None]).cumprod(1).sum(1).tolist()
+            with self._using(cache):
+                layout = replace(self._layout(ids, mask, documents, cache), upcoming=upcoming if stop < width else ())
+                if stop <= filled:
+                    self.fill_cache(_real_ids(ids, layout), layout, cache.layers)
+                else:
+                    hidden = layout.restore(self.hidden_states(_real_ids(ids, layout), layout, cache.layers))
+                layout.advance(cache, documents)
             yield stop - start, hidden
 
     def generate(
@@ -306,15 +311,19 @@ class LanguageModel(nn.Module, ABC):
             stop_at_eos, stop_ids: stop at the config's `eos_token_ids`, and at these.
             temperature, top_k, top_p: sample, with these applied in this order. With none of them, decoding is greedy.
             seed: makes sampling repeatable.
-            cache: what the prompts follow. It takes in all but the last new token, so begin the next call with that.
+            cache: what the prompts follow. It takes in all but each row's last new token, which is its stop token if
+                it has stopped. So begin the next call with the last column of the result.
         """
         sampling = Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed})
         stops = input_ids.new_tensor([*stop_ids, *(self.config.eos_token_ids if stop_at_eos else ())])
         tokens: list[Tensor] = []
-        for token in decode(self, input_ids, attention_mask, max_new_tokens, sampling=sampling, cache=cache):
-            tokens.append(tokens[-1].where(torch.isin(tokens[-1], stops), token) if tokens else token)
-            if torch.isin(tokens[-1], stops).all():
-                break
+        kept = None if cache is None else stops  # masking costs time, and only a cache that outlasts the call needs it
+        steps = decode(self, input_ids, attention_mask, max_new_tokens, sampling=sampling, cache=cache, stops=kept)
+        with self._using(cache):
+            for token in steps:
+                tokens.append(tokens[-1].where(torch.isin(tokens[-1], stops), token) if tokens else token)
+                if torch.isin(tokens[-1], stops).all():
+                    break
         return torch.stack(tokens, 1) if tokens else input_ids[:, :0]
 
     def check_length(self, length: int, new_tokens: int = 0) -> None:
@@ -330,6 +339,9 @@ class LanguageModel(nn.Module, ABC):
         limit = self.config.position_limit
         if limit is not None and needed > limit:
             raise ConfigError(f"{what} exceed this model's table of {limit:,} positions. {self.config.ways_to_extend}")
+
+    def _using(self, cache: Cache | None) -> AbstractContextManager[None]:
+        return nullcontext() if cache is None else cache.used_by(self.config)
 
     def _hidden(
         self,
@@ -364,6 +376,8 @@ class LanguageModel(nn.Module, ABC):
     ) -> Layout:
         layout = Layout.of(ids, mask, document_ids, cache, phase)
         self._check_positions(layout.longest, f"{layout.longest:,} tokens")
+        if cache is not None:  # every check has passed, and the layers come next
+            cache.begin_write()
         return layout
 
     def check_inputs(self, ids: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None) -> None:

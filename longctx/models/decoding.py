@@ -31,8 +31,12 @@ def decode(
     sampling: Sampling,
     progress: Callable[[int], object] | None = None,
     cache: Cache | None = None,
+    stops: Tensor | None = None,
 ) -> Iterator[Tensor]:
-    """Yield the next token of every row, [B], `max_new_tokens` times. The prompts [B, T] follow what `cache` holds."""
+    """Yield the next token of every row, [B], `max_new_tokens` times. The prompts [B, T] follow what `cache` holds.
+
+    Once a row has drawn one of `stops`, its part of the cache stays as it is, and its further tokens mean nothing.
+    """
     if max_new_tokens < 0:
         raise ConfigError(f"max_new_tokens={max_new_tokens} is negative. Ask for 0 or more.")
     if max_new_tokens == 0:
@@ -53,23 +57,34 @@ def decode(
         raise not_finite("logits")
     token = sample(logits)
     yield token
-    steps = decode_from(model, cache, token, sample, None if had_past else read)
+    steps = decode_from(model, cache, token, sample, None if had_past else read, stops)
     yield from islice(steps, min(max_new_tokens - 1, sys.maxsize))
 
 
 @torch.no_grad()
 def decode_from(
-    model: "LanguageModel", cache: Cache, token: Tensor, sample: Callable[[Tensor], Tensor], read: Tensor | None = None
+    model: "LanguageModel",
+    cache: Cache,
+    token: Tensor,
+    sample: Callable[[Tensor], Tensor],
+    read: Tensor | None = None,
+    stops: Tensor | None = None,
 ) -> Iterator[Tensor]:
     """Read each row's `token` [B], yield the one that `sample` chooses from the logits [B, V], and so on for ever.
 
     `read` [B, T] is all that the cache holds, with -1 for padding. Only a model with a `reread_length` needs it.
     """
     tokens, limit = [], model.reread_length
+    going = None if stops is None else torch.ones_like(token, dtype=torch.bool)[:, None]
+
+    def mask_for(token: Tensor) -> Tensor | None:
+        return None if going is None or stops is None else going.logical_and_(~torch.isin(token[:, None], stops))
+
     while limit is not None and (length := max(cache.lengths)) <= limit:
-        tokens.append(token[:, None])
+        mask = mask_for(token)
+        tokens.append(token[:, None] if mask is None else token[:, None].where(mask, -1))
         if length < limit:
-            logits = model(token[:, None], cache=cache)[:, 0]
+            logits = model(token[:, None], mask, cache=cache)[:, 0]
         elif read is not None:
             logits = _reread(model, cache, torch.cat([read, *tokens], 1))
         else:
@@ -82,7 +97,7 @@ def decode_from(
         token = sample(logits)
         yield token
     while True:
-        token = sample(model(token[:, None], cache=cache)[:, 0])
+        token = sample(model(token[:, None], mask_for(token), cache=cache)[:, 0])
         yield token
 
 

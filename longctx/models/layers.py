@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from longctx import kernels
 from longctx.kernels import Backend
@@ -62,3 +63,9 @@ class LayerNorm(nn.LayerNorm):
 def split_heads(x: Tensor, head_dim: int) -> Tensor:
     """[B, T, H * D] to [B, T, H, D]. The head count comes from the tensor, so a shard of the heads works too."""
     return x.view(*x.shape[:-1], -1, head_dim)
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether calling the module may do more than our code does. A kernel must then not read its weights instead."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks
+    return bool(hooked) or "forward" in vars(module) or not type(module).forward.__module__.startswith("longctx.")

@@ -1,7 +1,10 @@
 """Which modules a LoRA adapter covers, and putting peft's layers around them."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ from torch import nn
 from longctx.config.schema import LoraConfig
 from longctx.errors import ConfigError, abridge, suggest
 from longctx.models.base import LanguageModel
+from longctx.models.config import ModelConfig
 from longctx.system.extras import import_extra
 
 ALL_LINEAR = "all-linear"
@@ -43,9 +47,23 @@ def lora_targets(model: LanguageModel, lora: LoraConfig) -> dict[str, nn.Linear]
     return {name: module for name, module in candidates.items() if any(_ends_in(name, each) for each in targets)}
 
 
+def import_peft(config: ModelConfig) -> Any:
+    """peft imports bitsandbytes wherever that is installed, whose notices concern only a model in its format."""
+    notices = logging.getLogger("bitsandbytes")
+    level = notices.level
+    notices.setLevel(level if config.quantization == "nf4" else logging.CRITICAL)
+    try:
+        peft = import_extra("peft", "finetune", "An adapter that is kept apart")
+        if find_spec("bitsandbytes"):
+            import_module("bitsandbytes")
+    finally:
+        notices.setLevel(level)
+    return peft
+
+
 def add_lora(model: LanguageModel, ranks_and_alphas: Mapping[str, tuple[int, float]], dropout: float) -> None:
     """Wrap modules of a meta model. Their weights move to `<module>.base_layer`, beside the two new factors."""
-    peft = import_extra("peft", "finetune", "An adapter that is kept apart")
+    peft = import_peft(model.config)
     usual = next(iter(ranks_and_alphas.values()))
     others = {re.escape(name): own for name, own in ranks_and_alphas.items() if own != usual}
     config = peft.LoraConfig(

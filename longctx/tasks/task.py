@@ -23,11 +23,10 @@ from longctx.errors import ConfigError, DataError
 from longctx.loading.sources import lasting_name, open_with, peek_config
 from longctx.models.base import LanguageModel
 from longctx.models.config import ModelConfig
-from longctx.models.lora import check_extra_params
+from longctx.models.lora import check_extra_params, import_peft
 from longctx.models.registry import meta_model, parse_model_config
 from longctx.models.sparse.config import without_routers
 from longctx.models.vocabulary import fit_to_tokenizer
-from longctx.system.extras import import_extra
 from longctx.tasks.layout import check_layout
 from longctx.tokenizers import Tokenizer
 
@@ -237,4 +236,4 @@ class Task:
             )
         if self.adapter is not None:
             self.with_adapter(start)
-            import_extra("peft", "finetune", "An adapter")
+            import_peft(start.config)

@@ -1,24 +1,53 @@
 """The cache of a whole model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from longctx.errors import ConfigError
+from longctx.errors import ConfigError, abridge
 from longctx.models.cache.layer import LayerCache, RowState, below
+from longctx.models.config import ModelConfig
 from longctx.models.layout import SequenceState
+
+# These say how to decode or where to stop, and any cache suits that.
+_NOT_IN_A_CACHE = {"sparse", "bos_token_id", "eos_token_ids", "pad_token_id"}
 
 
 class Cache(SequenceState):
     """The state of a batch of sequences. A model only reads and advances it, and keeps none of its own."""
 
-    def __init__(self, layers: Sequence[LayerCache], capacity: int | None = None) -> None:
+    def __init__(
+        self, layers: Sequence[LayerCache], capacity: int | None = None, config: ModelConfig | None = None
+    ) -> None:
         if capacity is not None and capacity < 1:
             raise ConfigError(f"A cache's capacity is a number of tokens, at least 1, not {capacity}.")
         super().__init__(capacity)
-        self.layers = list(layers)
+        self.layers, self._config = list(layers), config
+        self._writes, self._interrupted = 0, False
         self.reserve(capacity or 0)
+
+    @contextmanager
+    def used_by(self, config: ModelConfig) -> Iterator[None]:
+        """Enclose a model's call. If that fails after `begin_write`, nobody can tell what the cache holds."""
+        self._check_whole()
+        if self._config is not None and self._config is not config:
+            ours, theirs = self._config.stored(), config.stored()
+            if differing := {name for name in ours | theirs if ours.get(name) != theirs.get(name)} - _NOT_IN_A_CACHE:
+                raise ConfigError(
+                    f"This cache is another model's: the two differ in {abridge(differing)}. Use its own new_cache()."
+                )
+            self._config = config
+        before = self._writes
+        try:
+            yield
+        except BaseException:
+            self._interrupted |= self._writes != before
+            raise
+
+    def begin_write(self) -> None:
+        self._writes += 1
 
     def reserve(self, length: int) -> None:
         for layer in self.layers:
@@ -31,6 +60,7 @@ class Cache(SequenceState):
 
     def state_dict(self) -> dict[str, Tensor]:
         """The tensors that hold the state, by name. They are views, not copies."""
+        self._check_whole()
         state = {name: torch.tensor(getattr(self, name)).long() for name in ("lengths", "positions", "documents")}
         return state | _by_layer(layer.state_dict() for layer in self.layers)
 
@@ -48,6 +78,7 @@ class Cache(SequenceState):
         Its history may be sliced along the first axis. If its snapshot is empty, the first n tokens of the history
         are the whole state after n tokens. Otherwise they need the snapshot that was taken at n.
         """
+        self._check_whole()
         history = _by_layer(layer.history(index) for layer in self.layers)
         snapshot = _by_layer(layer.snapshot(index) for layer in self.layers)
         if self.documents:
@@ -62,6 +93,13 @@ class Cache(SequenceState):
             self.positions, self.documents = torch.stack([row.snapshot["document"] for row in rows]).T.tolist()
         for index, layer in enumerate(self.layers):
             layer.load_rows([row.below(f"layers.{index}.") for row in rows], device)
+
+    def _check_whole(self) -> None:
+        if self._interrupted:
+            raise ConfigError(
+                "A call with this cache was interrupted, so it holds only a part of that call's tokens. "
+                "Read the text again into a new cache."
+            )
 
 
 def _by_layer(layers: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from longctx.models.cache import KVCache, KVView
 from longctx.models.costs import StepReads
 from longctx.models.gpt.config import GptConfig
 from longctx.models.gpt.layer import Layer
-from longctx.models.layers import Linear, split_heads
+from longctx.models.layers import Linear, is_altered, split_heads
 from longctx.models.layout import Layout, Phase
 from longctx.models.sparse.activity import Activity, Routed
 from longctx.models.sparse.config import share_of
@@ -62,7 +62,7 @@ class SparseLayer(Layer, Routed):
             return self._masked_mlp(x, router(u[:, :, None]), _is_prompt(layout))
         voters = [row for row, count in enumerate(layout.counts) if count] or [0]  # padding has no say
         neurons = router(u[:, 0] if layout.real is None else u[voters, 0])
-        if not (isinstance(fc1, Linear) and isinstance(fc2, Linear)):  # wrapped or quantised
+        if not all(isinstance(each, Linear) and not is_altered(each) for each in (fc1, fc2)):
             return self._masked_mlp(x, neurons, False)
         part = selected_mlp(x[:, 0], fc1.weight, fc1.bias, fc2.weight, neurons, self.backend, self.autotune)
         return (self.tp_group.all_reduce(part) + fc2.bias.to(x.dtype))[:, None]

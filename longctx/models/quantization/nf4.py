@@ -12,37 +12,48 @@ from longctx.system.extras import import_extra
 
 # Four bits, a byte for the scale of each 64 entries, and an fp32 for each 256 of those scales.
 _BYTES_PER_ENTRY = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+SCALE_BUFFERS = ("absmax", "nested_absmax", "absmax_offset")
 
 
 class NF4Linear(QuantizedModule):
     """bitsandbytes' own module turns to bf16 for good on some CPUs, once it has run in eval mode. This one does not.
 
-    The codes are a buffer, which FSDP neither casts nor shards.
+    All that depends on the weights is in buffers of integers, which `Module.to` and FSDP neither cast nor shard.
     """
 
     codes: Tensor
+    absmax: Tensor  # the quantized scales
+    nested_absmax: Tensor  # the scales of those, in fp32
+    absmax_offset: Tensor
 
     def __init__(self, like: nn.Linear) -> None:
         super().__init__()
         self.in_features, self.out_features, self.bias = like.in_features, like.out_features, like.bias
         self.shape = like.out_features, like.in_features
-        self.register_buffer("codes", None)
+        for name in ("codes", *SCALE_BUFFERS):
+            self.register_buffer(name, None)
 
     def fill(self, weight: Tensor) -> None:
-        self.codes, self._scales = _quantize(weight)
+        self.codes, self._state = _quantize(weight)
+        self.absmax, self.nested_absmax = self._state.absmax, self._state.state2.absmax.view(torch.int32)
+        self.absmax_offset = self._state.offset.view(torch.int32)
 
     def dequantize(self) -> Tensor:
-        return _bitsandbytes().functional.dequantize_4bit(self.codes, self._local_scales())
+        return _bitsandbytes().functional.dequantize_4bit(self.codes, self._quant_state())
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(matmul_dtype(x))
         bias = None if self.bias is None else self.bias.to(x.dtype)
-        return _bitsandbytes().matmul_4bit(x, self.codes, self._local_scales(), bias=bias)
+        return _bitsandbytes().matmul_4bit(x, self.codes, self._quant_state(), bias=bias)
 
-    def _local_scales(self) -> Any:
-        if self._scales.absmax.device != self.codes.device:  # the module has been moved
-            self._scales.to(self.codes.device)
-        return self._scales
+    def _quant_state(self) -> Any:
+        """bitsandbytes' view of the buffers, which may have been moved or replaced since the last call."""
+        state = self._state
+        if state.code.device != self.codes.device:
+            state.to(self.codes.device)
+        state.absmax, state.offset = self.absmax, self.absmax_offset.view(torch.float32)
+        state.state2.absmax = self.nested_absmax.view(torch.float32)
+        return state
 
 
 class NF4(Quantizer):

@@ -1,0 +1,33 @@
+"""The losses of a head. None of them holds all logits."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from longctx.kernels import IGNORE
+from longctx.kernels.cross_entropy import logit_rows
+from longctx.models.layers import LMHead, is_altered
+
+
+def loss_sum(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Tensor:
+    """The summed cross-entropy of `targets` [N], from the head's input `hidden` [N, D]."""
+    return _by_calling(head, hidden, targets, vocab).sum() if is_altered(head) else head.loss_sum(hidden, targets)
+
+
+def token_losses(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Tensor:
+    """The terms [N] of `loss_sum`."""
+    return _by_calling(head, hidden, targets, vocab) if is_altered(head) else head.token_losses(hidden, targets)
+
+
+def _by_calling(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Tensor:
+    """The kernels read the head's weight, and would skip a hook on it."""
+
+    def losses(hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = head(hidden)
+        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return F.cross_entropy(wide, targets, ignore_index=IGNORE, reduction="none")
+
+    rows = logit_rows(vocab, hidden.device)
+    blocks = zip(hidden.split(rows), targets.split(rows), strict=True)
+    return torch.cat([checkpoint(losses, *block, use_reentrant=False) for block in blocks])
