@@ -11,6 +11,7 @@ from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import write_hf
 from longctx.checkpoints.native import WEIGHTS_FILE, write_native
 from longctx.checkpoints.polar_routers import RouterFolders, import_routers
+from longctx.checkpoints.runs import run_of
 from longctx.checkpoints.yoco_original import PARAMS_FILE, read_yoco
 from longctx.display.units import format_bytes
 from longctx.errors import CheckpointError, ConfigError, ResourceError
@@ -46,6 +47,13 @@ def hf_to_native(
             import_routers(open_checkpoint(source, hub).merged(), routers, overrides), destination, force=force
         )
     return save_checkpoint(open_with(source, overrides, hub), destination, force=force)
+
+
+def run_to_native(source: Path, destination: Path | None, overrides: Sequence[str], *, force: bool) -> Written:
+    if run_of(source.expanduser()) is None:
+        raise CheckpointError(f"{source} is no run, and no checkpoint of one. For other models, use hf-to-native.")
+    destination = _checked(str(source), destination, "native", overrides, force)
+    return save_checkpoint(open_with(source, overrides), destination, force=force)
 
 
 def native_to_hf(
@@ -107,6 +115,7 @@ def merge(shards: Path, destination: Path, *, force: bool) -> Written:
 def save_checkpoint(
     checkpoint: Checkpoint, destination: Path, *, force: bool, write: Callable[[Checkpoint, Path], None] = write_native
 ) -> Written:
+    check_writable(destination, force=force)
     checkpoint = checkpoint.merged()
     if checkpoint.nbytes > (free := free_disk(destination)):
         raise ResourceError(

@@ -14,6 +14,7 @@ from tests.helpers import prose
 
 COMMANDS = {
     "convert": ["convert", "native-to-hf", "model", "out"],
+    "quantize": ["convert", "quantize", "model", "out", "model.quantization=int8"],
     "shard": ["shard", "--world-size", 2, "--checkpoint", "model", "--out", "out"],
     "prepare": ["prepare", "data.path=book.txt", "tokenizer=bytes", "data.cache_dir=out", "--json"],
 }
@@ -64,15 +65,15 @@ def test_a_command_killed_at_any_point_leaves_its_whole_result_or_none(cli, inpu
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_full_disk_is_named_and_spares_what_was_there(cli, inputs, name):
     Path("out").mkdir()
-    Path("out/old.txt").write_text("precious")
+    Path("out/model.safetensors").write_text("precious")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, before[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5_000 if name == "quantize" else 50_000, before[1]))
     try:
         outcome = cli(*COMMANDS[name], *["--force"] * (name != "prepare"))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert "Cannot write out" in outcome.error
-    assert (contents("out"), list(Path().rglob(".*partial"))) == ({Path("old.txt"): b"precious"}, [])
+    assert (contents("out"), list(Path().rglob(".*partial"))) == ({Path("model.safetensors"): b"precious"}, [])
 
 
 def test_a_result_that_cannot_fit_is_refused_at_once(cli, inputs, monkeypatch):

@@ -160,7 +160,7 @@ def test_padding_side(tune, calls):
 def test_attn_impl():
     def kernels(backend):
         with torch.profiler.profile() as profile:
-            logits = loaded(f"model.backend={backend}")
+            logits = longctx.load("base", [f"model.backend={backend}"])(torch.arange(30)[None])  # with gradients
         return logits, any("scaled_dot_product" in event.name for event in profile.events())
 
     (sdpa, fused), (eager, also_fused) = kernels("auto"), kernels("reference")
@@ -285,7 +285,7 @@ def test_output_dir(tune):
 def test_per_device_train_batch_size_and_per_device_eval_batch_size(tune, calls):
     training, validation, asking = calls("loss"), calls("token_losses"), calls("prefill")
     tune("data.micro_batch_size=2", "eval.batch_size=3", "eval.method=generation", "eval.max_new_tokens=2")
-    assert [[len(ids) for ids, _ in seen] for seen in (training, validation, asking)] == [[2, 2], [3, 1], [3, 1]]
+    assert [[len(ids) for ids, _ in seen] for seen in (training, validation, asking)] == [[2, 2], *[[3, 1] * 2] * 2]
 
 
 class OwnLogger(CSVLogger):
@@ -323,7 +323,7 @@ def test_eval_method_generation_and_metrics(cli, tune):
     scores = tune(*data, "trainer.max_steps=30", "trainer.val_every=20", task="finetune")["validation"]
     expected = {"rouge-1": 1, "rouge-2": 0, "rouge-l": 0.75, "f1": 1}
     assert scores == pytest.approx(expected | {"perplexity": scores["perplexity"]})
-    assert len(curve("run", "val_f1")) == 2
+    assert len(curve("run", "val_f1")) == 3
     assert read_lines("run/results/step-0000030/questions.result.jsonl") == [
         {"prediction": "moo", "target": "Moo!", "index": 0},
         {"prediction": "hoot hoo", "target": ["no", "hoo hoot"], "index": 1},
@@ -343,7 +343,7 @@ def test_eval_min_length_eval_max_length_and_max_eval_num(cli, tune, calls, meth
     limits = ["eval.min_length=20", "eval.max_length=50", "eval.max_samples=4", "eval.batch_size=1"]
     tune("data.val_path=valid.jsonl", f"eval.method={method}", *limits)
     (letter,) = longctx.load_tokenizer("base").encode("Z")
-    assert sorted(int((ids == letter).sum()) - (method == "perplexity") for ids, _ in rows) == [20, 21]
+    assert sorted(int((ids == letter).sum()) - (method == "perplexity") for ids, _ in rows) == [20, 20, 21, 21]
 
     flags = ["--min-length", 20, "--max-length", 50, "--max-samples", 4, "--method", method, "--json"]
     counts = cli("eval", "generation", "--checkpoint", "base", "--data", "valid.jsonl", *flags).json["counts"]
@@ -389,7 +389,8 @@ def test_log_path(cli, tune):
         cli("eval", name, "--checkpoint", "run", "--log-path", "logs/metrics.log", "--json").json
         for name in ("generation", "perplexity")
     ]
-    entries = read_lines("logs/metrics.log")
+    at_start, *entries = read_lines("logs/metrics.log")
+    assert at_start["metrics"]["loss"] == trained["val_loss_at_start"]
     assert [entry["step"] for entry in entries] == [1, 2, None, None]
     assert {tuple(entry) for entry in entries} == {("time", "command", "options", "step", "metrics")}
     assert (entries[1]["metrics"]["loss"], entries[2]["metrics"]) == (trained["val_loss"], alone[0]["metrics"])

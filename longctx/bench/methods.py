@@ -11,7 +11,7 @@ import torch
 from longctx.bench.limits import timed
 from longctx.bench.sides import benchmarked_model
 from longctx.display.plots import plot_against_length
-from longctx.files import check_new_file
+from longctx.files import plot_path
 from longctx.loading import build
 from longctx.models.base import LanguageModel
 from longctx.system.hardware import describe, pick_device
@@ -53,9 +53,9 @@ class Methods:
 
 
 def compare_methods(
-    overrides: Sequence[str], lengths: Sequence[int] | None, plot: Path, device: str, *, force: bool
+    overrides: Sequence[str], lengths: Sequence[int] | None, plot: Path | None, device: str, *, force: bool
 ) -> Methods:
-    check_new_file(plot, force=force)
+    plot = plot_path(plot, "methods.png", force=force)
     lengths, where, rows = sorted(set(lengths or _LENGTHS)), pick_device(device), []
     chosen = {name: benchmarked_model(None, [*own, *overrides], lengths[-1] + _STEPS) for name, own in _METHODS.items()}
     with warnings.catch_warnings():

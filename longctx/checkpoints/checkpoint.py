@@ -96,11 +96,18 @@ class Checkpoint:
             raise ConfigError(f"{choices[0]} and {self.name} both choose the model. Drop one of them.")
         changes = apply_overrides({"model": {}, "tokenizer": {}}, parsed)
         changed = self.with_settings(changes["model"])
+        stored, wanted = self.config.quantization, changed.config.quantization
+        if stored != wanted and any(lazy.read_quantized for lazy in self.weights.values()):
+            log.warning(
+                "%s is stored in %s, and keeps that rounding under model.quantization=%s. "
+                "For more precision, use the model that it was made from.",
+                *(self.name, stored, wanted),
+            )
         if "adapter" in changes:
             if self.adapter is None:
                 raise ConfigError(f"{self.name} has no adapter. Drop adapter.merge, or name one with adapter.path.")
-            wanted = _AdapterOverrides.parse(changes["adapter"], "adapter.")
-            changed = replace(changed, adapter=replace(self.adapter, merge=wanted.merge))
+            given = _AdapterOverrides.parse(changes["adapter"], "adapter.")
+            changed = replace(changed, adapter=replace(self.adapter, merge=given.merge))
         if (path := changes["tokenizer"].get("path")) is None:
             return changed
         tokenizer, own, config = (

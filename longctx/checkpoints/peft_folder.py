@@ -10,6 +10,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 from longctx.checkpoints.adapter import Adapter
 from longctx.checkpoints.checkpoint import Checkpoint, checked_generation
+from longctx.checkpoints.checksums import checked_on_reading, write_with_checksums
 from longctx.checkpoints.huggingface import PEFT_CONFIG, PEFT_HEADER, PEFT_WEIGHTS, key_table_for
 from longctx.checkpoints.peft_keys import (
     PeftNames,
@@ -19,7 +20,7 @@ from longctx.checkpoints.peft_keys import (
     import_tensors,
     saved_vocabulary,
 )
-from longctx.checkpoints.weights import Weights, read_weights, write_weights
+from longctx.checkpoints.weights import Weights, read_weights
 from longctx.config.schema import Fraction
 from longctx.config.settings import Settings
 from longctx.errors import CheckpointError
@@ -64,6 +65,7 @@ class _Header(Settings):
     trained: tuple[str, ...]
     changed_settings: tuple[str, ...] = Field(alias="changed")
     base_mark: list[float]
+    checksums: dict[str, int] | None = None  # the first release kept none
 
 
 def peft_names(config: ModelConfig) -> PeftNames:
@@ -92,7 +94,7 @@ def write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
         weights[head] = weights[embedding]
         trained |= {head} if embedding in trained else set()
     factors, saved = export_factors(adapter, names), export_saved(weights, trained, names)
-    write_weights(folder / PEFT_WEIGHTS[0], as_file(factors, saved))
+    checksums = write_with_checksums(folder / PEFT_WEIGHTS[0], as_file(factors, saved))
 
     usual = next(iter(adapter.factors.values()))
     fused = {module: each for module, each in factors.items() if each.rank != usual.rank}
@@ -120,6 +122,7 @@ def write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
         "trained": adapter.trained,
         "changed": adapter.changed,
         "base_mark": _fingerprint(checkpoint.weights, adapter),
+        "checksums": checksums,
     }
     write_json(folder / PEFT_HEADER, header)
     if (tokenizer := checkpoint.open_tokenizer()) is not None:
@@ -130,11 +133,14 @@ def read_adapter(folder: Path, base: Checkpoint, name: str, *, transplanted: boo
     """`base` with the folder's adapter on it. A base that is not its own keeps the settings that the run left alone."""
     settings, header = _read_settings(folder), _read_header(folder)
     stored, changed = (resolve_aliases(header.model), header.changed_settings) if header else ({}, ())
-    taken = {key: value for key, value in stored.items() if not transplanted or key in (*changed, "quantization")}
+    brought = changed if base.config.is_quantized else (*changed, "quantization")
+    taken = {key: value for key, value in stored.items() if not transplanted or key in brought}
     with interpreting(folder / PEFT_HEADER):
         config = parse_model_config(base.config.to_dict() | taken)
     path = next((folder / file for file in PEFT_WEIGHTS if (folder / file).exists()), folder / PEFT_WEIGHTS[0])
     file = read_weights(path)
+    if header and header.checksums is not None:
+        file = checked_on_reading(file, header.checksums, path)
     config = config.replace(
         vocab_size=saved_vocabulary(file, peft_names(config), _vocabulary_names(config)) or config.vocab
     )

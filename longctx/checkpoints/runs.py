@@ -63,6 +63,12 @@ class Run:
     def resume_command(self, step: int | None = None) -> str:
         return shlex.join(["longctx", "train", "--resume", str(self.folder if step is None else self.checkpoint(step))])
 
+    def restart_command(self, step: int | None = None) -> str:
+        """The command for a new run from these weights, with this run's data and settings."""
+        weights = self.folder if step is None else self.checkpoint(step)
+        settings = [f"checkpoint={weights}", "run_dir=null", "trainer.stop_at=null"]
+        return shlex.join(["longctx", "train", "--config", str(self.config), *settings])
+
     def experiment(self) -> Experiment:
         read_versioned(self.manifest, FORMAT_VERSION)
         file = read_yaml(self.config)

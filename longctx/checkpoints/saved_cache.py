@@ -14,14 +14,19 @@ from torch import Tensor
 
 from longctx.checkpoints.weights import LazyTensor, read_metadata, write_weights
 from longctx.errors import CheckpointError, ConfigError, abridge
-from longctx.files import check_version, interpreting, new_file, parse_json
+from longctx.files import FileKind, check_kind, check_version, interpreting, new_file, parse_json
 from longctx.models.base import LanguageModel
 from longctx.models.cache import Cache
+from longctx.models.lora import lora_modules
+from longctx.models.quantization.nf4 import SCALE_BUFFERS
 from longctx.models.registry import parse_model_config
 from longctx.system.hardware import DTYPE_NAMES
 
 FORMAT_VERSION = 1
 _HEADER = "longctx_cache"
+CACHE_FILE = FileKind("a saved cache", rb".*longctx_cache")
+_NOT_SETTINGS = ("compute_dtype", "cache_dtype", "weights")
+_NOT_ALWAYS_KEPT = ("nf4_scales", "lora_alpha")  # by the first release
 _SUMMED_TOGETHER = 256  # a sum of 8-byte words that wraps, so one changed bit always shows
 
 
@@ -40,10 +45,12 @@ def save_cache(
         cache: the cache, which is left as it is.
         path: the file to write.
         notes: JSON values to keep in its header.
-        force: replace a file that is there.
+        force: replace a saved cache that is there.
     """
+    check_kind(Path(path), CACHE_FILE)
     tensors = {name: tensor.cpu().contiguous() for name, tensor in cache.state_dict().items()}
     header = {"format_version": FORMAT_VERSION, "model": identity(model), "checksum": checksum(tensors), "notes": notes}
+    header["header_checksum"] = _header_checksum(tensors, notes)
     with new_file(Path(path), force=force) as partial:
         write_weights(partial, {name: LazyTensor.of(x) for name, x in tensors.items()}, {_HEADER: json.dumps(header)})
 
@@ -65,7 +72,8 @@ def load_cache(model: LanguageModel, path: str | os.PathLike[str], capacity: int
         )
     with safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    if checksum(tensors) != header["checksum"]:
+    header_checksums = None, _header_checksum(tensors, header["notes"])  # the first release kept none
+    if checksum(tensors) != header["checksum"] or header["header_checksum"] not in header_checksums:
         raise CheckpointError(f"{path} is damaged: it fails its checksum. Copy it again, or read the text again.")
     cache = model.new_cache(capacity)
     cache.load_state_dict(tensors, model.device)
@@ -78,7 +86,8 @@ def read_header(path: Path) -> dict[str, Any]:
     header = parse_json(text, path)
     with interpreting(path):
         check_version(path, header.get("format_version"), FORMAT_VERSION)
-        return {"model": dict(header["model"]), "checksum": header["checksum"], "notes": header["notes"]}
+        known = {"model": dict(header["model"]), "checksum": header["checksum"], "notes": header["notes"]}
+        return known | {"header_checksum": header.get("header_checksum")}
 
 
 def identity(model: LanguageModel) -> dict[str, Any]:
@@ -86,17 +95,30 @@ def identity(model: LanguageModel) -> dict[str, Any]:
     settings = {name: value for name, value in model.config.stored().items() if value is not None}
     if model.config.cache_dtype != "auto":
         settings["cache_dtype"] = model.config.cache_dtype
-    return settings | {"compute_dtype": DTYPE_NAMES[model.compute_dtype], "weights": checksum(model.state_dict())}
+    weights = model.state_dict()
+    if scales := {name: weights.pop(name) for name in list(weights) if name.rpartition(".")[2] in SCALE_BUFFERS}:
+        settings["nf4_scales"] = checksum(scales)
+    if scaling := [module.scaling["default"] for module in lora_modules(model).values()]:
+        settings["lora_alpha"] = zlib.crc32(json.dumps(scaling).encode())
+    return settings | {"compute_dtype": DTYPE_NAMES[model.compute_dtype], "weights": checksum(weights)}
 
 
 def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """The entries in which two identities differ. A setting that is newer than `stored` counts as its default."""
-    settings = {
-        name: value for name, value in stored.items() if name not in ("compute_dtype", "cache_dtype", "weights")
-    }
+    settings = {name: value for name, value in stored.items() if name not in (*_NOT_SETTINGS, *_NOT_ALWAYS_KEPT)}
+    now = {name: value for name, value in now.items() if name in stored or name not in _NOT_ALWAYS_KEPT}
     with suppress(ConfigError):  # then it is another model, and the comparison says how
         stored = parse_model_config(settings).stored() | {name: stored[name] for name in stored.keys() - settings}
     return sorted(name for name in now.keys() | stored.keys() if now.get(name) != stored.get(name))
+
+
+def layout_of(tensors: Mapping[str, Tensor]) -> list[tuple[str, str, list[int]]]:
+    """What `checksum` leaves out: the names, dtypes and shapes."""
+    return sorted((name, str(x.dtype), list(x.shape)) for name, x in tensors.items())
+
+
+def _header_checksum(tensors: Mapping[str, Tensor], notes: object) -> int:
+    return zlib.crc32(json.dumps([layout_of(tensors), notes]).encode())
 
 
 def checksum(tensors: Mapping[str, Tensor]) -> int:

@@ -124,7 +124,7 @@ def kernels(
 def methods(
     overrides: Overrides = None,
     length: Lengths = None,
-    plot: Annotated[Path, Option(metavar="FILE", help="The picture to write.")] = Path("methods.png"),
+    plot: Annotated[Path | None, Option(metavar="FILE", help="The picture to write. Default: methods.png.")] = None,
     device: Device = "auto",
     force: Force = False,
     json: Json = False,

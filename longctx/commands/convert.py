@@ -29,7 +29,7 @@ def hf_to_native(
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Import a GPT-2, OPT, Llama, Mistral or Qwen2 model, with its tokenizer.
+    """Import a GPT-2, OPT or Llama-style model, with its tokenizer.
 
     Example: longctx convert hf-to-native HuggingFaceTB/SmolLM2-135M smollm2
     """
@@ -44,6 +44,23 @@ def hf_to_native(
 
     hub, routers = Hub(cache_dir, revision, token), RouterFolders(mlp_routers, attn_routers, topk)
     show_result(hf_to_native(source, *_destination(dest, overrides), hub, routers, force=force), as_json=json)
+
+
+@app.command()
+def run_to_native(
+    source: Annotated[Path, Argument(help="A run folder, or one of its checkpoints.")],
+    dest: Destination = None,
+    overrides: Overrides = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Make a run's model a checkpoint that stands alone: with its adapter merged, and no optimizer.
+
+    Example: longctx convert run-to-native runs/first my-model
+    """
+    from longctx.conversion import run_to_native
+
+    show_result(run_to_native(source, *_destination(dest, overrides), force=force), as_json=json)
 
 
 @app.command()

@@ -103,7 +103,7 @@ def perplexity(
 @app.command()
 def generation(
     overrides: Overrides = None,
-    checkpoint: Model = None,
+    checkpoint: Models = None,
     data: Annotated[
         list[str] | None,
         Option(metavar="PATH", help="Records: a file, folder or glob. Default: the run's held-out ones."),
@@ -142,7 +142,7 @@ def generation(
     Example: longctx eval generation --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --data qa.jsonl --result-dir out
     """
     from longctx.config.schema import DataConfig, EvalConfig
-    from longctx.evaluation.generation import Evaluation
+    from longctx.evaluation.generation import Evaluation, run_each
     from longctx.tasks.selection import select
 
     limits = {"max_samples": max_samples, "min_length": min_length, "max_length": max_length, "batch_size": batch_size}
@@ -151,8 +151,12 @@ def generation(
     settings = EvalConfig.parse({"method": method, "log_path": log_path, **limits, **decoding, **metrics})
     records = DataConfig.parse({"root": data_root, "val_path": data or None, "chat_template": chat_template})
     where = engine_config(engine, device, world_size, devices, vllm_mem, vllm_len, vllm_disable_ar)
-    evaluation = Evaluation(select(checkpoint, overrides or []), records, settings, where, seed, result_dir, force)
-    show_result(evaluation.run(("--min-length", "--max-length")), as_json=json)
+    models: Sequence[str | None] = checkpoint or [None]
+    evaluations = [
+        Evaluation(select(model, overrides or []), records, settings, where, seed, result_dir, force)
+        for model in models
+    ]
+    show_result(run_each(evaluations, ("--min-length", "--max-length")), as_json=json)
 
 
 @app.command()
@@ -166,7 +170,7 @@ def sparsity(
     vary: Annotated[str | None, Option(help="heads, neurons or both. Default: heads, if they are routed.")] = None,
     density: Annotated[list[float] | None, Option(help="Repeat it for several. Default: 1, 0.75, 0.5, 0.25.")] = None,
     batch_size: Annotated[int, Option(min=1, help="Sequences decoded at once, for the speed.")] = 1,
-    plot: Annotated[Path, Option(metavar="FILE", help="The picture to write.")] = Path("sparsity.png"),
+    plot: Annotated[Path | None, Option(metavar="FILE", help="The picture to write. Default: sparsity.png.")] = None,
     device: Device = "auto",
     force: Force = False,
     json: Json = False,

@@ -36,8 +36,10 @@ app = group()
 def generate(
     overrides: Overrides = None,
     checkpoint: Model = None,
-    prompt: Annotated[str | None, Option(help="The text to continue.")] = None,
-    prompt_file: Annotated[Path | None, Option(help="A file with the text to continue.")] = None,
+    prompt: Annotated[list[str] | None, Option(help="The text to continue. Repeat it for several.")] = None,
+    prompt_file: Annotated[
+        Path | None, Option(help="A file with the text to continue. Each --prompt follows it.")
+    ] = None,
     max_new_tokens: Annotated[
         int | None, Option(min=0, help="The most tokens to add. Default: the model's setting, or 64.")
     ] = None,
@@ -70,17 +72,22 @@ def generate(
 
     Example: longctx generate --checkpoint openai-community/gpt2 --prompt "Once upon a time" --top-p 0.9 --seed 1
     """
-    if (prompt is None) == (prompt_file is None) and (prompt is not None or cache is None):
-        raise ConfigError("Give the text to continue, with either --prompt TEXT or --prompt-file PATH.")
+    if not prompt and prompt_file is None and cache is None:
+        raise ConfigError("Give the text to continue, with --prompt TEXT or --prompt-file PATH.")
     from longctx.config.schema import DataConfig
     from longctx.files import read_text
-    from longctx.inference.generate import Request, generate
+    from longctx.inference.generate import Generations, Request, generate
     from longctx.models.sampling import Sampling
 
     sampling = Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed})
-    text = read_text(prompt_file) if prompt_file else prompt or ""
+    document, prompts = read_text(prompt_file) if prompt_file else "", prompt or [""]
+    if save_cache is not None and prompt_file is None:
+        if len(prompts) > 1:
+            raise ConfigError("--save-cache keeps one text. Give it as --prompt-file, and the prompts will follow it.")
+        document, prompts = prompts[0], [""]
     request = Request(
-        text,
+        document,
+        prompts,
         max_new_tokens,
         sampling,
         do_sample=do_sample,
@@ -96,8 +103,10 @@ def generate(
         force=force,
     )
     where = engine_config(engine, device, world_size, 1, vllm_mem, vllm_len, vllm_disable_ar)
-    result = generate(checkpoint, overrides or [], request, where, lambda part: json or print(part, end="", flush=True))
+    results = generate(
+        checkpoint, overrides or [], request, where, lambda part: json or print(part, end="", flush=True)
+    )
     if json:
-        show_result(result, as_json=True)
+        show_result(results[0] if len(results) == 1 else Generations(results), as_json=True)
     elif sys.stdout.isatty() and is_rank_zero():
         print()

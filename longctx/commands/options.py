@@ -1,5 +1,7 @@
 """The arguments that several commands share."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
@@ -9,11 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from longctx.config.presets import using_config_dir
 
 if TYPE_CHECKING:
     from longctx.inference import EngineConfig
+
+log = logging.getLogger(__name__)
 
 Overrides = Annotated[list[str] | None, Argument(help="Presets and settings, as key=value.", show_default=False)]
 Model = Annotated[
@@ -69,11 +74,22 @@ def _with_config_dir(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+class _Command(TyperCommand):
+    """Of an option that takes one value, the parser keeps the last without a word."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            if times > 1 and not option.multiple and not getattr(option, "is_flag", False):
+                log.warning("%s is given %d times, and takes one value. Only the last is used.", option.opts[0], times)
+        return super().parse_args(ctx, args)
+
+
 class _Group(typer.Typer):
     """Every command that takes overrides also takes --config-dir."""
 
     def command(self, name: str | None = None, **options: Any) -> Any:
-        register = super().command(name, **options)
+        register = super().command(name, cls=_Command, **options)
         return lambda command: register(
             _with_config_dir(command) if "overrides" in command.__annotations__ else command
         )

@@ -12,7 +12,8 @@ from longctx.commands.options import ConfigFile, Force, Json, Model, Overrides, 
 from longctx.display.console import is_rank_zero
 from longctx.display.results import show_result
 from longctx.errors import ConfigError
-from longctx.files import check_new_file, check_writable
+from longctx.files import check_result_file, check_writable
+from longctx.files.replacing import PLOT
 
 if TYPE_CHECKING:
     from longctx.config.schema import Experiment
@@ -83,7 +84,7 @@ def runs(
 
     found = find_runs(paths or [])
     if plot is not None:
-        check_new_file(plot, force=force)
+        check_result_file(plot, PLOT, force=force)
     show_result(compare_runs(found, plot or default_plot(found)), as_json=json)
 
 
@@ -136,7 +137,7 @@ def init(
     with _composed(overrides, config) as experiment:
         from longctx.training.prepare import initialize
 
-        show_result(initialize(experiment, out, force=force), as_json=json)
+        show_result(initialize(experiment, out, config, force=force), as_json=json)
 
 
 def _sweep(overrides: list[str], config: Path | None, force: bool) -> "RunComparison":

@@ -114,7 +114,7 @@ def open_records(
         count.report(source.name, limits)
         train.append(samples if source.draw is None else samples.drawn(source.draw, seed))
         counts.append(count)
-    validation = _validation(held_out, config, evaluation, tokenizer)
+    validation = validation_samples(held_out, config, evaluation, tokenizer)
     return RecordCorpus(config, tokenizer, sources, given, train, counts, validation, held_out)
 
 
@@ -154,7 +154,7 @@ def _hold_out(part: Part, config: DataConfig, budget: int) -> tuple[Part, Part]:
     return part._replace(records=part.records[:cut]), part._replace(records=part.records[cut:])
 
 
-def _validation(
+def validation_samples(
     parts: Sequence[Part], config: DataConfig, evaluation: EvalConfig, tokenizer: Tokenizer
 ) -> list[RecordSamples]:
     limits, validation = validation_limits(config, evaluation), []

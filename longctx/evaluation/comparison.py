@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from longctx.display.plots import plot_comparison
+from longctx.evaluation.held_out import warn_of_other_validation
 from longctx.evaluation.perplexity import Perplexity, PerplexityConfig, Text, evaluate
-from longctx.files import check_new_file
+from longctx.files import plot_path
 from longctx.inference import EngineConfig
 from longctx.models.registry import meta_model
 from longctx.planning.work import cache_bytes
@@ -16,8 +17,6 @@ from longctx.system.hardware import DTYPES
 from longctx.tasks.selection import select
 
 log = logging.getLogger(__name__)
-
-_PLOT = Path("perplexity.png")
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Entry:
     sparse: bool | None
     cache_bytes: int  # at the end of a window
     tokens_per_second: float  # of scoring
+    replies_perplexity: float | None
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Comparison:
     plot: Path
     models: list[Entry]
     by_position: list[dict[str, object]] | None
+    scored: str
 
 
 def compare(
@@ -56,8 +57,10 @@ def compare(
     chosen = [select(checkpoint, overrides) for checkpoint in checkpoints]
     if plot is None and not by_position and len(chosen) == 1:
         return replace(evaluate(chosen[0], data, protocol, engine_config, log_path), by_position=None)
-    check_new_file(plot := plot or _PLOT, force=force)
-    data = data or Text(chosen[0], data, protocol).paths
+    plot = plot_path(plot, "perplexity.png", force=force)
+    if not data:
+        data = Text(chosen[0], data, protocol).paths
+        warn_of_other_validation([each.name for each in chosen], lambda run: run.validation_text)
     for each in chosen:  # a mistake in the last need not wait for the first
         Text(each, data, protocol)
     results = [evaluate(each, data, protocol, engine_config, log_path) for each in chosen]
@@ -72,6 +75,7 @@ def compare(
             each.config.decodes_sparsely or None,
             cache_bytes(meta_model(each.config), window, DTYPES.get(result.dtype, DTYPES["bf16"])),
             result.tokens_per_second,
+            result.replies.perplexity if result.replies else None,
         )
         for name, each, window, result in zip(checkpoints, chosen, windows, results, strict=True)
     ]
@@ -92,7 +96,7 @@ def compare(
         for entry, result in zip(entries, results, strict=True)
         for bucket in result.by_position or ()
     ]
-    return Comparison(list(data), plot, entries, rows if by_position else None)
+    return Comparison(list(data), plot, entries, rows if by_position else None, results[0].scored)
 
 
 def _curve(result: Perplexity) -> list[tuple[float, float]]:

@@ -1,13 +1,12 @@
 """`longctx eval generation`: a model's replies against known answers, or the perplexity of those answers."""
 
 import logging
-import math
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
-from statistics import fmean
+from typing import Any
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.runs import run_of
@@ -18,12 +17,12 @@ from longctx.data.record_samples import Concatenation, Counts, Limits, within_li
 from longctx.data.records import records_of
 from longctx.data.sources import find_sources
 from longctx.errors import ConfigError, DataError
-from longctx.evaluation.batching import in_batches
+from longctx.evaluation.held_out import warn_of_other_validation
 from longctx.evaluation.metrics_log import append_metrics, check_log
 from longctx.evaluation.qa import qa_dataset, result_name
+from longctx.evaluation.record_losses import score_records
 from longctx.files import check_new_file
 from longctx.inference import EngineConfig, open_engine
-from longctx.kernels import IGNORE
 from longctx.models.registry import meta_model
 from longctx.sharding import ranks
 from longctx.tasks import Task
@@ -41,6 +40,12 @@ class Evaluated:
     model: str
     data: list[str]
     predictions: Path | None = None
+
+
+@dataclass(frozen=True)
+class Compared:
+    data: list[str]
+    models: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -82,10 +87,23 @@ class Evaluation:
             experiment.tokenizer.parse_special,
         )
 
+    @property
+    def paths(self) -> list[str]:
+        return self.data.val_path or [str(_held_out_by(self.model.name))]
+
+    def check(self) -> None:
+        """Refuse files that could not be written, before any work."""
+        check_log(self.settings.log_path)
+        if (file := self._result_file) is not None:
+            if self.settings.method != "generation":
+                raise ConfigError("The method perplexity makes no predictions to save. Drop --result-dir.")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            check_new_file(file, force=self.force)
+
     def run(self, limit_names: tuple[str, str] = ("eval.min_length", "eval.max_length")) -> Evaluated:
-        settings, paths = self.settings, self.data.val_path or [str(_held_out_by(self.model.name))]
+        settings, paths = self.settings, self.paths
         tokenizer = with_chat_template(self.model.tokenizer(), self.data.chat_template)
-        check_log(settings.log_path)
+        self.check()
         spare = self.engine_config.engine == "vllm"  # it adds a token, even to score
         most = settings.max_length or (self.model.config.trained_length or sys.maxsize) - spare
         measure = self._generation if settings.method == "generation" else self._perplexity
@@ -104,16 +122,17 @@ class Evaluation:
         return result
 
     @property
+    def _result_file(self) -> Path | None:
+        return None if self.result_dir is None else self.result_dir.expanduser() / result_name(self.paths)
+
+    @property
     def _batch_size(self) -> int:
         if self.engine_config.engine == "vllm":
             return self.settings.batch_size or _VLLM_BATCH
         return 1 if self.model.config.depends_on_call_length else self.settings.batch_size or 1
 
     def _generation(self, paths: Sequence[str], tokenizer: Tokenizer, limits: Limits) -> Evaluated:
-        file = None if self.result_dir is None else self.result_dir.expanduser() / result_name(paths)
-        if file is not None:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            check_new_file(file, force=self.force)
+        file = self._result_file
         records = chain.from_iterable(map(records_of, find_sources(paths, "valid")))
         qa = qa_dataset(
             ", ".join(paths), records, self.model, tokenizer, self.settings, limits, self.seed, self.parse_special
@@ -125,8 +144,6 @@ class Evaluation:
         return Evaluated(qa.scores(predictions), _summed([qa.counts]), self.model.name, list(paths), file)
 
     def _perplexity(self, paths: Sequence[str], tokenizer: Tokenizer, limits: Limits) -> Evaluated:
-        if self.result_dir is not None:
-            raise ConfigError("The method perplexity makes no predictions to save. Drop --result-dir.")
         sources = find_sources(paths, "valid")
         parts = [whole_source(source, self.data, tokenizer, self.parse_special) for source in sources]
         kept, counts = [], []
@@ -139,23 +156,29 @@ class Evaluation:
         meta_model(self.model.config).check_length(int(every.lengths.max()) - 1)
 
         with open_engine(self.model, self.engine_config) as engine:
+            scores = score_records(engine, every, self._batch_size, self.engine_config.devices)
+        metrics, counted = {"perplexity": scores.perplexity, "loss": scores.loss}, _summed(counts)
+        return Evaluated(metrics, counted | {"scored_tokens": scores.scored_tokens}, self.model.name, list(paths))
 
-            def score(places: list[int]) -> list[tuple[float, int]]:
-                batch = [every[place] for place in places]
-                return list(
-                    zip(
-                        map(math.fsum, engine.losses(batch)),
-                        (int((s.targets != IGNORE).sum()) for s in batch),
-                        strict=True,
-                    )
-                )
 
-            rows = in_batches(
-                score, range(len(every)), every.lengths.tolist(), self._batch_size, self.engine_config.devices
-            )
-        total, tokens = map(sum, zip(*rows, strict=True))
-        metrics = {"perplexity": math.exp(fmean(loss / count for loss, count in rows)), "loss": total / tokens}
-        return Evaluated(metrics, _summed(counts) | {"scored_tokens": tokens}, self.model.name, list(paths))
+def run_each(evaluations: Sequence[Evaluation], limit_names: tuple[str, str]) -> Evaluated | Compared:
+    """Several models answer the same records: by default, those that the first one's run held out."""
+    first, *others = evaluations
+    if not others:
+        return first.run(limit_names)
+    paths, prepared = first.paths, []
+    if first.data.val_path is None:
+        warn_of_other_validation([each.model.name for each in evaluations], lambda run: run.validation_records)
+    for number, each in enumerate(evaluations, 1):
+        run = run_of(Path(each.model.name))
+        folder = each.result_dir and each.result_dir / f"{number}-{(run.folder if run else Path(each.model.name)).name}"
+        prepared.append(replace(each, data=each.data.replace(val_path=paths), result_dir=folder))
+        prepared[-1].check()  # a mistake in the last need not wait for the first
+    results = [each.run(limit_names) for each in prepared]
+    return Compared(
+        paths,
+        [{"model": each.model, **each.metrics, **each.counts, "predictions": each.predictions} for each in results],
+    )
 
 
 def _summed(counts: Sequence[Counts]) -> dict[str, int]:

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from longctx.config.schema import ChatTemplate
 from longctx.data.chat_templates import with_chat_template
 from longctx.errors import ConfigError, DataError, LongctxError, suggest
-from longctx.files import check_new_file, read_json_object, write_json, write_text
+from longctx.files import FileKind, check_result_file, read_json_object, write_json, write_text
 from longctx.loading.distributed import build_on_ranks
 from longctx.sharding import ranks
 from longctx.system.extras import import_extra
@@ -70,7 +70,7 @@ def run_harness(
     chosen = select(checkpoint, overrides)
     tokenizer = with_chat_template(chosen.tokenizer(), chat_template or "hf")
     if samples is not None:
-        check_new_file(samples, force=force)
+        check_result_file(samples, FileKind("a harness's samples", rb'\{"task": "[^"]*", "doc_id"'), force=force)
     length = max_length or chosen.config.trained_length or _LENGTH_OF_UNKNOWN_MODEL
     patterns = [name.strip() for given in tasks for name in given.split(",")]
     # With a seed of 0 these are the harness's own.

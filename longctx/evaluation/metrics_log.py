@@ -7,12 +7,15 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from longctx.files import append_line
+from longctx.files import FileKind, append_line, check_kind
+
+_LOG = FileKind("a log of evaluations", rb'\{"time": "[^"]*", "command": "longctx')
 
 
 def check_log(path: str | None) -> None:
     """Fail before the work, not after it."""
     if path is not None:
+        check_kind(Path(path).expanduser(), _LOG)
         Path(path).expanduser().parent.mkdir(parents=True, exist_ok=True)
         Path(path).expanduser().open("a").close()
 

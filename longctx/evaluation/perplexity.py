@@ -5,7 +5,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
@@ -16,15 +16,17 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt
 
 from longctx.checkpoints.checkpoint import Checkpoint
-from longctx.checkpoints.runs import run_of
+from longctx.checkpoints.runs import Run, run_of
 from longctx.config.settings import Settings
 from longctx.data.readers import Document
 from longctx.data.samples import Sample
 from longctx.data.sources import find_sources
 from longctx.display.progress import progress_bar
 from longctx.errors import ConfigError, DataError
+from longctx.evaluation.held_out import has_conversations, validated_records
 from longctx.evaluation.metrics_log import append_metrics, check_log
 from longctx.evaluation.positions import LossByPosition, PositionBucket, position_buckets
+from longctx.evaluation.record_losses import RecordLosses, score_records
 from longctx.evaluation.windows import Window, slide
 from longctx.inference import Engine, EngineConfig, open_engine
 from longctx.kernels import IGNORE
@@ -38,6 +40,10 @@ log = logging.getLogger(__name__)
 _LONGEST_DEFAULT_WINDOW = 8192
 _WINDOW_OF_UNKNOWN_MODEL = 2048
 _TOKENS_IN_A_BATCH = 2048
+_CONVERSATIONS = (
+    "every token of the held-out conversations, as plain text without their special tokens. "
+    "`replies` is what training scores: the replies alone, within the chat template"
+)
 
 
 class PerplexityConfig(Settings):
@@ -69,6 +75,8 @@ class Perplexity:
     protocol: dict[str, Any]
     by_position: list[PositionBucket] | None = None
     plot: Path | None = None
+    scored: str = "every token of the text"
+    replies: RecordLosses | None = None
 
 
 def evaluate(
@@ -84,8 +92,14 @@ def evaluate(
         protocol = protocol.replace(window=min(trained - 2, _LONGEST_DEFAULT_WINDOW))
     check_log(log_path)
     text = Text(chosen, data, protocol)
+    run, records = _run_with_conversations(text.paths), None
+    if run is not None and (tokenizer := chosen.tokenizer()).chat_template is not None:
+        records = ranks.on_every_rank(lambda: validated_records(run, tokenizer))
     with open_engine(chosen, engine_config) as engine:
         result = score(engine, chosen.config, text, engine_config.devices)
+        if run is not None:
+            replies = records and score_records(engine, records, 1, engine_config.devices)
+            result = replace(result, scored=_CONVERSATIONS, replies=replies or None)
     if log_path is not None and ranks.rank() == 0:
         options = {"checkpoint": chosen.name, "data": text.paths, "model": chosen.config.to_dict()}
         metrics = {name: getattr(result, name) for name in ("perplexity", "bits_per_byte", "loss", "scored_tokens")}
@@ -202,6 +216,13 @@ def _with_defaults(protocol: PerplexityConfig, config: ModelConfig) -> Perplexit
     alone = config.depends_on_call_length
     batch_size = 1 if alone else protocol.batch_size or max(_TOKENS_IN_A_BATCH // window, 1)
     return protocol.replace(window=window, stride=stride, batch_size=batch_size)
+
+
+def _run_with_conversations(paths: Sequence[str]) -> Run | None:
+    """The run whose validation text this is, if that was made of conversations."""
+    path = Path(paths[0])
+    run = run_of(path.parent) if len(paths) == 1 else None
+    return run if run is not None and path == run.validation_text and has_conversations(run) else None
 
 
 def _validation_text(model: str) -> Path:

@@ -15,7 +15,7 @@ from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.display.plots import plot_tradeoff
 from longctx.errors import ConfigError, suggest
 from longctx.evaluation.perplexity import PerplexityConfig, Text, score
-from longctx.files import check_new_file
+from longctx.files import plot_path
 from longctx.inference import NativeEngine
 from longctx.loading import build
 from longctx.models.base import LanguageModel
@@ -65,14 +65,14 @@ def sweep(
     vary: str | None,
     densities: Sequence[float] | None,
     batch_size: int,
-    plot: Path,
+    plot: Path | None,
     device: str,
     force: bool,
 ) -> Sweep:
     """The dense model, the sparse one as it is set, and then one point for each density."""
     chosen, where = select(checkpoint, overrides), pick_device(device)
     variants = _variants(chosen, vary, densities)
-    check_new_file(plot, force=force)
+    plot = plot_path(plot, "sparsity.png", force=force)
     text = Text(chosen, data, protocol)
     layer_stats = _router_stats(build(chosen, where), text)
     points: list[Point] = []

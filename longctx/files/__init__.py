@@ -13,10 +13,10 @@ from longctx.files.json_files import (
     write_json,
     write_lines,
 )
+from longctx.files.replacing import FileKind, check_kind, check_result_file, check_writable, plot_path
 from longctx.files.text import open_text, read_settings_text, read_text
 from longctx.files.writing import (
     check_new_file,
-    check_writable,
     exclusive,
     naming_full_disk,
     new_file,
@@ -27,8 +27,11 @@ from longctx.files.writing import (
 )
 
 __all__ = [
+    "FileKind",
     "append_line",
+    "check_kind",
     "check_new_file",
+    "check_result_file",
     "check_version",
     "check_writable",
     "exclusive",
@@ -39,6 +42,7 @@ __all__ = [
     "open_text",
     "parse_json",
     "plain_names",
+    "plot_path",
     "read_json",
     "read_json_object",
     "read_lines",

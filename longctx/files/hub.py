@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from longctx.errors import CheckpointError
 
@@ -33,6 +34,7 @@ class Hub:
                 cache_dir=self.cache_dir,
                 token=self.token,
                 allow_patterns=[glob.escape(name) for name in names],
+                tqdm_class=_bar_for_downloads(),
             )
         except (OSError, HfHubHTTPError, HFValidationError) as error:
             cause = str(error).strip().partition("\n")[0]
@@ -43,3 +45,20 @@ class Hub:
                 "Check the spelling, the revision and the network. For a gated or private model, set HF_TOKEN."
             ) from None
         return Path(folder)
+
+
+def _bar_for_downloads() -> Any:
+    """The client draws its bars for cached files too. These stay hidden until a byte has arrived."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        downloading = False
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"leave": False})
+
+        def display(self, *arguments: Any, **options: Any) -> bool:
+            Bar.downloading |= self.unit == "B" and self.n > 0
+            return Bar.downloading and bool(super().display(*arguments, **options))
+
+    return Bar

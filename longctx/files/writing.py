@@ -8,7 +8,7 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -20,20 +20,12 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOCK, _STAGING_SUFFIX = ".lock", ".longctx-partial"
 
 
-def check_writable(destination: Path, *, force: bool, inputs: Iterable[str | Path | None] = ()) -> None:
-    """Refuse to replace anything without `force`. Even with it, spare the command's inputs and folders of folders."""
+def check_new_folder(destination: Path, *, force: bool) -> None:
     target = destination.expanduser().resolve()
     if Path.cwd().is_relative_to(target):
         raise CheckpointError(f"{destination} holds the working directory. Name a folder of its own for the result.")
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
-    for source in filter(None, inputs):
-        if Path(source).expanduser().resolve().is_relative_to(target):
-            raise CheckpointError(f"{destination} holds the source {source}, which would be lost. Name another folder.")
-    if target.is_dir() and not (target / "run.json").is_file() and any(entry.is_dir() for entry in target.iterdir()):
-        raise CheckpointError(
-            f"{destination} holds other folders, and is not one model or run. Name a folder inside it."
-        )
     if not force:
         raise _taken(destination)
     with _unless_in_use(target):
@@ -68,7 +60,7 @@ def write_text(path: Path, text: str) -> None:
 @contextmanager
 def new_folder(destination: Path, *, force: bool = False) -> Iterator[Path]:
     """Yield a hidden folder, which takes the place of `destination` if the block ends without an error."""
-    check_writable(destination, force=force)
+    check_new_folder(destination, force=force)
     target = destination.expanduser().resolve()
     with naming_full_disk(destination), _staging_dir(target) as staging_dir:
         (partial := staging_dir / "new").mkdir()

@@ -1,6 +1,8 @@
 """Reading a document once, to continue it many times."""
 
 import logging
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ import torch
 
 from longctx.checkpoints.saved_cache import load_cache, read_header, save_cache
 from longctx.display.progress import progress_bar
+from longctx.display.units import format_bytes
 from longctx.errors import CheckpointError, ConfigError
 from longctx.files import interpreting
 from longctx.models.base import LanguageModel
@@ -37,8 +40,32 @@ class PendingText(NamedTuple):
         return encode_long(tokenizer, text, parse_special=self.parse_special, as_prompt=self.closing is None)
 
 
+class Origin(NamedTuple):
+    """How the command that filled a cache named its model."""
+
+    checkpoint: str | None
+    overrides: Sequence[str]
+
+    def __str__(self) -> str:
+        return shlex.join(filter(None, [self.checkpoint, *self.overrides]))
+
+
+def origin_of(path: Path) -> Origin | None:
+    """None for a cache of the first release, or one that was saved from Python."""
+    notes = read_header(path)["notes"]
+    with interpreting(path):
+        if not notes or "origin" not in notes:
+            return None
+        checkpoint, overrides = notes["origin"]
+        return Origin(checkpoint and str(checkpoint), list(map(str, overrides)))
+
+
 def reopen(model: LanguageModel, tokenizer: Tokenizer, path: Path, *, chat: bool) -> tuple[Cache, PendingText]:
-    cache, notes = load_cache(model, path), read_header(path)["notes"]
+    notes, origin = read_header(path)["notes"], origin_of(path)
+    try:
+        cache = load_cache(model, path)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}\nIt was filled by {origin}.") if origin else error from None
     with interpreting(path):
         if not notes or "unread" not in notes:
             raise CheckpointError(f"{path} was saved from Python, without its text. Open it with longctx.load_cache.")
@@ -55,7 +82,7 @@ def reopen(model: LanguageModel, tokenizer: Tokenizer, path: Path, *, chat: bool
 
 
 def read_and_save(
-    model: LanguageModel, tokenizer: Tokenizer, cache: Cache, pending: PendingText, path: Path
+    model: LanguageModel, tokenizer: Tokenizer, cache: Cache, pending: PendingText, path: Path, origin: Origin
 ) -> PendingText:
     """Advance `cache` over all but the end of the text, and return that end."""
     body, end = split_off_end(pending.text, tokenizer, pending.parse_special)
@@ -66,5 +93,7 @@ def read_and_save(
         with progress_bar("Reading the document", len(ids), unit="tokens") as advance:
             model.prefill(torch.tensor([ids], device=model.device), cache=cache, progress=advance)
         pending = pending._replace(context=end.context, text=end.text)
-    save_cache(model, cache, path, notes={"unread": pending, "tokenizer": tokenizer.fingerprint}, force=True)
+    notes = {"unread": pending, "tokenizer": tokenizer.fingerprint, "origin": origin}
+    save_cache(model, cache, path, notes=notes, force=True)
+    log.info("Saved %s: %s tokens, %s", path, f"{sum(cache.lengths):,}", format_bytes(path.stat().st_size))
     return pending

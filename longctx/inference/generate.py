@@ -1,34 +1,44 @@
 """Continuing a text, streamed."""
 
+import logging
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.saved_cache import CACHE_FILE, load_cache
 from longctx.config.schema import ChatTemplate
 from longctx.data.chat_templates import with_chat_template
 from longctx.display.progress import progress_bar
 from longctx.errors import ConfigError
-from longctx.files import check_new_file
+from longctx.files import check_result_file
 from longctx.inference import Engine, EngineConfig, GenerationConfig, NativeEngine, open_engine
-from longctx.inference.document_cache import PendingText, read_and_save, reopen
+from longctx.inference.document_cache import Origin, PendingText, origin_of, read_and_save, reopen
 from longctx.inference.stopping import Stops
 from longctx.inference.text_generator import TextGenerator
 from longctx.loading.distributed import build_on_ranks
+from longctx.loading.sources import lasting_name
 from longctx.models.sampling import Sampling
 from longctx.sharding import ranks
-from longctx.tasks.selection import select
+from longctx.tasks.selection import chooses_model, select
 from longctx.tokenizers import Tokenizer
 from longctx.tokenizers.streaming import encode_long
+
+log = logging.getLogger(__name__)
+
+_BETWEEN_RESULTS = "\n\n---\n\n"
+# For each prompt: the engine, the tokens that it has to read, and how many it has read already.
+_Starts = Generator[tuple[Engine, list[int], int], None, None]
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt: str
+    document: str  # each prompt follows it, and it is what `save_cache` keeps
+    prompts: Sequence[str]
     max_new_tokens: int | None
     sampling: Sampling
     do_sample: bool | None = None
@@ -39,7 +49,7 @@ class Request:
     system: str | None = None
     chat_template: ChatTemplate = "hf"
     parse_special: bool = False
-    cache: Path | None = None  # that the prompt follows
+    cache: Path | None = None  # that the document follows
     save_cache: Path | None = None
     force: bool = False
 
@@ -54,68 +64,103 @@ class Generated:
     decode_seconds: float
 
 
+@dataclass(frozen=True)
+class Generations:
+    results: list[Generated]
+
+
 def generate(
     checkpoint: str | None,
     overrides: Sequence[str],
     request: Request,
     engine_config: EngineConfig,
     write: Callable[[str], object],
-) -> Generated:
-    """Call `write` with each new stretch of text, as soon as it is certain."""
+) -> list[Generated]:
+    """Continue each prompt in turn. Call `write` with each new stretch of text, as soon as it is certain."""
     if not all(request.stop):
         raise ConfigError("A stop string is empty, and would match at once. Drop it.")
     try:
-        (request.prompt + (request.system or "")).encode()
+        "".join([request.document, *request.prompts, request.system or ""]).encode()
     except UnicodeEncodeError:
         raise ConfigError(
             "The prompt is not valid UTF-8. Check the terminal's encoding, or use --prompt-file."
         ) from None
+    if request.cache and checkpoint is None and not chooses_model(overrides) and (own := origin_of(request.cache)):
+        log.info("Using %s, which filled %s", own, request.cache)
+        checkpoint, overrides = own.checkpoint, [*own.overrides, *overrides]
     chosen = select(checkpoint, overrides)
     tokenizer = with_chat_template(chosen.tokenizer(), request.chat_template)
     if request.chat and not request.parse_special:
-        system = request.system and tokenizer.escape_special(request.system)
-        request = replace(request, prompt=tokenizer.escape_special(request.prompt), system=system)
+        request = _escaped(request, tokenizer)
     stops = Stops.of_model(chosen.config, tokenizer, chat=request.chat) if request.stop_at_eos else Stops()
     stops = stops.including(request.stop_ids, request.stop)
-    with _open_engine(chosen, tokenizer, request, engine_config) as (engine, prompt, cached):
-        prompt, sampling = ranks.all_gather_object(prompt)[0], request.sampling  # a pipe reaches rank 0 only
-        if sampling.seed is None:  # every rank has to draw the same tokens
-            sampling = sampling.replace(seed=ranks.on_rank_zero(lambda: secrets.randbits(63)))
-        config = GenerationConfig.with_defaults(
-            chosen.generation, request.max_new_tokens, sampling, request.do_sample, stops
-        )
-        result = _stream(TextGenerator(engine, tokenizer), prompt, config, write)
-        return replace(result, prompt_tokens=cached + len(prompt))
-
-
-@contextmanager
-def _open_engine(
-    chosen: Checkpoint, tokenizer: Tokenizer, request: Request, engine_config: EngineConfig
-) -> Iterator[tuple[Engine, list[int], int]]:
-    """The engine, the tokens that it has to read, and how many it has read already."""
     if request.cache is None and request.save_cache is None:
-        prompt = _encode(tokenizer, request)
-        with open_engine(chosen, engine_config) as engine:
-            yield engine, prompt, 0
-        return
+        starts = _from_text(chosen, tokenizer, request, engine_config)
+    else:
+        origin = Origin(
+            None if checkpoint is None and chooses_model(overrides) else lasting_name(chosen.name), overrides
+        )
+        starts = _from_cache(chosen, tokenizer, request, engine_config, origin)
+    results: list[Generated] = []
+    with closing(starts):
+        for engine, prompt, cached in starts:
+            prompt, sampling = ranks.all_gather_object(prompt)[0], request.sampling  # a pipe reaches rank 0 only
+            if sampling.seed is None:  # every rank has to draw the same tokens
+                sampling = sampling.replace(seed=ranks.on_rank_zero(lambda: secrets.randbits(63)))
+            config = GenerationConfig.with_defaults(
+                chosen.generation, request.max_new_tokens, sampling, request.do_sample, stops
+            )
+            if results and ranks.rank() == 0:
+                write(_BETWEEN_RESULTS)
+            result = _stream(TextGenerator(engine, tokenizer), prompt, config, write)
+            results.append(replace(result, prompt_tokens=cached + len(prompt)))
+    return results
+
+
+def _escaped(request: Request, tokenizer: Tokenizer) -> Request:
+    escape = tokenizer.escape_special
+    return replace(
+        request,
+        document=escape(request.document),
+        prompts=list(map(escape, request.prompts)),
+        system=request.system and escape(request.system),
+    )
+
+
+def _from_text(chosen: Checkpoint, tokenizer: Tokenizer, request: Request, engine_config: EngineConfig) -> _Starts:
+    prompts = [_encode(tokenizer, request, request.document + prompt) for prompt in request.prompts]
+    with open_engine(chosen, engine_config) as engine:
+        yield from ((engine, prompt, 0) for prompt in prompts)
+
+
+def _from_cache(
+    chosen: Checkpoint, tokenizer: Tokenizer, request: Request, engine_config: EngineConfig, origin: Origin
+) -> _Starts:
     if engine_config.engine != "longctx" or engine_config.world_size > 1 or chosen.config.device_map != "none":
         raise ConfigError("A saved cache is that of one device. Drop --engine, --world-size and model.device_map.")
     if request.cache is not None and request.system is not None:
         raise ConfigError("A system message comes before the document. Give --system when you save the cache.")
     if request.save_cache is not None:
-        check_new_file(request.save_cache, force=request.force)
+        check_result_file(request.save_cache, CACHE_FILE, force=request.force)
     model = build_on_ranks(chosen, engine_config.device)
     if request.cache is not None:
         cache, pending = reopen(model, tokenizer, request.cache, chat=request.chat)
     else:
-        opening, closing = tokenizer.chat_frame(request.system) if request.chat else ("", None)
-        cache, pending = model.new_cache(), PendingText("", opening, closing, request.parse_special or request.chat)
+        opening, ending = tokenizer.chat_frame(request.system) if request.chat else ("", None)
+        cache, pending = model.new_cache(), PendingText("", opening, ending, request.parse_special or request.chat)
     pending = pending._replace(
-        text=pending.text + request.prompt, parse_special=pending.parse_special or request.parse_special
+        text=pending.text + request.document, parse_special=pending.parse_special or request.parse_special
     )
     if request.save_cache is not None:
-        pending = read_and_save(model, tokenizer, cache, pending, request.save_cache)
-    yield NativeEngine(model, cache), pending.ids(tokenizer), sum(cache.lengths)
+        pending = read_and_save(model, tokenizer, cache, pending, request.save_cache, origin)
+    for number, prompt in enumerate(request.prompts):
+        if number:  # the last reply has advanced the cache
+            cache = load_cache(model, cast(Path, request.save_cache or request.cache))
+        yield (
+            NativeEngine(model, cache),
+            pending._replace(text=pending.text + prompt).ids(tokenizer),
+            sum(cache.lengths),
+        )
 
 
 def _stream(
@@ -137,8 +182,8 @@ def _stream(
     return Generated(done.text, done.token_ids, len(prompt), done.finish_reason or "length", *seconds)
 
 
-def _encode(tokenizer: Tokenizer, request: Request) -> list[int]:
+def _encode(tokenizer: Tokenizer, request: Request, text: str) -> list[int]:
     if not request.chat:
-        return encode_long(tokenizer, request.prompt, parse_special=request.parse_special, as_prompt=True)
+        return encode_long(tokenizer, text, parse_special=request.parse_special, as_prompt=True)
     system = [] if request.system is None else [{"role": "system", "content": request.system}]
-    return tokenizer.encode_chat([*system, {"role": "user", "content": request.prompt}], parse_special=True)
+    return tokenizer.encode_chat([*system, {"role": "user", "content": text}], parse_special=True)

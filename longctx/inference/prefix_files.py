@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from longctx.checkpoints.saved_cache import checksum
+from longctx.checkpoints.saved_cache import checksum, layout_of
 from longctx.errors import LongctxError
 from longctx.files import exclusive, new_file, remove_abandoned
 
@@ -29,6 +29,7 @@ Tokens = NDArray[np.int32]
 
 FORMAT_VERSION = 1
 _HEADER, _TOKENS, _SUFFIX = "longctx_prefix", "tokens", ".prefix"
+_NAME_LENGTH = 32
 _DAMAGE = (OSError, SafetensorError, ValueError, KeyError, TypeError)
 
 
@@ -47,7 +48,7 @@ class Entry:
 
     @cached_property
     def name(self) -> str:
-        return hashlib.sha256(self.prefix.encode() + self.tokens.tobytes()).hexdigest()[:32]
+        return hashlib.sha256(self.prefix.encode() + self.tokens.tobytes()).hexdigest()[:_NAME_LENGTH]
 
 
 def stored_size(tokens: Tokens, tensors: Mapping[str, Tensor]) -> int:
@@ -64,7 +65,7 @@ class PrefixFolder:
 
     def entries(self) -> Iterator[Entry]:
         """What is there, of any model. A file that cannot be read is removed."""
-        for path in sorted(self._path.glob(f"*{_SUFFIX}")):
+        for path in sorted(self._path.glob("[0-9a-f]" * _NAME_LENGTH + _SUFFIX)):  # any other file is the user's
             try:
                 yield _read_entry(path)
             except _DAMAGE:
@@ -134,8 +135,7 @@ def _read_entry(path: Path) -> Entry:
 
 
 def _checksum(entry: Entry, tensors: Mapping[str, Tensor]) -> int:
-    layout = sorted((name, str(x.dtype), list(x.shape)) for name, x in tensors.items())
-    return zlib.crc32(json.dumps([entry.name, entry.start, layout]).encode(), checksum(tensors))
+    return zlib.crc32(json.dumps([entry.name, entry.start, layout_of(tensors)]).encode(), checksum(tensors))
 
 
 def _touch(path: Path, nanoseconds: int) -> None:

@@ -14,11 +14,14 @@ from longctx.tasks import task_for
 log = logging.getLogger(__name__)
 
 
+def chooses_model(overrides: Sequence[str]) -> bool:
+    return any(override.key in ("model", "experiment", "checkpoint") for override in parse_overrides(overrides))
+
+
 def select(checkpoint: str | None, overrides: Sequence[str]) -> Checkpoint:
     """The model that a command works on: --checkpoint, or an untrained preset, or else the newest run."""
-    parsed = parse_overrides(overrides)
-    if checkpoint is None and any(override.key in ("model", "experiment", "checkpoint") for override in parsed):
-        chosen = task_for(compose(parsed)).starting_point()
+    if checkpoint is None and chooses_model(overrides):
+        chosen = task_for(compose(parse_overrides(overrides))).starting_point()
         log.info("Using %s", chosen.name)
         return chosen
     if checkpoint is None:

@@ -81,7 +81,7 @@ def check_finite(name: str, value: float, step: int) -> None:
     if not math.isfinite(value):
         advice = (
             "With a lower optim.lr or more optim.warmup_steps, start again, or from one that still gave a finite loss: "
-            "checkpoint=RUN/checkpoints/step-N."
+            "--config RUN/config.yaml checkpoint=RUN/checkpoints/step-N run_dir=null."
         )
         ranks.stop_all(TrainingError(f"{name} is {value} at step {step}. The earlier checkpoints are kept. {advice}"))
 
@@ -151,7 +151,7 @@ class Report(RunCallback):
         settings, seconds = self.experiment.trainer, time.perf_counter() - self._step_began
         self._tokens, self._seconds = self._tokens + metrics["tokens"], self._seconds + seconds
         speed = self._tokens / self._seconds
-        status = f"loss {metrics['train_loss']:.3f}  {speed:,.0f} tokens/s"
+        status = f"loss {metrics['train_loss']:.3f}  lr {metrics['lr']:.2e}  {speed:,.0f} tokens/s"
         self._progress.update(self._task, completed=module.step, status=status)
         if module.step % settings.log_every == 0 or module.step == 1 or trainer.should_stop:
             self.record(trainer, module.step, {**metrics, "tokens_per_second": round(speed, 1)})

@@ -2,8 +2,10 @@
 
 import pkgutil
 from collections.abc import Mapping
+from importlib.util import find_spec
 from inspect import signature
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from lightning.pytorch import Callback, loggers
@@ -33,6 +35,16 @@ def new_loggers(config: LoggerConfig, folder: Path) -> list[Logger]:
         raise ResourceError(f"logger={config.name} needs a package that is not installed: {error}") from None
     except TypeError as error:
         raise ConfigError(f"logger={config.name} refused its arguments: {error}. Fix logger.args.") from None
+
+
+def check_logger(config: LoggerConfig) -> None:
+    """Only a logger's constructor knows the packages and arguments that it needs, so try that in a spare folder."""
+    if config.name == "none":
+        return
+    if issubclass(logger_class(config.name), loggers.CometLogger) and find_spec("comet_ml"):
+        return  # its constructor starts an experiment on the server
+    with TemporaryDirectory() as folder:
+        new_loggers(config, Path(folder))
 
 
 def logger_class(name: str) -> type[Logger]:

@@ -14,6 +14,7 @@ from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.runs import Run
 from longctx.data.corpus import Corpus
 from longctx.data.record_corpus import RecordCorpus
+from longctx.errors import abridge
 from longctx.evaluation.qa import QADataset
 from longctx.lit_modules import TextDataModule, module_class
 from longctx.models.registry import meta_model
@@ -45,8 +46,9 @@ def fit(
     dtype, mesh = DTYPE_NAMES[training_dtype(experiment.trainer.precision, device)], experiment.mesh
     trained = count_trained(meta_model(start.config), stage.task)
     log.info(
-        "Training %s (%s parameters) on %s tokens, in %s on %s%s. Run folder: %s",
+        "Training %s (%s parameters) on %s tokens of %s, in %s on %s%s. Run folder: %s",
         *(f"{start.config.family}, task={stage.task.name}", f"{trained:,}", f"{corpus.train_tokens:,}"),
+        abridge(source.name for source in corpus.sources),
         *(dtype, describe(device), f", as {mesh} ranks" if mesh.ranks > 1 else "", run.folder),
     )
     ranks.quiet_lightning()
@@ -56,11 +58,12 @@ def fit(
     validates = len(data.val_dataloader()) > 0
     if not validates and qa is None:
         log.warning("No text is held out, so the run is not validated. See data.val_fraction and data.val_path.")
+    validates_first = stage.task.tunes and steps.start == 0  # to show what the tuning gains
     schedule, own = Schedule(run, experiment, steps.stop, deadline), new_callbacks(experiment.callbacks)
     callbacks: list[Callback] = [StopOnDivergence(run, experiment), schedule, Report(run, experiment)]
     callbacks.append(Checkpoints(run, stage, replace(start, open_tokenizer=lambda: corpus.tokenizer)))
     if qa is not None:
-        callbacks.append(GenerationEvalCallback(run, experiment, qa, schedule))
+        callbacks.append(GenerationEvalCallback(run, experiment, qa, schedule, at_start=validates_first))
     with warnings.catch_warnings():
         # Advice on loader workers, which slices of a memory map do not need, and Lightning's own deprecations.
         warnings.simplefilter("ignore", PossibleUserWarning)
@@ -80,7 +83,7 @@ def fit(
             limit_val_batches=None if validates else 0,
             val_check_interval=1,  # `Schedule` decides
             check_val_every_n_epoch=None,
-            num_sanity_val_steps=0,
+            num_sanity_val_steps=-1 if validates and validates_first else 0,
             logger=new_loggers(experiment.logger, run.folder) or False,
             callbacks=[*callbacks, *own],
             default_root_dir=run.folder,

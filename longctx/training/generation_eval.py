@@ -18,14 +18,21 @@ log = logging.getLogger(__name__)
 class GenerationEvalCallback(RunCallback):
     """Runs whenever the validation loss does. The replies are kept, and their scores recorded."""
 
-    def __init__(self, run: Run, experiment: Experiment, qa: QADataset, schedule: Schedule) -> None:
+    def __init__(self, run: Run, experiment: Experiment, qa: QADataset, schedule: Schedule, *, at_start: bool) -> None:
         super().__init__(run, experiment)
-        self._qa, self._schedule = qa, schedule
+        self._qa, self._schedule, self._at_start = qa, schedule, at_start
+
+    def begin(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        if self._at_start:
+            self._evaluate(trainer, module)
 
     def after_step(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        is_due = module.step % self.experiment.trainer.val_every == 0 or trainer.should_stop
+        if is_due and not self._schedule.received:
+            self._evaluate(trainer, module)
+
+    def _evaluate(self, trainer: Trainer, module: LanguageModelModule) -> None:
         experiment, mesh, model = self.experiment, self.experiment.mesh, module.model
-        if self._schedule.received or (module.step % experiment.trainer.val_every and not trainer.should_stop):
-            return
         batch_size = 1 if model.config.depends_on_call_length else experiment.eval_batch_size
         was_training = model.training
         with trainer.precision_plugin.forward_context():

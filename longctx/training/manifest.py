@@ -1,19 +1,24 @@
 """What a run began with. It resumes only with the same, since anything else would be another run under its name."""
 
+import zlib
 from collections.abc import Iterator
+from functools import reduce
 from itertools import chain
 from typing import Any, Self
 
 from longctx import __version__
 from longctx.checkpoints.runs import FORMAT_VERSION, Run
+from longctx.checkpoints.weights import tensor_bytes
 from longctx.config.overrides import flattened
 from longctx.config.schema import Experiment
 from longctx.config.settings import Settings
 from longctx.data.corpus import Corpus
 from longctx.data.sources import Source
-from longctx.errors import ConfigError, DataError, abridge
+from longctx.errors import CheckpointError, ConfigError, DataError, abridge
 from longctx.files import interpreting, read_versioned, write_json
+from longctx.loading.sources import open_checkpoint
 from longctx.models.registry import parse_model_config
+from longctx.tasks import task_for
 from longctx.tokenizers import Tokenizer
 
 # None of these alters the samples or the model. The data may move, as it is known by its content.
@@ -22,7 +27,7 @@ _MAY_CHANGE = (
     *("data.micro_batch_size", "data.path", "data.val_path", "data.root", "data.cache_dir"),
     *("model.activation_checkpointing", "model.backend", "model.autotune"),
 )
-_START_ANEW = "Restore it, or start a new run from these weights with checkpoint={}."
+_START_ANEW = "Restore it, or start a new run from these weights with `{}`."
 
 
 class _Source(Settings):
@@ -45,6 +50,8 @@ class RunManifest(Settings):
     train: list[_Source]
     validation: list[_Source]
     train_tokens: int
+    base: int | None = None  # a checksum of the weights under an adapter. The first release kept none
+    accelerator: str | None = None  # on which the run last trained
 
     @classmethod
     def of(cls, experiment: Experiment, corpus: Corpus) -> Self:
@@ -73,14 +80,21 @@ class RunManifest(Settings):
         if changes := list(_changes(before, now)):
             raise ConfigError(
                 f"A resumed run keeps its model, data and optimizer, but {abridge(changes)}. Drop the override, or "
-                f"restore {run.config}. To train on under other settings, start a new run with checkpoint={run.folder}."
+                f"restore {run.config}. To train on under other settings, add them to `{run.restart_command()}`."
             )
 
     def check_tokenizer(self, run: Run, tokenizer: Tokenizer) -> None:
         if changes := list(_changes(self.tokenizer, _tokenizer_identity(tokenizer))):
             raise DataError(
                 f"The tokenizer in {run.tokenizer} has changed since the run began: {abridge(changes)}. "
-                + _START_ANEW.format(run.folder)
+                + _START_ANEW.format(run.restart_command())
+            )
+
+    def check_base(self, run: Run, experiment: Experiment) -> None:
+        if self.base is not None and base_checksum(experiment) != self.base:
+            raise CheckpointError(
+                f"The weights of {experiment.checkpoint} have changed since {run.folder} began to train an adapter on "
+                "them. Restore them, or start a new run."
             )
 
     def check_data(self, run: Run, experiment: Experiment, corpus: Corpus, *, of_stage: bool = False) -> None:
@@ -90,8 +104,20 @@ class RunManifest(Settings):
         if changes or (not of_stage and self.train_tokens != now.train_tokens):
             raise DataError(
                 f"The data has changed since {run.folder} began: {abridge(changes) or 'its files give other samples'} "
-                f"({self.train_tokens:,} tokens then, {now.train_tokens:,} now). {_START_ANEW.format(run.folder)}"
+                f"({self.train_tokens:,} tokens then, {now.train_tokens:,} now). "
+                + _START_ANEW.format(run.restart_command())
             )
+
+
+def base_checksum(experiment: Experiment) -> int | None:
+    """The checksum of all that an adapter's checkpoints only name. None if the run trains no adapter."""
+    if task_for(experiment).adapter is None or experiment.checkpoint is None:
+        return None
+    base = open_checkpoint(experiment.checkpoint)
+    tensors = [base.weights[name] for name in sorted(base.weights)]
+    if base.adapter is not None:  # not merged, since that rounds differently on each machine
+        tensors += [lazy for _, each in sorted(base.adapter.factors.items()) for lazy in (each.a, each.b)]
+    return reduce(lambda crc, lazy: zlib.crc32(tensor_bytes(lazy.read()), crc), tensors, 0)
 
 
 def _with_defaults(experiment: Experiment) -> dict[str, Any]:

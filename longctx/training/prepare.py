@@ -29,6 +29,6 @@ def prepare(experiment: Experiment) -> Prepared:
     return Prepared(cache_root(experiment.data.cache_dir), *sizes, corpus.summary())
 
 
-def initialize(experiment: Experiment, destination: Path, *, force: bool) -> Written:
-    check_writable(destination, force=force, inputs=inputs_of(experiment))
+def initialize(experiment: Experiment, destination: Path, config: Path | None, *, force: bool) -> Written:
+    check_writable(destination, force=force, inputs=[*inputs_of(experiment), config])
     return save_checkpoint(task_for(experiment).starting_point(), destination, force=force)

@@ -40,6 +40,8 @@ def resumed_experiment(run: Run, manifest: RunManifest, overrides: Sequence[Over
     if "strategy" in dict(overrides):
         resets += ["trainer.devices=null", "trainer.num_nodes=1"]
     experiment = recompose(stored, [*parse_overrides(resets), *overrides])
+    if experiment.trainer.precision == "auto":  # it stays what it became, on any machine
+        experiment = experiment.replace(trainer=experiment.trainer.replace(precision=stored.trainer.precision))
     model = parse_model_config(experiment.model)
     if "model" in dict(overrides):
         model = model.with_defaults(**{name: stored.model.get(name) for name in _SETTLED_AT_THE_START})
@@ -70,7 +72,8 @@ def step_to_resume(run: Run, named: Path) -> int:
         raise CheckpointError(f"{run.checkpoint(wanted)} is damaged. {_damage(run, wanted)}\n{way_out}")
     if whole > wanted:
         raise CheckpointError(
-            f"A run resumes from its newest whole checkpoint, of step {whole}. Give that, or use checkpoint={named}."
+            f"A run resumes from its newest whole checkpoint, of step {whole}. Give that, or start a new run from "
+            f"this one with `{run.restart_command(wanted)}`."
         )
     for damaged in (run.checkpoint(step) for step in steps if step > wanted):
         names = (damaged.with_name(f"damaged-{number}-{damaged.name}") for number in count(1))
@@ -94,7 +97,7 @@ def _check_new_end(run: Run, before: Experiment, after: Experiment) -> None:
     if starts[0] != starts[1]:
         raise ConfigError(
             f"{run.folder} has stages, which trainer.max_steps would move from under it. Keep it at "
-            f"{before.trainer.max_steps}, or start a new run from these weights with checkpoint={run.folder}."
+            f"{before.trainer.max_steps}, or start a new run from these weights with `{run.restart_command()}`."
         )
     if before.optim.decay_steps is None:
         ends = after.trainer.max_steps, before.trainer.max_steps

@@ -12,6 +12,7 @@ from longctx.config.overrides import flattened
 from longctx.display.plots import plot_runs
 from longctx.errors import CheckpointError
 from longctx.files import read_lines
+from longctx.tasks import task_for
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,15 @@ def compare_runs(runs: Sequence[Run], plot: Path) -> RunComparison:
     keys = dict.fromkeys(chain.from_iterable(settings))
     differing = [key for key in keys if any(own.get(key) != settings[0].get(key) for own in settings)]
     metrics, rows = {str(run.folder): read_lines(run.metrics) for run in runs}, []
-    for own, (name, records) in zip(settings, metrics.items(), strict=True):
-        latest = {key: value for record in records for key, value in record.items()}
+    for run, own, (name, records) in zip(runs, settings, metrics.items(), strict=True):
+        # An earlier step's validation would pass for the last one's.
+        last = (record for record in records if record["step"] == records[-1]["step"])
+        latest = {key: value for record in last for key, value in record.items()}
         results = {key: latest.get(key) for key in ("step", "train_loss", "val_loss", "tokens_per_second")}
-        rows.append({"run": name, **{key: own.get(key) for key in differing}, **results})
+        rows.append({"run": name, **{key: own.get(key) for key in differing}, "finished": _is_finished(run), **results})
     plot_runs(metrics, plot)
     return RunComparison(plot, rows)
+
+
+def _is_finished(run: Run) -> bool:
+    return max(run.steps(), default=0) >= task_for(run.experiment()).stages()[-1].steps.stop

@@ -23,7 +23,7 @@ from longctx.files import (
     write_text,
 )
 from longctx.loading.sources import paths_read
-from longctx.training.manifest import RunManifest
+from longctx.training.manifest import RunManifest, base_checksum
 
 
 def inputs_of(experiment: Experiment) -> Iterator[str | Path | None]:
@@ -46,7 +46,8 @@ def check_new(experiment: Experiment, *, force: bool) -> None:
     check_writable(run.folder, force=force, inputs=inputs_of(experiment))
 
 
-def create(experiment: Experiment, corpus: Corpus, *, force: bool) -> Run:
+def create(experiment: Experiment, corpus: Corpus, accelerator: str, *, force: bool) -> Run:
+    manifest = RunManifest.of(experiment, corpus).replace(base=base_checksum(experiment), accelerator=accelerator)
     run = Run(_reserve_name() if experiment.run_dir is None else Path(experiment.run_dir).expanduser())
     with new_folder(run.folder, force=force) as folder:
         new = Run(folder)
@@ -57,7 +58,7 @@ def create(experiment: Experiment, corpus: Corpus, *, force: bool) -> Run:
             write_lines(new.validation_text, texts)
         if isinstance(corpus, RecordCorpus) and corpus.held_out:
             write_lines(new.validation_records, (record._asdict() for _, record in corpus.held_out_records()))
-        RunManifest.of(experiment, corpus).write(new)
+        manifest.write(new)
     return run
 
 
@@ -69,7 +70,7 @@ def rewind(run: Run, manifest: RunManifest, experiment: Experiment, step: int) -
     """Drop what an interrupted run wrote after its checkpoint at `step`, and note the settings from here on."""
     _save_config(run, experiment)
     manifest.replace(settings=experiment.to_dict()).write(run)
-    write_lines(run.metrics, (record for record in read_lines(run.metrics) if record["step"] <= step))
+    write_lines(run.metrics, (record for record in read_lines(run.metrics) if step and record["step"] <= step))
 
 
 def _reserve_name() -> Path:

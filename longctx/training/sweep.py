@@ -1,8 +1,10 @@
 """`train --multirun`: a run for each combination of settings. Run again, it goes on where it stopped."""
 
+import json
 import logging
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,8 +13,8 @@ from typing import Any
 from longctx.checkpoints.runs import RUNS, Run
 from longctx.config.overrides import Override, flattened
 from longctx.config.schema import Experiment
-from longctx.errors import ConfigError, TrainingError
-from longctx.files import read_versioned, write_json
+from longctx.errors import CheckpointError, ConfigError, LongctxError, TrainingError
+from longctx.files import read_versioned, remove, write_json
 from longctx.sharding import ranks
 from longctx.tasks import task_for
 from longctx.training.run_comparison import RunComparison, compare_runs, default_plot
@@ -52,18 +54,42 @@ def run_sweep(experiments: Mapping[str, Experiment], arguments: Sequence[str], *
 def _train_or_resume(run: Run, experiment: Experiment, force: bool) -> Trained:
     """The sweep notes the settings as they were asked for, since a run's own config has them resolved."""
     path, asked = run.folder.parent / _SWEEP_FILE, experiment.replace(run_dir=None).anchored().to_dict()
-    noted: dict[str, Any] = ranks.on_rank_zero(
-        lambda: read_versioned(path, FORMAT_VERSION).get("runs", {}) if path.exists() else {}
-    )
-    note = partial(write_json, path, {"format_version": FORMAT_VERSION, "runs": noted | {run.folder.name: asked}})
-    exists = ranks.on_rank_zero(run.manifest.is_file)
-    if force or not exists or run.folder.name not in noted:
-        if force or not exists:  # otherwise it is someone else's run, which `train` refuses to replace
-            ranks.on_rank_zero(lambda: path.parent.mkdir(parents=True, exist_ok=True))
-            ranks.on_rank_zero(note)
-        return train(experiment.replace(run_dir=str(run.folder)), force=force)
+    noted = ranks.on_rank_zero(lambda: _read_notes(path, force))
+    note = partial(_write_notes, path, noted | {run.folder.name: asked})
+
+    def make_way() -> None:
+        """In this order, no kill leaves an old run under the note of a new one."""
+        if run.folder.exists():
+            remove(run.folder)
+        note()
+
+    if force or not ranks.on_rank_zero(run.manifest.is_file) or run.folder.name not in noted:
+        return train(experiment.replace(run_dir=str(run.folder)), force=force, before_folder=make_way)
     before, now = dict(flattened(Experiment.parse(noted[run.folder.name]).to_dict())), dict(flattened(asked))
     keys = [key for key in before | now if before.get(key) != now.get(key) or key.startswith("trainer.")]
     trained = resume(run.folder, [Override(key, now.get(key)) for key in keys])  # it refuses what may not change
     ranks.on_rank_zero(note)
     return trained
+
+
+def _read_notes(path: Path, force: bool) -> dict[str, Any]:
+    """With `force`, damaged notes do not matter: every run is made anew."""
+    with suppress(LongctxError) if force else nullcontext():
+        if path.exists():
+            header = read_versioned(path, FORMAT_VERSION)
+            if header.get("checksum") != _checksum(header.get("runs")):
+                raise CheckpointError(
+                    f"{path} is damaged: it fails its checksum. Restore it, go on with each run by --resume, "
+                    "or pass --force to start the sweep again."
+                )
+            return dict(header["runs"])
+    return {}
+
+
+def _write_notes(path: Path, runs: Mapping[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_json(path, {"format_version": FORMAT_VERSION, "checksum": _checksum(runs), "runs": runs})
+
+
+def _checksum(runs: object) -> int:
+    return zlib.crc32(json.dumps(runs, sort_keys=True).encode())

@@ -32,9 +32,11 @@ from longctx.planning.disk import check_disk
 from longctx.planning.memory import check_training_fits
 from longctx.sharding import ranks
 from longctx.sharding.ranks import on_rank_zero
+from longctx.system.hardware import DTYPE_NAMES, training_dtype
 from longctx.tasks import task_for
 from longctx.tokenizers import Tokenizer, open_tokenizer
 from longctx.training import run_folder
+from longctx.training.advice import warn_of_likely_mistakes
 from longctx.training.manifest import RunManifest
 from longctx.training.resuming import resumed_experiment, run_to_resume, step_to_resume
 from longctx.training.validation_questions import qa_dataset_for
@@ -54,12 +56,16 @@ class Trained:
     validation: dict[str, float] | None = None  # the scores of held-out records
     layers: list[dict[str, Any]] | None = None  # how well the routers choose
     batches: list[dict[str, Any]] | None = None
+    val_loss_at_start: float | None = None  # of a fine-tune
 
 
-def train(experiment: Experiment, *, force: bool = False) -> Trained:
+def train(experiment: Experiment, *, force: bool = False, before_folder: Callable[[], None] = lambda: None) -> Trained:
+    """Start a run. Rank 0 calls `before_folder` once every check has passed."""
     began = time.monotonic()
     task_for(experiment).check_new_run()
+    warn_of_likely_mistakes(task_for(experiment))
     device = _launch(experiment)
+    experiment = _with_precision(experiment, device)
     with ExitStack() as stack:
         on_rank_zero(lambda: run_folder.check_new(experiment, force=force))
         start, corpus = _rank_zero_first(lambda: _open_inputs(experiment))
@@ -70,7 +76,8 @@ def train(experiment: Experiment, *, force: bool = False) -> Trained:
         on_rank_zero(lambda: _check_components(resolved))
         on_rank_zero(lambda: check_disk(task_for(resolved.replace(checkpoint=None))))
         qa = ranks.on_every_rank(lambda: qa_dataset_for(resolved, start, corpus))
-        run = on_rank_zero(lambda: run_folder.create(resolved, corpus, force=force))
+        on_rank_zero(before_folder)
+        run = on_rank_zero(lambda: run_folder.create(resolved, corpus, device.type, force=force))
         on_rank_zero(lambda: stack.enter_context(run_folder.claim(run)))
         return _run_stages(run, resolved.replace(run_dir=str(run.folder)), start, corpus, qa, 0, device, began)
 
@@ -82,10 +89,12 @@ def resume(folder: Path, overrides: Sequence[Override] = ()) -> Trained:
     task = task_for(experiment)
     task.check_model(parse_model_config(experiment.model))
     device = _launch(experiment.replace(checkpoint=None))
+    experiment = _with_precision(experiment, device)
     with ExitStack() as stack:
         on_rank_zero(lambda: stack.enter_context(run_folder.claim(run)))
         step = on_rank_zero(lambda: step_to_resume(run, folder))
         start, corpus = _rank_zero_first(lambda: _reopen_inputs(run, manifest, experiment, step))
+        on_rank_zero(lambda: manifest.check_base(run, experiment))
         if step >= task.last_step:
             log.info("%s has reached step %d. Raise trainer.max_steps to train on.", run.folder, step)
             return _summary(run, began)
@@ -93,18 +102,25 @@ def resume(folder: Path, overrides: Sequence[Override] = ()) -> Trained:
         on_rank_zero(lambda: _check_components(experiment))
         on_rank_zero(lambda: remove_abandoned(run.checkpoint(step).parent))
         on_rank_zero(lambda: check_disk(task_for(experiment.replace(checkpoint=None)), run))
-        on_rank_zero(lambda: run_folder.rewind(run, manifest, experiment, step))
+        if experiment.trainer.accelerator == "auto" and manifest.accelerator not in (None, device.type):
+            log.warning("%s has trained on %s, and goes on on %s.", run.folder, manifest.accelerator, device.type)
+        on_rank_zero(lambda: run_folder.rewind(run, manifest.replace(accelerator=device.type), experiment, step))
         return _run_stages(run, experiment, start, corpus, qa, step, device, began)
 
 
 def _check_components(experiment: Experiment) -> None:
     check_log(experiment.eval.log_path)
-    if experiment.logger.name not in ("none", "tensorboard") or experiment.callbacks:
-        from longctx.training.components import logger_class, new_callbacks  # it imports Lightning
+    if experiment.logger.name != "none" or experiment.callbacks:
+        from longctx.training.components import check_logger, new_callbacks  # it imports Lightning
 
         new_callbacks(experiment.callbacks)
-        if experiment.logger.name != "none":
-            logger_class(experiment.logger.name)
+        check_logger(experiment.logger)
+
+
+def _with_precision(experiment: Experiment, device: torch.device) -> Experiment:
+    """The run stores what `auto` became, since another machine would choose otherwise."""
+    precision = DTYPE_NAMES[training_dtype(experiment.trainer.precision, device)]
+    return experiment.replace(trainer=experiment.trainer.replace(precision=ranks.all_gather_object(precision)[0]))
 
 
 def _launch(experiment: Experiment) -> torch.device:
@@ -202,9 +218,22 @@ def _plot(run: Run) -> None:
 
 def _summary(run: Run, began: float, received: int | None = None) -> Trained:
     checkpoint, step = run.newest_checkpoint(), run.steps()[-1]
-    latest = dict(chain.from_iterable(each.items() for each in read_lines(run.metrics) if each["step"] == step))
+    records = read_lines(run.metrics)
+    first, latest = (
+        dict(chain.from_iterable(each.items() for each in records if each["step"] == at)) for at in (0, step)
+    )
     losses = latest.get("train_loss"), latest.get("val_loss")
     report = read_json_object(checkpoint / REPORT_FILE) if (checkpoint / REPORT_FILE).is_file() else {}
     scores = {name[4:]: value for name, value in latest.items() if name.startswith("val_") and name != "val_loss"}
     seconds = time.monotonic() - began
-    return Trained(run.folder, checkpoint, step, *losses, seconds, received, scores or None, **report)
+    return Trained(
+        run.folder,
+        checkpoint,
+        step,
+        *losses,
+        seconds,
+        received,
+        scores or None,
+        **report,
+        val_loss_at_start=first.get("val_loss"),
+    )

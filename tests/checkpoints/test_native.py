@@ -88,3 +88,15 @@ def test_an_imported_yoco_starts_its_prompts_with_bos(cli):
     Path("source/checkpoint.pth").rename("source/best.pth")
     assert cli("convert", "yoco-to-native", "source/best.pth", "+model.rope_theta=5e5").status == 0
     assert longctx.load("source-native").config.rope_theta == 5e5
+
+
+def test_one_flipped_bit_is_refused_unless_the_writer_left_no_checksum(folder):
+    content = bytearray((folder / "model.safetensors").read_bytes())
+    content[len(content) // 2] ^= 1
+    (folder / "model.safetensors").write_bytes(content)
+    with pytest.raises(CheckpointError, match="is damaged"):
+        longctx.load(folder)
+    header = json.loads((folder / "config.json").read_text())
+    del header["checksums"]
+    (folder / "config.json").write_text(json.dumps(header))
+    assert longctx.load(folder).config.family == "yoco"

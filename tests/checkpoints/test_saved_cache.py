@@ -4,9 +4,13 @@ import pytest
 import torch
 
 import longctx
+from longctx.checkpoints.saved_cache import differences, identity
 from longctx.errors import CheckpointError, ConfigError
+from longctx.loading import build
+from longctx.loading.sources import open_with
 from longctx.tokenizers.streaming import encode_long
-from tests.helpers import VARIANTS, prose, random_ids, tiny_model
+from tests.helpers import VARIANTS, prose, random_ids, saved, tiny_model
+from tests.models.test_adapted import adapted
 from tests.tuning import base_model, chat_tokenizer
 
 
@@ -88,3 +92,33 @@ def test_commands_that_cannot_use_the_file(cli):
 def test_a_long_prompt_is_encoded_in_pieces_to_the_same_ids():
     tokenizer, text = chat_tokenizer(bos=True), prose(40_000)
     assert encode_long(tokenizer, text, as_prompt=True) == tokenizer.encode_prompt(text)
+
+
+def test_a_change_in_the_header_is_damage_too():
+    model = tiny_model("llama")
+    model.prefill(random_ids(1, 8), cache=(cache := model.new_cache()))
+    longctx.save_cache(model, cache, "file", notes={"unread": "the whale"})
+    whole = Path("file").read_bytes()
+    for old, new in ((b"the whale", b"the shale"), (b"[1,8,2,8]", b"[1,2,8,8]"), (b"layers.1.", b"layers.3.")):
+        Path("file").write_bytes(whole.replace(old, new))
+        with pytest.raises(CheckpointError, match="fails its checksum"):
+            longctx.load_cache(model, "file")
+
+
+def test_the_file_knows_an_adapters_alpha_and_the_scales_of_four_bits():
+    base = open_with(saved(tiny_model("llama"), "base"), ["model.quantization=nf4"])
+
+    def with_alpha(alpha):
+        torch.manual_seed(0)
+        return build(adapted(base, alpha=alpha), torch.device("cpu"))
+
+    model, rescaled = with_alpha(16), with_alpha(16)
+    model.prefill(random_ids(1, 8), cache=(cache := model.new_cache()))
+    longctx.save_cache(model, cache, "file")
+    assert longctx.load_cache(rescaled, "file").lengths == [8]
+    rescaled.model.layers[0].mlp.up_proj.absmax[0] ^= 1
+    for cause, other in {"lora_alpha": with_alpha(32), "nf4_scales": rescaled}.items():
+        with pytest.raises(CheckpointError, match=f"differ in {cause}"):
+            longctx.load_cache(other, "file")
+    released = {name: value for name, value in identity(model).items() if name not in ("lora_alpha", "nf4_scales")}
+    assert differences(released, identity(model)) == []

@@ -30,7 +30,7 @@ def test_loss_by_position_is_the_mean_at_each_amount_of_context(cli):
         for a, b in ((0, 16), (16, 32), (32, 50))
     ]
     assert Path("perplexity.png").read_bytes().startswith(b"\x89PNG")
-    assert "--force" in cli(*SCORE, "--checkpoint", folder, "--by-position").error
+    assert "--force" in cli(*SCORE, "--checkpoint", folder, "--plot", "perplexity.png").error
 
     sliding = cli(*SCORE, "--checkpoint", folder, "--max-tokens", 151, "--stride", 10, "--plot", "plot.svg").json
     assert [stretch["scored_tokens"] for stretch in sliding["by_position"]] == [16, 16, 118]

@@ -257,3 +257,10 @@ def test_filled_layers_differ_from_a_fresh_server_only_by_earlier_tails_and_repl
         assert len(exact) <= (turn + 1) * (12 + 3)
         assert_fresh(plain, [token if place in exact else 1 for place, token in enumerate(prompt)], answer)
         prompt = prompt + answer.tokens + text(rng.randrange(9, 30), turn)
+
+
+def test_a_file_of_the_users_in_the_folder_is_left_alone():
+    Path("notes.prefix").write_text("mine")
+    with open_folder(Path.cwd()) as folder:
+        assert list(folder.entries()) == []
+    assert Path("notes.prefix").read_text() == "mine"

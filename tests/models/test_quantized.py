@@ -82,3 +82,12 @@ def test_gradients_pass_through_the_integers():
         for each in (model, longctx.load("rounded"))
     )
     assert_close(*norms)
+
+
+def test_a_wider_format_cannot_undo_the_stored_rounding_and_says_so(cli):
+    assert (
+        cli("convert", "quantize", saved(tiny_model("llama"), "plain"), "small", "model.quantization=int4").status == 0
+    )
+    assert (
+        "stored in int4, and keeps that rounding" in cli("convert", "quantize", "small", "model.quantization=int8").err
+    )

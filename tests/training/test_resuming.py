@@ -12,7 +12,7 @@ from longctx.checkpoints.runs import Run
 from longctx.models.base import LanguageModel
 from longctx.tokenizers import open_tokenizer
 from longctx.training import fit, run_folder
-from tests.helpers import prose
+from tests.helpers import prose, tiny_model
 from tests.training.test_train import assert_same_run
 
 RUN = Run(Path("run"))
@@ -260,3 +260,44 @@ def test_force_spares_all_that_the_command_reads(cli, resume, train, corpus_file
     Path("settings/thesis").mkdir()
     Path("settings/config.json").write_text("{}")
     assert "holds other folders" in train("run_dir=settings", "--force").error
+
+
+@pytest.mark.parametrize("then", [False, True], ids=["fp32", "bf16"])
+def test_a_run_keeps_the_precision_that_auto_became(cli, train, monkeypatch, then):
+    monkeypatch.setattr("longctx.system.hardware.has_fast_bf16", lambda _: then)
+    for settings in (["run_dir=straight"], ["trainer.stop_at=2"]):
+        assert train("trainer.precision=auto", *settings).status == 0
+    monkeypatch.setattr("longctx.system.hardware.has_fast_bf16", lambda _: not then)
+    assert cli("train", "--resume", "run", "trainer.stop_at=4").status == 0
+    assert cli("train", "--resume", "run", "trainer.precision=auto").status == 0  # as a sweep asks
+    assert_same_run("straight", "run")
+
+
+def test_a_run_that_auto_moves_to_another_kind_of_device_says_so(resume):
+    RUN.manifest.write_text(RUN.manifest.read_text().replace('"accelerator": "cpu"', '"accelerator": "cuda"'))
+    assert "has trained on cuda, and goes on on cpu" in resume().err
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.0.mlp.up_proj.weight"])
+def test_an_adapters_run_refuses_a_base_with_one_changed_weight(cli, corpus_file, name):
+    base, tokenizer = tiny_model("llama", vocab_size=264), open_tokenizer("bytes")
+    longctx.save(base, "base", tokenizer)
+    settings = [f"data.path={corpus_file}", "data.seq_len=16", "trainer.max_steps=2", "trainer.stop_at=1"]
+    assert cli("train", "task=lora", "checkpoint=base", *settings, "run_dir=run").status == 0
+    base.get_parameter(name).data.view(-1)[-1] += 1e-3
+    Path("base").rename("original")
+    longctx.save(base, "base", tokenizer)
+    assert "base have changed since run began" in cli("train", "--resume", "run").error
+    shutil.rmtree("base")
+    Path("original").rename("base")
+    assert cli("train", "--resume", "run").status == 0
+    flip_a_bit(RUN.checkpoint(2) / "adapter_model.safetensors")
+    with pytest.raises(longctx.LongctxError, match="fails its checksum"):
+        longctx.load("run")
+
+
+def test_a_logger_that_cannot_start_is_refused_before_there_is_a_folder(train, monkeypatch):
+    monkeypatch.setattr("lightning.pytorch.loggers.mlflow._MLFLOW_AVAILABLE", False)
+    assert "logger=mlflow needs a package" in train("logger=mlflow").error
+    assert "refused its arguments" in train("logger=csv", "logger.args.colour=red").error
+    assert not RUN.folder.exists()

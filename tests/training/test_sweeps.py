@@ -1,4 +1,7 @@
 import json
+import resource
+import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -6,6 +9,7 @@ import pytest
 from longctx.checkpoints.runs import Run
 from longctx.config.sweep import expand_sweep
 from longctx.errors import ConfigError
+from longctx.training import run_folder
 
 
 @pytest.mark.parametrize(
@@ -44,3 +48,55 @@ def test_a_sweep_goes_on_where_it_stopped_and_ends_in_a_table_and_a_plot(cli, qu
     assert "seed was 0 and is 1" in cli(*sweep, f"run_dir={folder}", "seed=1").error
     assert json.loads((folder / "sweep.json").read_text())["format_version"] == 1
     assert "no run in" in cli("runs", "elsewhere").error
+
+
+@pytest.fixture
+def sweep(cli, quick):
+    def run(*more, rates="1e-3,3e-3"):
+        return cli("train", "-m", *quick, "trainer.max_steps=2", f"optim.lr={rates}", "run_dir=s", *more, "--json")
+
+    return run
+
+
+def results(outcome):
+    return [(row["finished"], row["val_loss"]) for row in outcome.json["runs"]]
+
+
+@pytest.mark.parametrize("stop", ["a refusal", "a kill"])
+def test_an_old_run_never_passes_for_the_one_that_was_to_replace_it(sweep, monkeypatch, stop):
+    old = results(sweep())
+    if stop == "a refusal":
+        assert "No file or folder" in sweep("data.path=missing", "--force").error
+        assert "No file or folder" in sweep("data.path=missing").error
+        assert results(sweep()) == old
+        return
+    with monkeypatch.context() as patch:
+        patch.setattr(run_folder, "create", lambda *_, **__: sys.exit(137))
+        assert sweep("seed=1", "--force").status == 137
+    assert "seed was 0 and is 1" in sweep("seed=1").error  # of the second run
+    assert Run(Path("s/optim.lr=0.001")).experiment().seed == 1
+
+
+def test_a_sweep_that_meets_a_full_disk_shows_no_result_and_goes_on(cli, sweep):
+    expected, limits = results(sweep("run_dir=straight")), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        outcome = sweep()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Free some space" in outcome.error
+    assert results(cli("runs", "s", "--json")) == [(False, None)]
+    assert results(sweep()) == expected
+
+
+def test_a_paused_or_diverged_run_is_not_shown_as_finished(sweep):
+    sweep = partial(sweep, "trainer.max_steps=4", rates="1e-3,1e37")
+    assert [finished for finished, _ in results(sweep("trainer.stop_at=1"))] == [False, False]
+    assert [finished for finished, _ in results(sweep())] == [True, False]
+
+
+def test_damaged_notes_are_refused(sweep):
+    expected, notes = results(sweep()), Path("s/sweep.json")
+    notes.write_text(notes.read_text().replace('"seed": 0', '"seed": 1'))
+    assert "sweep.json is damaged" in sweep("seed=1").error
+    assert results(sweep("--force")) == expected
