@@ -31,9 +31,8 @@ stages:
   - {share: 5, seq_len: 224, global_batch_size: 8, lr: 3.0e-3, final_lr_ratio: 1}
   - {share: 4, seq_len: 768, global_batch_size: 3, lr: 2.0e-3, final_lr_ratio: 1}
   - {share: 2, seq_len: 2048, global_batch_size: 1, lr: 1.0e-3}
-  - {share: 1, seq_len: 8192, global_batch_size: 1, lr: 1.0e-3}
 trainer:
-  max_steps: 1500
+  max_steps: 1400
   save_every: 500
-  val_every: 1500
+  val_every: 1400
   log_every: 50
