@@ -1,5 +1,7 @@
 """Attention over a compressed past. The windows are a loop in here, so that a layer is called once for all of them."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,8 @@ from longctx.models.layout import Layout
 from longctx.models.llama.config import LlamaConfig
 from longctx.models.llama.model import Attention
 from longctx.models.rope import Rotation
+
+_Rounding = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class BeaconAttention(Attention):
@@ -48,7 +52,9 @@ class BeaconAttention(Attention):
         return put(layout.beacons, beacon_proj(x[layout.beacons]))
 
     def _by_window(self, q: Tensor, k: Tensor, v: Tensor, layout: SlotLayout, cache: CompressedCache | None) -> Tensor:
-        outputs = {}
+        # A narrow cache rounds what one window leaves to the next, whether or not a call ends between them.
+        outputs, rounded = {}, _unchanged if cache is None else cache.rounded
+        k, v = rounded(k, v)
         for rows, steps in layout.groups.items():
             own = [x if len(rows) == len(x) else x[int32_like(x, list(rows))] for x in (q, k, v)]
             sizes = [step.slots for step in steps]
@@ -56,7 +62,7 @@ class BeaconAttention(Attention):
             held = cache.read(rows, steps[0].held, q.dtype) if cache and steps and steps[0].held else (own[1], own[2])
             attended = []
             for step, (queries, keys, values) in zip(steps, parts, strict=True):
-                out, held = self._window(step, queries, keys, values, held)
+                out, held = self._window(step, queries, keys, values, held, rounded)
                 attended.append(out)
             if cache and steps:
                 cache.write(rows, *held, batch=len(q))
@@ -65,10 +71,10 @@ class BeaconAttention(Attention):
         return joined if len(outputs) == 1 else joined[int32_like(q, list(sum(outputs, ()))).argsort()]
 
     def _window(
-        self, step: Step, q: Tensor, k: Tensor, v: Tensor, held: tuple[Tensor, Tensor]
+        self, step: Step, q: Tensor, k: Tensor, v: Tensor, held: tuple[Tensor, Tensor], rounded: _Rounding
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         if step.held:
-            keys, values = step.opening(*held) if step.opening else held
+            keys, values = rounded(*step.opening(*held)) if step.opening else held
             k, v = torch.cat([keys, k], 1), torch.cat([values, v], 1)
         if step.beacon_mask is None:
             out = kernels.attention(q, k, v, backend=self.backend)
@@ -76,4 +82,8 @@ class BeaconAttention(Attention):
             count = len(step.beacon_mask)
             raw = kernels.attention(q[:, :-count], k[:, :-count], v[:, :-count], backend=self.backend)
             out = torch.cat([raw, masked_attention(q[:, -count:], k, v, step.beacon_mask)], 1)
-        return out, step.closing(k, v) if step.closing else (k, v)
+        return out, rounded(*step.closing(k, v)) if step.closing else (k, v)
+
+
+def _unchanged(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    return keys, values

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from longctx.kernels.quantized import unpack_entries
 from longctx.models.beacon.windows import Cursor, WindowSchedule
 from longctx.models.cache import CacheSize, KVCache, RowState
 
@@ -17,6 +18,11 @@ class CompressedCache(KVCache):
 
     def reserve_entries(self, entries: int) -> None:
         super().reserve(entries)
+
+    def rounded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """What `read` would give after `write`."""
+        keys, values = (unpack_entries(self._pack(x), self.spec.head_dim, x.dtype) for x in (keys, values))
+        return keys, values
 
     @property
     def _keeps_every_token(self) -> bool:
