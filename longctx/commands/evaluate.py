@@ -124,7 +124,7 @@ def generation(
     do_sample: DoSample = None,
     temperature: Temperature = None,
     top_p: TopP = None,
-    seed: Annotated[int, Option(min=0, help="Of sampling.")] = 0,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Of sampling.")] = 0,
     device: Device = "auto",
     world_size: WorldSize = 1,
     devices: Devices = 1,

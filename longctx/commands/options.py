@@ -14,6 +14,8 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from longctx.config.presets import using_config_dir
+from longctx.config.settings import is_huge
+from longctx.errors import ConfigError
 
 if TYPE_CHECKING:
     from longctx.inference import EngineConfig
@@ -75,14 +77,18 @@ def _with_config_dir(command: Callable[..., None]) -> Callable[..., None]:
 
 
 class _Command(TyperCommand):
-    """Of an option that takes one value, the parser keeps the last without a word."""
+    """Names an option whose earlier values the parser drops, and refuses a count that is too large."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         *_, given = self.make_parser(ctx).parse_args(list(args))
         for option, times in Counter(given).items():
             if times > 1 and not option.multiple and not getattr(option, "is_flag", False):
                 log.warning("%s is given %d times, and takes one value. Only the last is used.", option.opts[0], times)
-        return super().parse_args(ctx, args)
+        rest = super().parse_args(ctx, args)
+        for each in self.params:
+            if is_huge(each.name, value := ctx.params.get(each.name)):
+                raise ConfigError(f"{each.opts[0]} {value} is more than 10^18, the largest count. Lower it.")
+        return rest
 
 
 class _Group(typer.Typer):

@@ -3,16 +3,34 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic_core import ErrorDetails, PydanticCustomError
 
 from longctx.errors import ConfigError, suggest
+
+# PyTorch, NumPy and itertools count in 64 bits, and sums of counts must fit too.
+LARGEST_COUNT = 10**18
+# A seed counts nothing, and a huge limit on new tokens means none.
+_UNBOUNDED = ("seed", "max_new_tokens")
+
+
+def is_huge(name: str | None, value: object) -> bool:
+    """Whether a setting or an option of this name is, or lists, a count that is too large to work with."""
+    values = value if isinstance(value, list | tuple) else [value]
+    return name not in _UNBOUNDED and any(isinstance(each, int) and abs(each) > LARGEST_COUNT for each in values)
 
 
 class Settings(BaseModel):
     """Immutable settings. An unknown key is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*")
+    @classmethod
+    def _is_not_huge(cls, value: Any, info: ValidationInfo) -> Any:
+        if is_huge(info.field_name, value):
+            raise PydanticCustomError("huge", "It is more than 10^18, the largest count")
+        return value
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
