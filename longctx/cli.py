@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import sys
 import warnings
 from types import ModuleType
@@ -17,9 +16,6 @@ from longctx.commands.options import group
 from longctx.display.console import show_error, show_messages
 from longctx.errors import explain
 from longctx.system.allocator import reuse_freed_memory
-
-# PyTorch raises a plain RuntimeError when an allocation on a CPU fails.
-_OUT_OF_MEMORY = "DefaultCPUAllocator|CUDA out of memory|Storage size calculation overflowed"
 
 app = group("Train, convert, evaluate and run long-context language models.")
 app.add_typer(train.app)
@@ -62,12 +58,6 @@ def _run() -> None:
         sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="longctx")
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search(_OUT_OF_MEMORY, str(error)):
-            raise
-        cause = str(error).partition("\n")[0].rpartition("DefaultCPUAllocator: ")[2] or "an allocation failed"
-        show_error(f"Out of memory: {cause}\nLower the lengths and the batch sizes. `longctx plan` shows what they need.")
-        sys.exit(2)
     except BrokenPipeError:  # the reader has had enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
