@@ -12,10 +12,12 @@ import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import bias
 from torch.nn.attention.bias import CausalBias
-from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.processes import Forked
@@ -98,6 +100,8 @@ def _run(function, args, kwargs):
     to_gpu = from_gpu if target is None else target.type in ("cuda", "xla")
     if not (from_gpu or to_gpu):
         return function(*args, **kwargs)
+    if function is aten._conj.default:  # below this level, PyTorch no longer honours a view's flag
+        function = aten._conj_physical.default
     _check(function, args, kwargs, tensors, to_gpu)
     record.operations += not function.is_view and "empty" not in function.__name__
     held_args, held_kwargs = tree_map_only(GpuTensor, lambda x: x.held, (args, kwargs))
@@ -157,6 +161,7 @@ def _simulate(function, arguments):
     _allow_device_guards()
     torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor(..., device=)` then copies where a mode can see it
     torch.autograd.set_multithreading_enabled(False)
+    torch.__future__.set_swap_module_params_on_conversion(True)  # setting `.data` would not change the values held
     torch.cuda._lazy_init = lambda: None
     torch.cuda.get_device_capability = lambda _=None: (9, 0)
     torch.cuda.is_bf16_supported = lambda **_: True
@@ -164,6 +169,7 @@ def _simulate(function, arguments):
     torch.cuda.memory_reserved = lambda _: 0
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
     sys.modules["longctx.kernels.triton.launch"] = None  # its kernels need the real thing, so PyTorch's stand in
+    bias.causal_lower_right = _disable_current_modes()(bias.causal_lower_right)  # no mode can make its subclass
     on_host = F.scaled_dot_product_attention
     F.scaled_dot_product_attention = lambda q, *more, **named: (_attention if q.is_cuda else on_host)(q, *more, **named)
     with _Factories():
@@ -172,6 +178,8 @@ def _simulate(function, arguments):
 
 def on_simulated_gpu(function, *arguments):
     """Call an importable function in a process that has the device, and return its result."""
+    if torch.version.cuda is not None:
+        pytest.skip("the simulated device takes the place of CUDA, which this build of PyTorch has")
     with Forked(_simulate, function, arguments) as process:
         errors = process.communicate()[1]
         assert process.returncode == 0, errors[-6000:]

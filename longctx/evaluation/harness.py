@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from longctx.config.schema import ChatTemplate
 from longctx.data.chat_templates import with_chat_template
-from longctx.errors import ConfigError, DataError, LongctxError, suggest
+from longctx.errors import ConfigError, DataError, LongctxError, is_out_of_memory, suggest
 from longctx.files import FileKind, check_result_file, read_json_object, write_json, write_text
 from longctx.loading.distributed import build_on_ranks
 from longctx.sharding import ranks
@@ -95,11 +95,15 @@ def run_harness(
         except LongctxError:
             raise
         except Exception as error:  # a task is other people's code and data, and may fail in any way
+            if is_out_of_memory(error):
+                raise
             raise DataError(
                 f"The harness could not run {', '.join(tasks)}: {type(error).__name__}: {error}\n"
                 "Check the task's file and, for data from the Hub, the network."
             ) from error
-    if samples is not None and ranks.rank() == 0:
+    if ranks.rank() > 0:  # the harness gives its results to a node's first rank alone
+        return HarnessResult(chosen.name, None, length, None, [])
+    if samples is not None:
         lines = (
             json.dumps({"task": task, **sample}, default=_plain)
             for task, own in found["samples"].items()

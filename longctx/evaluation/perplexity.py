@@ -91,7 +91,7 @@ def evaluate(
         # It scores what is in a prompt, the last target too, and always adds a token.
         protocol = protocol.replace(window=min(trained - 2, _LONGEST_DEFAULT_WINDOW))
     check_log(log_path)
-    text = Text(chosen, data, protocol)
+    text = Text(chosen, data, protocol, engine_config.tokens_per_batch)
     run, records = _run_with_conversations(text.paths), None
     if run is not None and (tokenizer := chosen.tokenizer()).chat_template is not None:
         records = ranks.on_every_rank(lambda: validated_records(run, tokenizer))
@@ -155,10 +155,16 @@ def score(engine: Engine, config: ModelConfig, text: "Text", devices: int = 1) -
 class Text:
     """A model's view of the data, tokenized as it is needed. Each pass counts the bytes that get scored."""
 
-    def __init__(self, model: Checkpoint, paths: Sequence[str], protocol: PerplexityConfig) -> None:
+    def __init__(
+        self,
+        model: Checkpoint,
+        paths: Sequence[str],
+        protocol: PerplexityConfig,
+        batch_tokens: int = _TOKENS_IN_A_BATCH,
+    ) -> None:
         self.model, self.paths = model.name, list(paths) or [str(_validation_text(model.name))]
         self._sources, self._tokenizer = find_sources(self.paths, "valid"), model.tokenizer()
-        self.protocol = _with_defaults(protocol, model.config)
+        self.protocol = _with_defaults(protocol, model.config, batch_tokens)
         self.bytes = self.documents = self._left = 0
 
     @property
@@ -207,14 +213,14 @@ def _as_sample(window: Window) -> Sample:
     return Sample(inputs, targets, np.zeros_like(inputs))
 
 
-def _with_defaults(protocol: PerplexityConfig, config: ModelConfig) -> PerplexityConfig:
+def _with_defaults(protocol: PerplexityConfig, config: ModelConfig, batch_tokens: int) -> PerplexityConfig:
     trained = config.trained_length
     window = protocol.window or min(trained or _WINDOW_OF_UNKNOWN_MODEL, _LONGEST_DEFAULT_WINDOW)
     stride = protocol.stride or window
     if stride > window:
         raise ConfigError(f"A stride of {stride} is longer than the window of {window}, and would skip text. Lower it.")
     alone = config.depends_on_call_length
-    batch_size = 1 if alone else protocol.batch_size or max(_TOKENS_IN_A_BATCH // window, 1)
+    batch_size = 1 if alone else protocol.batch_size or max(batch_tokens // window, 1)
     return protocol.replace(window=window, stride=stride, batch_size=batch_size)
 
 

@@ -66,7 +66,8 @@ def choose(
     use_reference(backend, x)
     # To `torch.compile` numbers may be symbols. `index` and `not` make plain values of them; `int` and `bool` do not.
     widths, no_dropout = tuple(map(operator.index, widths)), not dropout
-    chosen, unsupported_reason = _decide(operation, backend, x.device, dtype, widths, not no_dropout, autotune)
+    options = not no_dropout, autotune, torch.is_grad_enabled()
+    chosen, unsupported_reason = _decide(operation, backend, x.device, dtype, widths, *options)
     if unsupported_reason:
         raise ConfigError(
             f"model.backend={backend} cannot run {operation}: {unsupported_reason}. Use model.backend=auto."
@@ -142,6 +143,7 @@ def _decide(
     widths: tuple[int, ...],
     dropout: bool,
     autotune: bool,
+    backward: bool,
 ) -> tuple[Implementation, str]:
     """The implementation, and what stands in the way of a forced one."""
     if backend == "reference":
@@ -154,14 +156,15 @@ def _decide(
         return "torch", ""
 
     unsupported_reason = _unsupported_machine(package, device) or _unsupported_input(operation, dtype, widths, dropout)
-    level, difference = logging.INFO, ""
+    # A GPU that could run Triton is expected to, so any rank says why it does not.
+    level, difference = logging.WARNING if package == "triton" and _is_ampere_or_newer(device) else logging.INFO, ""
     if package == "triton" and not unsupported_reason:
         if _interpreting() and not forced:
             unsupported_reason = "TRITON_INTERPRET is set"
         else:
             level, (unsupported_reason, difference) = (
                 logging.WARNING,
-                _try_triton(operation, device, dtype, widths, autotune),
+                _try_triton(operation, device, dtype, widths, autotune, backward),
             )
     if unsupported_reason and forced:
         return "torch", unsupported_reason
@@ -174,13 +177,18 @@ def _decide(
 
 
 def _try_triton(
-    operation: Operation, device: torch.device, dtype: torch.dtype, widths: tuple[int, ...], autotune: bool
+    operation: Operation,
+    device: torch.device,
+    dtype: torch.dtype,
+    widths: tuple[int, ...],
+    autotune: bool,
+    backward: bool,
 ) -> tuple[str, str]:
     """Why the kernels do not run, and how they differ from the reference. Both are empty if all is well."""
     from longctx.kernels.checks import self_check
 
     try:
-        difference = self_check(operation, device, dtype, widths, every_choice=autotune)
+        difference = self_check(operation, device, dtype, widths, every_choice=autotune, backward=backward)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton needs a C compiler, the driver's library and a cache folder, for a start
@@ -198,7 +206,8 @@ def _unsupported_machine(backend: Backend, device: torch.device) -> str:
     try:
         import_module(f"longctx.kernels.{'triton.launch' if backend == 'triton' else 'flash'}")
     except ImportError as error:
-        return f"{_PACKAGES[backend]} cannot be imported ({error}); the `{backend}` extra installs it"
+        how = ", with nvcc and pip's --no-build-isolation" if backend == "flash" else ""
+        return f"{_PACKAGES[backend]} cannot be imported ({error}); the `{backend}` extra installs it{how}"
     return ""
 
 

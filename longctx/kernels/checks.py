@@ -138,7 +138,7 @@ def self_check(
     dtype: torch.dtype,
     widths: tuple[int, ...],
     every_choice: bool,
-    backward: bool = True,
+    backward: bool,
 ) -> str:
     """Try an operation's Triton kernels on a small input. A miscompiled kernel depends on the dtype and the widths.
 

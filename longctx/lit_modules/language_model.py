@@ -265,7 +265,9 @@ class LanguageModelModule(LightningModule):
         """All ranks have the same values. A run feeds the loggers itself, since it counts steps from its own start."""
         for name, value in metrics.items():
             to_logger = None if self._stage is None else False
-            self.log(name, float(value), name.endswith("_loss"), to_logger, sync_dist=not self.trainer.training)
+            # Lightning would copy a number to the GPU, and wait for that. Only a reduction needs it there.
+            logged = torch.tensor(float(value)) if self.trainer.training else float(value)
+            self.log(name, logged, name.endswith("_loss"), to_logger, sync_dist=not self.trainer.training)
 
     def _finish_evaluation(self, prefix: str) -> dict[str, float]:
         total, count, *of_records = ranks.all_reduce(torch.stack(self._eval_sums).sum(0))

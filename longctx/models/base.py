@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from longctx import kernels
+from longctx.config.arithmetic import ceil_div
 from longctx.errors import ConfigError
+from longctx.kernels.transfer import to_device, to_host
 from longctx.models import head_losses
 from longctx.models.cache import Cache, CacheSize, KVCache, LayerCache, SplitHeadCache
 from longctx.models.config import ModelConfig
@@ -24,6 +26,9 @@ from longctx.models.layout import Layout, Phase, count_real
 from longctx.models.sampling import Sampling
 from longctx.models.splits import FlashAttnFormat, Splits
 from longctx.system.hardware import DTYPES
+
+# In a smaller chunk of a prompt, a GPU would be done with a layer before the host has launched the next.
+_FEWEST_TOKENS_FOR_A_GPU = 8192
 
 
 class LengthWarning(UserWarning):
@@ -37,7 +42,7 @@ class LanguageModel(nn.Module, ABC):
     stand anywhere. A document ends where `document_ids` changes, and the next one sees nothing of it.
     """
 
-    # Tokens that `prefill` reads at a time. This bounds its activations.
+    # Tokens that `prefill` reads at a time on a CPU; a GPU takes a multiple. This bounds its activations.
     prefill_chunk_size = 4096
     # The last tokens of a prompt that have to run every layer, where `fill_cache` only approximates a cache.
     exact_tail = 0
@@ -91,11 +96,10 @@ class LanguageModel(nn.Module, ABC):
 
     def prefill_boundaries(self, length: int) -> list[int]:
         """Where `prefill` cuts a prompt. Every chunk but the last only fills the cache."""
-        return (
-            []
-            if self.config.depends_on_call_length
-            else list(range(self.prefill_chunk_size, length, self.prefill_chunk_size))
-        )
+        size = self.prefill_chunk_size
+        if self.device.type == "cuda":
+            size *= ceil_div(_FEWEST_TOKENS_FOR_A_GPU, size)
+        return [] if self.config.depends_on_call_length else list(range(size, length, size))
 
     def adaptation_to(self, length: int) -> int:
         """What a prompt's length decides about its cache. Two prompts may share a prefix only if they agree in it."""
@@ -177,12 +181,11 @@ class LanguageModel(nn.Module, ABC):
             targets: [B, T], already shifted: position t predicts targets[t]. -100 skips it.
             cache: for context parallelism, whose caches pass gradients on.
         """
-        targets = self._scored(input_ids, targets, attention_mask, document_ids)
+        targets, attention_mask, document_ids = self._scored(input_ids, targets, attention_mask, document_ids)
+        count = to_device((targets != kernels.IGNORE).sum(), input_ids.device)
         with self._using(cache):
             hidden = self._hidden(input_ids, attention_mask, document_ids, cache, targets=targets).flatten(0, 1)
-            return head_losses.loss_sum(self.head, hidden, targets, self.config.vocab), (
-                targets != kernels.IGNORE
-            ).sum()
+            return head_losses.loss_sum(self.head, hidden, targets, self.config.vocab), count
 
     def token_losses(
         self,
@@ -199,7 +202,7 @@ class LanguageModel(nn.Module, ABC):
             input_ids, targets, attention_mask, document_ids: [B, T], as in `loss`.
             as_decoded: give what decoding each row alone would. It matters under sparsity or `cache_dtype`.
         """
-        targets = self._scored(input_ids, targets, attention_mask, document_ids)
+        targets, attention_mask, document_ids = self._scored(input_ids, targets, attention_mask, document_ids)
         phase = Phase.TEACHER_FORCED if as_decoded else Phase.PREFILL
         with torch.set_grad_enabled(
             torch.is_grad_enabled() and not (as_decoded and self.config.resolved_cache_dtype != "auto")
@@ -211,8 +214,9 @@ class LanguageModel(nn.Module, ABC):
         self, input_ids: Tensor, targets: Tensor, attention_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The head's inputs [B * T, D] as if each row's targets were decoded, and the targets [B * T] that count."""
-        targets = self._scored(input_ids, targets, attention_mask, None)
-        return self._hidden(input_ids, attention_mask, None, None, Phase.TEACHER_FORCED, targets).flatten(0, 1), targets
+        targets, attention_mask, _ = self._scored(input_ids, targets, attention_mask, None)
+        hidden = self._hidden(input_ids, attention_mask, None, None, Phase.TEACHER_FORCED, targets)
+        return hidden.flatten(0, 1), to_device(targets, hidden.device)
 
     @torch.no_grad()
     def prefill(
@@ -322,7 +326,7 @@ class LanguageModel(nn.Module, ABC):
         with self._using(cache):
             for token in steps:
                 tokens.append(tokens[-1].where(torch.isin(tokens[-1], stops), token) if tokens else token)
-                if torch.isin(tokens[-1], stops).all():
+                if kept is None and torch.isin(tokens[-1], stops).all():  # with them, `decode` ends by itself
                     break
         return torch.stack(tokens, 1) if tokens else input_ids[:, :0]
 
@@ -353,6 +357,7 @@ class LanguageModel(nn.Module, ABC):
         targets: Tensor | None = None,
     ) -> Tensor:
         self.check_inputs(ids, attention_mask, document_ids)
+        attention_mask, document_ids = to_host(attention_mask, document_ids)
         if phase is not Phase.PREFILL:
             self.config.check_decodable()
         if phase is Phase.TEACHER_FORCED and self.config.resolved_cache_dtype != "auto":
@@ -386,20 +391,24 @@ class LanguageModel(nn.Module, ABC):
                 f"input_ids must be integers [batch, time], not empty. Got {ids.dtype} {list(ids.shape)}."
             )
         _check_shapes(ids, attention_mask=attention_mask, document_ids=document_ids)
-        self._check_vocabulary("input_ids", ids if attention_mask is None else ids * attention_mask.bool())
+        if ids.is_cpu:  # on a GPU this would stall every step, and its kernels check too
+            self._check_vocabulary("input_ids", ids if attention_mask is None else ids * attention_mask.bool())
 
     def _scored(
         self, ids: Tensor, targets: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The targets [B * T] that count, the mask and the documents, on the host. One copy fetches all three."""
         _check_shapes(ids, targets=targets, attention_mask=attention_mask, document_ids=document_ids)
-        targets = self.mask_targets(targets, attention_mask, document_ids)
+        given, attention_mask, document_ids = to_host(targets, attention_mask, document_ids)
+        assert given is not None
+        targets = self.mask_targets(given, attention_mask, document_ids)
         if attention_mask is not None:
             targets = targets.masked_fill(attention_mask == 0, kernels.IGNORE)
         self._check_vocabulary("targets", targets * (targets != kernels.IGNORE))
-        return targets.flatten().long()
+        return targets.flatten().long(), attention_mask, document_ids
 
     def _check_vocabulary(self, name: str, ids: Tensor) -> None:
-        if not ids.is_cpu or ids.numel() == 0:  # on a GPU this would stall every step, and its kernels check too
+        if ids.numel() == 0:
             return
         for value in map(int, ids.aminmax()):
             if not 0 <= value < self.config.vocab:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from longctx.errors import ConfigError, not_finite
+from longctx.kernels.transfer import to_device
 from longctx.models.cache import Cache
 from longctx.models.layout import count_real
 from longctx.models.sampling import Sampler, Sampling
@@ -36,6 +37,7 @@ def decode(
     """Yield the next token of every row, [B], `max_new_tokens` times. The prompts [B, T] follow what `cache` holds.
 
     Once a row has drawn one of `stops`, its part of the cache stays as it is, and its further tokens mean nothing.
+    Once all have, there are no more.
     """
     if max_new_tokens < 0:
         raise ConfigError(f"max_new_tokens={max_new_tokens} is negative. Ask for 0 or more.")
@@ -75,16 +77,22 @@ def decode_from(
     `read` [B, T] is all that the cache holds, with -1 for padding. Only a model with a `reread_length` needs it.
     """
     tokens, limit = [], model.reread_length
-    going = None if stops is None else torch.ones_like(token, dtype=torch.bool)[:, None]
+    going = None if stops is None else torch.ones(len(token), 1, dtype=torch.bool)  # on the host, as the layout is
+    stops = None if stops is None else stops.cpu()
 
-    def mask_for(token: Tensor) -> Tensor | None:
-        return None if going is None or stops is None else going.logical_and_(~torch.isin(token[:, None], stops))
+    def any_row_goes_on(token: Tensor) -> bool:
+        return (
+            going is None or stops is None or bool(going.logical_and_(~torch.isin(token.cpu(), stops)[:, None]).any())
+        )
 
     while limit is not None and (length := max(cache.lengths)) <= limit:
-        mask = mask_for(token)
-        tokens.append(token[:, None] if mask is None else token[:, None].where(mask, -1))
+        if not any_row_goes_on(token):
+            return
+        tokens.append(
+            token[:, None] if going is None else token[:, None].where(to_device(going.clone(), token.device), -1)
+        )
         if length < limit:
-            logits = model(token[:, None], mask, cache=cache)[:, 0]
+            logits = model(token[:, None], going, cache=cache)[:, 0]
         elif read is not None:
             logits = _reread(model, cache, torch.cat([read, *tokens], 1))
         else:
@@ -96,8 +104,8 @@ def decode_from(
             break
         token = sample(logits)
         yield token
-    while True:
-        token = sample(model(token[:, None], mask_for(token), cache=cache)[:, 0])
+    while any_row_goes_on(token):
+        token = sample(model(token[:, None], going, cache=cache)[:, 0])
         yield token
 
 

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from longctx.kernels import IGNORE
 from longctx.kernels.cross_entropy import logit_rows
+from longctx.kernels.transfer import to_device
 from longctx.models.layers import LMHead, is_altered
 
 
@@ -29,5 +30,5 @@ def _by_calling(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Te
         return F.cross_entropy(wide, targets, ignore_index=IGNORE, reduction="none")
 
     rows = logit_rows(vocab, hidden.device)
-    blocks = zip(hidden.split(rows), targets.split(rows), strict=True)
+    blocks = zip(hidden.split(rows), to_device(targets, hidden.device).split(rows), strict=True)
     return torch.cat([checkpoint(losses, *block, use_reentrant=False) for block in blocks])

@@ -56,7 +56,8 @@ class Layout:
     order: Tensor | None = None  # [B, T], the caller's column of each token; None if none had to move
     has_documents: bool = False
     phase: Phase = Phase.PREFILL
-    first_targets: Tensor | None = None  # [B, 1], if nobody reads a row's outputs before that column
+    host_order: Tensor | None = None  # `order` again, for tensors on the host
+    first_targets: Tensor | None = None  # [B, 1] on the host, if nobody reads a row's outputs before that column
     upcoming: Sequence[int] = ()  # per row, the tokens of its last document that later chunks of this prompt bring
 
     @classmethod
@@ -88,9 +89,8 @@ class Layout:
                 if count and cache is not None and cache.documents and cache.documents[row] != names[0]:
                     pasts[row] = 0
         positions = to_device(_positions(documents, pasts, length), ids.device)
-        if real is not None and order is not None:
-            real, order = to_device(real, ids.device), to_device(order, ids.device)
-        return cls(positions, documents, pasts, counts, real, order, document_ids is not None, phase)
+        real, moved = (None if x is None else to_device(x, ids.device) for x in (real, order))
+        return cls(positions, documents, pasts, counts, real, moved, document_ids is not None, phase, order)
 
     @property
     def longest(self) -> int:
@@ -116,7 +116,8 @@ class Layout:
 
     def arrange(self, x: Tensor) -> Tensor:
         """From the caller's order [B, T] to the model's."""
-        return x if self.order is None else x.gather(1, self.order)
+        order = self.host_order if x.is_cpu else self.order
+        return x if order is None else x.gather(1, order)
 
     def restore(self, x: Tensor) -> Tensor:
         """From the model's order [B, T, D] back to the caller's."""

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
+import torch
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from longctx.config.mesh import Mesh
@@ -28,8 +29,23 @@ class MeshStrategy(ModelParallelStrategy):
             self.context_mesh = axes["context"]
 
 
-def new_strategy(mesh: Mesh) -> Strategy | str:
+class _StaysOnDevice(Strategy):
+    """Lightning ends a fit by copying the weights and the optimizer to the host. A run has saved them by then."""
+
+    def teardown(self) -> None:
+        assert self.accelerator is not None
+        self.precision_plugin.teardown()
+        self.accelerator.teardown()
+
+
+class _Single(_StaysOnDevice, SingleDeviceStrategy): ...
+
+
+class _Replicated(_StaysOnDevice, DDPStrategy): ...
+
+
+def new_strategy(mesh: Mesh, device: torch.device) -> Strategy:
     if mesh.ranks == 1:
-        return "auto"
+        return _Single(device if device.type == "cpu" else torch.device(device.type, device.index or 0))
     # Our only buffers are quantized weights, which never change.
-    return DDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False) if mesh.replicated else MeshStrategy(mesh)
+    return _Replicated(gradient_as_bucket_view=True, broadcast_buffers=False) if mesh.replicated else MeshStrategy(mesh)

@@ -148,7 +148,7 @@ class Task:
         if experiment.stages and "rope_theta" in experiment.model:
             start = start.with_settings({"rope_theta": experiment.model["rope_theta"]})
         start = start.with_settings(start.config.after_training_at(min(experiment.data.seq_len, corpus.longest + 1)))
-        if self.adapter is not None:
+        if self.adapter is not None and start.adapter is None:
             keep(Path(start.name))
         return self.with_adapter(start)
 
@@ -156,10 +156,12 @@ class Task:
         """`base` with the task's adapter on it, if the task has one. The adapter can find its base again."""
         if self.adapter is None:
             return base
-        model, before = meta_model(base.config), peek_config(base.name).stored()
-        trained = self.trained_parameters(model)
-        adapter = new_adapter(model, self.adapter, trained, lasting_name(base.name), self.experiment.seed)
-        check_exportable(adapter, peft_names(base.config))
+        if (adapter := base.adapter) is None:  # a later stage goes on with that of the stage before
+            model = meta_model(base.config)
+            trained = self.trained_parameters(model)
+            adapter = new_adapter(model, self.adapter, trained, lasting_name(base.name), self.experiment.seed)
+            check_exportable(adapter, peft_names(base.config))
+        before = peek_config(adapter.base).stored()
         changed = tuple(name for name, value in base.config.stored().items() if value != before[name])
         return replace(base, adapter=replace(adapter, changed=changed))
 
@@ -187,15 +189,11 @@ class Task:
             raise ConfigError(f"task.beacon.{changed[0]} is set, but this run trains no beacons. Use task=beacon.")
         if self.adapter is None and (changed := settings.lora.changed()):
             raise ConfigError(f"task.lora.{changed[0]} is set, but this run trains no adapter. Use task=lora.")
-        if self.adapter is not None and self.experiment.mesh.tp_size > 1:
-            raise ConfigError("An adapter's layers cannot be split. Use strategy=ddp, fsdp or cp, or task=finetune.")
 
     def check_new_run(self) -> None:
         experiment, stages = self.experiment, self.stages()
         if self.tunes and experiment.checkpoint is None:
             raise ConfigError(f"task={self.name} needs a trained model. Name it with checkpoint=MODEL.")
-        if experiment.stages and self.adapter is not None:
-            raise ConfigError("Each stage would start the adapter anew. Drop `stages`, or use task=finetune.")
         for stage in stages:
             stage.task.check_model(stage.task.planned_config())
         lengths = {stage.experiment.data.seq_len for stage in stages}

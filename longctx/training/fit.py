@@ -74,7 +74,7 @@ def fit(
             accelerator=device.type,
             devices=experiment.devices,
             num_nodes=experiment.trainer.num_nodes,
-            strategy=new_strategy(mesh),
+            strategy=new_strategy(mesh, device),
             use_distributed_sampler=False,
             plugins=[*ranks.cluster_plugins(mesh.ranks), *_precision_plugins(dtype, device)],
             precision="bf16-mixed" if dtype == "bf16" else None,

@@ -35,7 +35,7 @@ def run_sweep(experiments: Mapping[str, Experiment], arguments: Sequence[str], *
         task_for(experiment).check_new_run()
     if len({(each.devices, each.trainer.num_nodes, each.trainer.accelerator) for each in experiments.values()}) > 1:
         raise ConfigError("The runs of a sweep share their processes. Give all the same devices, or run them apart.")
-    ranks.launch(first.trainer.accelerator, first.devices, first.trainer.num_nodes)
+    ranks.launch(first.trainer.accelerator, first.devices, first.trainer.num_nodes, first.trainer.timeout_minutes)
     runs, received = [], None
     for number, (name, experiment) in enumerate(experiments.items(), 1):
         log.info("Run %d of %d: %s", number, len(experiments), name)

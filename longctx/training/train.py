@@ -1,5 +1,6 @@
 """Starting a run and resuming one."""
 
+import gc
 import logging
 import math
 import time
@@ -8,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,6 +20,7 @@ from longctx.config.schema import Experiment
 from longctx.data.chat_labels import ChatLabeller
 from longctx.data.corpus import Corpus
 from longctx.data.record_corpus import RecordCorpus
+from longctx.data.sources import known_digests
 from longctx.display.console import is_rank_zero
 from longctx.display.plots import plot_losses
 from longctx.errors import NoRoomError, ResourceError
@@ -42,6 +44,8 @@ from longctx.training.resuming import resumed_experiment, run_to_resume, step_to
 from longctx.training.validation_questions import qa_dataset_for
 
 log = logging.getLogger(__name__)
+
+_Inputs = TypeVar("_Inputs")
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ def train(experiment: Experiment, *, force: bool = False, before_folder: Callabl
     with ExitStack() as stack:
         on_rank_zero(lambda: run_folder.check_new(experiment, force=force))
         start, corpus = _rank_zero_first(lambda: _open_inputs(experiment))
+        ranks.check_same_model(start.name)
         # A run that is named as the start stands for its newest checkpoint, which may be another by tomorrow.
         pinned = experiment.checkpoint and lasting_name(start.name)
         resolved = experiment.anchored().replace(model=start.config.to_dict(), checkpoint=pinned)
@@ -94,6 +99,7 @@ def resume(folder: Path, overrides: Sequence[Override] = ()) -> Trained:
         on_rank_zero(lambda: stack.enter_context(run_folder.claim(run)))
         step = on_rank_zero(lambda: step_to_resume(run, folder))
         start, corpus = _rank_zero_first(lambda: _reopen_inputs(run, manifest, experiment, step))
+        ranks.check_same_model(start.name)
         on_rank_zero(lambda: manifest.check_base(run, experiment))
         if step >= task.last_step:
             log.info("%s has reached step %d. Raise trainer.max_steps to train on.", run.folder, step)
@@ -127,21 +133,22 @@ def _launch(experiment: Experiment) -> torch.device:
     if is_rank_zero():
         for stage in task_for(experiment).stages():
             check_training_fits(stage.experiment)
-    return ranks.launch(experiment.trainer.accelerator, experiment.devices, experiment.trainer.num_nodes)
+    settings = experiment.trainer
+    return ranks.launch(settings.accelerator, experiment.devices, settings.num_nodes, settings.timeout_minutes)
 
 
-def _rank_zero_first(open_inputs: Callable[[], tuple[Checkpoint, Corpus]]) -> tuple[Checkpoint, Corpus]:
-    """Rank 0 fills the caches and meets any mistake. The others then only have to open them."""
-    opened: list[tuple[Checkpoint, Corpus]] = []
-    on_rank_zero(lambda: opened.append(open_inputs()))
-    start, corpus = ranks.on_every_rank(lambda: opened[0] if opened else open_inputs())
-    ranks.check_same_model(start.name)
-    return start, corpus
+def _rank_zero_first(open_inputs: Callable[[], _Inputs]) -> _Inputs:
+    """Rank 0 hashes the data, fills the caches and meets any mistake. The others then only have to open them."""
+    opened: list[_Inputs] = []
+    with known_digests(digests := dict[Path, str]()):
+        on_rank_zero(lambda: opened.append(open_inputs()))
+        digests.update(on_rank_zero(lambda: digests))
+        return ranks.on_every_rank(lambda: opened[0] if opened else open_inputs())
 
 
 def _stage_corpus(run: Run, experiment: Experiment, config: ModelConfig, tokenizer: Tokenizer) -> Corpus:
     """Open the data for a stage and check it again, since days may have passed."""
-    corpus = ranks.on_every_rank(lambda: task_for(experiment).open_corpus(config, tokenizer))
+    corpus = _rank_zero_first(lambda: task_for(experiment).open_corpus(config, tokenizer))
     on_rank_zero(lambda: RunManifest.read(run).check_data(run, experiment, corpus, of_stage=True))
     return corpus
 
@@ -195,6 +202,7 @@ def _run_stages(
             if step == stage.steps.start:
                 start = stage.task.begin_stage(_saved(run, step, experiment) if step else start, corpus)
             received = fit(run, stage, start, corpus, qa, steps, deadline, device)
+            gc.collect()  # the Trainer, the model and the optimizer refer to each other; the next stage needs the room
             step, late = on_rank_zero(lambda: (run.steps()[-1], time.monotonic() > deadline))
             if received or late or step < stage.steps.stop:
                 break

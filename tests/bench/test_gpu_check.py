@@ -1,6 +1,8 @@
 """The logic of `make gpu-check`, on a CPU. PyTorch stands in for the Triton kernels, so that it can run in bf16."""
 
+import logging
 import os
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,7 +14,7 @@ import torch
 
 from longctx.bench import kernels as bench
 from longctx.bench.gpu_check.plan import Check, Plan
-from longctx.bench.gpu_check.run import checks_of, run_all
+from longctx.bench.gpu_check.run import checks_of, run_all, run_and_report
 from longctx.kernels import Row, chunked_retention
 from longctx.kernels.sparse import selected_attention, selected_mlp
 from tests.kernels.conftest import ampere, flash_calls, undecided  # noqa: F401
@@ -51,6 +53,7 @@ def stand_ins(monkeypatch, flash_calls):  # noqa: F811
     monkeypatch.setattr(
         sparse, "selected_mlp", lambda x, *rest: selected_mlp(x.double(), *rest[:-1], "reference").to(x)
     )
+    monkeypatch.setattr("longctx.kernels.backend._launchers", lambda: None)  # a GPU has no Numba kernels
     monkeypatch.setattr(bench, "_SECONDS_IN_ROUND", 1e-9)
     for rate in ("matmul_rate", "read_rate"):
         monkeypatch.setattr(bench, rate, lambda *_: 1e9)
@@ -69,7 +72,7 @@ def outcomes(output, outcome):
 def test_right_kernels_pass(stand_ins, capsys):
     status, output = run_all(checks_of(SMALL)), capsys.readouterr().out
     assert status == 0, output
-    assert [name.split(":")[0] for name in outcomes(output, "skipped")] == ["launches do not wait for the GPU"]
+    assert [name.split(": ")[1] for name in outcomes(output, "skipped")] == ["only a GPU can be waited for"] * 2
     assert "softmax" in output  # the table of times
 
 
@@ -101,6 +104,34 @@ def test_what_does_not_fit_is_skipped_and_a_crash_stops_nothing_else(stand_ins, 
     output = capsys.readouterr().out
     assert "ZeroDivisionError" in output
     assert "0 passed, 1 failed, 10 skipped" in output
+
+
+def test_a_cache_that_is_unpacked_wrongly_in_bf16_fails(stand_ins, monkeypatch, capsys):
+    module = import_module("longctx.kernels.attention")
+    right = module.unpack_entries
+
+    def wrong(entries, width, dtype):
+        return right(entries, width, dtype) * (1 if dtype == torch.float32 else 2)
+
+    monkeypatch.setattr(module, "unpack_entries", wrong)
+    assert run_all(check for check in checks_of(SMALL) if check.name == "int8 cache in bf16") == 1
+    assert "decoding is off by" in capsys.readouterr().out
+
+
+def test_no_check_starts_once_the_time_is_up(capsys):
+    assert run_all([Check("late", lambda: 1 / 0)], seconds=-1) == 0
+    assert "late: the time is up" in capsys.readouterr().out
+
+
+def test_the_report_has_the_machine_the_outcomes_and_the_log_and_names_nobody():
+    def warn():
+        logging.getLogger("longctx").warning("%s/models on %s", Path.home(), socket.gethostname())
+        return ""
+
+    assert run_and_report([Check("first", warn), Check("second", lambda: "off by 1")], SMALL.device) == 1
+    report = Path("gpu-check-report.txt").read_text()
+    for part in (f"torch {torch.__version__}", "~/models on HOST", "second: off by 1", "1 passed, 1 failed"):
+        assert part in report
 
 
 def test_without_a_gpu_it_says_so_and_fails():

@@ -9,6 +9,7 @@ import yaml
 
 import longctx
 from tests.helpers import assert_close, decoding_losses, prose, random_ids, tiny_model
+from tests.sharding.commands import run_on_ranks
 from tests.tuning import base_model, read_lines, write_records
 
 TASKS = {
@@ -151,3 +152,11 @@ def test_tasks_that_cannot_run(cli):
     assert "12 new tokens" in cli(*run, "tasks/write.yaml", "--max-length", 12).error
     Path("tasks/data.jsonl").unlink()
     assert "data.jsonl" in cli(*run, "tasks/roll.yaml").error
+
+
+def test_two_ranks_give_the_scores_of_one(cli):
+    command = ["eval", "harness", "--checkpoint", str(base_model()), "--tasks", "tasks/choose.yaml,tasks/roll.yaml"]
+    split = run_on_ranks(2, {"harness": [*command, "--world-size", "2"]})["harness"]["scores"]
+    alone = cli(*command, "--json").json["scores"]
+    assert len(alone) == 2
+    assert [score["value"] for score in split] == pytest.approx([score["value"] for score in alone], rel=1e-4)

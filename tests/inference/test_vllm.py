@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -138,6 +139,9 @@ def test_it_gets_all_requests_at_once_and_a_seed_for_each(cli):
     assert cli("eval", "generation", *options, *VLLM).status == 0
     (seeds,) = Llm.calls
     assert len(set(seeds)) == len(seeds) == len(chats())
+    Path("text.txt").write_text("the long dark sea " * 300)
+    assert cli("eval", "perplexity", "--checkpoint", "base", "--data", "text.txt", "--window", 500, *VLLM).status == 0
+    assert len(Llm.calls) == 1
 
 
 def test_without_the_package(cli, monkeypatch):

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -66,24 +67,32 @@ def test_a_slurm_job_of_one_task_starts_its_own_ranks_and_one_ranks_mistake_is_r
     )
 
 
-@pytest.mark.slow
-def test_two_nodes_train_one_run(cli, quick):
+def two_nodes(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    command = ["-m", "longctx", "train", *quick, "strategy=fsdp", "trainer.num_nodes=2", "trainer.devices=1"]
-    nodes = [subprocess.Popen([*torchrun, f"--node-rank={node}", *command]) for node in range(2)]
-    assert [node.wait(timeout=120) for node in nodes] == [0, 0]
-    (run,) = Path("runs").iterdir()
-    assert cli("train", *quick, "run_dir=alone").status == 0
-    assert losses(run) == pytest.approx(losses("alone"), abs=1e-4)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    command = [f"--master-port={port}", "-m", "longctx", "train", *arguments]
+    return [psutil.Popen([*torchrun, f"--node-rank={node}", *command]) for node in range(2)]
+
+
+@pytest.mark.slow
+def test_two_nodes_train_are_killed_and_resume_to_the_losses_of_one_process(cli, quick):
+    settings, run = [*quick, "trainer.max_steps=100000"], Run(Path("run"))
+    layout = ["strategy=fsdp", "trainer.num_nodes=2", "trainer.devices=1"]
+    nodes = two_nodes(*settings, *layout, "run_dir=run", "trainer.save_every=3")
+    while not (run.steps() and len(losses("run")) > run.steps()[-1]):  # some steps are then lost
+        assert [node.poll() for node in nodes] == [None, None]
+        time.sleep(0.02)
+    for process in [process for node in nodes for process in (*node.children(recursive=True), node)]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    assert all(node.wait(timeout=60) for node in nodes)
+
+    stop = f"trainer.stop_at={run.steps()[-1] + 5}"
+    assert [node.wait(timeout=400) for node in two_nodes("--resume", "run", stop)] == [0, 0]
+    assert cli("train", *settings, stop, "run_dir=alone").status == 0
+    assert len(losses("run")) >= 8
+    assert losses("run") == pytest.approx(losses("alone"), abs=1e-4)
 
 
 @pytest.mark.parametrize(

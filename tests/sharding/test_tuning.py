@@ -17,6 +17,8 @@ TASKS = {
     "four_bit": ["task=lora", "checkpoint=yoco", "model.load_in_4_bit=true", "model.dtype=bf16"],
 }
 CASES = [*((task, strategy) for task in TASKS for strategy in ("ddp", "fsdp")), ("finetune", "tp"), ("four_bit", "cp")]
+TASKS["all_linear"] = [*LORA, "checkpoint=shared_head", "task.lora.targets=[all-linear]"]
+CASES += [("lora", "tp"), ("all_linear", "tp")]
 # Five records are held out, which two ranks cannot share evenly.
 SETTINGS = [
     *(
@@ -45,6 +47,7 @@ def folder(request, tmp_path_factory):
         write_records("chats.jsonl", chats())
         base_model("llama", "llama")
         base_model("yoco", "yoco")
+        base_model("qwen2", "shared_head", n_kv_heads=1)
         base_model("gpt2", "gpt2", dropout=0, attention_dropout=0)
         for command in (*(train(task, task) for task in TASKS), [*ASK, "alone"]):
             app(command, standalone_mode=False)
@@ -53,7 +56,10 @@ def folder(request, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("task", "strategy"), quick_or_slow(CASES, [("lora", "fsdp"), ("four_bit", "ddp")]))
+@pytest.mark.parametrize(
+    ("task", "strategy"),
+    quick_or_slow(CASES, [("lora", "fsdp"), ("lora", "tp"), ("all_linear", "tp"), ("four_bit", "ddp")]),
+)
 def test_training(folder, task, strategy):
     assert_same_run(folder / f"{task}-{strategy}", folder / task)
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import longctx
-from tests.tuning import curve
+from tests.tuning import QUICK, base_model, chats, curve, write_records
 
 STAGES = "stages=[{seq_len: 16}, {seq_len: 64, share: 2, global_batch_size: 2, rope_theta: 1e6, lr: 1e-4}]"
 
@@ -51,3 +51,21 @@ def test_a_pause_and_a_rope_theta_outlast_their_stage(cli, quick):
     assert cli("train", *quick, *stages, "run_dir=run", "trainer.max_minutes=1e-9", "--json").json["step"] == 1
     assert cli("train", "--resume", "run", "--json").json["step"] == 2
     assert longctx.load("run").config.rope_theta == 1e6
+
+
+def test_an_adapter_goes_on_through_the_stages(cli):
+    write_records("chats.jsonl", chats())
+    lora = ["train", *QUICK, "task=lora", f"checkpoint={base_model()}", "data.path=chats.jsonl", "trainer.max_steps=4"]
+
+    def stages(second_rate):
+        return f"stages=[{{seq_len: 128}}, {{seq_len: 256, lr: {second_rate}, rope_theta: 1e6}}]"
+
+    assert cli(*lora, stages(1e-12), "run_dir=still").status == 0
+    assert cli(*lora, stages(1e-2), "run_dir=whole").status == 0
+    assert cli(*lora, stages(1e-2), "run_dir=cut", "trainer.stop_at=2").status == 0
+    first, base = longctx.load("cut").state_dict(), longctx.load("base").state_dict()
+    assert any(not first[name].allclose(base[name], atol=1e-4) for name in first)
+    torch.testing.assert_close(longctx.load("still").state_dict(), first)
+    assert cli("train", "--resume", "cut").status == 0
+    torch.testing.assert_close(longctx.load("cut").state_dict(), longctx.load("whole").state_dict(), atol=0, rtol=0)
+    assert longctx.load("whole").config.rope_theta == 1e6

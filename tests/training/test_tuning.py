@@ -133,7 +133,7 @@ def test_a_named_template_stays_with_the_tuned_model(cli, tune):
         ("task=lora task.lora.extra_params=embed_token", "Did you mean embed_tokens?"),
         ("task=lora task.lora.extra_params=q_proj", "both adapted and trained in full"),
         ("task=lora task.lora.targets=q_proj task.lora.extra_params=k_proj", "fuses several projections"),
-        ("task=lora strategy=tp", "strategy=ddp, fsdp or cp"),
+        ("task=lora strategy=tp model.quantization=int8", "strategy=ddp, fsdp or cp"),
         ("task=lora model.device_map=auto", "strategy=fsdp"),
         ("task=finetune task.lora.rank=4", "Use task=lora"),
         (f"task=finetune {FOUR_BIT}", "Use task=lora"),

@@ -1,18 +1,13 @@
 """A small model of each family trains and decodes, beside the same weights in float64 on the reference formulas."""
 
-import subprocess
-import sys
 from collections.abc import Iterator
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from longctx.bench.gpu_check.plan import Check, Plan, Skipped
+from longctx.bench.gpu_check.plan import Check, Plan
 from longctx.kernels.checks import error
 from longctx.models.base import LanguageModel
 from longctx.models.registry import initial_weight, materialize, meta_model, parse_model_config
@@ -22,11 +17,22 @@ _YOCO = {"family": "yoco", "hidden_dim": 128, "n_self_heads": 2, "n_attn_heads":
 _LLAMA = {"family": "llama", "hidden_dim": 128, "n_heads": 2, "n_kv_heads": 1}
 _GPT = {"family": "gpt", "n_heads": 2, "dropout": 0.0, "attention_dropout": 0.0}
 _ROUTERS = {"trained": True, "attn_topk": 0.5, "mlp_density": 0.5}
+_GEMMA = dict.fromkeys(("qk_norm", "post_norms", "unit_offset_norms", "scale_embeddings"), True) | {
+    "activation": "gelu_tanh",
+    "sliding_window": 24,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "window_rope_theta": 50.0,
+}
 MODELS: dict[str, dict[str, Any]] = {
     "YOCO": _YOCO,
     "YOCO with a window": _YOCO | {"sliding_window": 24},
     "Llama": _LLAMA,
     "Mistral": _LLAMA | {"sliding_window": 24},
+    "YOCO for recall": _YOCO | {"cross_rope": False, "cross_qk_norm": True, "scalable_softmax": True},
+    "Qwen3": _LLAMA | {"qk_norm": True},
+    "SmolLM3": _LLAMA | {"layers_without_rope": [1]},
+    "Gemma 3": _LLAMA | _GEMMA,
+    "Phi-3": _LLAMA | {"partial_rotary_factor": 0.75},
     "Beacon": _LLAMA | {"beacon": {"window": 32, "ratio": 4}},
     "GPT-2": _GPT,
     "sparse OPT": _GPT | {"variant": "opt", "sparse": _ROUTERS},
@@ -45,20 +51,18 @@ def model_checks(plan: Plan) -> Iterator[Check]:
             yield Check(
                 f"{name} trains and decodes in {DTYPE_NAMES[dtype]}", partial(_differences, plan, settings, dtype)
             )
-    if plan.whole_runs:
-        yield Check("YOCO trains under torch.compile", partial(_differences, plan, _YOCO, plan.half, compiled=True))
-        yield Check("`longctx train` in fp16, and `longctx generate`", partial(_commands, plan))
+
+
+def compile_check(plan: Plan) -> Check:
+    return Check("YOCO trains under torch.compile", partial(_differences, plan, _YOCO, plan.half, compiled=True))
 
 
 def _differences(plan: Plan, settings: dict[str, Any], dtype: torch.dtype, compiled: bool = False) -> str:
-    ours = partial(_model, plan, settings, backend="triton")
-    model, exact = ours(), _model(plan, settings, backend="reference").double()
+    ours = partial(small_model, plan, settings, backend=plan.backend)
+    model, exact = ours(), small_model(plan, settings, backend="reference").double()
     for layer in model.layers_in_order() if compiled else ():
         layer.compile(fullgraph=True)
-    # The second row is padded in front, and each row holds two documents.
-    places = torch.arange(_LENGTH + 1, device=plan.device)
-    ids = torch.stack([3 * places, 5 * places + 1]) % _VOCAB
-    mask, documents = torch.stack([places >= 0, places >= 9])[:, 1:], (places[1:] // 50).expand(2, -1)
+    ids, mask, documents = small_batch(plan.device)
 
     def backward(model: LanguageModel, dtype: torch.dtype) -> float:
         with torch.autocast(plan.device.type, plan.half, enabled=dtype == plan.half):
@@ -77,12 +81,12 @@ def _differences(plan: Plan, settings: dict[str, Any], dtype: torch.dtype, compi
     if not compiled:
         untrained = ours(compute_dtype=DTYPE_NAMES[dtype])
         _share_choices(untrained, exact)
-        errors["decoding"] = error(_decode(untrained, ids[:, 1:], mask), _decode(exact, ids[:, 1:], mask))
+        errors["decoding"] = error(decoded_logits(untrained, ids[:, 1:], mask), decoded_logits(exact, ids[:, 1:], mask))
     wrong = [f"{name} is off by {size:.1e}" for name, size in errors.items() if size > _TOLERANCE[name][dtype]]
     return ", ".join(wrong if losses[-1] < losses[0] else [*wrong, f"the loss went from {losses[0]} to {losses[-1]}"])
 
 
-def _model(plan: Plan, settings: dict[str, Any], **runtime: str) -> LanguageModel:
+def small_model(plan: Plan, settings: dict[str, Any], **runtime: str) -> LanguageModel:
     sizes = {"dim": 2 * plan.width, "n_layers": 2, "vocab_size": _VOCAB, "max_position_embeddings": _LENGTH}
     model, generator = meta_model(parse_model_config(sizes | settings | runtime)), torch.Generator().manual_seed(0)
     weights = {name: initial_weight(model, name, 0) for name, _ in model.named_parameters()}
@@ -92,6 +96,13 @@ def _model(plan: Plan, settings: dict[str, Any], **runtime: str) -> LanguageMode
         (name, weight + noise * torch.randn(weight.shape, generator=generator)) for name, weight in weights.items()
     ]
     return materialize(model, shaken, plan.device)
+
+
+def small_batch(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Ids [2, T + 1], a mask and documents [2, T]. The second row is padded in front, and each holds two documents."""
+    places = torch.arange(_LENGTH + 1, device=device)
+    ids = torch.stack([3 * places, 5 * places + 1]) % _VOCAB
+    return ids, torch.stack([places >= 0, places >= 9])[:, 1:], (places[1:] // 50).expand(2, -1)
 
 
 def _gradient(model: LanguageModel) -> Tensor:
@@ -107,39 +118,9 @@ def _share_choices(leader: LanguageModel, follower: LanguageModel) -> None:
             follower.get_submodule(name).register_forward_hook(lambda *_: choices.pop(0))
 
 
-def _decode(model: LanguageModel, ids: Tensor, mask: Tensor) -> Tensor:
+def decoded_logits(model: LanguageModel, ids: Tensor, mask: Tensor) -> Tensor:
+    """The logits after a prompt that is read in two calls, and after each of a few tokens."""
     cache = model.eval().new_cache()
     model.prefill(ids[:, :30], mask[:, :30], cache=cache)
     logits = [model.prefill(ids[:, 30:-_DECODED], cache=cache)[:, None]]
     return torch.cat([*logits, *(model(token, cache=cache) for token in ids[:, -_DECODED:].split(1, 1))], 1)
-
-
-def _commands(plan: Plan) -> str:
-    if missing := [name for name in ("lightning", "hydra", "typer") if find_spec(name) is None]:
-        raise Skipped(f"{missing[0]} is not installed")
-    with TemporaryDirectory(prefix="longctx-gpu-check-") as folder:
-        run, device = Path(folder) / "run", plan.device.type
-        train = ["train", f"run_dir={run}", f"data.path={Path(__file__).parent}/*.py", f"data.cache_dir={folder}/cache"]
-        train += [
-            "tokenizer=bytes",
-            "data.seq_len=64",
-            "data.global_batch_size=2",
-            f"trainer.max_steps={plan.train_steps}",
-        ]
-        train += [f"trainer.accelerator={device}", "trainer.precision=fp16", "model.backend=triton"]
-        generate = [
-            "generate",
-            "--checkpoint",
-            str(run),
-            "--prompt",
-            "def ",
-            "--max-new-tokens",
-            "8",
-            "--device",
-            device,
-        ]
-        for arguments in (train, generate):
-            done = subprocess.run([sys.executable, "-m", "longctx", *arguments], capture_output=True, text=True)
-            if done.returncode or "differ from the reference" in done.stderr:
-                return f"`longctx {arguments[0]}` ended with status {done.returncode}:\n{done.stderr}"
-    return ""

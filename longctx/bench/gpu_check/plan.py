@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from longctx.kernels import Backend
+
 
 class Skipped(Exception):
     """This machine lacks what a check needs."""
@@ -20,6 +22,7 @@ class Check(NamedTuple):
 class Plan:
     device: torch.device
     half: torch.dtype = torch.bfloat16
+    backend: Backend = "triton"  # of the models
     # Each width, dtype and kind of length (1, a multiple of 16, any other) compiles anew, and that is most of the time.
     width: int = 128
     other_widths: tuple[int, ...] = (32, 64, 256)

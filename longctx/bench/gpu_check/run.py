@@ -1,22 +1,30 @@
-"""Running the checks, and saying how each went."""
+"""Running the checks, and saying how each went, on the terminal and in a report."""
 
+import math
 import time
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
-from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
-from longctx.bench.gpu_check.model_checks import model_checks
+from longctx.bench.gpu_check.command_checks import command_checks
+from longctx.bench.gpu_check.format_checks import format_checks
+from longctx.bench.gpu_check.model_checks import compile_check, model_checks
 from longctx.bench.gpu_check.plan import Check, Plan, Skipped
+from longctx.bench.gpu_check.report import describe_machine, reporting_to
 from longctx.bench.kernels import compare_kernels
 from longctx.display.console import show_error, show_messages
 from longctx.display.results import show_result
 from longctx.models.registry import parse_model_config
-from longctx.system.hardware import DTYPE_NAMES, describe
+from longctx.system.hardware import DTYPE_NAMES
+
+REPORT = Path("gpu-check-report.txt")
+# No check starts after this. The rest of ten minutes is for the one that is running.
+_SECONDS_TO_START_CHECKS = 480
 
 
 def main() -> int:
@@ -26,27 +34,42 @@ def main() -> int:
     if find_spec("triton") is None:
         show_error("gpu-check needs Triton, which the `triton` extra installs. Nothing was checked.")
         return 1
-    show_messages()
     plan = Plan(torch.device("cuda", torch.cuda.current_device()))
-    print(f"{describe(plan.device)}, torch {torch.__version__}, Triton {version('triton')}")
-    return run_all(checks_of(plan))
+    return run_and_report(checks_of(plan), plan.device)
+
+
+def run_and_report(checks: Iterable[Check], device: torch.device) -> int:
+    show_messages()
+    with reporting_to(REPORT):
+        print(describe_machine(device))
+        status = run_all(checks, _SECONDS_TO_START_CHECKS)
+    print(f"The report is {REPORT}. It has all of the above, and no host name or home folder.")
+    return status
 
 
 def checks_of(plan: Plan) -> Iterator[Check]:
+    """What a first run depends on comes first, in case the time runs out."""
     from longctx.bench.gpu_check.kernel_checks import kernel_checks  # imports Triton
 
-    yield from kernel_checks(plan)
     yield from model_checks(plan)
+    yield from format_checks(plan)
+    if plan.whole_runs:
+        yield from command_checks(plan)
+    yield from kernel_checks(plan)
     yield Check("bench kernels", partial(_bench, plan))
+    if plan.whole_runs:
+        yield compile_check(plan)
 
 
-def run_all(checks: Iterable[Check]) -> int:
-    """Run every check, whatever the others do, and return the exit status."""
+def run_all(checks: Iterable[Check], seconds: float = math.inf) -> int:
+    """Run every check that can start within `seconds`, whatever the others do, and return the exit status."""
     outcomes: Counter[str] = Counter()
     first = time.monotonic()
     for check in checks:
         began = time.monotonic()
         try:
+            if began - first > seconds:
+                raise Skipped("the time is up; a second run finds the kernels compiled, and gets further")
             detail = check.run()
             outcome = "FAILED" if detail else "passed"
         except Skipped as reason:

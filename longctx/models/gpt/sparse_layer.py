@@ -6,8 +6,10 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+from longctx.kernels.dtypes import int32_like
 from longctx.kernels.reference import as_mask
 from longctx.kernels.sparse import selected_mlp
+from longctx.kernels.transfer import to_device
 from longctx.models.cache import KVCache, KVView
 from longctx.models.costs import StepReads
 from longctx.models.gpt.config import GptConfig
@@ -61,7 +63,7 @@ class SparseLayer(Layer, Routed):
         if layout.phase is Phase.TEACHER_FORCED:
             return self._masked_mlp(x, router(u[:, :, None]), _is_prompt(layout))
         voters = [row for row, count in enumerate(layout.counts) if count] or [0]  # padding has no say
-        neurons = router(u[:, 0] if layout.real is None else u[voters, 0])
+        neurons = router(u[:, 0] if layout.real is None else u[int32_like(u, voters), 0])
         if not all(isinstance(each, Linear) and not is_altered(each) for each in (fc1, fc2)):
             return self._masked_mlp(x, neurons, False)
         part = selected_mlp(x[:, 0], fc1.weight, fc1.bias, fc2.weight, neurons, self.backend, self.autotune)
@@ -84,7 +86,7 @@ class SparseLayer(Layer, Routed):
         attention, seen = self.self_attn, []
 
         def note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            seen.append(inputs[0][tokens])
+            seen.append(inputs[0].flatten(0, 1)[tokens])
             if len(seen) == 3:
                 u, heads, neurons = seen
                 found.append(Activity(u, split_heads(heads, attention.spec.head_dim), attention.out_proj, neurons > 0))
@@ -98,4 +100,5 @@ class SparseLayer(Layer, Routed):
 
 def _is_prompt(layout: Layout) -> Tensor:
     """The dense tokens under teacher forcing: those up to the first target, or else each document's first."""
-    return (layout.positions <= (0 if layout.first_targets is None else layout.first_targets))[..., None]
+    last = 0 if layout.first_targets is None else to_device(layout.first_targets, layout.positions.device)
+    return (layout.positions <= last)[..., None]

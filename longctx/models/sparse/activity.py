@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from longctx.kernels.transfer import to_device, to_host
 from longctx.models.base import LanguageModel
 from longctx.models.layers import Linear
 from longctx.models.layout import Layout
@@ -50,7 +51,7 @@ class Routed(ABC):
 
     @abstractmethod
     def recording(self, tokens: Tensor, found: list[Activity]) -> AbstractContextManager[None]:
-        """In this context, a dense pass appends to `found` the activity at `tokens`, booleans [B, T]."""
+        """In this context, a dense pass appends to `found` the activity at `tokens` [N], indices into B * T."""
 
 
 def routed_layers(model: LanguageModel) -> list[Routed]:
@@ -67,9 +68,12 @@ def observe(
 ) -> list[Activity]:
     """Each routed layer's activity at `tokens`, booleans [B, T]."""
     found: list[Activity] = []
+    chosen, attention_mask, document_ids = to_host(tokens, attention_mask, document_ids)
+    assert chosen is not None
     layout = Layout.of(ids, attention_mask, document_ids, None)
+    places = to_device(layout.arrange(chosen).flatten().nonzero()[:, 0], ids.device)
     with ExitStack() as stack:
         for layer in routed_layers(model):
-            stack.enter_context(layer.recording(layout.arrange(tokens), found))
+            stack.enter_context(layer.recording(places, found))
         model.hidden_states(layout.arrange(ids), layout, None)
     return found

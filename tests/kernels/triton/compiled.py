@@ -108,3 +108,12 @@ def test_the_defaults_fit_a_consumer_card_at_the_widest_heads_and_at_sizes_of_on
     launches = compiled_for(86)
     launch_all(dtype, 0, **sizes)
     assert max(kernel.metadata.shared for kernel, _ in launches) <= SHARED_BYTES[86]
+
+
+def test_the_scan_of_one_sequence_has_a_program_for_each_processor_of_an_h100(monkeypatch):
+    grids = []
+    monkeypatch.setattr(
+        triton.JITFunction, "__getitem__", lambda function, grid: lambda *_, **__: grids.append((function, grid[0]))
+    )
+    launch_all(torch.bfloat16, 0, batch=1)
+    assert min(programs for function, programs in grids if function is retention._scan.function) >= 132

@@ -248,3 +248,28 @@ def test_a_configuration_that_does_not_fit_the_card_gives_way_to_the_default():
     assert tried == [3, 1]
     with pytest.raises(triton.OutOfResources):
         launch.stored({"SIZE": 2}, {"SIZE": 1}, {"SIZE": 1})({(1,): function}).launch(0, 1, x)
+
+
+def test_chunk_states_in_bf16_cost_the_gradients_no_more_than_one_rounding(monkeypatch):
+    """Only the copies are rounded, and not the state that is carried, so the error does not grow with the length."""
+    exact_scan = retention._run_scan
+
+    def rounding_scan(*arguments, **options):
+        states, last = exact_scan(*arguments, **options)
+        return states.bfloat16().float(), last
+
+    monkeypatch.setattr(retention, "_run_scan", rounding_scan)
+    draw = Inputs(CPU, torch.float32)
+    inputs = draw.retention(1, 1024, 1, (16, 16))
+    inputs[3] /= 50  # the state lasts for the whole sequence
+    errors = retention_errors(draw, inputs)
+    assert 1e-5 < errors["grad_log_gate"] <= max(errors.values()) < 2**-8
+
+
+def test_inference_does_not_check_the_backward_kernels(monkeypatch):
+    monkeypatch.setattr(retention, "backward", lambda *_: 1 / 0)
+    inputs = Inputs(CPU, torch.float32).retention(1, 3, 1, (16, 16))
+    with torch.no_grad():
+        gated_retention(*inputs, backend="triton")
+    with pytest.raises(ConfigError, match="ZeroDivisionError"):
+        gated_retention(*inputs, backend="triton")
