@@ -75,7 +75,7 @@ def main(book, length, prompts, source, *settings):
 
     message = [{"role": "user", "content": "\0"}]
     before, after = tokenizer.apply_chat_template(message, tokenize=False, add_generation_prompt=True).split("\0")
-    tokens, losses, found = encode(Path(book).read_text(encoding="utf-8-sig")), [], []
+    tokens, losses, found, probabilities = encode(Path(book).read_text(encoding="utf-8-sig")), [], [], []
     for index in range(prompts):
         rng = random.Random(f"{length}:{index}")
         numbers = {city: rng.randrange(1000, 10000) for city in rng.sample(CITIES, 4)}
@@ -89,9 +89,11 @@ def main(book, length, prompts, source, *settings):
         losses.append(-follow(logits, tokens[stop : stop + CONTINUATION + 1])[0].mean().item())
         for city, number in numbers.items():
             question = encode(f"\n\nWhat is the number of {city}?{after}The number of {city} is ")
-            found.append(bool(follow(logits, question + encode(str(number)))[1][len(question) - 1 :].all()))
+            scores, greedy = (each[len(question) - 1 :] for each in follow(logits, question + encode(str(number))))
+            found.append(bool(greedy.all()))
+            probabilities.append(scores.sum().exp().item())
         result = {"perplexity": math.exp(sum(losses) / len(losses)), "found": sum(found), "asked": len(found)}
-        print(json.dumps(result | {"cache_mib": nbytes / 2**20}), flush=True)
+        print(json.dumps(result | {"probability": sum(probabilities) / len(found), "cache_mib": nbytes / 2**20}), flush=True)
 
 
 with torch.no_grad():
