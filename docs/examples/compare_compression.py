@@ -93,7 +93,10 @@ def main(book, length, prompts, source, *settings):
             found.append(bool(greedy.all()))
             probabilities.append(scores.sum().exp().item())
         result = {"perplexity": math.exp(sum(losses) / len(losses)), "found": sum(found), "asked": len(found)}
-        print(json.dumps(result | {"probability": sum(probabilities) / len(found), "cache_mib": nbytes / 2**20}), flush=True)
+        print(
+            json.dumps(result | {"probability": sum(probabilities) / len(found), "cache_mib": nbytes / 2**20}),
+            flush=True,
+        )
 
 
 with torch.no_grad():

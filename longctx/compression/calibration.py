@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from safetensors.torch import load_file
@@ -34,6 +34,7 @@ from longctx.tokenizers import Tokenizer
 FORMAT_VERSION = 1
 _CONTINUATION = 192
 _Item = TypeVar("_Item")
+Part = Literal["split", "heads", "held-out"]
 
 
 class Choice(NamedTuple):
@@ -108,17 +109,19 @@ class Calibration:
         model.tie_weights()
         return model.eval()
 
-    def long_samples(self, part: str) -> list[CalibrationSample]:
+    def samples_of(self, part: Part) -> list[CalibrationSample]:
         """Their codes lie outside the tail, and outside any window that is searched."""
-        return self._samples(
-            part, part, self.settings.samples, self.length, min(_CONTINUATION, self.length // 8), self.length // 4
-        )
+        count, length = self.settings.samples, self.length
+        if part == "split":  # filling errs at any length, so more and shorter samples show more in the same time
+            count, length = 4 * count, min(max(length // 4, 4 * self.settings.tail, 256), length)
+        text = "held-out" if part == "held-out" else "search"
+        return self._samples(text, part, count, length, min(_CONTINUATION, length // 8), length // 4)
 
-    def quality(self, choice: Choice | None, part: str) -> Quality:
-        """The quality of a choice, or of the source model, on the samples of the "search" or the "held-out" part."""
+    def quality(self, choice: Choice | None, part: Part) -> Quality:
+        """The quality of a choice, or of the source model, on the samples of one part of the search."""
 
         def measure() -> dict[str, Tensor]:
-            samples = self.long_samples(part)
+            samples = self.samples_of(part)
             if part not in self._expected:
                 self._expected[part] = [predict(self.model, each) for each in _shown("Running the source", samples)]
             actual = expected = self._expected[part]
@@ -130,7 +133,7 @@ class Calibration:
         settings = self.settings
         tried = choice and (repr(self.settings_for(choice)), settings.fill_tokens)
         values: dict[str, Any] = {
-            name: x.item() for name, x in self._stored(measure, part, settings.samples, tried).items()
+            name: x.item() for name, x in self._stored(measure, part, settings.samples, settings.tail, tried).items()
         }
         return Quality(**values)
 

@@ -152,11 +152,11 @@ def _check_memory(checkpoint: Checkpoint, length: int, splits: Sequence[int], de
 
 def _figures(name: str, calibration: Calibration, choice: Choice | None) -> dict[str, Any]:
     model = calibration.model if choice is None else calibration.model_for(choice)
-    prefill, decoding = speeds(model, calibration.long_samples("held-out")[0])
+    prefill, decoding = speeds(model, calibration.samples_of("held-out")[0])
     return {
         "model": name,
         "cache_bytes_per_token": cache_bytes(model, calibration.length, model.compute_dtype) // calibration.length,
         "prefill_tokens_per_second": prefill,
         "decode_tokens_per_second": decoding,
-        **asdict(calibration.quality(choice, "held-out")),
+        **{name: value for name, value in asdict(calibration.quality(choice, "held-out")).items() if name != "kept"},
     }

@@ -29,6 +29,7 @@ class Quality:
     kl: float
     perplexity: float
     retrieval: float  # the mean probability of a planted code
+    kept: float  # the share of the source's that is left, where a gain on one code makes up for no loss on another
     found: int
     asked: int
 
@@ -52,10 +53,12 @@ def predict(model: LanguageModel, sample: CalibrationSample) -> Predictions:
 def quality_of(actual: Sequence[Predictions], expected: Sequence[Predictions]) -> Quality:
     ours, theirs = (torch.cat([each.log_probabilities for each in side]) for side in (actual, expected))
     found = [hit for each in actual for hit in each.found]
+    own, source = (torch.tensor([each.answer_probabilities for each in side]).double() for side in (actual, expected))
     return Quality(
         kl=F.kl_div(ours, theirs, reduction="batchmean", log_target=True).item(),
         perplexity=math.exp(fmean(each.loss for each in actual)),
-        retrieval=fmean(probability for each in actual for probability in each.answer_probabilities),
+        retrieval=own.mean().item(),
+        kept=(own.minimum(source).sum() / source.sum()).item(),
         found=sum(found),
         asked=len(found),
     )

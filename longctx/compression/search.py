@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from longctx.compression.calibration import Calibration, Choice
+from longctx.compression.calibration import Calibration, Choice, Part
 from longctx.compression.quality import Quality
 from longctx.compression.settings import CompressSettings
 from longctx.errors import ConfigError
@@ -16,10 +16,11 @@ from longctx.planning.work import cache_bytes
 log = logging.getLogger(__name__)
 
 
-_SPLITS = (0.5, 0.58, 0.67, 0.75, 0.83)  # as shares of the layers
-_HEADS = (0.15, 0.2, 0.25, 0.3, 0.35, 0.45, 0.6, 0.8)
+_SPLITS = [share / 30 for share in range(15, 27)]  # as shares of the layers
+_HEADS = (0.15, 0.2, 0.25, 0.33, 0.4, 0.5, 0.6, 0.8)
 _WINDOWS = (1 / 16, 1 / 8)  # as shares of the samples' length
-_KL_SHARE_OF_FILLING = 0.5
+# Fills are judged on text like that which they were fitted to, and lose several times as much on other text.
+_BUDGET_SHARE_OF_FILLING = 0.25
 
 
 def candidate_splits(config: LlamaConfig, settings: CompressSettings) -> list[int]:
@@ -58,9 +59,7 @@ class Search:
 
     def choose(self) -> Choice:
         """The choice that saves most on the search's samples, made milder until it holds on the held-out ones."""
-        widest, most = self._windows[-1], self._heads[-1]
-        share = _KL_SHARE_OF_FILLING if len(self._heads) > 1 else 1  # the rest is left for windowing heads
-        split = _first(self._splits, lambda split: self._holds(Choice(most, widest, split), "search", share))
+        split = _first(self._splits, self._fills_well)
         choice = min((self._fewest_heads(window, split) for window in self._windows), key=self.cache_bytes)
         while not self._holds(choice, "held-out"):
             choice = self._milder(choice)
@@ -73,7 +72,7 @@ class Search:
         return cache_bytes(meta_model(config), 2 * calibration.length, calibration.model.compute_dtype)
 
     def _fewest_heads(self, window: int, split: int | None) -> Choice:
-        return _first([Choice(heads, window, split) for heads in self._heads], lambda each: self._holds(each, "search"))
+        return _first([Choice(heads, window, split) for heads in self._heads], lambda each: self._holds(each, "heads"))
 
     def _milder(self, choice: Choice) -> Choice:
         if choice.window < self._windows[-1] and choice.full_heads < self._total:
@@ -90,17 +89,30 @@ class Search:
             "Widen the budget, or fix fewer of the choices."
         )
 
-    def _holds(self, choice: Choice, part: str, kl_share: float = 1) -> bool:
+    def _fills_well(self, split: int | None) -> bool:
+        choice = Choice(self._total, self._windows[-1], split)
+        own, source = (self._calibration.quality(each, "split") for each in (choice, None))
+        retrieves = not source.found or 1 - own.kept <= _BUDGET_SHARE_OF_FILLING * (1 - self._settings.min_retrieval)
+        holds = retrieves and own.kl <= _BUDGET_SHARE_OF_FILLING * self._settings.max_kl
+        log.info("Split %s: KL %.4f, %.1f%% of the retrieval kept%s", split, own.kl, 100 * own.kept, _verdict(holds))
+        return holds
+
+    def _holds(self, choice: Choice, part: Part) -> bool:
         own, source = (self._calibration.quality(each, part) for each in (choice, None))
-        if part == "search":
+        if part == "heads":
             self.tried[choice] = own
         retrieves = not source.found or own.retrieval >= self._settings.min_retrieval * source.retrieval
-        holds = retrieves and own.kl <= kl_share * self._settings.max_kl
+        holds = retrieves and own.kl <= self._settings.max_kl
         log.info(
-            "%s: %d full heads, window %d, split %s: KL %.4f, retrieval %.2f against %.2f%s",
-            *(part, *choice, own.kl, own.retrieval, source.retrieval, "" if holds else ", over the budget"),
+            "%d full heads, window %d, split %s%s: KL %.4f, retrieval %.2f against %.2f%s",
+            *(*choice, ", on held-out text" if part == "held-out" else ""),
+            *(own.kl, own.retrieval, source.retrieval, _verdict(holds)),
         )
         return holds
+
+
+def _verdict(holds: bool) -> str:
+    return "" if holds else ", which is over the budget"
 
 
 _Option = TypeVar("_Option")

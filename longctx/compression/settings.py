@@ -11,7 +11,7 @@ from longctx.models.config import CacheDtype
 
 class CompressSettings(Settings):
     # The budget.
-    max_kl: PositiveFloat = 0.05  # from the source model, in nats a token, on text that follows a long prompt
+    max_kl: PositiveFloat = 0.06  # from the source model, in nats a token, on text that follows a long prompt
     min_retrieval: Annotated[float, Field(ge=0, le=1)] = 0.9  # as a share of the source model's
 
     # The choices. Those left at None are searched.
