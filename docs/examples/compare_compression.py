@@ -40,10 +40,7 @@ def kvpress_reader(source, name, kept):
     import kvpress
 
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    if name == "kvzip":
-        press = kvpress.KVzipPress(1 - kept)
-    else:
-        press = kvpress.AdaKVPress(kvpress.CompactorPress(1 - kept))
+    press = kvpress.KVzipPress(1 - kept) if name == "kvzip" else kvpress.AdaKVPress(kvpress.CompactorPress(1 - kept))
 
     def read(ids):
         cache, length = DynamicCache(), ids.shape[1]

@@ -113,7 +113,7 @@ class Calibration:
         """Their codes lie outside the tail, and outside any window that is searched."""
         count, length = self.settings.samples, self.length
         if part == "split":  # filling errs at any length, so more and shorter samples show more in the same time
-            count, length = 4 * count, min(max(length // 4, 4 * self.settings.tail, 256), length)
+            count, length = 4 * count, min(max(fill.SAMPLE_TOKENS, 4 * self.settings.tail), length)
         text = "held-out" if part == "held-out" else "search"
         return self._samples(text, part, count, length, min(_CONTINUATION, length // 8), length // 4)
 
