@@ -99,8 +99,7 @@ class Search:
 
     def _holds(self, choice: Choice, part: Part) -> bool:
         own, source = (self._calibration.quality(each, part) for each in (choice, None))
-        if part == "heads":
-            self.tried[choice] = own
+        self.tried.setdefault(choice, own)
         retrieves = not source.found or own.retrieval >= self._settings.min_retrieval * source.retrieval
         holds = retrieves and own.kl <= self._settings.max_kl
         log.info(
