@@ -1,7 +1,6 @@
 """Batches of samples."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,7 +17,6 @@ from longctx.kernels import IGNORE
 
 # The keyword arguments of `model.loss`.
 Batch = dict[str, Tensor]
-_Item = TypeVar("_Item")
 # From a step to some samples, and the places among them of those that it trains on.
 Order = Callable[[int], tuple[SampleSource, Sequence[int]]]
 
@@ -101,7 +99,7 @@ class ValidationBatches:
         self._config, self._replica, self._replicas = corpus.config, replica, replicas
         sources = [(_mixed(samples, corpus, "validation"), len(samples)) for samples in corpus.validation_samples()]
         places = [(samples, i) for samples, count in sources for i in range(count)]
-        self._groups = _groups(places, batch_size)
+        self._groups = [places[start : start + batch_size] for start in range(0, len(places), batch_size)]
 
     def __len__(self) -> int:
         return ceil_div(len(self._groups), self._replicas)
@@ -124,7 +122,3 @@ def _mixed(samples: SampleSource, corpus: Corpus, key: str) -> SampleSource:
 
 def _collated(samples: Sequence[Sample], config: DataConfig) -> Batch:
     return collate(samples, separate_documents=config.separate_documents, padding_side=config.padding_side)
-
-
-def _groups(items: Sequence[_Item], size: int) -> list[Sequence[_Item]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]

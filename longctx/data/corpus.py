@@ -13,7 +13,7 @@ from typing import Any
 from longctx.config.arithmetic import ceil_div
 from longctx.config.schema import DataConfig, TokenizerConfig
 from longctx.data.mixture import Mixture
-from longctx.data.samples import SampleList, Samples, Span
+from longctx.data.samples import SampleList, Samples, SourceTokens, Span
 from longctx.data.sources import Source, cache_root, find_sources, python_source, split_index
 from longctx.data.token_cache import cached_tokens
 from longctx.errors import ConfigError, DataError, abridge
@@ -35,14 +35,19 @@ class Corpus(ABC):
     tokenizer: Tokenizer
     sources: list[Source]
     validation_sources: list[Source]  # none where the end of the training text is held out
+    train: Sequence[SourceTokens]  # one for each source
+    validation: Sequence[SourceTokens]
 
     @property
-    @abstractmethod
-    def train_tokens(self) -> int: ...
+    def train_tokens(self) -> int:
+        return sum(each.n_tokens for each in self.train)
 
     @property
-    @abstractmethod
-    def validation_tokens(self) -> int: ...
+    def validation_tokens(self) -> int:
+        return sum(each.n_tokens for each in self.validation)
+
+    def validation_texts(self) -> Iterator[str]:
+        return filter(None, (self.tokenizer.decode(ids) for each in self.validation for ids in each.documents()))
 
     @property
     @abstractmethod
@@ -56,9 +61,6 @@ class Corpus(ABC):
     def validation_samples(self) -> Sequence[SampleList]: ...
 
     @abstractmethod
-    def validation_texts(self) -> Iterator[str]: ...
-
-    @abstractmethod
     def summary(self) -> list[dict[str, Any]]:
         """The sizes of each source."""
 
@@ -67,16 +69,8 @@ class Corpus(ABC):
 class StreamCorpus(Corpus):
     """Samples are windows on a stream of text."""
 
-    train: list[Span]  # one for each source
+    train: list[Span]
     validation: list[Span]
-
-    @property
-    def train_tokens(self) -> int:
-        return sum(map(len, self.train))
-
-    @property
-    def validation_tokens(self) -> int:
-        return sum(map(len, self.validation))
 
     @property
     def longest(self) -> int:
@@ -91,9 +85,6 @@ class StreamCorpus(Corpus):
     def samples(self, span: Span) -> Samples:
         return Samples(span, self.config.seq_len, packed=self.config.packing)
 
-    def validation_texts(self) -> Iterator[str]:
-        return filter(None, (self.tokenizer.decode(ids) for span in self.validation for ids in span.documents()))
-
     def summary(self) -> list[dict[str, Any]]:
         return [
             {"source": source.name, "files": len(source.files), "documents": len(span.cache.offsets) - 1}
@@ -105,9 +96,7 @@ class StreamCorpus(Corpus):
 def open_corpus(config: DataConfig, tokenizer: Tokenizer, *, parse_special: bool = False) -> StreamCorpus:
     def tokenized(source: Source) -> Span:
         root = cache_root(config.cache_dir)
-        return Span.whole(
-            cached_tokens(source, tokenizer, root, text_field=config.text_field, parse_special=parse_special)
-        )
+        return Span.whole(cached_tokens(source, tokenizer, root, config.text_field, parse_special))
 
     sources, given = training_sources(config), validation_sources(config)
     train = [tokenized(source) for source in sources]
@@ -117,13 +106,9 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, *, parse_special: bool
         if (used := sum(map(len, validation))) < (total := sum(map(len, whole))):
             log.info("Validating on the first %s of %s tokens (data.val_max_tokens)", f"{used:,}", f"{total:,}")
     else:
-        sizes = [
-            min(int(len(span) * config.val_fraction), cap)
-            for span, cap in zip(train, validation_budgets(config, sources), strict=True)
-        ]
         parts = [
-            span.hold_out(size) if 1 < size < len(span) - 1 else (span, span.head(0))
-            for span, size in zip(train, sizes, strict=True)
+            span.hold_out(min(int(len(span) * config.val_fraction), budget))
+            for span, budget in zip(train, validation_budgets(config, sources), strict=True)
         ]
         train, validation = [kept for kept, _ in parts], [held for _, held in parts]
     return StreamCorpus(config, tokenizer, sources, given, train, [span for span in validation if len(span) > 1])
@@ -166,11 +151,9 @@ def tokenizer_for(config: TokenizerConfig, data: DataConfig) -> Tokenizer:
 def validation_sources(config: DataConfig) -> list[Source]:
     if config.val_path is not None:
         return find_sources(config.val_path, "valid")
-    return (
-        find_sources(config.path, "valid")
-        if config.path and split_index(Path(config.path[0]).expanduser(), "valid")
-        else []
-    )
+    if config.path and split_index(Path(config.path[0]).expanduser(), "valid"):
+        return find_sources(config.path, "valid")
+    return []
 
 
 def validation_budgets(config: DataConfig, sources: Sequence[Source]) -> list[int]:

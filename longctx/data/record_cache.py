@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import cached_property
-from itertools import chain
+from itertools import islice, repeat
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +12,15 @@ from numpy.typing import NDArray
 from longctx.data.chat_labels import ChatLabeller
 from longctx.data.conversations import Conversation
 from longctx.data.fields import naming_place
-from longctx.data.readers import CHUNK_CHARS
-from longctx.data.records import Record, Text, records_of
+from longctx.data.records import Record, Text, Tokens, records_of
 from longctx.data.sources import Source
-from longctx.data.token_cache import TokenCache, content_of, filled, on_threads, token_dtype
-from longctx.display.progress import progress_bar
+from longctx.data.token_cache import Encoded, TokenCache, content_of, filled, on_threads, token_dtype
 from longctx.errors import DataError
 from longctx.kernels import IGNORE
 from longctx.tokenizers import Tokenizer
-from longctx.tokenizers.streaming import encode_in_chunks
+from longctx.tokenizers.streaming import TextChunk, long_text_chunks
 
-_RECORDS_IN_A_JOB = 16
+_ITEMS_IN_A_JOB = 32
 _ENTRY = np.dtype([("kind", "u1"), ("targets", "<i8")])
 
 
@@ -42,19 +40,20 @@ class RecordCache(TokenCache):
 
     @cached_property
     def entries(self) -> NDArray[np.void]:
-        """Each record's `kind`, and its number of `targets`."""
+        """Each record's `kind` and, unless it is a text, which may still be cut, its number of `targets`."""
         return np.memmap(self.folder / "entries.bin", _ENTRY, "r")
 
 
 def cached_records(
-    source: Source, tokenizer: Tokenizer, root: Path, *, text_field: str | None = None, parse_special: bool = False
+    source: Source, tokenizer: Tokenizer, root: Path, text_field: str | None, parse_special: bool
 ) -> RecordCache:
     identity = ["records", content_of(source, text_field), tokenizer.fingerprint, text_field, parse_special]
-    encoder = _Encoder(tokenizer, parse_special)
-    return RecordCache(filled(root, identity, source, tokenizer, lambda into: _fill(into, source, encoder, text_field)))
+    encoded = _Encoder(tokenizer, parse_special).encode(records_of(source, text_field))
+    return RecordCache(filled(root, identity, source, tokenizer, encoded))
 
 
-_Encoded = tuple[Kind, NDArray[np.unsignedinteger], NDArray[np.bool_]]
+# A text comes in chunks, and then None, so that its tokens are never all in memory.
+_Item = Conversation | Tokens | TextChunk | None
 
 
 class _Encoder:
@@ -62,56 +61,43 @@ class _Encoder:
         self._tokenizer, self._parse_special = tokenizer, parse_special
         self._labeller = ChatLabeller(tokenizer)
 
-    def __call__(self, records: list[tuple[str, Record]]) -> list[_Encoded]:
-        encoded = []
+    def encode(self, records: Iterable[tuple[str, Record]]) -> Iterator[Encoded]:
+        items = self._items(records)
+        return on_threads(self._encode_job, iter(lambda: list(islice(items, _ITEMS_IN_A_JOB)), []))
+
+    def _items(self, records: Iterable[tuple[str, Record]]) -> Iterator[tuple[str, _Item]]:
         for place, record in records:
+            if isinstance(record, Text):
+                with naming_place(place):
+                    yield from zip(repeat(place), long_text_chunks(record.text, self._tokenizer, self._parse_special))
+            yield place, None if isinstance(record, Text) else record
+
+    def _encode_job(self, items: list[tuple[str, _Item]]) -> Encoded:
+        tokens, scored, ends, entries = [], [], [], []
+        for place, item in items:
             with naming_place(place):
-                encoded.append(self._encode(record))
-        return encoded
+                kind, ids, labels = self._encode_item(item)
+            tokens.append(np.array(ids, token_dtype(self._tokenizer)))
+            scored.append(np.full(len(ids), labels, np.bool_))
+            if not isinstance(item, TextChunk):
+                ends.append(sum(map(len, tokens)))
+                entries.append((kind, scored[-1][1:].sum()))
+        others = {"scored.bin": np.concatenate(scored), "entries.bin": np.array(entries, _ENTRY)}
+        return Encoded(np.concatenate(tokens), ends, others)
 
-    def _encode(self, record: Record) -> _Encoded:
-        tokenizer, dtype, parse_special = self._tokenizer, token_dtype(self._tokenizer), self._parse_special
-        if isinstance(record, Conversation):
-            ids, scored = self._labeller.encode(record.messages, record.tools, parse_special=parse_special)
-            return Kind.CONVERSATION, np.array(ids, dtype), np.array(scored, np.bool_)
-        if isinstance(record, Text):
-            chunks = encode_in_chunks(tokenizer, record.text, parse_special=parse_special, as_prompt=bool(record.text))
-            tokens = np.fromiter(chain.from_iterable(chunks), dtype)
-            return Kind.TEXT, tokens, np.ones(len(tokens), np.bool_)
-        if outside := [token for token in record.input_ids if not 0 <= token < tokenizer.vocab_size]:
-            raise DataError(
-                f"input_ids holds {outside[0]}, outside the vocabulary of {tokenizer.vocab_size:,}. "
-                "Tokenize the data with this model's tokenizer."
-            )
-        return Kind.TOKENS, np.array(record.input_ids, dtype), np.array(record.labels) != IGNORE
-
-
-def _jobs(records: Iterable[tuple[str, Record]]) -> Iterator[list[tuple[str, Record]]]:
-    job = []
-    for place, record in records:
-        job.append((place, record))
-        if len(job) == _RECORDS_IN_A_JOB or (isinstance(record, Text) and len(record.text) > CHUNK_CHARS):
-            yield job
-            job = []
-    yield job
-
-
-def _fill(folder: Path, source: Source, encoder: _Encoder, text_field: str | None) -> None:
-    jobs, total = _jobs(records_of(source, text_field)), 0
-    with (
-        (folder / "tokens.bin").open("wb") as tokens,
-        (folder / "offsets.bin").open("wb") as offsets,
-        (folder / "scored.bin").open("wb") as labels,
-        (folder / "entries.bin").open("wb") as entries,
-        progress_bar("Tokenizing", unit="tokens") as advance,
-    ):
-        offsets.write(bytes(8))
-        for kind, ids, scored in (record for job in on_threads(encoder, jobs) for record in job):
-            total += len(ids)
-            tokens.write(ids.data)
-            offsets.write(total.to_bytes(8, "little"))
-            labels.write(scored.data)
-            entries.write(np.array((kind, scored[1:].sum()), _ENTRY).tobytes())
-            advance(len(ids))
-    if total == 0:
-        raise DataError(f"There is no text in {source.name}. Give files that have some.")
+    def _encode_item(self, item: _Item) -> tuple[Kind, list[int], list[bool] | bool]:
+        tokenizer, parse_special = self._tokenizer, self._parse_special
+        if isinstance(item, Conversation):
+            return Kind.CONVERSATION, *self._labeller.encode(item.messages, item.tools, parse_special=parse_special)
+        if isinstance(item, Tokens):
+            if outside := [token for token in item.input_ids if not 0 <= token < tokenizer.vocab_size]:
+                raise DataError(
+                    f"input_ids holds {outside[0]}, outside the vocabulary of {tokenizer.vocab_size:,}. "
+                    "Tokenize the data with this model's tokenizer."
+                )
+            return Kind.TOKENS, item.input_ids, [label != IGNORE for label in item.labels]
+        if item is None or not item.text:
+            return Kind.TEXT, [], True
+        if item.context:
+            return Kind.TEXT, item.encode(tokenizer, parse_special), True
+        return Kind.TEXT, tokenizer.encode_prompt(item.text, parse_special=parse_special), True

@@ -33,18 +33,10 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class RecordCorpus(Corpus):
-    train: list[RecordSamples]  # one for each source
-    counts: list[Counts]
+    train: list[RecordSamples]
     validation: list[RecordSamples]
+    counts: list[Counts]  # for each source
     held_out: list[Part]  # before any length limit
-
-    @property
-    def train_tokens(self) -> int:
-        return sum(int(samples.lengths.sum()) for samples in self.train)
-
-    @property
-    def validation_tokens(self) -> int:
-        return sum(int(samples.lengths.sum()) for samples in self.validation)
 
     @property
     def longest(self) -> int:
@@ -62,9 +54,6 @@ class RecordCorpus(Corpus):
     def validation_samples(self) -> list[RecordSamples]:
         return self.validation
 
-    def validation_texts(self) -> Iterator[str]:
-        return filter(None, (self.tokenizer.decode(ids) for samples in self.validation for ids in samples.documents()))
-
     def held_out_records(self) -> Iterator[tuple[str, Record]]:
         return chain.from_iterable(
             islice(records_of(source, self.config.text_field), records.start, records.stop)
@@ -73,7 +62,7 @@ class RecordCorpus(Corpus):
 
     def summary(self) -> list[dict[str, Any]]:
         return [
-            {"source": source.name, **asdict(counts), "samples": len(samples), "tokens": int(samples.lengths.sum())}
+            {"source": source.name, **asdict(counts), "samples": len(samples), "tokens": samples.n_tokens}
             for source, samples, counts in zip(self.sources, self.train, self.counts, strict=True)
         ]
 
@@ -115,12 +104,11 @@ def open_records(
         train.append(samples if source.draw is None else samples.drawn(source.draw, seed))
         counts.append(count)
     validation = validation_samples(held_out, config, evaluation, tokenizer)
-    return RecordCorpus(config, tokenizer, sources, given, train, counts, validation, held_out)
+    return RecordCorpus(config, tokenizer, sources, given, train, validation, counts, held_out)
 
 
 def whole_source(source: Source, config: DataConfig, tokenizer: Tokenizer, parse_special: bool = False) -> Part:
-    root = cache_root(config.cache_dir)
-    cache = cached_records(source, tokenizer, root, text_field=config.text_field, parse_special=parse_special)
+    cache = cached_records(source, tokenizer, cache_root(config.cache_dir), config.text_field, parse_special)
     return Part(source, cache, range(len(cache.entries)))
 
 
@@ -158,9 +146,8 @@ def validation_samples(
     parts: Sequence[Part], config: DataConfig, evaluation: EvalConfig, tokenizer: Tokenizer
 ) -> list[RecordSamples]:
     limits, validation = validation_limits(config, evaluation), []
-    for (source, cache, records), budget in zip(
-        parts, validation_budgets(config, [part.source for part in parts]), strict=True
-    ):
+    budgets = validation_budgets(config, [part.source for part in parts])
+    for (source, cache, records), budget in zip(parts, budgets, strict=True):
         samples, counts = within_limits(cache, records, limits, tokenizer)
         # Questions need no reply that fits, and a held-out few are no reason to stop a run.
         counts.report(f"Validation on {source.name}", limits, may_be_empty=True)

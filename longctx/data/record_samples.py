@@ -65,6 +65,10 @@ class RecordSamples:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    @property
+    def n_tokens(self) -> int:
+        return int(self.lengths.sum())
+
     def __getitem__(self, index: int) -> Sample:
         start, stop = self.cache.offsets[self.numbers[index] :][:2]
         stop = min(stop, start + self.lengths[index])

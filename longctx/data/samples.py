@@ -29,6 +29,13 @@ class SampleList(SampleSource, Protocol):
     def __len__(self) -> int: ...
 
 
+class SourceTokens(Protocol):
+    @property
+    def n_tokens(self) -> int: ...
+
+    def documents(self) -> Iterator[list[int]]: ...
+
+
 @dataclass(frozen=True)
 class Span:
     """tokens[start:stop] of a cache."""
@@ -44,11 +51,15 @@ class Span:
     def __len__(self) -> int:
         return self.stop - self.start
 
+    n_tokens = property(__len__)
+
     def head(self, tokens: int) -> "Span":
         return Span(self.cache, self.start, min(self.start + tokens, self.stop))
 
     def hold_out(self, tokens: int) -> tuple["Span", "Span"]:
         """Split off at most `tokens` from the end: whole documents, unless they would be under half of that."""
+        if not 1 < tokens < len(self) - 1:  # one of the two would have no target
+            return self, self.head(0)
         cut = self.stop - tokens
         next_document = int(self.cache.offsets[np.searchsorted(self.cache.offsets, cut)])
         if 2 * (self.stop - next_document) >= tokens:

@@ -4,12 +4,13 @@ import hashlib
 import json
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from filelock import FileLock
@@ -55,35 +56,38 @@ class TokenCache:
             return False
 
 
+class Encoded(NamedTuple):
+    """The next stretch of a cache."""
+
+    tokens: NDArray[np.unsignedinteger]
+    ends: list[int]  # in `tokens`, of the documents that end there
+    other_files: Mapping[str, NDArray[Any]] = {}
+
+
 def cached_tokens(
-    source: Source, tokenizer: Tokenizer, root: Path, *, text_field: str | None = None, parse_special: bool = False
+    source: Source, tokenizer: Tokenizer, root: Path, text_field: str | None, parse_special: bool
 ) -> TokenCache:
     identity = [content_of(source, text_field), tokenizer.fingerprint, text_field, parse_special]
-    return TokenCache(
-        filled(
-            root, identity, source, tokenizer, lambda into: _fill(into, source, tokenizer, text_field, parse_special)
-        )
-    )
+    return TokenCache(filled(root, identity, source, tokenizer, _encode(source, tokenizer, text_field, parse_special)))
 
 
-def filled(
-    root: Path, identity: Sequence[object], source: Source, tokenizer: Tokenizer, fill: Callable[[Path], None]
-) -> Path:
-    """The folder of the cache that `identity` names. If it is not there whole, `fill` writes its files."""
+def filled(root: Path, identity: list[Any], source: Source, tokenizer: Tokenizer, encoded: Iterable[Encoded]) -> Path:
+    """The folder of the cache that `identity` names. `encoded` is read only if that is not there whole."""
     name = hashlib.sha256(json.dumps([FORMAT_VERSION, tokenizer.options, *identity]).encode()).hexdigest()[:32]
-    cache = TokenCache(root / "tokens" / name)
-    if not cache.is_whole():
-        cache.folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(cache.folder.with_suffix(".lock")):  # ranks that start together tokenize once
-            if not cache.is_whole():
-                with new_folder(cache.folder, force=True) as folder:
-                    fill(folder)
+    stored = TokenCache(root / "tokens" / name)
+    if not stored.is_whole():
+        stored.folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(stored.folder.with_suffix(".lock")):  # ranks that start together tokenize once
+            if not stored.is_whole():
+                with new_folder(stored.folder, force=True) as folder:
+                    if not _fill(folder, encoded):
+                        raise DataError(f"There is no text in {source.name}. Give files that have some.")
                     if source.has_changed():  # the cache would have another content's name
                         raise DataError(f"{source.name} changed while it was read. Wait until it is written.")
                     sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
                     index = {"source": source.name, "dtype": token_dtype(tokenizer), "sizes": sizes}
                     write_json(folder / "index.json", {"format_version": FORMAT_VERSION, **index})
-    return cache.folder
+    return stored.folder
 
 
 def content_of(source: Source, text_field: str | None) -> list[tuple[str, str]]:
@@ -96,14 +100,27 @@ def token_dtype(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
 
 
-def _fill(folder: Path, source: Source, tokenizer: Tokenizer, text_field: str | None, parse_special: bool) -> None:
+def _fill(folder: Path, encoded: Iterable[Encoded]) -> int:
+    """Write the files, and return the number of tokens."""
+    total = 0
+    with ExitStack() as files, progress_bar("Tokenizing", unit="tokens") as advance:
+        file = cache(lambda name: files.enter_context((folder / name).open("wb")))
+        file("offsets.bin").write(bytes(8))
+        for tokens, ends, others in encoded:
+            for name, values in {"tokens.bin": tokens, "offsets.bin": np.array(ends, "<i8") + total, **others}.items():
+                file(name).write(values.tobytes())
+            total += len(tokens)
+            advance(len(tokens))
+    return total
+
+
+def _encode(source: Source, tokenizer: Tokenizer, text_field: str | None, parse_special: bool) -> Iterator[Encoded]:
     eos = tokenizer.eos_id
     if eos is None:
         raise DataError("The tokenizer has no end-of-text token to put between documents. Use one that has.")
     bos = eos if tokenizer.bos_id is None else tokenizer.bos_id
-    dtype = token_dtype(tokenizer)
 
-    def encode(batch: Sequence[_Item]) -> tuple[bytes, NDArray[np.int64], int]:
+    def encode(batch: Sequence[_Item]) -> Encoded:
         ids: list[int] = []
         ends = []
         for chunk in batch:
@@ -112,22 +129,9 @@ def _fill(folder: Path, source: Source, tokenizer: Tokenizer, text_field: str | 
                 ends.append(len(ids))
             else:
                 ids += ([] if chunk.context else [bos]) + chunk.encode(tokenizer, parse_special)
-        return np.array(ids, dtype).tobytes(), np.array(ends, "<i8"), len(ids)
+        return Encoded(np.array(ids, token_dtype(tokenizer)), ends)
 
-    total = 0
-    with (
-        (folder / "tokens.bin").open("wb") as tokens,
-        (folder / "offsets.bin").open("wb") as offsets,
-        progress_bar("Tokenizing", unit="tokens") as advance,
-    ):
-        offsets.write(bytes(8))
-        for content, ends, count in on_threads(encode, _batches(source, tokenizer, text_field, parse_special)):
-            tokens.write(content)
-            offsets.write((ends + total).tobytes())
-            total += count
-            advance(count)
-    if total == 0:
-        raise DataError(f"There is no text in {source.name}. Give files that have some.")
+    yield from on_threads(encode, _batches(source, tokenizer, text_field, parse_special))
 
 
 def _batches(

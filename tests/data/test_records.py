@@ -1,5 +1,6 @@
 import json
 import os
+import tracemalloc
 from collections import Counter
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 
 from longctx.config.compose import compose
 from longctx.config.overrides import parse_overrides
-from longctx.data import record_cache
+from longctx.data import record_cache, token_cache
 from longctx.data.batches import collate
 from longctx.data.corpus import StreamCorpus
 from longctx.data.records import records_of
@@ -122,6 +123,26 @@ def test_a_long_record_reaches_the_tokenizer_in_chunks(field, monkeypatch):
     assert corpus.train[0].cache.tokens[: len(expected)].tolist() == expected
 
 
+def test_a_long_text_takes_only_the_memory_of_its_line_and_its_value(monkeypatch):
+    monkeypatch.setattr(token_cache, "_THREADS", 1)
+    monkeypatch.setattr(record_cache, "_ITEMS_IN_A_JOB", 2)
+    text = "some words " * 300_000
+    write_records("data.jsonl", [{"text": "a"}, {"text": text}, {"text": "b"}])
+    tracemalloc.start()
+    cache = record_cache.cached_records(*find_sources(["data.jsonl"]), BYTES, Path("cache"), None, False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2.7 * len(text)  # its tokens and labels alone would be 3 times its size
+    assert cache.tokens.tolist() == BYTES.encode(f"a{text}b")
+    assert cache.offsets.tolist() == [0, 1, len(text) + 1, len(text) + 2]
+
+
+def test_a_record_that_parses_but_is_too_deep_for_a_template_is_named():
+    Path("data.jsonl").write_text('{"prompt": "a", "answer": "b", "tools": [' + '{"a":' * 600 + "1" + "}" * 600 + "]}")
+    with pytest.raises(LongctxError, match=r"data.jsonl:1: .* nested too deeply"):
+        opened()
+
+
 def test_text_wins_over_a_conversation_and_a_json_array_is_read():
     Path("data.json").write_text(json.dumps([{"text": "abc", "conversations": chat("q", "a")}], indent=1))
     assert shown(opened("data.path=data.json").train[0]) == ["bc$"]
@@ -181,7 +202,7 @@ def test_held_out_records_are_the_last_and_have_limits_of_their_own():
 
 def test_records_are_tokenized_once_whatever_the_limits(monkeypatch):
     corpus_of(texts("abcdef"))
-    monkeypatch.setattr(record_cache, "_fill", None)
+    monkeypatch.setattr(token_cache, "_fill", None)
     with pytest.raises(TypeError):
         opened("data.chat_template=qwen")
     assert shown(opened("data.seq_len=3").train[0]) == ["bc"]
