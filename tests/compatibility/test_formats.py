@@ -92,6 +92,14 @@ def test_each_task_resumes(cli, run):
     torch.testing.assert_close(losses, EXPECTED[f"{run}.resumed"], atol=1e-3, rtol=1e-3)  # Adam magnifies rounding
 
 
+def test_ruler_goes_on(cli):
+    shutil.copytree(FORMAT_1.with_name("ruler_1"), "ruler/stored")
+    before = Path("ruler/stored/trials.jsonl").read_text()
+    cells = ["--length", 500, "--task", "vt", "--task", "niah_single_2", "--haystack", "text.txt", "--no-chat"]
+    assert "2 of 6 samples to run" in cli("eval", "ruler", "--checkpoint", "checkpoint", *cells, "--samples", 3).err
+    assert Path("ruler/stored/trials.jsonl").read_text().startswith(before)
+
+
 def test_the_needle_test_goes_on(cli):
     cell = ["--length", 160, "--depth", 0.5, "--trials", 3, "--haystack", "text.txt", "--no-chat"]
     assert "1 of 3 trials to run" in cli("eval", "needle", "--checkpoint", "checkpoint", *cell, "--out", "needle").err
