@@ -19,8 +19,7 @@ from longctx.files import check_writable, new_folder
 from longctx.files.hub import Hub
 from longctx.loading.sources import open_checkpoint, open_with, paths_read
 from longctx.models.base import LanguageModel
-from longctx.models.quantization import quantizer_for
-from longctx.models.quantization.integer import Integer
+from longctx.models.quantization import is_storable
 from longctx.models.registry import meta_model
 from longctx.sharding import ranks
 from longctx.sharding.layouts import shard_layout
@@ -85,7 +84,7 @@ def yoco_to_native(
 def quantize(source: str, destination: Path | None, overrides: Sequence[str], *, force: bool) -> Written:
     checkpoint = open_with(source, overrides)
     name = checkpoint.config.quantization
-    if not isinstance(quantizer_for(checkpoint.config), Integer):
+    if not is_storable(checkpoint.config):
         raise ConfigError(f"model.quantization={name} cannot be stored. Give model.quantization=int8 or int4.")
     destination = _checked(source, destination, name, overrides, force)
     if checkpoint.adapter is not None:  # merge it into the base that it was trained on, and quantize the sum

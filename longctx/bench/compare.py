@@ -11,12 +11,11 @@ from tempfile import TemporaryDirectory
 
 from longctx.bench.limits import matmul_rate, read_rate
 from longctx.bench.llama_cpp import LlamaCpp, LlamaCppResult
-from longctx.bench.sides import Side, benchmarked_model, benchmarked_task, with_adapters, write_sides
+from longctx.bench.sides import benchmarked_model, benchmarked_task, with_adapters, write_sides
 from longctx.bench.worker import Worker
 from longctx.bench.workloads import Job, Measurement
 from longctx.errors import ConfigError
 from longctx.models.llama.beacon_config import beacon_of
-from longctx.models.quantization import quantizer_for
 from longctx.models.registry import meta_model
 from longctx.planning.work import decode_bytes, prefill_flops, training_flops_per_token
 from longctx.system.hardware import DTYPE_NAMES, DTYPES, available_memory, describe, pick_device, training_dtype
@@ -95,26 +94,15 @@ def compare(
         sides = with_adapters(write_sides(chosen, work, where, dtype, Path(folder), peer=peer), task)
         for length, batch in product(lengths, batch_sizes):
             log.info("Timing %s at length %d, batch %d", work, length, batch)
-            sizes = length, batch, chosen.config.vocab, str(where), dtype, new_tokens, synthetic_cache
             jobs = [
-                Job(
-                    work,
-                    side.engine,
-                    side.folder,
-                    side.overrides,
-                    *sizes,
-                    task,
-                    side.adapter,
-                    quantizer_for(side.config),
-                )
-                for side in sides
+                Job(work, side, length, batch, str(where), dtype, new_tokens, synthetic_cache, task) for side in sides
             ]
-            if work != "decode" or _held_bytes(sides, jobs) < available_memory(where):
+            if work != "decode" or _held_bytes(jobs) < available_memory(where):
                 measured = _measure_interleaved(jobs, repeats)
             else:
                 log.info("The sides do not fit in memory together, so each runs alone")
                 measured = [_measure_interleaved([job], repeats)[0] for job in jobs]
-            results += _results(sides, jobs, measured, limit)
+            results += _results(jobs, measured, limit)
             if llama_cpp is not None:
                 ours = max(each.tokens_per_second for each in results[-len(sides) :] if each.engine == "longctx")
                 theirs += llama_cpp.measure(work, length, new_tokens, repeats, ours)
@@ -124,9 +112,9 @@ def compare(
     return Comparison(work, name, cache, describe(where), dtype, flops, reading, results, theirs or None)
 
 
-def _held_bytes(sides: Sequence[Side], jobs: Sequence[Job]) -> float:
+def _held_bytes(jobs: Sequence[Job]) -> float:
     """About what decoding takes on all sides: each holds what a dense step reads, and some room to work."""
-    return 1.3 * len(sides) * max(_minimum_work(*pair) / pair[1].new_tokens for pair in zip(sides, jobs, strict=True))
+    return 1.3 * len(jobs) * max(_minimum_work(job) / job.new_tokens for job in jobs)
 
 
 def _measure_interleaved(jobs: Sequence[Job], repeats: int) -> list[tuple[Measurement, int]]:
@@ -142,19 +130,17 @@ def _measure_interleaved(jobs: Sequence[Job], repeats: int) -> list[tuple[Measur
         ]
 
 
-def _results(
-    sides: Sequence[Side], jobs: Sequence[Job], measured: Sequence[tuple[Measurement, int]], limit: float
-) -> list[Result]:
-    (peer, peer_peak), has_peer = measured[-1], sides[-1].engine == "transformers"
+def _results(jobs: Sequence[Job], measured: Sequence[tuple[Measurement, int]], limit: float) -> list[Result]:
+    (peer, peer_peak), has_peer = measured[-1], jobs[-1].side.engine == "transformers"
     dense = {
-        side.weights: (own.seconds, _minimum_work(side, job))
-        for side, job, (own, _) in zip(sides, jobs, measured, strict=True)
-        if side.engine == "longctx" and not side.config.decodes_sparsely
+        job.side.weights: (own.seconds, _minimum_work(job))
+        for job, (own, _) in zip(jobs, measured, strict=True)
+        if job.side.engine == "longctx" and not job.side.config.decodes_sparsely
     }
     results = []
-    for side, job, (own, peak) in zip(sides, jobs, measured, strict=True):
-        sparse, least = side.config.decodes_sparsely, _minimum_work(side, job)
-        comparable = has_peer and own.tokens is not None and side.config.stored() == sides[-1].config.stored()
+    for job, (own, peak) in zip(jobs, measured, strict=True):
+        side, sparse, least = job.side, job.side.config.decodes_sparsely, _minimum_work(job)
+        comparable = has_peer and own.tokens is not None and side.config.stored() == jobs[-1].side.config.stored()
         result = Result(
             engine=side.engine,
             family=side.config.family,
@@ -176,12 +162,12 @@ def _results(
     return results
 
 
-def _minimum_work(side: Side, job: Job) -> float:
+def _minimum_work(job: Job) -> float:
     """The FLOPs that the work needs or, for decoding, the bytes that it must read."""
-    model = meta_model(side.config)
+    model = meta_model(job.side.config)
     if job.work == "train":
         return job.batch_size * job.length * training_flops_per_token(model, job.length, job.task)
     if job.work == "prefill":
         return job.batch_size * prefill_flops(model, job.length)
     context = job.length + job.new_tokens // 2
-    return job.new_tokens * decode_bytes(model, context, job.batch_size, DTYPES[side.weights], DTYPES[job.dtype])
+    return job.new_tokens * decode_bytes(model, context, job.batch_size, DTYPES[job.side.weights], DTYPES[job.dtype])

@@ -8,7 +8,7 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import cycle, islice
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -96,7 +96,7 @@ def compare_kernels(
             results += _measure(case, batch, device, repeats, rates)
     shapes = (
         f"retention: {config.n_self_heads} heads of {config.self_head_dim}; attention: {config.n_attn_heads} over "
-        f"{config.cross_spec.kv_dim // config.cross_head_dim} of {config.cross_head_dim}; MLP: {config.dim} x "
+        f"{config.cross_spec.n_kv_heads} of {config.cross_head_dim}; MLP: {config.dim} x "
         f"{config.hidden_dim}; selected: {_SELECTED_SHARE:.0%}"
     )
     return KernelComparison(describe(device), DTYPE_NAMES[draw.dtype], shapes, *rates, results)
@@ -105,12 +105,7 @@ def compare_kernels(
 def _fixed_cases(config: YocoConfig, draw: Inputs, batch: int, with_fla: bool) -> Iterator[_Case]:
     """Those whose cost does not depend on the length."""
     heads, width, options = config.n_self_heads, config.self_head_dim, _options(config)
-    engines: dict[str, Engine] = {
-        OURS: partial(kernels.gated_retention, **options),
-        "PyTorch": _in_fp32(recurrent_retention),
-    }
-    if with_fla:
-        engines[FLA] = partial(_fla, "fused_recurrent_simple_gla")
+    engines = _retention_engines(config, recurrent_retention, with_fla and "fused_recurrent_simple_gla")
     state, inputs = batch * heads * width**2, partial(draw.retention, batch, 1, heads, (width, width))
     yield _Case("retention step", None, inputs, 5 * state, 2 * 4 * state, engines, {})
 
@@ -123,12 +118,7 @@ def _fixed_cases(config: YocoConfig, draw: Inputs, batch: int, with_fla: bool) -
 
 def _cases_at(config: YocoConfig, draw: Inputs, batch: int, length: int, with_fla: bool) -> Iterator[_Case]:
     heads, width, options, size = config.n_self_heads, config.self_head_dim, _options(config), draw.dtype.itemsize
-    engines: dict[str, Engine] = {
-        OURS: partial(kernels.gated_retention, **options),
-        "PyTorch": _in_fp32(ChunkedRetention.apply),
-    }
-    if with_fla:
-        engines[FLA] = partial(_fla, "chunk_simple_gla")
+    engines = _retention_engines(config, ChunkedRetention.apply, with_fla and "chunk_simple_gla")
     elements, inputs = batch * length * config.dim, partial(draw.retention, batch, length, heads, (width, width))
     flops = elements * (4 * width + 2 * min(CHUNK, length))
     softmax: dict[str, Engine] = {"SDPA, softmax": _sdpa}
@@ -136,7 +126,7 @@ def _cases_at(config: YocoConfig, draw: Inputs, batch: int, length: int, with_fl
     yield _Case("retention and gradients", length, inputs, 3 * flops, 11 * elements * size, engines, softmax, True)
 
     heads, width = config.n_attn_heads, config.cross_head_dim
-    kv_heads, cache = config.cross_spec.kv_dim // width, 2 * batch * length * config.cross_spec.kv_dim * size
+    kv_heads, cache = config.cross_spec.n_kv_heads, 2 * batch * length * config.cross_spec.kv_dim * size
 
     def sequences() -> list[Tensor]:
         return [draw.normal(batch, length, count, width) for count in (heads, kv_heads, kv_heads)]
@@ -156,16 +146,14 @@ def _cases_at(config: YocoConfig, draw: Inputs, batch: int, length: int, with_fl
     def attend(q: Tensor, k: Tensor, v: Tensor, listed: Tensor) -> Tensor:
         return selected_attention(q, k, v, None, listed, **options)
 
-    share = count / kv_heads
-    yield _Case(
-        "selected attention",
-        length,
-        step,
-        4 * elements * share,
-        cache * share,
-        {OURS: attend},
-        {"SDPA, all heads": _sdpa},
-    )
+    costs = 4 * elements * count / kv_heads, cache * count / kv_heads
+    yield _Case("selected attention", length, step, *costs, {OURS: attend}, {"SDPA, all heads": _sdpa})
+
+
+def _retention_engines(config: YocoConfig, pytorch: Engine, fla_name: str | Literal[False]) -> dict[str, Engine]:
+    ours = partial(kernels.gated_retention, **_options(config))
+    engines: dict[str, Engine] = {OURS: ours, "PyTorch": lambda *inputs: pytorch(*(x.float() for x in inputs))}
+    return engines | {FLA: partial(_fla, fla_name)} if fla_name else engines
 
 
 def _options(config: ModelConfig) -> dict[str, Any]:
@@ -198,10 +186,10 @@ def _measure(
 
 def _seconds(engine: Engine, copies: list[list[Tensor]], backward: bool, device: torch.device, repeats: int) -> float:
     """For one call. A round queues many, since waiting for a GPU takes longer than a small kernel does."""
-    turns = cycle([[x.detach().requires_grad_(backward) for x in inputs] for inputs in copies])
+    in_turn = cycle([[x.detach().requires_grad_(backward) for x in inputs] for inputs in copies])
 
     def run(calls: int) -> None:
-        for inputs in islice(turns, calls):
+        for inputs in islice(in_turn, calls):
             with torch.set_grad_enabled(backward):
                 result = engine(*inputs)
             if backward:
@@ -211,10 +199,6 @@ def _seconds(engine: Engine, copies: list[list[Tensor]], backward: bool, device:
     timed(partial(run, 1), device)  # compiles, checks and tunes
     calls = math.ceil(_SECONDS_IN_ROUND / timed(partial(run, 1), device))
     return median(timed(partial(run, calls), device) for _ in range(repeats)) / calls
-
-
-def _in_fp32(retention: Engine) -> Engine:
-    return lambda *inputs: retention(*(x.float() for x in inputs))
 
 
 def _fla(name: str, q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, state: Tensor) -> Any:

@@ -19,17 +19,13 @@ from longctx.system.hardware import describe, pick_device
 log = logging.getLogger(__name__)
 
 _OPT = ("model=opt_tiny", "model.dim=256", "model.n_layers=8", "model.hidden_dim=1152", "model.vocab_size=50264")
+_ROUTERS = ("model.sparse.attn_topk=0.25", "model.sparse.mlp_density=0.15", "model.sparse.mlp_low_rank_dim=32")
 _METHODS = {
     "dense Llama": ("model=llama_bench",),
     "Beacon": ("model=llama_bench", "model.beacon.ratio=8"),
     "YOCO": ("model=yoco_bench",),
     "dense OPT": _OPT,
-    "sparse OPT": (
-        *_OPT,
-        "model.sparse.attn_topk=0.25",
-        "model.sparse.mlp_density=0.15",
-        "model.sparse.mlp_low_rank_dim=32",
-    ),
+    "sparse OPT": (*_OPT, *_ROUTERS),
 }
 _LENGTHS = (1024, 4096, 16384, 32768)
 _STEPS = 32
@@ -83,10 +79,8 @@ def compare_methods(
 @torch.inference_mode()
 def _measure(name: str, model: LanguageModel, length: int) -> Row:
     """One prefill, and the mean of the steps after it, of which some make beacons."""
-    ids, cache = (
-        torch.randint(model.config.vocab, (1, length + _STEPS), device=model.device),
-        model.new_cache(length + _STEPS),
-    )
+    ids = torch.randint(model.config.vocab, (1, length + _STEPS), device=model.device)
+    cache = model.new_cache(length + _STEPS)
     reading = timed(lambda: model.prefill(ids[:, :length], cache=cache), model.device)
     decoding = timed(lambda: [model(token, cache=cache) for token in ids[:, length:].split(1, 1)], model.device)
     return Row(name, length, cache.nbytes, length / reading, _STEPS / decoding)

@@ -9,6 +9,7 @@ import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import write_hf
+from longctx.checkpoints.native import write_native
 from longctx.checkpoints.peft_folder import write_adapter
 from longctx.checkpoints.untrained import untrained
 from longctx.config.compose import compose
@@ -56,8 +57,7 @@ def benchmarked_task(work: str, overrides: Sequence[str]) -> tuple[Task, list[st
 
 def benchmarked_model(checkpoint: str | None, overrides: Sequence[str], length: int) -> Checkpoint:
     if checkpoint is not None:
-        chosen = select(checkpoint, overrides).merged()
-        return replace(chosen, open_tokenizer=lambda: None)
+        return replace(select(checkpoint, overrides).merged(), open_tokenizer=lambda: None)
     parsed = parse_overrides(["model=yoco_bench", *overrides])
     only_in(["model", "tokenizer", "seed"], parsed, "a benchmark takes its sizes from --length and --batch-size")
     experiment = compose([*parsed, *parse_overrides([f"data.seq_len={length}"])])
@@ -78,8 +78,13 @@ def write_sides(
     chosen = chosen if work == "decode" else dense
     stored = DTYPE_NAMES[chosen.dtype]
     weights = "fp32" if work == "train" else dtype
-    ours = Side("longctx", save_checkpoint(chosen, folder / "ours", force=False).path, chosen.config, weights)
-    sides = [ours]
+
+    def written(engine: str, checkpoint: Checkpoint, name: str) -> Side:
+        write = write_hf if engine == "transformers" else write_native
+        save_checkpoint(checkpoint, folder / name, force=False, write=write)
+        return Side(engine, folder / name, checkpoint.config, weights)
+
+    sides = [ours := written("longctx", chosen, "ours")]
     if work != "train" and device.type == "cpu" and stored != weights and not chosen.config.is_quantized:
         sides.insert(0, replace(ours, weights=stored))
     if chosen is not dense:
@@ -94,18 +99,8 @@ def write_sides(
         runtime = {name: getattr(chosen.config, name) for name in ModelConfig.RUNTIME_KEYS}
         chosen = untrained(parse_model_config(shape | runtime), seed=0)
         if work == "train":  # tells the gain from our code apart from the gain from the architecture
-            sides.append(
-                Side("longctx", save_checkpoint(chosen, folder / "dense", force=False).path, chosen.config, weights)
-            )
-    return [
-        *sides,
-        Side(
-            "transformers",
-            save_checkpoint(chosen, folder / "peer", force=False, write=write_hf).path,
-            chosen.config,
-            weights,
-        ),
-    ]
+            sides.append(written("longctx", chosen, "dense"))
+    return [*sides, written("transformers", chosen, "peer")]
 
 
 def with_adapters(sides: Sequence[Side], task: Task) -> list[Side]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import psutil
 import torch
@@ -21,16 +21,10 @@ _work: Callable[[], Measurement]
 _after_imports: int
 
 
-class Worker:
+class Worker(ProcessPoolExecutor):
     def __init__(self, job: Job) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"))
         self._job = job
-        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._process.shutdown()
 
     def warm_up(self) -> None:
         self._call(_start, self._job)
@@ -45,11 +39,11 @@ class Worker:
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return self._process.submit(function, *arguments).result()
+            return self.submit(function, *arguments).result()
         except BrokenProcessPool:
             job = self._job
             raise ResourceError(
-                f"{job.engine} was killed at length {job.length:,}, most likely for lack of memory. "
+                f"{job.side.engine} was killed at length {job.length:,}, most likely for lack of memory. "
                 "Try a shorter --length, or --no-peer."
             ) from None
 

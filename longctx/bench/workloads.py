@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from inspect import signature
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from longctx.bench.limits import timed
+from longctx.bench.sides import Side
 from longctx.config.schema import OptimConfig
 from longctx.lit_modules.optimization import new_optimizer
 from longctx.loading import load
 from longctx.models.cache import KVCache, SplitHeadCache
-from longctx.models.quantization import Quantizer
+from longctx.models.quantization import quantizer_for
 from longctx.system.extras import import_extra
 from longctx.system.hardware import DTYPES
 from longctx.tasks import Task
@@ -23,19 +23,14 @@ from longctx.tasks import Task
 @dataclass(frozen=True)
 class Job:
     work: str
-    engine: str
-    folder: Path  # a checkpoint in the engine's format
-    overrides: tuple[str, ...]
+    side: Side
     length: int
     batch_size: int
-    vocab_size: int
     device: str
     dtype: str  # of the arithmetic
     new_tokens: int
     synthetic_cache: bool  # decode after noise, which spares a large model its prefill
     task: Task
-    adapter: Path | None  # in peft's format
-    quantizer: Quantizer | None
 
 
 class Measurement(NamedTuple):
@@ -45,7 +40,7 @@ class Measurement(NamedTuple):
 
 class _Longctx:
     def __init__(self, job: Job) -> None:
-        self.model = load(job.folder, job.overrides, device=job.device)
+        self.model = load(job.side.folder, job.side.overrides, device=job.device)
 
     def loss(self, ids: Tensor) -> Tensor:
         total, count = self.model.loss(ids[:, :-1], ids[:, 1:])
@@ -77,17 +72,17 @@ class _Transformers:
         transformers.logging.disable_progress_bar()
         dtype = torch.float32 if job.work == "train" else DTYPES[job.dtype]
         options = {"dtype": dtype, "attn_implementation": "sdpa"}
-        if job.quantizer is not None:
-            options |= job.quantizer.transformers_options(DTYPES[job.dtype])
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(job.folder, **options)
+        if quantizer := quantizer_for(job.side.config):
+            options |= quantizer.transformers_options(DTYPES[job.dtype])
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(job.side.folder, **options)
         self.model.to(job.device)
         self._cache_name = "cache" if "cache" in signature(self.model.forward).parameters else "past_key_values"
-        if "model.activation_checkpointing=True" in job.overrides:
+        if job.side.config.activation_checkpointing:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
-        if job.adapter is not None:
+        if job.side.adapter is not None:
             import peft
 
-            self.model = peft.PeftModel.from_pretrained(self.model, job.adapter, is_trainable=True)
+            self.model = peft.PeftModel.from_pretrained(self.model, job.side.adapter, is_trainable=True)
 
     def loss(self, ids: Tensor) -> Tensor:
         return self.model(ids[:, :-1], labels=ids[:, :-1], use_cache=False).loss
@@ -99,7 +94,7 @@ class _Transformers:
     def fill_with_noise(self, batch: int, length: int, room: int) -> None:
         self.prefill(torch.zeros(batch, 1, dtype=torch.long, device=self.model.device), room)
         for layer in self._cache.layers:
-            noise = _noise(layer.keys[:, :, 0], length - 1)
+            noise = torch.randn(length - 1, layer.keys.shape[3]).to(layer.keys).expand(*layer.keys.shape[:2], -1, -1)
             layer.update(noise, noise)
 
     def step(self, token: Tensor) -> Tensor:
@@ -111,43 +106,37 @@ class _Transformers:
         return output.logits[:, -1]
 
 
-def _noise(like: Tensor, length: int) -> Tensor:
-    """Keys or values [B, H, length, D] for one token's [B, H, D]."""
-    return torch.randn(length, like.shape[-1]).to(like).expand(*like.shape[:2], -1, -1)
-
-
 def import_engine(job: Job) -> None:
     """Import all that the work will, so that none of it counts as the work's memory."""
     torch.optim.AdamW([torch.nn.Parameter(torch.zeros(1))])
-    if job.adapter is not None:
+    if job.side.adapter is not None:
         import_extra("peft", "finetune", "task=lora")
-    if job.quantizer is not None:
-        job.quantizer.import_packages()
-    if job.engine == "transformers":
+    if quantizer := quantizer_for(job.side.config):
+        quantizer.import_packages()
+    if job.side.engine == "transformers":
         import transformers
 
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(transformers.AutoConfig.from_pretrained(job.folder))]
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(transformers.AutoConfig.from_pretrained(job.side.folder))]
     elif job.work != "train":
         import longctx.kernels.cpu.launch  # noqa: F401
 
 
 def workload(job: Job) -> Callable[[], Measurement]:
     """Build the model, and return the function that does the work once."""
-    engine: Any = _Transformers(job) if job.engine == "transformers" else _Longctx(job)
+    engine: Any = _Transformers(job) if job.side.engine == "transformers" else _Longctx(job)
     device, generator = torch.device(job.device), torch.Generator().manual_seed(0)
-    ids = torch.randint(job.vocab_size, (job.batch_size, job.length + 1), generator=generator).to(device)
-    optimizer = new_optimizer(engine.model.train(), OptimConfig()) if job.work == "train" else None
+    ids = torch.randint(job.side.config.vocab, (job.batch_size, job.length + 1), generator=generator).to(device)
+    if job.work == "train":
+        optimizer = new_optimizer(engine.model.train(), OptimConfig())
 
-    def train() -> Measurement:
         def step() -> None:
-            assert optimizer is not None
             with torch.autocast(device.type, torch.bfloat16, enabled=job.dtype == "bf16"):
                 loss = engine.loss(ids)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
 
-        return Measurement(timed(step, device))
+        return lambda: Measurement(timed(step, device))
 
     @torch.inference_mode()
     def prefill() -> Measurement:
@@ -167,4 +156,4 @@ def workload(job: Job) -> Callable[[], Measurement]:
         seconds = timed(steps, device)
         return Measurement(seconds, None if job.synthetic_cache else torch.stack(tokens, 1).tolist())
 
-    return {"train": train, "prefill": prefill, "decode": decode}[job.work]
+    return prefill if job.work == "prefill" else decode

@@ -35,11 +35,11 @@ class Assembly:
             parameter.requires_grad_(name not in self.frozen)
 
     def quantize(self, name: str, device: torch.device) -> None:
-        model, lazy = self.model, self.quantized[name][1]
+        model, (quantizer, lazy) = self.model, self.quantized[name]
         module: nn.Module = model.get_submodule(name)
         assert isinstance(module, QuantizedModule)
-        if lazy.read_quantized is not None:
-            module.load(lazy.read_quantized(device))
+        if lazy.packed and lazy.packed.format == quantizer:
+            module.load(lazy.packed.read(device))
         else:
             module.fill(lazy.read().to(device))
         for tied in self.ties.get(name, ()):
@@ -54,11 +54,9 @@ def assemble(checkpoint: Checkpoint) -> Assembly:
         for name, each in adapter.factors.items():
             weights |= dict(zip(factor_names(name), (each.a, each.b), strict=True))
     formats, quantized, ties = checkpoint.quantized_weights(), {}, dict[str, list[str]]()
-    owners: dict[object, str] = {
-        parameter: name.removesuffix(".weight") for name, parameter in model.named_parameters()
-    }
+    owners = {id(parameter): name.removesuffix(".weight") for name, parameter in model.named_parameters()}
     for name, module in list(model.named_modules()):
-        owner = owners[module.weight] if isinstance(module, nn.Linear | nn.Embedding) else None
+        owner = owners[id(module.weight)] if isinstance(module, nn.Linear | nn.Embedding) else None
         if owner is not None and (weight := unwrapped_name(f"{owner}.weight")) in formats:
             model.set_submodule(name, formats[weight].replacement(module))
             if name == owner:
@@ -67,6 +65,5 @@ def assemble(checkpoint: Checkpoint) -> Assembly:
                 ties.setdefault(owner, []).append(name)
     parameters = {name: weights[unwrapped_name(name)] for name, _ in model.named_parameters()}
     of_base = checkpoint.weights.keys() - set(adapter.trained) if adapter else set()
-    return Assembly(
-        model, parameters, quantized, ties, {name for name in parameters if unwrapped_name(name) in of_base}
-    )
+    frozen = {name for name in parameters if unwrapped_name(name) in of_base}
+    return Assembly(model, parameters, quantized, ties, frozen)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -77,6 +78,10 @@ class Checkpoint:
             )
         return tokenizer
 
+    def save_tokenizer(self, folder: Path) -> None:
+        if (tokenizer := self.open_tokenizer()) is not None:
+            tokenizer.save(folder)
+
     def quantized_weights(self) -> dict[str, Quantizer]:
         return quantized_weights(meta_model(self.config), self.adapter.trained if self.adapter else ())
 
@@ -97,7 +102,7 @@ class Checkpoint:
         changes = apply_overrides({"model": {}, "tokenizer": {}}, parsed)
         changed = self.with_settings(changes["model"])
         stored, wanted = self.config.quantization, changed.config.quantization
-        if stored != wanted and any(lazy.read_quantized for lazy in self.weights.values()):
+        if stored != wanted and any(lazy.packed for lazy in self.weights.values()):
             log.warning(
                 "%s is stored in %s, and keeps that rounding under model.quantization=%s. "
                 "For more precision, use the model that it was made from.",
@@ -110,11 +115,8 @@ class Checkpoint:
             changed = replace(changed, adapter=replace(self.adapter, merge=given.merge))
         if (path := changes["tokenizer"].get("path")) is None:
             return changed
-        tokenizer, own, config = (
-            open_tokenizer(path, starts_with_bos=self.starts_with_bos),
-            self.open_tokenizer(),
-            changed.config,
-        )
+        tokenizer = open_tokenizer(path, starts_with_bos=self.starts_with_bos)
+        own, config = self.open_tokenizer(), changed.config
         if own is not None and own.files == tokenizer.files:
             return changed
         if own is not None:

@@ -10,7 +10,7 @@ from longctx.checkpoints.checkpoint import Checkpoint, checked_generation, param
 from longctx.checkpoints.key_tables import export_weights, foreign_names, import_weights
 from longctx.checkpoints.weights import Weights, read_weights, write_weights
 from longctx.errors import CheckpointError, abridge
-from longctx.files import interpreting, plain_names, read_json_object, write_json
+from longctx.files import interpreting, naming_file, plain_names, read_json_object, write_json
 from longctx.files.hub import Hub
 from longctx.models.config import ModelConfig
 from longctx.models.keys import HfFormat, KeyTable
@@ -55,12 +55,14 @@ def read_hf_config(folder: Path) -> tuple[ModelConfig, HfFormat, dict[str, Any]]
         raise CheckpointError(f"The model type {model_type} is not supported. These are: {', '.join(_FORMATS)}.")
     if source.get("quantization_config"):
         raise CheckpointError(f"{folder} is quantised. Use the model that it was made from.")
-    with interpreting(path := folder / _GENERATION_FILE):
+    with naming_file(path := folder / _GENERATION_FILE):
         older = {name: source[name] for name in _GENERATION_FIELDS if source.get(name) is not None}
         generation = checked_generation(read_json_object(path) if path.is_file() else older)
     form = _FORMATS[model_type]
     with interpreting(folder / "config.json"):
-        config = parse_model_config(form.read_config(source) | _special_ids(source, generation))
+        settings = form.read_config(source) | _special_ids(source, generation)
+    with naming_file(folder / "config.json"):
+        config = parse_model_config(settings)
         parameter_shapes(config)
     return config, form, generation
 
@@ -112,10 +114,8 @@ def write_hf(checkpoint: Checkpoint, folder: Path, *, remote_code: bool = False)
     if (tokenizer := checkpoint.open_tokenizer()) is not None:
         for name, content in tokenizer.hf_files().items():
             (folder / name).write_bytes(content)
-        if (
-            form.imposes_tokenizer
-            and form.model_type not in str(tokenizer.hf_settings.values.get("tokenizer_class")).lower()
-        ):
+        named_class = str(tokenizer.hf_settings.values.get("tokenizer_class"))
+        if form.imposes_tokenizer and form.model_type not in named_class.lower():
             log.warning(
                 "AutoTokenizer splits text by %s's own rules, which are not this tokenizer's. "
                 "Load it with transformers.PreTrainedTokenizerFast.from_pretrained.",

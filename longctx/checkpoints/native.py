@@ -6,7 +6,7 @@ from longctx.checkpoints.checkpoint import Checkpoint, checked_generation, param
 from longctx.checkpoints.checksums import checked_on_reading, write_with_checksums
 from longctx.checkpoints.quantized import pack_weights, unpack_weights
 from longctx.checkpoints.weights import read_weights
-from longctx.files import interpreting, read_versioned, write_json
+from longctx.files import interpreting, naming_file, read_versioned, write_json
 from longctx.models.llama.compression_config import compression_of
 from longctx.models.registry import parse_model_config
 from longctx.tokenizers import tokenizer_in
@@ -20,10 +20,12 @@ WEIGHTS_FILE = "model.safetensors"
 def read_native(folder: Path) -> Checkpoint:
     header, path = read_versioned(folder / CONFIG_FILE, FORMAT_VERSION), folder / WEIGHTS_FILE
     with interpreting(folder / CONFIG_FILE):
-        config, generation = parse_model_config(header["model"]), checked_generation(header.get("generation", {}))
-        weights = read_weights(path)
+        settings, generation = dict(header["model"]), dict(header.get("generation", {}))
+        checksums = dict(header.get("checksums", {}))
+    with naming_file(folder / CONFIG_FILE):
+        config, generation, weights = parse_model_config(settings), checked_generation(generation), read_weights(path)
         if "checksums" in header:
-            weights = checked_on_reading(weights, dict(header["checksums"]), path)
+            weights = checked_on_reading(weights, checksums, path)
         weights = unpack_weights(weights, parameter_shapes(config), folder) if config.is_quantized else weights
         return Checkpoint(str(folder), config, weights, lambda: tokenizer_in(folder), generation)
 
@@ -31,15 +33,12 @@ def read_native(folder: Path) -> Checkpoint:
 def write_native(checkpoint: Checkpoint, folder: Path, *, quantized: bool = False) -> None:
     """Fill an empty folder. Callers get it from `new_folder`, which makes the result appear whole."""
     assert checkpoint.adapter is None, "merge it first"
-    if (tokenizer := checkpoint.open_tokenizer()) is not None:
-        tokenizer.save(folder)
-    checksums = write_with_checksums(
-        folder / WEIGHTS_FILE, pack_weights(checkpoint) if quantized else checkpoint.weights
-    )
+    checkpoint.save_tokenizer(folder)
+    weights = pack_weights(checkpoint) if quantized else checkpoint.weights
     header = {
         "format_version": 2 if quantized or compression_of(checkpoint.config) else 1,
         "model": checkpoint.config.stored() | ({"quantization": checkpoint.config.quantization} if quantized else {}),
         "generation": checkpoint.generation,
-        "checksums": checksums,
+        "checksums": write_with_checksums(folder / WEIGHTS_FILE, weights),
     }
     write_json(folder / CONFIG_FILE, header)

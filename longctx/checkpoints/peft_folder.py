@@ -12,19 +12,12 @@ from longctx.checkpoints.adapter import Adapter
 from longctx.checkpoints.checkpoint import Checkpoint, checked_generation
 from longctx.checkpoints.checksums import checked_on_reading, write_with_checksums
 from longctx.checkpoints.huggingface import PEFT_CONFIG, PEFT_HEADER, PEFT_WEIGHTS, key_table_for
-from longctx.checkpoints.peft_keys import (
-    PeftNames,
-    as_file,
-    export_factors,
-    export_saved,
-    import_tensors,
-    saved_vocabulary,
-)
+from longctx.checkpoints.peft_keys import PeftNames, export_tensors, import_tensors, saved_vocabulary
 from longctx.checkpoints.weights import Weights, read_weights
 from longctx.config.schema import Fraction
 from longctx.config.settings import Settings
 from longctx.errors import CheckpointError
-from longctx.files import interpreting, read_json_object, read_versioned, write_json
+from longctx.files import naming_file, read_json_object, read_versioned, write_json
 from longctx.models.config import ModelConfig, resolve_aliases
 from longctx.models.lora import projections
 from longctx.models.registry import meta_model, parse_model_config
@@ -93,8 +86,8 @@ def write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
     for head, embedding in ties.items():
         weights[head] = weights[embedding]
         trained |= {head} if embedding in trained else set()
-    factors, saved = export_factors(adapter, names), export_saved(weights, trained, names)
-    checksums = write_with_checksums(folder / PEFT_WEIGHTS[0], as_file(factors, saved))
+    file, factors, saved = export_tensors(adapter, weights, trained, names)
+    checksums = write_with_checksums(folder / PEFT_WEIGHTS[0], file)
 
     usual = next(iter(adapter.factors.values()))
     fused = {module: each for module, each in factors.items() if each.rank != usual.rank}
@@ -110,7 +103,7 @@ def write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
         "rank_pattern": {module: each.rank for module, each in fused.items()},
         "alpha_pattern": {module: each.alpha for module, each in fused.items()},
         "fan_in_fan_out": any(key.transposed for key in names.table.keys),
-        "modules_to_save": list(dict.fromkeys(name.rpartition(".")[0] for name in saved)) or None,
+        "modules_to_save": saved or None,
         "ensure_weight_tying": not trained.isdisjoint(ties),
     }
     write_json(folder / PEFT_CONFIG, settings)
@@ -125,8 +118,7 @@ def write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
         "checksums": checksums,
     }
     write_json(folder / PEFT_HEADER, header)
-    if (tokenizer := checkpoint.open_tokenizer()) is not None:
-        tokenizer.save(folder)
+    checkpoint.save_tokenizer(folder)
 
 
 def read_adapter(folder: Path, base: Checkpoint, name: str, *, transplanted: bool = False) -> Checkpoint:
@@ -135,23 +127,16 @@ def read_adapter(folder: Path, base: Checkpoint, name: str, *, transplanted: boo
     stored, changed = (resolve_aliases(header.model), header.changed_settings) if header else ({}, ())
     brought = changed if base.config.is_quantized else (*changed, "quantization")
     taken = {key: value for key, value in stored.items() if not transplanted or key in brought}
-    with interpreting(folder / PEFT_HEADER):
+    with naming_file(folder / PEFT_HEADER):
         config = parse_model_config(base.config.to_dict() | taken)
     path = next((folder / file for file in PEFT_WEIGHTS if (folder / file).exists()), folder / PEFT_WEIGHTS[0])
     file = read_weights(path)
     if header and header.checksums is not None:
         file = checked_on_reading(file, header.checksums, path)
-    config = config.replace(
-        vocab_size=saved_vocabulary(file, peft_names(config), _vocabulary_names(config)) or config.vocab
-    )
-    factors, replaced = import_tensors(
-        file,
-        peft_names(config),
-        settings.alpha,
-        header.modules if header else projections(meta_model(config)),
-        trained_apart=bool(header),
-        source=path,
-    )
+    by_token = _vocabulary_names(config)
+    config = config.replace(vocab_size=saved_vocabulary(file, peft_names(config), by_token) or config.vocab)
+    modules = header.modules if header else projections(meta_model(config))
+    factors, replaced = import_tensors(file, peft_names(config), settings.alpha, modules, bool(header), path)
     for head, embedding in _ties(config).items():
         if head not in replaced and embedding not in replaced:
             continue
@@ -161,10 +146,8 @@ def read_adapter(folder: Path, base: Checkpoint, name: str, *, transplanted: boo
         else:  # unless told otherwise, peft trains the two apart
             config = config.replace(tie_embeddings=False)
 
-    kept = {
-        each: lazy.shape[0] for each, lazy in (base.weights | replaced).items() if each in _vocabulary_names(config)
-    }
-    if short := [each for each, rows in kept.items() if rows != config.vocab]:
+    weights = base.weights | replaced
+    if short := [each for each in by_token if each in weights and weights[each].shape[0] != config.vocab]:
         raise CheckpointError(
             f"{name} has a vocabulary of {config.vocab:,} and {base.name} one of {base.config.vocab:,}, and it "
             f"does not hold {short[0]}. Give the resized base, or save the adapter with save_embedding_layers=True."
@@ -172,17 +155,11 @@ def read_adapter(folder: Path, base: Checkpoint, name: str, *, transplanted: boo
     trained = header.trained if header else tuple(replaced)
     if missing := set(trained) - replaced.keys():
         raise CheckpointError(f"{path} lacks {min(missing)}. Fetch or copy the adapter again.")
+    revision = None if transplanted else settings.revision
     return replace(
         base.with_config(config, {each: replaced[each] for each in trained}),
         name=name,
-        adapter=Adapter(
-            base.name,
-            factors,
-            trained,
-            settings.lora_dropout,
-            changed,
-            revision=None if transplanted else settings.revision,
-        ),
+        adapter=Adapter(base.name, factors, trained, settings.lora_dropout, changed, revision=revision),
         open_tokenizer=lambda: tokenizer_in(folder) or base.open_tokenizer(),
         generation=header.generation if header and not transplanted else base.generation,
     )
@@ -221,7 +198,7 @@ def _ties(config: ModelConfig) -> dict[str, str]:
 def _read_header(folder: Path) -> _Header | None:
     if not (folder / PEFT_HEADER).is_file():
         return None
-    with interpreting(folder / PEFT_HEADER):
+    with naming_file(folder / PEFT_HEADER):
         return _Header.parse(read_versioned(folder / PEFT_HEADER, FORMAT_VERSION))
 
 
@@ -238,5 +215,5 @@ def _read_settings(folder: Path) -> _LoraSettings:
             f"{path} has {unsupported[0]}={settings[unsupported[0]]}, and longctx reads only plain LoRA. "
             "Merge the adapter with peft, and give the merged model."
         )
-    with interpreting(path):
+    with naming_file(path):
         return _LoraSettings.parse(settings)

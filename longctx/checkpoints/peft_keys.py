@@ -57,7 +57,18 @@ def check_exportable(adapter: Adapter, names: PeftNames) -> None:
         )
 
 
-def export_factors(adapter: Adapter, names: PeftNames) -> dict[str, Factors]:
+def export_tensors(
+    adapter: Adapter, weights: Weights, trained: Collection[str], names: PeftNames
+) -> tuple[Weights, dict[str, Factors], list[str]]:
+    """The tensors of peft's file, the factors among them by foreign module, and the modules that are saved in full."""
+    factors, in_full = _fused_factors(adapter, names), [name for key in names.saved(trained) for name in key.native]
+    saved = export_weights({name: weights[name] for name in in_full}, names.table, names.layers)
+    pairs = {module + end: lazy for module, each in factors.items() for end, lazy in ((_A, each.a), (_B, each.b))}
+    file = {_PREFIX + name: lazy for name, lazy in (pairs | saved).items()}
+    return file, factors, list(dict.fromkeys(map(_module, saved)))
+
+
+def _fused_factors(adapter: Adapter, names: PeftNames) -> dict[str, Factors]:
     """The factors by foreign module. The parts of a fused module share one rank and one alpha."""
     exported = {}
     for module, key in names.adapted(adapter.factors).items():
@@ -72,16 +83,6 @@ def export_factors(adapter: Adapter, names: PeftNames) -> dict[str, Factors]:
     return exported
 
 
-def export_saved(weights: Weights, trained: Collection[str], names: PeftNames) -> Weights:
-    whole = {name: weights[name] for key in names.saved(trained) for name in key.native}
-    return export_weights(whole, names.table, names.layers)
-
-
-def as_file(factors: dict[str, Factors], saved: Weights) -> Weights:
-    pairs = {module + end: lazy for module, each in factors.items() for end, lazy in ((_A, each.a), (_B, each.b))}
-    return {_PREFIX + name: lazy for name, lazy in (pairs | saved).items()}
-
-
 def saved_vocabulary(file: Weights, names: PeftNames, matrices: Collection[str]) -> int | None:
     """The number of tokens in the adapter's own copy of any of these native `matrices`, which may have been resized."""
     found = _by_foreign_name(file, names.table)
@@ -94,7 +95,6 @@ def import_tensors(
     names: PeftNames,
     alpha_of: Callable[[str, int], float],
     modules: Collection[str],
-    *,
     trained_apart: bool,
     source: object,
 ) -> tuple[dict[str, Factors], Weights]:

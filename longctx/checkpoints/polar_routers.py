@@ -130,14 +130,12 @@ def _read_table(path: Path, batch: int, layers: int) -> list[int]:
             log.warning(
                 "%s:%d: batch_size is %s, and the file's name decides: %d.", path, line, row["batch_size"], batch
             )
-        if layer in counts or layer >= layers or k == 0:
-            cause = (
-                "is given twice"
-                if layer in counts
-                else "has k = 0"
-                if k == 0
-                else f"is not one of the model's {layers}"
-            )
+        faults = {
+            "is given twice": layer in counts,
+            "has k = 0": not k,
+            f"is not one of the model's {layers}": layer >= layers,
+        }
+        if cause := next(filter(faults.get, faults), None):
             raise DataError(f"{path}:{line}: layer {layer} {cause}. Fix that line.")
         counts[layer] = k
     if missing := [layer for layer in range(layers) if layer not in counts]:

@@ -2,7 +2,6 @@
 
 import shlex
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from longctx.config.schema import Experiment
@@ -17,37 +16,16 @@ KEEP_FILE = "keep.txt"
 REPORT_FILE = "report.json"  # in a checkpoint, if its task has findings
 
 
-@dataclass(frozen=True)
 class Run:
-    folder: Path
-
-    @property
-    def manifest(self) -> Path:
-        return self.folder / "run.json"
-
-    @property
-    def config(self) -> Path:
-        return self.folder / "config.yaml"
-
-    @property
-    def metrics(self) -> Path:
-        return self.folder / "metrics.jsonl"
-
-    @property
-    def loss_plot(self) -> Path:
-        return self.folder / "loss.png"
-
-    @property
-    def validation_text(self) -> Path:
-        return self.folder / "validation.jsonl"
-
-    @property
-    def validation_records(self) -> Path:
-        return self.folder / "validation_records.jsonl"
-
-    @property
-    def tokenizer(self) -> Path:
-        return self.folder / "tokenizer"
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = folder / "run.json"
+        self.config = folder / "config.yaml"
+        self.metrics = folder / "metrics.jsonl"
+        self.loss_plot = folder / "loss.png"
+        self.validation_text = folder / "validation.jsonl"
+        self.validation_records = folder / "validation_records.jsonl"
+        self.tokenizer = folder / "tokenizer"
 
     def checkpoint(self, step: int) -> Path:
         return self.folder / "checkpoints" / f"step-{step:07d}"

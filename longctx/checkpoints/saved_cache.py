@@ -18,7 +18,7 @@ from longctx.files import FileKind, check_kind, check_version, interpreting, new
 from longctx.models.base import LanguageModel
 from longctx.models.cache import Cache
 from longctx.models.lora import lora_modules
-from longctx.models.quantization.nf4 import SCALE_BUFFERS
+from longctx.models.quantization import QuantizedModule
 from longctx.models.registry import parse_model_config
 from longctx.system.hardware import DTYPE_NAMES
 
@@ -96,7 +96,9 @@ def identity(model: LanguageModel) -> dict[str, Any]:
     if model.config.cache_dtype != "auto":
         settings["cache_dtype"] = model.config.cache_dtype
     weights = model.state_dict()
-    if scales := {name: weights.pop(name) for name in list(weights) if name.rpartition(".")[2] in SCALE_BUFFERS}:
+    quantized = {name: module for name, module in model.named_modules() if isinstance(module, QuantizedModule)}
+    apart = [f"{name}.{buffer}" for name, module in quantized.items() for buffer in module.checksummed_apart]
+    if scales := {name: weights.pop(name) for name in apart}:
         settings["nf4_scales"] = checksum(scales)
     if scaling := [module.scaling["default"] for module in lora_modules(model).values()]:
         settings["lora_alpha"] = zlib.crc32(json.dumps(scaling).encode())

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from longctx.errors import CheckpointError, abridge
-from longctx.kernels.quantized import QuantizedMatrix
+from longctx.models.quantization import Quantizer
 
 _DTYPE_CODES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
@@ -26,9 +26,7 @@ class LazyTensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]
-    read_quantized: Callable[[torch.device], QuantizedMatrix] | None = (
-        None  # a copy of the integers, if it is stored so
-    )
+    packed: "Packed | None" = None  # what is stored, if that is quantized
 
     @classmethod
     def of(cls, tensor: Tensor) -> "LazyTensor":
@@ -46,6 +44,16 @@ class LazyTensor(NamedTuple):
 
 
 Weights = dict[str, LazyTensor]
+
+
+class Packed(NamedTuple):
+    """A matrix as `format.pack` gave it."""
+
+    format: Quantizer
+    parts: Weights
+
+    def read(self, device: torch.device) -> dict[str, Tensor]:
+        return {name: lazy.read().to(device, copy=True) for name, lazy in self.parts.items()}
 
 
 def read_weights(path: Path) -> Weights:
@@ -136,11 +144,9 @@ def _read_safetensors(path: Path) -> Weights:
 def _read_pickled(path: Path) -> Weights:
     mappable = zipfile.is_zipfile(path)  # files from before PyTorch 1.6 can only be read whole
     tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
-    if not isinstance(tensors, dict) or not all(map(_is_named_tensor, tensors.items())):
+    if not isinstance(tensors, dict) or not all(
+        isinstance(name, str) and isinstance(x, Tensor) and x.layout == torch.strided and x.is_cpu
+        for name, x in tensors.items()
+    ):
         raise CheckpointError(f"{path} is not a flat dict of tensors. Save the model's state dict alone.")
     return {name: LazyTensor.of(tensor) for name, tensor in tensors.items()}
-
-
-def _is_named_tensor(item: tuple[object, object]) -> bool:
-    name, tensor = item
-    return isinstance(name, str) and isinstance(tensor, Tensor) and tensor.layout == torch.strided and tensor.is_cpu

@@ -5,7 +5,7 @@ from pathlib import Path
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.weights import read_weights
 from longctx.errors import ConfigError
-from longctx.files import interpreting, read_json_object
+from longctx.files import naming_file, read_json_object
 from longctx.models.registry import parse_model_config
 from longctx.models.vocabulary import fit_to_tokenizer
 from longctx.tokenizers import open_tokenizer
@@ -17,7 +17,7 @@ _RUNTIME_SETTINGS = ("max_batch_size", "max_seq_len", "model_parallel_size", "lo
 def read_yoco(folder: Path, weights: Path | None = None, tokenizer: str | None = None) -> Checkpoint:
     params = read_json_object(folder / PARAMS_FILE)
     settings = {name: value for name, value in params.items() if name not in _RUNTIME_SETTINGS}
-    with interpreting(folder / PARAMS_FILE):
+    with naming_file(folder / PARAMS_FILE):
         if isinstance(settings.get("sliding_window"), bool):
             raise ConfigError("sliding_window is a boolean. Give a number of tokens, or null.")
         config = parse_model_config(settings | {"family": "yoco"})

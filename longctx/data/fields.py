@@ -57,3 +57,5 @@ def naming_place(place: str) -> Iterator[None]:
         yield
     except DataError as error:
         raise DataError(f"{place}: {error}") from None
+    except RecursionError:
+        raise DataError(f"{place}: the record is nested too deeply. Flatten it.") from None

@@ -19,7 +19,7 @@ def in_batches(
     dp_size: int = 1,
     doing: str = "Evaluating",
 ) -> list[_Result]:
-    """`work`'s result for each item, shared among that many `dp_size` of the model.
+    """`work`'s result for each item, with the items divided among `dp_size` ranks that each hold the model.
 
     Batches are of like lengths, to waste no padding. The longest go first, so that a lack of memory shows at once.
     """

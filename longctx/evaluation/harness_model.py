@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -24,6 +25,7 @@ from longctx.tokenizers import Tokenizer
 log = logging.getLogger(__name__)
 
 _Pair = tuple[list[int], list[int]]  # a context and its continuation
+_NO_EFFECT = (("num_beams", 1), ("repetition_penalty", 1))
 
 
 class HarnessModel(TemplateLM):  # type: ignore[misc]
@@ -89,17 +91,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     def _replies(self, prompts: Sequence[str], given: dict[str, Any]) -> list[str]:
         settings = dict(normalize_gen_kwargs(given))
-        stops, most, samples = (
-            list(filter(None, settings.pop("until"))),
-            settings.pop("max_gen_toks"),
-            settings.pop("do_sample"),
-        )
+        stops = list(filter(None, settings.pop("until")))
+        most, samples = settings.pop("max_gen_toks"), settings.pop("do_sample")
         drawing = {name: settings.pop(name, None) or None for name in ("temperature", "top_k", "top_p")}
-        if unknown := [
-            name
-            for name, value in settings.items()
-            if (name, value) not in (("num_beams", 1), ("repetition_penalty", 1))
-        ]:
+        if unknown := [name for name, value in settings.items() if (name, value) not in _NO_EFFECT]:
             raise ConfigError(
                 f"The task's generation_kwargs have {', '.join(unknown)}, which longctx lacks. Take them out."
             )
@@ -111,17 +106,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         encoded = [self.tok_encode(prompt) or [self.prefix_token_id] for prompt in prompts]
         self._note_cuts(sum(len(ids) > room for ids in encoded))
 
-        def complete(batch: Sequence[list[int]]) -> list[str]:
-            # The rows of a batch share their noise, and a sparse model's neurons.
-            groups = (
-                [batch]
-                if sampling.greedy and not self._model.config.decodes_sparsely
-                else [[prompt] for prompt in batch]
-            )
-            return [text for group in groups for text in self._complete(group, most, sampling, stops)]
-
-        cut = [ids[-room:] for ids in encoded]
-        return in_batches(complete, cut, list(map(len, cut)), self._batch_size, doing="Generating")
+        # The rows of a batch share their noise, and a sparse model's neurons.
+        size = self._batch_size if sampling.greedy and not self._model.config.decodes_sparsely else 1
+        cut, complete = [ids[-room:] for ids in encoded], partial(self._complete, most, sampling, stops)
+        return in_batches(complete, cut, list(map(len, cut)), size, doing="Generating")
 
     def _score(self, pairs: Sequence[_Pair]) -> list[tuple[float, bool]]:
         samples = []
@@ -131,7 +119,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             samples.append(Sample(tokens[:-1], np.where(scored, tokens[1:], IGNORE), np.zeros_like(tokens[1:])))
         return self._engine.loglikelihood(samples)
 
-    def _complete(self, prompts: Sequence[list[int]], most: int, sampling: Sampling, stops: Sequence[str]) -> list[str]:
+    def _complete(self, most: int, sampling: Sampling, stops: Sequence[str], prompts: Sequence[list[int]]) -> list[str]:
         self._batches += 1
         sampling = sampling.replace(seed=derived_seed(self._seed, self._batches))
         config = GenerationConfig(

@@ -7,18 +7,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+from longctx import files
 from longctx.checkpoints.saved_cache import differences
 from longctx.errors import CheckpointError, LongctxError, abridge
-from longctx.files import (
-    append_line,
-    exclusive,
-    interpreting,
-    new_folder,
-    read_lines,
-    read_versioned,
-    write_json,
-    write_lines,
-)
 from longctx.sharding import ranks
 
 FORMAT_VERSION = 1
@@ -57,7 +48,7 @@ class TrialLog(dict[tuple[Any, ...], _Trial]):
 
     def add(self, trial: _Trial) -> None:
         self[trial[:3]] = trial
-        ranks.on_rank_zero(lambda: append_line(self._lines, trial._asdict()))
+        ranks.on_rank_zero(lambda: files.append_line(self._lines, trial._asdict()))
 
     def _open(self) -> list[_Trial]:
         folder, header = self._folder, {"format_version": FORMAT_VERSION, **self._setup}
@@ -66,24 +57,24 @@ class TrialLog(dict[tuple[Any, ...], _Trial]):
                 raise CheckpointError(
                     f"{folder} holds something other than a {self._form.test} test. Name a new folder with --out."
                 )
-            with new_folder(folder) as new:
-                write_json(new / self._header.name, header)
+            with files.new_folder(folder) as new:
+                files.write_json(new / self._header.name, header)
         self._lock.enter_context(
-            exclusive(folder, f"Another test is running in {folder}. Stop it, or name another folder.")
+            files.exclusive(folder, f"Another test is running in {folder}. Stop it, or name another folder.")
         )
         if self._force:
             for name in (self._lines.name, *self._form.derived):
                 (folder / name).unlink(missing_ok=True)
-            write_json(self._header, header)
-        stored = read_versioned(self._header, FORMAT_VERSION)
+            files.write_json(self._header, header)
+        stored = files.read_versioned(self._header, FORMAT_VERSION)
         if differing := _differing(stored, self._setup):
             raise CheckpointError(
                 f"{self._folder} holds a test that differs in its {abridge(differing)}. "
                 "Name another folder with --out, or pass --force to replace it."
             )
-        with interpreting(self._lines):
-            trials = [self._form.trial(**record) for record in read_lines(self._lines)]
-        write_lines(self._lines, (trial._asdict() for trial in trials))
+        with files.interpreting(self._lines):
+            trials = [self._form.trial(**record) for record in files.read_lines(self._lines)]
+        files.write_lines(self._lines, (trial._asdict() for trial in trials))
         return trials
 
 
@@ -91,7 +82,7 @@ def default_folder(parent: Path, form: LogFormat[Any], setup: Mapping[str, Any])
     """The folder in `parent` that holds this test already, or else a new one that is named after it."""
     for header in sorted(parent.glob(f"*/{form.header}")):
         with suppress(LongctxError):  # a damaged folder is reported to whoever names it
-            if not _differing(read_versioned(header, FORMAT_VERSION), setup):
+            if not _differing(files.read_versioned(header, FORMAT_VERSION), setup):
                 return header.parent
     return parent / hashlib.sha256(json.dumps(setup, sort_keys=True).encode()).hexdigest()[:8]
 

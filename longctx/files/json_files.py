@@ -1,4 +1,4 @@
-"""JSON: parsing it within limits, the headers of our formats, and logs that grow a line at a time."""
+"""JSON: parsing it, the headers of our formats, and logs that grow a line at a time."""
 
 import json
 import logging
@@ -14,8 +14,6 @@ from longctx.files.writing import naming_full_disk, write_text
 
 log = logging.getLogger(__name__)
 
-MAX_DEPTH = 100
-
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(value := dict(pairs)) < len(pairs):
@@ -29,24 +27,12 @@ _LENIENT, _STRICT = json.JSONDecoder(), json.JSONDecoder(object_pairs_hook=_with
 def parse_json(text: str, path: Path, line: int = 1, *, unique_keys: bool = False) -> Any:
     """`text` starts on that `line` of the file."""
     try:
-        value = (_STRICT if unique_keys else _LENIENT).decode(text)
-        if text.count("[") + text.count("{") <= MAX_DEPTH or _is_shallow(value):
-            return value
+        return (_STRICT if unique_keys else _LENIENT).decode(text)
     except RecursionError:
-        pass
+        raise DataError(f"{path}:{line}: the JSON is nested too deeply. Flatten it.") from None
     except ValueError as error:
         line, cause = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
         raise DataError(f"{path}:{line}: not valid JSON ({cause}). Fix or remove it.") from error
-    raise DataError(f"{path}:{line}: the JSON is nested over {MAX_DEPTH} levels deep. Flatten it.")
-
-
-def _is_shallow(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        if not (containers := [each for each in level if isinstance(each, dict | list)]):
-            return True
-        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
-    return False
 
 
 def read_json(path: Path) -> Any:
@@ -77,18 +63,25 @@ def check_version(path: Path, version: object, newest: int) -> None:
 
 
 @contextmanager
-def interpreting(path: Path) -> Iterator[None]:
-    """Blame the file for whatever goes wrong with its values. They may be of any type, or missing."""
+def naming_file(path: Path) -> Iterator[None]:
+    """Blame the file for a setting that is refused in the block. Any other error is ours, and passes."""
     try:
         yield
     except ConfigError as error:
         raise CheckpointError(f"{path}: {error}") from None
-    except LongctxError:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise CheckpointError(
-            f"{path} is damaged ({type(error).__name__}: {error}). Fetch or copy it again."
-        ) from error
+
+
+@contextmanager
+def interpreting(path: Path) -> Iterator[None]:
+    """For taking out values that no schema has checked. It would hide a bug, so the block does nothing else."""
+    with naming_file(path):
+        try:
+            yield
+        except LongctxError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            cause = f"is damaged, or holds what longctx does not expect ({type(error).__name__}: {error})"
+            raise CheckpointError(f"{path} {cause}. Fetch or copy it again.") from error
 
 
 def plain_names(names: Iterable[str], index: Path) -> list[str]:

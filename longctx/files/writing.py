@@ -9,7 +9,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -94,15 +94,12 @@ def remove_abandoned(parent: Path) -> None:
 @contextmanager
 def exclusive(folder: Path, refusal: str) -> Iterator[None]:
     """Keep other processes out of a folder. The system lifts the lock when this one dies."""
-    lock = FileLock(folder / _LOCK)
     try:
-        lock.acquire(blocking=False)
+        held = FileLock(folder / _LOCK).acquire(blocking=False)
     except Timeout:
         raise CheckpointError(refusal) from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 @contextmanager
@@ -129,12 +126,9 @@ def _staging_dir(path: Path) -> Iterator[Path]:
         shutil.rmtree(staging_dir, ignore_errors=True)
 
 
-@contextmanager
-def _unless_in_use(target: Path) -> Iterator[None]:
-    with ExitStack() as stack:
-        if (target / _LOCK).exists():
-            stack.enter_context(exclusive(target, f"Another process is writing {target}. Stop it, or name another."))
-        yield
+def _unless_in_use(target: Path) -> AbstractContextManager[None]:
+    refusal = f"Another process is writing {target}. Stop it, or name another."
+    return exclusive(target, refusal) if (target / _LOCK).exists() else nullcontext()
 
 
 def _taken(destination: Path) -> CheckpointError:

@@ -5,5 +5,3 @@ from longctx.inference.launch import open_engine
 from longctx.inference.native import NativeEngine
 from longctx.inference.stopping import Stops
 from longctx.inference.text_generator import TextGenerator
-
-__all__ = ["Engine", "EngineConfig", "GenerationConfig", "NativeEngine", "Stops", "TextGenerator", "open_engine"]

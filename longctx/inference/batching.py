@@ -9,8 +9,8 @@ from torch import Tensor
 
 from longctx.errors import not_finite
 from longctx.inference.jobs import Failed, Finished, Job, Listener, NewToken, TokenScore
+from longctx.inference.prefill import TOKENS_RESERVED
 from longctx.inference.prefix_cache import PrefixCache
-from longctx.inference.reading import TOKENS_RESERVED
 from longctx.inference.text_generator import Completion
 from longctx.models.base import LanguageModel
 from longctx.models.cache import Cache, RowState
@@ -112,10 +112,8 @@ class Batch:
 def choose(replies: Sequence[Reply], logits: Tensor) -> Tensor:
     """Draw the next tokens [B] from logits [B, V], and report them. All that the host needs comes in one copy."""
     tokens = torch.cat([reply.sample(own) for reply, own in zip(replies, logits.split(1), strict=True)])
-    columns, tops = (
-        [tokens[:, None], logits.isfinite().all(1, keepdim=True)],
-        [each.job.top_logprobs for each in replies],
-    )
+    columns = [tokens[:, None], logits.isfinite().all(1, keepdim=True)]
+    tops = [each.job.top_logprobs for each in replies]
     if asked := [top for top in tops if top is not None]:
         logprobs = logits.float().log_softmax(-1)
         columns += [logprobs.gather(1, tokens[:, None]), *logprobs.topk(min(max(asked), logits.shape[1]))]

@@ -40,7 +40,7 @@ class PendingText(NamedTuple):
         return encode_long(tokenizer, text, parse_special=self.parse_special, as_prompt=self.closing is None)
 
 
-class Origin(NamedTuple):
+class ModelArguments(NamedTuple):
     """How the command that filled a cache named its model."""
 
     checkpoint: str | None
@@ -50,22 +50,22 @@ class Origin(NamedTuple):
         return shlex.join(filter(None, [self.checkpoint, *self.overrides]))
 
 
-def origin_of(path: Path) -> Origin | None:
+def model_arguments_of(path: Path) -> ModelArguments | None:
     """None for a cache of the first release, or one that was saved from Python."""
     notes = read_header(path)["notes"]
     with interpreting(path):
         if not notes or "origin" not in notes:
             return None
         checkpoint, overrides = notes["origin"]
-        return Origin(checkpoint and str(checkpoint), list(map(str, overrides)))
+        return ModelArguments(checkpoint and str(checkpoint), list(map(str, overrides)))
 
 
 def reopen(model: LanguageModel, tokenizer: Tokenizer, path: Path, *, chat: bool) -> tuple[Cache, PendingText]:
-    notes, origin = read_header(path)["notes"], origin_of(path)
+    notes, filled_by = read_header(path)["notes"], model_arguments_of(path)
     try:
         cache = load_cache(model, path)
     except CheckpointError as error:
-        raise CheckpointError(f"{error}\nIt was filled by {origin}.") if origin else error from None
+        raise CheckpointError(f"{error}\nIt was filled by {filled_by}.") if filled_by else error from None
     with interpreting(path):
         if not notes or "unread" not in notes:
             raise CheckpointError(f"{path} was saved from Python, without its text. Open it with longctx.load_cache.")
@@ -82,7 +82,12 @@ def reopen(model: LanguageModel, tokenizer: Tokenizer, path: Path, *, chat: bool
 
 
 def read_and_save(
-    model: LanguageModel, tokenizer: Tokenizer, cache: Cache, pending: PendingText, path: Path, origin: Origin
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    cache: Cache,
+    pending: PendingText,
+    path: Path,
+    model_arguments: ModelArguments,
 ) -> PendingText:
     """Advance `cache` over all but the end of the text, and return that end."""
     body, end = split_off_end(pending.text, tokenizer, pending.parse_special)
@@ -93,7 +98,7 @@ def read_and_save(
         with progress_bar("Reading the document", len(ids), unit="tokens") as advance:
             model.prefill(torch.tensor([ids], device=model.device), cache=cache, progress=advance)
         pending = pending._replace(context=end.context, text=end.text)
-    notes = {"unread": pending, "tokenizer": tokenizer.fingerprint, "origin": origin}
+    notes = {"unread": pending, "tokenizer": tokenizer.fingerprint, "origin": model_arguments}
     save_cache(model, cache, path, notes=notes, force=True)
     log.info("Saved %s: %s tokens, %s", path, f"{sum(cache.lengths):,}", format_bytes(path.stat().st_size))
     return pending

@@ -17,7 +17,7 @@ from longctx.display.progress import progress_bar
 from longctx.errors import ConfigError
 from longctx.files import check_result_file
 from longctx.inference import Engine, EngineConfig, GenerationConfig, NativeEngine, open_engine
-from longctx.inference.document_cache import Origin, PendingText, origin_of, read_and_save, reopen
+from longctx.inference.document_cache import ModelArguments, PendingText, model_arguments_of, read_and_save, reopen
 from longctx.inference.stopping import Stops
 from longctx.inference.text_generator import TextGenerator
 from longctx.loading.distributed import build_on_ranks
@@ -85,7 +85,12 @@ def generate(
         raise ConfigError(
             "The prompt is not valid UTF-8. Check the terminal's encoding, or use --prompt-file."
         ) from None
-    if request.cache and checkpoint is None and not chooses_model(overrides) and (own := origin_of(request.cache)):
+    if (
+        request.cache
+        and checkpoint is None
+        and not chooses_model(overrides)
+        and (own := model_arguments_of(request.cache))
+    ):
         log.info("Using %s, which filled %s", own, request.cache)
         checkpoint, overrides = own.checkpoint, [*own.overrides, *overrides]
     chosen = select(checkpoint, overrides)
@@ -97,10 +102,8 @@ def generate(
     if request.cache is None and request.save_cache is None:
         starts = _from_text(chosen, tokenizer, request, engine_config)
     else:
-        origin = Origin(
-            None if checkpoint is None and chooses_model(overrides) else lasting_name(chosen.name), overrides
-        )
-        starts = _from_cache(chosen, tokenizer, request, engine_config, origin)
+        name = None if checkpoint is None and chooses_model(overrides) else lasting_name(chosen.name)
+        starts = _from_cache(chosen, tokenizer, request, engine_config, ModelArguments(name, overrides))
     results: list[Generated] = []
     with closing(starts):
         for engine, prompt, cached in starts:
@@ -134,7 +137,7 @@ def _from_text(chosen: Checkpoint, tokenizer: Tokenizer, request: Request, engin
 
 
 def _from_cache(
-    chosen: Checkpoint, tokenizer: Tokenizer, request: Request, engine_config: EngineConfig, origin: Origin
+    chosen: Checkpoint, tokenizer: Tokenizer, request: Request, engine_config: EngineConfig, arguments: ModelArguments
 ) -> _Starts:
     if engine_config.engine != "longctx" or engine_config.world_size > 1 or chosen.config.device_map != "none":
         raise ConfigError("A saved cache is that of one device. Drop --engine, --world-size and model.device_map.")
@@ -152,15 +155,12 @@ def _from_cache(
         text=pending.text + request.document, parse_special=pending.parse_special or request.parse_special
     )
     if request.save_cache is not None:
-        pending = read_and_save(model, tokenizer, cache, pending, request.save_cache, origin)
+        pending = read_and_save(model, tokenizer, cache, pending, request.save_cache, arguments)
     for number, prompt in enumerate(request.prompts):
         if number:  # the last reply has advanced the cache
             cache = load_cache(model, cast(Path, request.save_cache or request.cache))
-        yield (
-            NativeEngine(model, cache),
-            pending._replace(text=pending.text + prompt).ids(tokenizer),
-            sum(cache.lengths),
-        )
+        ids = pending._replace(text=pending.text + prompt).ids(tokenizer)
+        yield NativeEngine(model, cache), ids, sum(cache.lengths)
 
 
 def _stream(

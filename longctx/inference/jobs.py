@@ -62,7 +62,7 @@ class Job:
     continue_text: bool = False  # as in `TextGenerator.generate`
     top_logprobs: int | None = None  # score each new token, and this many of the likeliest
     score_prompt: bool = False  # score the prompt's tokens too, which takes reading all of them
-    cancelled: bool = False  # any thread may set this. The work stops after the current piece or step, with no event
+    cancelled: bool = False  # any thread may set this. The work stops after the current chunk or step, with no event
 
 
 Listener = Callable[[Event], object]

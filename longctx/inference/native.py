@@ -31,17 +31,10 @@ class NativeEngine:
     def stream(
         self, prompts: Sequence[list[int]], config: GenerationConfig, progress: Callable[[int], object] | None = None
     ) -> Iterator[Sequence[int]]:
-        ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1).to(self._model.device)
+        model, (most, sampling, _) = self._model, config
+        ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1).to(model.device)
         mask = None if len(prompts) == 1 else ids >= 0
-        steps = decode(
-            self._model,
-            ids,
-            mask,
-            config.max_new_tokens,
-            sampling=config.sampling,
-            progress=progress,
-            cache=self._cache,
-        )
+        steps = decode(model, ids, mask, most, sampling=sampling, progress=progress, cache=self._cache)
         return (tokens.tolist() for tokens in steps)
 
     @torch.no_grad()

@@ -15,9 +15,9 @@ import torch
 from longctx.errors import LongctxError
 from longctx.inference.batching import Batch, Reply, choose
 from longctx.inference.jobs import Failed, Job, Listener, Progress
+from longctx.inference.prefill import TOKENS_RESERVED, ChunkedPrefill
 from longctx.inference.prefix_cache import PrefixCache, common_length
 from longctx.inference.prefix_files import Tokens
-from longctx.inference.reading import TOKENS_RESERVED, PromptReader
 from longctx.models.base import LanguageModel
 from longctx.tokenizers import Tokenizer
 
@@ -42,18 +42,18 @@ class _Prompt:
     job: Job
     listener: Listener
     tokens: Tokens
-    reader: PromptReader | None = None
+    prefill: ChunkedPrefill | None = None
 
 
 class Scheduler:
-    """Takes turns between a piece of one prompt and a decoding step of all replies.
+    """Takes turns between a chunk of one prompt and a decoding step of all replies.
 
     Any thread may `submit` and `stop`. One thread calls `run`, or `step`, and the listeners are called in it.
 
     Args:
         model, tokenizer, prefixes: the model, and what it has read before.
         max_batch_size: the jobs that are worked on at once. Further ones wait, in order.
-        chunk_size: the most tokens in a piece of a prompt.
+        chunk_size: the most tokens in a chunk of a prompt.
         max_cache_bytes: jobs also wait while their caches together would take more than this.
     """
 
@@ -73,9 +73,9 @@ class Scheduler:
         self._inbox: SimpleQueue[_Prompt | None] = SimpleQueue()
         self._closing, self._stopped, self._closed = threading.Lock(), False, False
         self._waiting: list[_Prompt] = []
-        self._reading: deque[_Prompt] = deque()
+        self._prefilling: deque[_Prompt] = deque()
         self._batches: list[Batch] = []
-        self._read_again_at = 0.0
+        self._next_chunk_at = 0.0
         self.jobs_running = 0
 
     @property
@@ -117,8 +117,8 @@ class Scheduler:
         self._receive()
         self._drop_cancelled()
         self._admit()
-        if self._reading and (not self._batches or time.monotonic() >= self._read_again_at):
-            self._read(self._reading.popleft())
+        if self._prefilling and (not self._batches or time.monotonic() >= self._next_chunk_at):
+            self._prefill(self._prefilling.popleft())
         for batch in self._batches:
             self._decode(batch)
         self._batches = [batch for batch in self._batches if batch.replies]
@@ -126,7 +126,7 @@ class Scheduler:
         return bool(self._waiting or self.jobs_running)
 
     def _active(self) -> list[_Prompt | Reply]:
-        return [*self._reading, *(reply for batch in self._batches for reply in batch.replies)]
+        return [*self._prefilling, *(reply for batch in self._batches for reply in batch.replies)]
 
     def _receive(self, *, wait: bool = False) -> None:
         while wait or not self._inbox.empty():
@@ -135,30 +135,30 @@ class Scheduler:
             wait = False
 
     def _drop_cancelled(self) -> None:
-        for prompts in (self._waiting, self._reading):
+        for prompts in (self._waiting, self._prefilling):
             for prompt in [each for each in prompts if each.job.cancelled]:
                 prompts.remove(prompt)
                 self.totals.cancelled_jobs += 1
-                if prompt.reader is not None:  # a client that has timed out is likely to ask again
+                if prompt.prefill is not None:  # a client that has timed out is likely to ask again
                     with _reporting_failure([prompt]):
-                        prompt.reader.keep()
+                        prompt.prefill.keep()
 
     def _admit(self) -> None:
         for prompt in list(self._waiting):
             if len(active := self._active()) >= self._max_batch_size:
                 return
-            if any(self._will_be_cached(prompt, other) for other in self._reading):
+            if any(self._will_be_cached(prompt, other) for other in self._prefilling):
                 continue
             if active and sum(self._cache_bytes(each.job) for each in (*active, prompt)) > self._max_cache_bytes:
                 return
             self._waiting.remove(prompt)
-            self._reading.append(prompt)
+            self._prefilling.append(prompt)
 
     def _will_be_cached(self, prompt: _Prompt, other: _Prompt) -> bool:
         """Whether `other` is about to read a long stretch of `prompt`. A document is then read once for both."""
         if prompt.job.score_prompt or other.job.score_prompt:
             return False
-        position = other.reader.position if other.reader else 0
+        position = other.prefill.position if other.prefill else 0
         return common_length(prompt.tokens, other.tokens) - position > self._chunk_size
 
     def _cache_bytes(self, job: Job) -> int:
@@ -166,27 +166,27 @@ class Scheduler:
         size = self.model.cache_size(length, self.model.compute_dtype)
         return size.per_token * length + size.in_windows + size.in_states
 
-    def _read(self, prompt: _Prompt) -> None:
+    def _prefill(self, prompt: _Prompt) -> None:
         with _reporting_failure([prompt]):
-            if (reader := prompt.reader) is None:
-                reader = prompt.reader = PromptReader(
+            if (prefill := prompt.prefill) is None:
+                prefill = prompt.prefill = ChunkedPrefill(
                     self.model, self.prefixes, prompt.job, prompt.tokens, self._chunk_size
                 )
-                self.totals.cached_tokens += reader.cached
-                self._report(prompt, Progress(reader.cached, []))
+                self.totals.cached_tokens += prefill.cached
+                self._report(prompt, Progress(prefill.cached, []))
             began = time.monotonic()
-            self._report(prompt, reader.read_piece())
-            if reader.logits is None:
-                self._reading.append(prompt)
-                if self._batches:  # the replies get as much time as the piece took
-                    self._read_again_at = 2 * time.monotonic() - began
+            self._report(prompt, prefill.next_chunk())
+            if prefill.logits is None:
+                self._prefilling.append(prompt)
+                if self._batches:  # the replies get as much time as the chunk took
+                    self._next_chunk_at = 2 * time.monotonic() - began
                 return
-            reply = Reply(prompt.job, prompt.listener, self.tokenizer, reader.cache, reader.cached, self.model.device)
+            reply = Reply(prompt.job, prompt.listener, self.tokenizer, prefill.cache, prefill.cached, self.model.device)
             if not reply.over:
-                choose([reply], reader.logits)
+                choose([reply], prefill.logits)
                 self.totals.generated_tokens += 1
             if not reply.failed:
-                reader.keep()
+                prefill.keep()
             self._batch_for(reply).add(reply)
 
     def _report(self, prompt: _Prompt, progress: Progress) -> None:

@@ -16,11 +16,11 @@ class Stops(NamedTuple):
     @classmethod
     def of_model(cls, config: ModelConfig, tokenizer: Tokenizer, *, chat: bool = False) -> Self:
         """The end-of-text tokens and, in a chat, whatever ends a reply in the tokenizer's template."""
-        labeller = ChatLabeller(tokenizer) if chat else None
-        ids = {*config.eos_token_ids, tokenizer.eos_id, labeller.end_id if labeller else None}
-        return cls(
-            frozenset(each for each in ids if each is not None), tuple(labeller.stop_strings if labeller else ())
-        )
+        ids, strings = {*config.eos_token_ids, tokenizer.eos_id}, []
+        if chat:
+            ids.add((labeller := ChatLabeller(tokenizer)).end_id)
+            strings = labeller.stop_strings
+        return cls(frozenset(each for each in ids if each is not None), tuple(strings))
 
     def including(self, token_ids: Iterable[int] = (), strings: Iterable[str] = ()) -> Self:
         return type(self)(self.token_ids | set(token_ids), (*self.strings, *strings))

@@ -12,18 +12,3 @@ from longctx.kernels.norms import rms_norm
 from longctx.kernels.retention import gated_retention
 from longctx.kernels.rotary import rotate
 from longctx.kernels.rows import Row
-
-__all__ = [
-    "IGNORE",
-    "Backend",
-    "Row",
-    "attention",
-    "cross_entropy_and_log_sum",
-    "cross_entropy_sum",
-    "gated_retention",
-    "linear",
-    "rms_norm",
-    "rotate",
-    "swiglu",
-    "token_cross_entropy",
-]

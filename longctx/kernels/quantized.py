@@ -73,10 +73,8 @@ class QuantizedMatrix(NamedTuple):
     @torch.no_grad()
     def of(cls, weight: Tensor, bits: int) -> Self:
         shapes = cls.stored_shapes(weight.shape, bits)
-        codes, scales = (
-            weight.new_empty(shapes[0], dtype=torch.uint8),
-            weight.new_empty(shapes[1], dtype=torch.bfloat16),
-        )
+        codes = weight.new_empty(shapes[0], dtype=torch.uint8)
+        scales = weight.new_empty(shapes[1], dtype=torch.bfloat16)
         step = max(_CHUNK_ENTRIES // (GROUP * weight.shape[1]), 1)
         for rows, own_codes, own_scales in zip(
             weight.split(step * GROUP), codes.split(step), scales.split(step), strict=True

@@ -41,11 +41,8 @@ def gated_retention(
     if chosen == "triton":
         return retention_op(q.to(dtype), k.to(dtype), v, log_gate.float(), state.float(), True, triton_choice(autotune))
     one_token = q.shape[1] == 1
-    cpu = (
-        inference_kernels(q)
-        if chosen == "torch" and (one_token or k.shape[3] * v.shape[3] <= _LARGEST_RECURRENT_STATE)
-        else None
-    )
+    recurrent = one_token or k.shape[3] * v.shape[3] <= _LARGEST_RECURRENT_STATE
+    cpu = inference_kernels(q) if chosen == "torch" and recurrent else None
     if cpu and (stepped := cpu.retention(q, k, v, log_gate, state)) is not None:
         return stepped
     inputs = q.to(wide), k.to(wide), v.to(wide), log_gate.to(wide), state

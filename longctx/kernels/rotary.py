@@ -10,7 +10,7 @@ from longctx.kernels.dtypes import accumulator_dtype
 
 
 def rotate(x: Tensor, freqs_cis: Tensor, *, interleaved: bool, backend: Backend = "auto") -> Tensor:
-    """Turn pairs of features, each by its own angle.
+    """Rotate pairs of features, each by its own angle.
 
     Args:
         x: [B, T, H, D].
@@ -26,26 +26,26 @@ def rotate(x: Tensor, freqs_cis: Tensor, *, interleaved: bool, backend: Backend 
     wide = x.to(accumulator_dtype(x))
     if interleaved:
         pairs = torch.view_as_complex(wide.contiguous().unflatten(-1, (-1, 2)))
-        turned = torch.view_as_real(pairs * freqs_cis).flatten(-2)
+        rotated = torch.view_as_real(pairs * freqs_cis).flatten(-2)
     else:
-        turned = _RotateHalves.apply(wide, freqs_cis.real.contiguous(), freqs_cis.imag.contiguous())
-    return turned.to(x.dtype)
+        rotated = _RotateHalves.apply(wide, freqs_cis.real.contiguous(), freqs_cis.imag.contiguous())
+    return rotated.to(x.dtype)
 
 
 def _reference(x: Tensor, freqs_cis: Tensor, interleaved: bool) -> Tensor:
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
-    turned = (a * freqs_cis.real - b * freqs_cis.imag, a * freqs_cis.imag + b * freqs_cis.real)
-    return torch.stack(turned, -1 if interleaved else -2).flatten(-2)
+    rotated = (a * freqs_cis.real - b * freqs_cis.imag, a * freqs_cis.imag + b * freqs_cis.real)
+    return torch.stack(rotated, -1 if interleaved else -2).flatten(-2)
 
 
 def _rotate_halves_in_three_launches(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """A GPU that decodes waits for its launches. These widen and narrow as they go, so no cast needs one."""
-    halves, turned = x.unflatten(-1, (2, -1)), torch.empty_like(x)
+    halves, rotated = x.unflatten(-1, (2, -1)), torch.empty_like(x)
     (a, b), (a_cos, b_cos) = halves.unbind(-2), (halves * cos.unsqueeze(-2)).unbind(-2)
-    turned_a, turned_b = turned.chunk(2, -1)
-    torch.addcmul(a_cos, b, sin, value=-1, out=turned_a)
-    torch.addcmul(b_cos, a, sin, out=turned_b)
-    return turned
+    rotated_a, rotated_b = rotated.chunk(2, -1)
+    torch.addcmul(a_cos, b, sin, value=-1, out=rotated_a)
+    torch.addcmul(b_cos, a, sin, out=rotated_b)
+    return rotated
 
 
 class _RotateHalves(torch.autograd.Function):
@@ -54,11 +54,11 @@ class _RotateHalves(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        turned = torch.empty_like(x)
-        (a, b), (turned_a, turned_b) = x.chunk(2, -1), turned.chunk(2, -1)
-        torch.mul(a, cos, out=turned_a).addcmul_(b, sin, value=-1)
-        torch.mul(b, cos, out=turned_b).addcmul_(a, sin)
-        return turned
+        rotated = torch.empty_like(x)
+        (a, b), (rotated_a, rotated_b) = x.chunk(2, -1), rotated.chunk(2, -1)
+        torch.mul(a, cos, out=rotated_a).addcmul_(b, sin, value=-1)
+        torch.mul(b, cos, out=rotated_b).addcmul_(a, sin)
+        return rotated
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -74,13 +74,10 @@ class SparseOPTModule(LanguageModelModule):
 
     def update_config(self) -> None:
         """Calibrate k to the routers as they stand, so that every checkpoint decodes."""
-        sparse, layers, data = (
-            sparse_of(self.model.config),
-            routed_layers(self.model),
-            getattr(self.trainer, "datamodule", None),
-        )
+        sparse, layers = sparse_of(self.model.config), routed_layers(self.model)
         if sparse is None or not layers or self._calibrated_at == self.step:
             return
+        data = getattr(self.trainer, "datamodule", None)
         held_out = data.val_dataloader() if isinstance(data, TextDataModule) else self.trainer.val_dataloaders
         if not held_out:
             warnings.warn("Without validation data, k is not calibrated. Set model.sparse.mlp_density.", stacklevel=1)
@@ -123,13 +120,8 @@ class SparseOPTModule(LanguageModelModule):
 
     def _observe(self, batch: Batch) -> list[Activity]:
         batch = {name: tensor.to(self.device) for name, tensor in batch.items()}
-        return observe(
-            self.model,
-            batch["input_ids"],
-            batch["targets"] != IGNORE,
-            batch.get("attention_mask"),
-            batch.get("document_ids"),
-        )
+        ids, scored = batch["input_ids"], batch["targets"] != IGNORE
+        return observe(self.model, ids, scored, batch.get("attention_mask"), batch.get("document_ids"))
 
 
 def _over_layers(layer_stats: list[RouterStats], batch: int, counts: list[int]) -> dict[str, float]:

@@ -2,5 +2,3 @@
 
 from longctx.loading.modules import build, load
 from longctx.loading.sources import load_tokenizer
-
-__all__ = ["build", "load", "load_tokenizer"]

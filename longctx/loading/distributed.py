@@ -14,7 +14,7 @@ from longctx.system.hardware import pick_device
 
 
 def build_on_ranks(checkpoint: Checkpoint, device: str, *, tp_size: int = 1, dp_size: int = 1) -> LanguageModel:
-    """Start as many ranks as it takes to hold the model in `tp_size`, or to hold `dp_size` of it."""
+    """Start `tp_size` ranks that split the model, or `dp_size` ranks that each hold all of it."""
     if tp_size > 1 and dp_size > 1:
         raise ConfigError("--world-size splits the model and --devices splits the text. Use one of them.")
     if tp_size * dp_size > 1 and checkpoint.config.device_map != "none":

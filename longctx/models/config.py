@@ -38,16 +38,8 @@ def resolve_aliases(values: Mapping[str, Any]) -> dict[str, Any]:
 class ModelConfig(Settings):
     # These say how to run a model, not what it is, so checkpoints leave them out.
     RUNTIME_KEYS: ClassVar = frozenset(
-        {
-            "backend",
-            "autotune",
-            "dtype",
-            "compute_dtype",
-            "activation_checkpointing",
-            "quantization",
-            "cache_dtype",
-            "device_map",
-        }
+        {"backend", "autotune", "activation_checkpointing", "device_map"}
+        | {"dtype", "compute_dtype", "cache_dtype", "quantization"}
     )
 
     # Parts of the names of parameters that a setting adds to the plain model, and that changing it takes away again.

@@ -16,9 +16,9 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from longctx.kernels.backend import decoding_kernels, widened_for_decoding
 from longctx.models.attention import SelfAttention
 from longctx.models.cache import StepSlots
-from longctx.models.layers import Linear, RMSNorm
+from longctx.models.layers import RMSNorm
 from longctx.models.layout import Layout
-from longctx.models.quantization.integer import IntegerLinear
+from longctx.models.quantization import kernel_weight
 from longctx.models.rope import Rotations
 
 
@@ -112,10 +112,8 @@ class _Program:
         heads = [head for step in steps if step for head in step.heads]
         if len(heads) != len(x) * self._kv_heads or any(rotations[theta].interleaved for theta in self._thetas):
             return None
-        freqs_cis, entries = (
-            [rotations[theta].freqs_cis for theta in self._thetas],
-            [step.like for step in steps if step],
-        )
+        freqs_cis = [rotations[theta].freqs_cis for theta in self._thetas]
+        entries = [step.like for step in steps if step]
         out = cpu.run_blocks(x, self.tables, freqs_cis, heads, entries, max(self._head_dims, default=0))
         if out is not None:
             for cache in caches:
@@ -124,11 +122,9 @@ class _Program:
 
     def _rows(self, block: Block, width: int, cpu: ModuleType) -> tuple[Any, Any, Any] | None:
         attention, projections = block.attention, block.projections
-        if not all(type(each) in (Linear, IntegerLinear) and each.backend != "reference" for each in projections):
+        weights = [weight for weight in map(kernel_weight, projections) if weight is not None]
+        if len(weights) < len(projections) or any(each.backend == "reference" for each in projections):
             return None
-        weights = [
-            each.matrix if isinstance(each, IntegerLinear) else cast(Tensor, each.weight) for each in projections
-        ]
         sizes, norms = [weight.shape[0] for weight in weights], [(block.norm, width), (block.norm_after, width)]
         if attention is None:
             expected, settings = [sizes[0], sizes[0], width], (block.activation, 0, -1, 0.0)

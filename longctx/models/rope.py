@@ -12,7 +12,7 @@ from longctx.kernels.transfer import to_device
 
 @dataclass(frozen=True)
 class Rotation:
-    """Rotates the heads [B, T, H, D] of one call. With fewer than D / 2 frequencies, only the first features turn."""
+    """Rotates the heads [B, T, H, D] of one call. With fewer than D / 2 frequencies, only the first features do."""
 
     freqs_cis: Tensor
     interleaved: bool

@@ -1,19 +1,11 @@
 """Fitting a model's vocabulary to a tokenizer."""
 
-from typing import Protocol
-
 from longctx.errors import ConfigError
 from longctx.models.config import ModelConfig
+from longctx.tokenizers import Tokenizer
 
 
-class Vocabulary(Protocol):
-    vocab_size: int
-    bos_id: int | None
-    eos_id: int | None
-    pad_id: int | None
-
-
-def fit_to_tokenizer(config: ModelConfig, tokenizer: Vocabulary) -> ModelConfig:
+def fit_to_tokenizer(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
     """The tokenizer sets the vocabulary and the special ids, unless the config pins them."""
     if config.vocab_size is not None and config.vocab_size < tokenizer.vocab_size:
         raise ConfigError(

@@ -10,7 +10,7 @@ from longctx.checkpoints.checksums import checked_on_reading, write_with_checksu
 from longctx.checkpoints.weights import Weights, read_metadata, read_weights
 from longctx.config.settings import Settings
 from longctx.errors import CheckpointError, abridge
-from longctx.files import interpreting, plain_names, read_versioned, write_json
+from longctx.files import naming_file, plain_names, read_versioned, write_json
 from longctx.models.registry import meta_model, parse_model_config
 from longctx.sharding.layouts import ShardLayout, shard_layout
 from longctx.tokenizers import tokenizer_in
@@ -30,13 +30,11 @@ class _Manifest(Settings):
 
 
 def write_shards(checkpoint: Checkpoint, folder: Path, name: str, layout: ShardLayout) -> None:
-    checksums = {}
-    for rank in range(layout.ranks):
-        checksums[_file_of(rank)] = _write(folder / _file_of(rank), layout.split(checkpoint.weights, rank))
+    files = {_file_of(rank): layout.split(checkpoint.weights, rank) for rank in range(layout.ranks)}
     if rest := layout.rest(checkpoint.weights):
-        checksums[_REST_FILE] = _write(folder / _REST_FILE, rest)
-    if (tokenizer := checkpoint.open_tokenizer()) is not None:
-        tokenizer.save(folder)
+        files[_REST_FILE] = rest
+    checksums = {file: write_with_checksums(folder / file, own, {"name": file}) for file, own in files.items()}
+    checkpoint.save_tokenizer(folder)
     settings = {"model": checkpoint.config.stored(), "generation": dict(checkpoint.generation)}
     manifest = _Manifest(layout=name, world_size=layout.ranks, checksums=checksums, **settings)
     write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest.to_dict()})
@@ -48,7 +46,7 @@ def read_shards(folder: Path) -> Checkpoint:
     if missing := [name for name in manifest.checksums if not (folder / name).is_file()]:
         raise CheckpointError(f"{folder} lacks {abridge(missing)}. Copy the whole folder, or shard the model again.")
     files = [_read(folder, _file_of(rank), manifest) for rank in range(manifest.world_size)]
-    with interpreting(folder / MANIFEST):
+    with naming_file(folder / MANIFEST):
         config = parse_model_config(manifest.model)
         layout = shard_layout(manifest.layout, meta_model(config), manifest.world_size)
     parts = [layout.native_parts(file, rank, folder / _file_of(rank)) for rank, file in enumerate(files)]
@@ -61,9 +59,8 @@ def own_file(folder: Path, rank: int, ranks: int) -> Weights | None:
     if not (folder / MANIFEST).is_file():
         return None
     manifest = _read_manifest(folder)
-    return (
-        _read(folder, _file_of(rank), manifest) if (manifest.layout, manifest.world_size) == ("tensor", ranks) else None
-    )
+    fits = (manifest.layout, manifest.world_size) == ("tensor", ranks)
+    return _read(folder, _file_of(rank), manifest) if fits else None
 
 
 def _file_of(rank: int) -> str:
@@ -71,7 +68,7 @@ def _file_of(rank: int) -> str:
 
 
 def _read_manifest(folder: Path) -> _Manifest:
-    with interpreting(folder / MANIFEST):
+    with naming_file(folder / MANIFEST):
         manifest = _Manifest.parse(read_versioned(folder / MANIFEST, FORMAT_VERSION))
     plain_names(manifest.checksums, folder / MANIFEST)
     return manifest
@@ -83,7 +80,3 @@ def _read(folder: Path, file: str, manifest: _Manifest) -> Weights:
     if (written_as := read_metadata(path).get("name", file)) != file:
         raise CheckpointError(f"{path} was written as {written_as}. Give each shard its own name back.")
     return checked_on_reading(weights, manifest.checksums.get(file, {}), path)
-
-
-def _write(path: Path, weights: Weights) -> dict[str, int]:
-    return write_with_checksums(path, weights, {"name": path.name})

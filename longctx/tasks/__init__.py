@@ -7,8 +7,6 @@ from longctx.tasks.pretrain import Pretrain
 from longctx.tasks.routers import Routers
 from longctx.tasks.task import Stage, Task
 
-__all__ = ["Stage", "Task", "task_for"]
-
 _TASKS: dict[str, type[Task]] = {
     "pretrain": Pretrain,
     "finetune": Finetune,

@@ -2,5 +2,3 @@
 
 from longctx.tokenizers.base import Tokenizer
 from longctx.tokenizers.formats import fetch_with_tokenizer, open_tokenizer, tokenizer_in
-
-__all__ = ["Tokenizer", "fetch_with_tokenizer", "open_tokenizer", "tokenizer_in"]

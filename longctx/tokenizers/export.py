@@ -90,13 +90,8 @@ def files_of_backend(tokenizer: Tokenizer, backend: Any, settings: Mapping[str, 
         backend.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, tokenizer.bos_id)])
     else:
         backend.post_processor = None
-    settings = {
-        **settings,
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "clean_up_tokenization_spaces": False,
-        **spellings,
-    }
-    template = tokenizer.chat_template
+    as_it_is = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    settings, template = {**settings, **as_it_is, **spellings}, tokenizer.chat_template
     return {
         "tokenizer.json": backend.to_str().encode(),
         "tokenizer_config.json": json.dumps(settings, indent=2).encode(),

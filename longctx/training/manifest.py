@@ -15,7 +15,7 @@ from longctx.config.settings import Settings
 from longctx.data.corpus import Corpus
 from longctx.data.sources import Source
 from longctx.errors import CheckpointError, ConfigError, DataError, abridge
-from longctx.files import interpreting, read_versioned, write_json
+from longctx.files import naming_file, read_versioned, write_json
 from longctx.loading.sources import open_checkpoint
 from longctx.models.registry import parse_model_config
 from longctx.tasks import task_for
@@ -65,8 +65,8 @@ class RunManifest(Settings):
 
     @classmethod
     def read(cls, run: Run) -> Self:
-        with interpreting(run.manifest):
-            manifest = cls.parse(read_versioned(run.manifest, FORMAT_VERSION)["origin"])
+        with naming_file(run.manifest):
+            manifest = cls.parse(read_versioned(run.manifest, FORMAT_VERSION).get("origin", {}))
             return manifest.replace(settings=_with_defaults(Experiment.parse(manifest.settings)))
 
     def write(self, run: Run) -> None:

@@ -24,13 +24,13 @@ class RunComparison:
 
 def find_runs(paths: Sequence[Path]) -> list[Run]:
     """Each path is a run, or a folder of runs and sweeps. By default that is runs/."""
-    runs = []
+    folders = []
     for path in paths or [RUNS]:
         manifests = sorted(chain.from_iterable(path.expanduser().glob(f"{'*/' * depth}run.json") for depth in range(3)))
         if not manifests:
             raise CheckpointError(f"There is no run in {path}. Name a run's folder, or train one with `longctx train`.")
-        runs += [Run(manifest.parent) for manifest in manifests]
-    return list(dict.fromkeys(runs))
+        folders += [manifest.parent for manifest in manifests]
+    return [Run(folder) for folder in dict.fromkeys(folders)]
 
 
 def default_plot(runs: Sequence[Run]) -> Path:

@@ -14,14 +14,7 @@ from longctx.data.corpus import Corpus
 from longctx.data.record_corpus import RecordCorpus
 from longctx.data.sources import separate_sources
 from longctx.errors import CheckpointError
-from longctx.files import (
-    check_writable,
-    exclusive,
-    new_folder,
-    read_lines,
-    write_lines,
-    write_text,
-)
+from longctx.files import check_writable, exclusive, new_folder, read_lines, write_lines, write_text
 from longctx.loading.sources import paths_read
 from longctx.training.manifest import RunManifest, base_checksum
 

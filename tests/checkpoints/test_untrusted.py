@@ -68,6 +68,23 @@ def test_any_value_anywhere_loads_or_is_refused(header):
     assert refused or "generation" in header  # decoding reads none of that file's keys
 
 
+@pytest.mark.parametrize(
+    ("folder", "function"),
+    [
+        ("checkpoint", "checkpoints.native.parse_model_config"),
+        ("checkpoint", "checkpoints.native.read_weights"),
+        ("shards", "sharding.shard_folder.shard_layout"),
+        ("opt", "checkpoints.huggingface.parameter_shapes"),
+        ("yoco", "checkpoints.yoco_original.parse_model_config"),
+        ("adapter", "checkpoints.peft_folder.parse_model_config"),
+    ],
+)
+def test_a_bug_in_a_reader_is_not_blamed_on_the_file(folder, function, monkeypatch):
+    monkeypatch.setattr(f"longctx.{function}", lambda *_: {}["bug"])
+    with pytest.raises(KeyError):
+        longctx.load(folder)
+
+
 class Touch:
     def __reduce__(self):
         return Path.touch, (Path("ran").absolute(),)
@@ -139,8 +156,8 @@ def test_sizes_meet_the_weights_before_any_memory_does(header, monkeypatch):
 
 
 def test_a_header_beyond_the_limits(monkeypatch):
-    Path("checkpoint/config.json").write_text("[" * 101 + "]" * 101)
-    with pytest.raises(LongctxError, match="over 100 levels"):
+    Path("checkpoint/config.json").write_text("[" * 100_000 + "]" * 100_000)
+    with pytest.raises(LongctxError, match="nested too deeply"):
         longctx.load("checkpoint")
     monkeypatch.setattr("longctx.files.text.MAX_SETTINGS_CHARS", 200)
     with pytest.raises(LongctxError, match="over 200 characters"):

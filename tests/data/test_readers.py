@@ -54,12 +54,11 @@ def test_a_text_file_is_one_document(encoding):
         (b'{"TEXT": "a", "Text": "b"}', "both TEXT and Text"),
         (b'{"text": "\\ud800"}', "surrogate"),
         (b'{"text": "caf\xe9"}', "not valid UTF-8"),
-        (b'{"a":' * 100_000, "over 100 levels"),
-        (b'{"text": "a", "b":' + b"[" * 100 + b"]" * 100 + b"}", "over 100 levels"),
+        (b'{"a":' * 100_000, "nested too deeply"),
         (b'{"text": "a", "text": "b"}', "'text' is given twice"),
         (b'{"text": "a", "id": ' + b"1" * 5000 + b"}", "not valid JSON"),
     ],
-    ids=range(11),
+    ids=range(10),
 )
 def test_a_bad_record_gets_its_file_and_line(bad, cause):
     with pytest.raises(DataError, match=rf"data\.jsonl:4: .*{cause}"):

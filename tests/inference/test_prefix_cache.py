@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import longctx
 from longctx.errors import CheckpointError
+from longctx.inference.prefill import snapshot_lengths
 from longctx.inference.prefix_files import open_folder
-from longctx.inference.reading import snapshot_lengths
 from longctx.models.llama.model import Llama
 from tests.helpers import VARIANTS, tiny_model
 from tests.inference.scheduling import (

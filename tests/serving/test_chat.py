@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from longctx.inference.reading import PromptReader
+from longctx.inference.prefill import ChunkedPrefill
 from longctx.models.sampling import Sampling
 from longctx.serving.chat import ChatConfig, Conversation
 from longctx.serving.service import ServiceConfig, open_service
@@ -51,8 +51,8 @@ def test_ctrl_c_ends_the_reply_and_keeps_the_conversation(monkeypatch):
         assert len(shown) == 5
         assert conversation.turns == chat("Who?", "".join(shown))
         with monkeypatch.context() as patch:  # while it reads, there is no reply to keep
-            read = PromptReader.read_piece
-            patch.setattr(PromptReader, "read_piece", lambda self: signal.raise_signal(signal.SIGINT) or read(self))
+            read = ChunkedPrefill.next_chunk
+            patch.setattr(ChunkedPrefill, "next_chunk", lambda self: signal.raise_signal(signal.SIGINT) or read(self))
             conversation.ask(prose(20), write)
         conversation.ask("Why?", write)
         assert [turn["content"] for turn in conversation.turns[::2]] == ["Who?", "Why?"]

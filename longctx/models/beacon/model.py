@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,10 +64,8 @@ class BeaconLlama(Llama):
 
         x = self.model.embed_tokens(ids.gather(1, plan.sources)).to(self.compute_dtype)
         beacon = self.model.get_submodule("beacon_embed_tokens")(ids.new_zeros(1)).to(x.dtype)
-        x, rotations = (
-            x.index_put(plan.layout.beacons, beacon),
-            cast(Rotations, {self.config.rope_theta: plan.rotation}),
-        )
+        x = x.index_put(plan.layout.beacons, beacon)
+        rotations: Rotations = {self.config.rope_theta: plan.rotation}
         if plan.layout.groups:  # the fused step knows nothing of a window that closes
             x = self.run_layers(self.model.layers, x, plan.layout, rotations, caches=caches)
         else:
@@ -141,14 +139,11 @@ class BeaconLlama(Llama):
         used, known = {segment.ratio for segment in segments} - {0}, self.beacon.trained_ratios
         if schedule.training:
             self.ratios_drawn |= used
+            return tuple(segments)
         in_progress = self.beacon.ratios if self.ratios_drawn else ()
-        for ratio in () if schedule.training else used - {*known, *in_progress}:
-            trained = (
-                f"were trained at {sorted({*known, *self.ratios_drawn})}, not at ratio {ratio}"
-                if known or in_progress
-                else "are untrained for these settings"
-            )
-            warnings.warn(
-                f"The beacons {trained}, so they may lose much. Train them with task=beacon.", RatioWarning, 1
-            )
+        for ratio in used - {*known, *in_progress}:
+            cause = "are untrained for these settings"
+            if known or in_progress:
+                cause = f"were trained at {sorted({*known, *self.ratios_drawn})}, not at ratio {ratio}"
+            warnings.warn(f"The beacons {cause}, so they may lose much. Train them with task=beacon.", RatioWarning, 1)
         return tuple(segments)

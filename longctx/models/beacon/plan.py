@@ -22,7 +22,7 @@ _AUTHORS_YARN_SLOPE = 0.07
 
 
 class KVMove(NamedTuple):
-    """Keep the first entries, and after them put those at `sources`, turned to their new positions.
+    """Keep the first entries, and after them put those at `sources`, rotated to their new positions.
 
     Keys are held with their rotation, which changes only here. Decoding then reads them as it does any cache.
     """
@@ -93,12 +93,8 @@ def plan_call(
         beacons=tuple(to_device(index, ids.device) for index in is_beacon.nonzero(as_tuple=True)),
         groups={} if only_adds else groups,
     )
-    return Plan(
-        layout,
-        Rotation(freqs_cis, False, config.backend),
-        to_device(sources, ids.device),
-        to_device(places, ids.device),
-    )
+    rotation = Rotation(freqs_cis, False, config.backend)
+    return Plan(layout, rotation, to_device(sources, ids.device), to_device(places, ids.device))
 
 
 def _only_adds(steps: list[Step], held: int) -> bool:
@@ -124,9 +120,8 @@ class _SlotGeometry:
         if before.held and self._scaled_length(before.reach) != self._scaled_length(segment.reach):
             everything = torch.arange(before.held)
             opening = self._move(0, everything, self._freqs_cis(everything, before.reach), segment.reach)
-        return Step(
-            before.held, segment.slots, opening, self._mask(segment), self._closing(segment) if segment.closes else None
-        )
+        closing = self._closing(segment) if segment.closes else None
+        return Step(before.held, segment.slots, opening, self._mask(segment), closing)
 
     # The next three cover the window from its first slot to the segment's last.
 
@@ -161,15 +156,13 @@ class _SlotGeometry:
         sink = torch.arange(0 if segment.before.window else beacon.sink_size)
         memory = kinds.nonzero()[:, 0] if segment.ratio else torch.arange(beacon.step)
         slots = torch.cat([sink, memory, torch.arange(beacon.step, beacon.window)])
-        return self._move(
-            settled, settled + slots, self._freqs_cis(self._positions(segment)[slots], segment.reach), segment.reach
-        )
+        old_freqs_cis = self._freqs_cis(self._positions(segment)[slots], segment.reach)
+        return self._move(settled, settled + slots, old_freqs_cis, segment.reach)
 
-    def _move(self, kept: int, sources: Tensor, turned: Tensor, reach: int) -> KVMove:
-        freqs_cis = self._freqs_cis(kept + torch.arange(len(sources)), reach) / turned
-        return KVMove(
-            kept, to_device(sources, self._like.device), Rotation(freqs_cis[None], False, self._config.backend)
-        )
+    def _move(self, kept: int, sources: Tensor, old_freqs_cis: Tensor, reach: int) -> KVMove:
+        freqs_cis = self._freqs_cis(kept + torch.arange(len(sources)), reach) / old_freqs_cis
+        rotation = Rotation(freqs_cis[None], False, self._config.backend)
+        return KVMove(kept, to_device(sources, self._like.device), rotation)
 
     def _freqs_cis(self, positions: Tensor, reach: int) -> Tensor:
         config, length = self._config, self._scaled_length(reach)

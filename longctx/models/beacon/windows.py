@@ -25,7 +25,7 @@ class Cursor(NamedTuple):
     sink: int = 0  # these three count the entries held
     memory: int = 0
     slots: int = 0
-    reach: int = 0  # the positions that the window, once full, may need; the held keys are turned for this length
+    reach: int = 0  # the positions that the window, once full, may need; the held keys are rotated for this length
 
     @property
     def settled(self) -> int:

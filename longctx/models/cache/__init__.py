@@ -5,16 +5,3 @@ from longctx.models.cache.layer import CacheSize, LayerCache, RowState
 from longctx.models.cache.recurrent import RecurrentState
 from longctx.models.cache.sequences import Cache
 from longctx.models.cache.split_heads import HeadSplit, SplitHeadCache
-
-__all__ = [
-    "Cache",
-    "CacheSize",
-    "HeadSplit",
-    "KVCache",
-    "KVView",
-    "LayerCache",
-    "RecurrentState",
-    "RowState",
-    "SplitHeadCache",
-    "StepSlots",
-]

@@ -3,5 +3,3 @@
 from longctx.models.gpt.config import GptConfig
 from longctx.models.gpt.huggingface import HF_FORMATS
 from longctx.models.gpt.model import Gpt
-
-__all__ = ["HF_FORMATS", "Gpt", "GptConfig"]

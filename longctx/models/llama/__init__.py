@@ -3,5 +3,3 @@
 from longctx.models.llama.architectures import HF_FORMATS
 from longctx.models.llama.config import LlamaConfig
 from longctx.models.llama.model import Llama
-
-__all__ = ["HF_FORMATS", "Llama", "LlamaConfig"]

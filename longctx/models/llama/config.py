@@ -14,7 +14,7 @@ from longctx.models.llama.compression_config import FILL, CompressionConfig
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _OWN_ORIGINAL_LENGTH = ("yarn", "llama3", "longrope")  # the methods that read rope_original_length
-# Beacons turn every layer's keys by one rotation as they move, and their embedding starts as a plain row of the table.
+# Beacons rotate every layer's keys alike as they move, and their embedding starts as a plain row of the table.
 _WITHOUT_BEACONS = ("layers_without_rope", "window_rope_theta", "post_norms", "scale_embeddings")
 
 

@@ -81,11 +81,8 @@ class Layer(nn.Module):
     def blocks(self) -> list[Block] | None:
         """`forward` as the fused step takes it, unless a part has been replaced."""
         attention, mlp = self.self_attn, self.mlp
-        if (
-            type(self).forward is not Layer.forward
-            or type(attention) is not self.attention_class
-            or type(mlp) is not Mlp
-        ):
+        is_plain = type(attention) is self.attention_class and type(mlp) is Mlp
+        if not is_plain or type(self).forward is not Layer.forward:
             return None
         norms: list[Any] = [None, self.post_attention_layernorm, None]
         if self.post_norms:

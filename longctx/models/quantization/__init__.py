@@ -2,19 +2,31 @@
 
 from collections.abc import Collection
 
+from torch import Tensor, nn
+
+from longctx.kernels.quantized import QuantizedMatrix
 from longctx.models.base import LanguageModel
 from longctx.models.config import ModelConfig
-from longctx.models.quantization.integer import Integer
+from longctx.models.layers import Linear
+from longctx.models.quantization.integer import Integer, IntegerLinear
 from longctx.models.quantization.nf4 import NF4
 from longctx.models.quantization.quantizer import QuantizedModule, Quantizer
 
-__all__ = ["QuantizedModule", "Quantizer", "quantized_weights", "quantizer_for"]
-
-_QUANTIZERS: dict[str, Quantizer] = {"int8": Integer(8), "int4": Integer(4), "nf4": NF4()}
+QUANTIZERS: dict[str, Quantizer] = {"int8": Integer(8), "int4": Integer(4), "nf4": NF4()}
 
 
 def quantizer_for(config: ModelConfig) -> Quantizer | None:
-    return _QUANTIZERS.get(config.quantization)
+    return QUANTIZERS.get(config.quantization)
+
+
+def is_storable(config: ModelConfig) -> bool:
+    """Whether the model is quantized in a format that a checkpoint can hold."""
+    return (quantizer := quantizer_for(config)) is not None and quantizer.storable
+
+
+def kernel_weight(module: nn.Module) -> Tensor | QuantizedMatrix | None:
+    """The matrix of a projection as the CPU kernels read it in place. None if the module has to be called."""
+    return module.weight if type(module) is Linear else module.matrix if type(module) is IntegerLinear else None
 
 
 def quantized_weights(model: LanguageModel, trained: Collection[str] = ()) -> dict[str, Quantizer]:

@@ -1,8 +1,9 @@
 """Weights in 8 or 4 bits, which the CPU kernels read in place. `kernels/quantized.py` has their layout."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -33,12 +34,10 @@ class IntegerModule(QuantizedModule):
         return QuantizedMatrix(self.codes, self.scales.view(torch.bfloat16), self.shape)
 
     def fill(self, weight: Tensor) -> None:
-        self.load(QuantizedMatrix.of(weight, self.bits))
+        self.load(Integer(self.bits).pack(weight))
 
-    def load(self, matrix: QuantizedMatrix) -> None:
-        if matrix.bits != self.bits:
-            matrix = QuantizedMatrix.of(matrix.dequantize(), self.bits)
-        self.codes, self.scales = matrix.codes, matrix.scales.view(torch.int16)
+    def load(self, parts: Mapping[str, Tensor]) -> None:
+        self.codes, self.scales = parts["codes"], parts["scales"].view(torch.int16)
 
     def dequantize(self) -> Tensor:
         return self.matrix.dequantize()
@@ -72,6 +71,7 @@ class Integer(Quantizer):
     """The projections have `bits`. The embedding, the head and the key and value projections always have 8."""
 
     bits: int
+    storable: ClassVar = True
 
     def formats(self, model: LanguageModel) -> dict[str, Quantizer]:
         tables = {model.embedding.weight, model.head.weight}
@@ -90,11 +90,18 @@ class Integer(Quantizer):
         return (IntegerHead if isinstance(module, LMHead) else IntegerLinear)(module, self.bits)
 
     def round_trip(self, weight: Tensor) -> Tensor:
-        return self.pack(weight).dequantize()
-
-    def pack(self, weight: Tensor) -> QuantizedMatrix:
-        return QuantizedMatrix.of(weight, self.bits)
+        return self.unpack(self.pack(weight), weight.shape)
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
+        return sum(map(math.prod, self.packed_shapes(shape).values()))
+
+    def packed_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         codes, scales = QuantizedMatrix.stored_shapes(shape, self.bits)
-        return math.prod(codes) + 2 * math.prod(scales)
+        return {"codes": codes, "scales": (*scales[:-1], 2 * scales[-1])}
+
+    def pack(self, weight: Tensor) -> dict[str, Tensor]:
+        matrix = QuantizedMatrix.of(weight, self.bits)
+        return {"codes": matrix.codes, "scales": matrix.scales.view(torch.uint8)}
+
+    def unpack(self, parts: Mapping[str, Tensor], shape: tuple[int, ...]) -> Tensor:
+        return QuantizedMatrix(parts["codes"], parts["scales"].view(torch.bfloat16), (shape[0], shape[1])).dequantize()

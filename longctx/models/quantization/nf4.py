@@ -1,7 +1,7 @@
 """bitsandbytes' NF4, with its scales quantized too, as in QLoRA."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,6 @@ from longctx.system.extras import import_extra
 
 # Four bits, a byte for the scale of each 64 entries, and an fp32 for each 256 of those scales.
 _BYTES_PER_ENTRY = 1 / 2 + 1 / 64 + 4 / (64 * 256)
-SCALE_BUFFERS = ("absmax", "nested_absmax", "absmax_offset")
 
 
 class NF4Linear(QuantizedModule):
@@ -25,12 +24,13 @@ class NF4Linear(QuantizedModule):
     absmax: Tensor  # the quantized scales
     nested_absmax: Tensor  # the scales of those, in fp32
     absmax_offset: Tensor
+    checksummed_apart: ClassVar = ("absmax", "nested_absmax", "absmax_offset")
 
     def __init__(self, like: nn.Linear) -> None:
         super().__init__()
         self.in_features, self.out_features, self.bias = like.in_features, like.out_features, like.bias
         self.shape = like.out_features, like.in_features
-        for name in ("codes", *SCALE_BUFFERS):
+        for name in ("codes", *self.checksummed_apart):
             self.register_buffer(name, None)
 
     def fill(self, weight: Tensor) -> None:

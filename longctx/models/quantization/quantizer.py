@@ -1,12 +1,12 @@
 """What a weight format provides."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from longctx.kernels.quantized import QuantizedMatrix
 from longctx.models.base import LanguageModel
 from longctx.models.lora import projections
 
@@ -15,14 +15,15 @@ class QuantizedModule(nn.Module, ABC):
     """Stands in for a module with one frozen matrix, and computes in the dtype of its input."""
 
     shape: tuple[int, int]  # of the matrix
+    checksummed_apart: ClassVar[tuple[str, ...]] = ()  # buffers that the first release's saved caches knew nothing of
 
     @abstractmethod
     def fill(self, weight: Tensor) -> None:
         """Quantize `weight` and keep the result, on the device of `weight`."""
 
-    def load(self, matrix: QuantizedMatrix) -> None:
-        """Take a matrix that was stored quantized."""
-        self.fill(matrix.dequantize())
+    def load(self, parts: Mapping[str, Tensor]) -> None:
+        """Keep the `parts` that this module's format has packed."""
+        raise NotImplementedError
 
     @abstractmethod
     def dequantize(self) -> Tensor:
@@ -31,6 +32,8 @@ class QuantizedModule(nn.Module, ABC):
 
 class Quantizer(ABC):
     """A weight format: which matrices it takes, how they are converted, and how many bytes they need."""
+
+    storable: ClassVar = False  # whether a checkpoint can hold it, through `packed_shapes`, `pack` and `unpack`
 
     def formats(self, model: LanguageModel) -> dict[str, "Quantizer"]:
         """The weights to convert, by name, each with its format. By default, all projections have this one."""
@@ -50,6 +53,18 @@ class Quantizer(ABC):
     @abstractmethod
     def nbytes(self, shape: tuple[int, ...]) -> int:
         """The size of a matrix of this shape, with its scales."""
+
+    def packed_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """The shapes of the parts that `pack` makes of a matrix of this `shape`."""
+        return {}
+
+    def pack(self, weight: Tensor) -> dict[str, Tensor]:
+        """Quantize `weight` [outputs, inputs] to named parts in uint8."""
+        raise NotImplementedError
+
+    def unpack(self, parts: Mapping[str, Tensor], shape: tuple[int, ...]) -> Tensor:
+        """The fp32 matrix of this `shape` that the `parts` hold."""
+        raise NotImplementedError
 
     def transformers_options(self, compute_dtype: torch.dtype) -> dict[str, Any]:
         """The arguments of `from_pretrained` that give transformers this format. Empty if it has no such thing."""

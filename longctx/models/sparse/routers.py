@@ -94,7 +94,6 @@ class NeuronRouter(_Router):
     def _above_threshold(self, scores: Tensor) -> Tensor:
         kept = scores > self.config.mlp_act_th
         count = kept.sum(-1, keepdim=True)
-        crowded = (
-            self.tp_group.all_reduce(count) if self.n_selections == 1 else count
-        ) > DENSE_ABOVE * self.units / self.n_selections
+        count = self.tp_group.all_reduce(count) if self.n_selections == 1 else count
+        crowded = count > DENSE_ABOVE * self.units / self.n_selections
         return torch.where(kept | crowded, torch.arange(kept.shape[-1], device=kept.device), -1)

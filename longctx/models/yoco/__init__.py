@@ -2,5 +2,3 @@
 
 from longctx.models.yoco.config import YocoConfig
 from longctx.models.yoco.model import Yoco
-
-__all__ = ["Yoco", "YocoConfig"]

@@ -42,14 +42,9 @@ class YocoConfig(ModelConfig):
 
     @property
     def cross_spec(self) -> AttentionSpec:
-        kv_heads = self.n_attn_kv_heads or self.n_attn_heads
-        return AttentionSpec(
-            self.n_attn_heads,
-            kv_heads,
-            self.cross_head_dim,
-            rope_theta=self.rope_theta if self.cross_rope else None,
-            qk_norm_eps=self.norm_eps if self.cross_qk_norm else None,
-        )
+        heads, kv_heads = self.n_attn_heads, self.n_attn_kv_heads or self.n_attn_heads
+        theta, eps = self.rope_theta if self.cross_rope else None, self.norm_eps if self.cross_qk_norm else None
+        return AttentionSpec(heads, kv_heads, self.cross_head_dim, rope_theta=theta, qk_norm_eps=eps)
 
     @property
     def ways_to_extend(self) -> str:

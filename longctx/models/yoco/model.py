@@ -149,11 +149,9 @@ class Yoco(LanguageModel):
     def splits(self) -> Splits:
         config, own = self.config, "self_decoder.layers.*.mixer"
         heads, kv_heads = config.n_attn_heads, config.n_attn_kv_heads or config.n_attn_heads
+        into = Split(ParallelStyle.COLWISE, config.n_self_heads, "heads")
         return (
-            dict.fromkeys(
-                (f"{own}.{x}_proj" for x in ("q", "k", "v", "g", "gt")),
-                Split(ParallelStyle.COLWISE, config.n_self_heads, "heads"),
-            )
+            {f"{own}.{x}_proj": into for x in ("q", "k", "v", "g", "gt")}
             | {f"{own}.out_proj": Split(ParallelStyle.ROWWISE, config.n_self_heads, "heads")}
             | attention_splits("cross_decoder*", heads, kv_heads, out="out_proj")
             | mlp_splits(config.hidden_dim, into=("*.ffn.fc1", "*.ffn.gate"), out="*.ffn.fc2")

@@ -1,4 +1,4 @@
-"""Reading one prompt in pieces, from where the prefix cache leaves off."""
+"""The prefill of one prompt, a chunk at a time, from where the prefix cache leaves off."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ _NEAREST_SNAPSHOT, _SNAPSHOT_SPACING = 32, 4
 _WORTH_A_SNAPSHOT = 16  # fewer tokens are as quick to read again
 
 
-class PromptReader:
+class ChunkedPrefill:
     """Fills `cache` with a job's prompt. Once that is done, `logits` [1, V] are those of the next token."""
 
     def __init__(self, model: LanguageModel, prefixes: PrefixCache, job: Job, tokens: Tokens, chunk_size: int) -> None:
@@ -42,7 +42,7 @@ class PromptReader:
         cuts = [*range(chunk_size, len(self._ids), chunk_size), *(length - self.cached for length in self._snapshots)]
         self._chunks = model.prefill_chunks(self._ids[None], cache=self.cache, cuts=cuts, all_layers=job.score_prompt)
 
-    def read_piece(self) -> Progress:
+    def next_chunk(self) -> Progress:
         size, hidden = next(self._chunks)
         start, self.position = self.position, self.position + size
         if self.position in self._snapshots:
