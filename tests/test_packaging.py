@@ -1,15 +1,19 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import requests
+
+from tests.helpers import prose
 
 ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["wheel", "git"])
-def test_an_installed_copy_trains_outside_the_checkout(form, monkeypatch):
+def test_an_installed_copy_trains_compresses_and_serves_outside_the_checkout(form, monkeypatch):
     pip, source = [sys.executable, "-m", "pip", "--quiet"], f"git+{ROOT.as_uri()}"
     if form == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", ROOT], check=True)
@@ -18,5 +22,17 @@ def test_an_installed_copy_trains_outside_the_checkout(form, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
     where = [sys.executable, "-c", "from longctx.config.presets import CONF_DIR; print(CONF_DIR)"]
     assert subprocess.check_output(where, text=True).strip() == str(Path("site/longctx/conf").absolute())
-    subprocess.run(["site/bin/longctx", "train", "trainer.max_steps=2", "run_dir=run"], check=True)
-    assert Path("run/checkpoints/step-0000002/model.safetensors").is_file()
+    Path("text.txt").write_text(prose(4000))
+    train = "train model=llama_tiny tokenizer=bytes data.path=text.txt data.seq_len=512 trainer.max_steps=2 run_dir=run"
+    compress = "compress run small --data text.txt compress.tail=64 compress.gate_steps=2 compress.samples=1"
+    for arguments in (train, compress):
+        subprocess.run(["site/bin/longctx", *arguments.split()], check=True)
+    serve = ["site/bin/longctx", "serve", "--checkpoint", "small", "--port", "0"]
+    with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+/v1", line)))
+            request = {"prompt": "It was", "max_tokens": 3, "ignore_eos": True}
+            reply = requests.post(f"{url}/completions", json=request, timeout=300).json()
+        finally:
+            server.terminate()
+    assert reply["usage"]["completion_tokens"] == 3

@@ -1,0 +1,50 @@
+"""The manual names what exists."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer
+
+from longctx.cli import app
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def commands(command, path=()):
+    if not hasattr(command, "commands"):
+        return {path: command}
+    return {key: each for name, own in command.commands.items() for key, each in commands(own, (*path, name)).items()}
+
+
+COMMANDS = commands(typer.main.get_command(app))
+
+
+def test_the_page_of_commands_has_each_once():
+    listed = re.findall(r"^\| `([a-z -]+)` \|", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(map(" ".join, COMMANDS))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_use_commands_and_flags_that_exist(page):
+    for line in re.findall(r"^longctx (.*)", blocks(page), re.MULTILINE):
+        words = shlex.split(line, comments=True)
+        command = COMMANDS.get(tuple(words[:1])) or COMMANDS[tuple(words[:2])]
+        flags = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
+        assert {word for word in words if word.startswith("--")} <= flags, line
+
+
+def blocks(page):
+    return "\n".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", " ")
