@@ -167,3 +167,22 @@ def test_the_notices_of_bitsandbytes_are_for_its_format_alone(monkeypatch, quant
     assert lora.import_peft(tiny_config("llama", quantization=quantization)) is sys.modules["peft"]
     assert bool(notices) == shown
     assert logger.isEnabledFor(logging.WARNING)
+
+
+@pytest.mark.parametrize(
+    ("command", "named"),
+    [
+        ("eval perplexity --data book.txt --batch-size {huge}", "--batch-size"),
+        ("eval generation --data chats.jsonl --max-samples {huge}", "--max-samples"),
+        ("eval generation --data chats.jsonl --seed {huge}", "--seed"),
+        ("eval needle --length 300 --length {huge}", "--length"),
+        ("eval needle --length {large}", "needs at least"),
+        ("eval ruler --length {large}", "needs at least"),
+        ("plan --context {huge}", "--context"),
+        ("plan trainer.max_steps={huge}", "trainer.max_steps="),
+        ("plan task.routers.batch_sizes=[1,{huge}]", "task.routers.batch_sizes="),
+        ("generate --prompt a model.sliding_window={huge}", "model.sliding_window="),
+    ],
+)
+def test_a_huge_count_is_refused(cli, command, named):
+    assert named in cli(*command.format(huge=10**30, large=10**15).split(), "--checkpoint", base_model()).error

@@ -79,3 +79,25 @@ def test_the_planned_cache_is_the_one_that_a_cpu_allocates_however_it_trains(cli
         "plan", "--checkpoint", saved(model, "model"), "--context", 100, "trainer.accelerator=cpu", "--json"
     ).json
     assert (plan["dtype"], plan["cache_bytes_at_context"]) == ("bf16" if fast_bf16 else "fp32", cache.nbytes)
+
+
+def test_the_plan_for_serving_follows_the_stored_dtype_the_context_and_the_requests(cli):
+    model = tiny_model("llama").bfloat16()
+    command = ["plan", "--checkpoint", saved(model, "model"), "--context", 1000, "trainer.accelerator=cpu", "--json"]
+    one, four = (cli(*command, "--requests", count).json for count in (1, 4))
+    model.prefill(random_ids(1, 1), cache=(cache := model.new_cache(1256)))  # with room for a reply
+    assert one["weight_bytes"] == one["serve_memory_bytes_for"]["weights"] == sum(x.nbytes for x in model.parameters())
+    assert [each["serve_memory_bytes_for"]["caches"] for each in (one, four)] == [cache.nbytes, 8 * cache.nbytes]
+    assert four["serve_memory_bytes_for"]["prefix_cache"] == 4 * one["cache_bytes_at_context"]
+
+
+def test_only_a_model_that_can_be_compressed_has_a_plan_for_that():
+    short, long = (plan(["model=llama_bench", f"compress.length={n}"]).compress_memory_bytes for n in (512, 32768))
+    assert short < long
+    assert plan(["model=yoco_tiny"]).compress_memory_bytes is None
+
+
+def test_a_run_that_trained_in_bf16_is_planned_with_the_cache_that_a_cpu_keeps(cli, quick, monkeypatch):
+    monkeypatch.setattr("longctx.system.hardware.has_fast_bf16", lambda _: True)
+    assert cli("train", *quick, "trainer.max_steps=1", "trainer.precision=auto", "trainer.accelerator=cpu").status == 0
+    assert (plan([]).dtype, plan([]).cache_dtype) == ("bf16", "fp32")

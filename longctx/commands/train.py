@@ -105,13 +105,14 @@ def plan(
     overrides: Overrides = None,
     checkpoint: Model = None,
     context: Annotated[int | None, Option(min=1, help="Tokens in the cache. Default: data.seq_len.")] = None,
+    requests: Annotated[int, Option(min=1, help="Prompts of --context tokens that a server answers at once.")] = 1,
     device_memory: Annotated[
         str | None, Option(metavar="SIZE", help="Find the smallest layout for devices of this size, such as 80GB.")
     ] = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Work out parameters, FLOPs, training memory and cache size, allocating nothing.
+    """Work out parameters, FLOPs, cache size, and the memory to train, serve and compress, allocating nothing.
 
     Example: longctx plan model=yoco_3b --context 1000000
     """
@@ -119,7 +120,7 @@ def plan(
     from longctx.planning.report import plan
 
     with settings_file(config, overrides or []) as file:
-        show_result(plan(overrides or [], checkpoint, context, file, device_memory), as_json=json)
+        show_result(plan(overrides or [], checkpoint, context, file, device_memory, requests), as_json=json)
 
 
 @app.command()

@@ -29,7 +29,9 @@ from longctx.evaluation.trial_log import RESULTS_FILE, LogFormat, TrialLog, defa
 from longctx.files import write_json
 from longctx.loading.distributed import build_on_ranks
 from longctx.models.base import LanguageModel
+from longctx.planning.inference import check_cache_fits
 from longctx.sharding import ranks
+from longctx.system.hardware import pick_device
 from longctx.tasks.selection import select
 from longctx.tokenizers import Tokenizer
 from longctx.tokenizers.streaming import split_into_chunks
@@ -114,6 +116,7 @@ def needle_test(
     task = task.replace(chat=tokenizer.chat_template is not None) if task.chat is None else task
     trials = _Trials(tokenizer, task, _haystack(haystack, tokenizer, task))
     lengths, depths, repeats = _with_defaults(grid, task, chosen.config.trained_length)
+    check_cache_fits(chosen.config, lengths[-1], 1, pick_device(device), world_size)
     trials.check_room(lengths[0])
     if task.questions and chosen.config.adapts_to_prompt:
         raise ConfigError(

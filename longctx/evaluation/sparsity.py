@@ -23,6 +23,7 @@ from longctx.models.registry import meta_model
 from longctx.models.sparse.activity import observe, routed_layers
 from longctx.models.sparse.calibration import RouterStats
 from longctx.models.sparse.config import share_of
+from longctx.planning.inference import check_cache_fits
 from longctx.system.hardware import describe, pick_device
 from longctx.tasks.selection import select
 
@@ -74,6 +75,7 @@ def sweep(
     variants = _variants(chosen, vary, densities)
     plot = plot_path(plot, "sparsity.png", force=force)
     text = Text(chosen, data, protocol)
+    check_cache_fits(chosen.config, text.window, batch_size, where)
     layer_stats = _router_stats(build(chosen, where), text)
     points: list[Point] = []
     for name, variant in variants.items():

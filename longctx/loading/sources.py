@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import PEFT_CONFIG, download, read_hf, read_hf_config
 from longctx.checkpoints.native import CONFIG_FILE, read_native
@@ -81,6 +83,15 @@ def peek_config(source: ModelSource) -> ModelConfig:
     """A model's settings, without downloading its weights."""
     folder = without_weights(source)
     return read_hf_config(folder)[0] if folder else open_checkpoint(source).merged().config
+
+
+def peek_dtype(source: ModelSource) -> torch.dtype:
+    """The dtype in which a model is loaded unless `model.dtype` is set. For one on the Hub, its config has to tell."""
+    if (folder := without_weights(source)) is None:
+        return open_checkpoint(source).merged().dtype
+    config = read_json_object(folder / CONFIG_FILE)
+    named = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+    return named.get(str(config.get("dtype") or config.get("torch_dtype")), torch.float32)
 
 
 def without_weights(source: ModelSource) -> Path | None:

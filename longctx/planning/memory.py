@@ -1,5 +1,6 @@
 """The memory that training takes, and settings under which it fits."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 from typing import Any
@@ -16,15 +17,16 @@ from longctx.errors import ResourceError
 from longctx.kernels.cross_entropy import loss_bytes
 from longctx.models.base import LanguageModel
 from longctx.models.lora import lora_targets
-from longctx.models.quantization import quantized_weights
+from longctx.models.quantization import Integer, quantized_weights, quantizer_for
 from longctx.models.registry import meta_model
 from longctx.planning.work import count_factors, local_parameters
 from longctx.sharding.state_dict import tensor_sizes
 from longctx.system.hardware import DTYPES, available_memory, pick_device, training_dtype
 from longctx.tasks import Task, task_for
 
-# Python, PyTorch and Lightning in a training process; on a GPU, CUDA's context and workspaces.
-_RUNTIME_BYTES = 480 * 2**20
+# On a CPU: Python, PyTorch, Lightning, and Numba for validation. On a GPU: CUDA's context and workspaces.
+_RUNTIME_BYTES = {"cpu": 660 * 2**20, "cuda": 480 * 2**20}
+_PEFT_BYTES, _NUMBA_BYTES = 50 * 2**20, 125 * 2**20  # on a CPU
 # Freed activations that the allocator cannot hand out again at once, as a share of those that are live.
 _FRAGMENTATION = {"cpu": 0.4, "cuda": 0.1}
 _RANKS_ON_A_NODE = 8
@@ -56,10 +58,17 @@ def training_memory(
         activations += tokens * width * config.dim * len(layers)
 
     head_learns = any(model.get_parameter(name) is model.head.weight for name in task.trained_parameters(model))
+    dequantized = math.prod(head) * dtype.itemsize * isinstance(quantizer_for(config), Integer) * (not head_learns)
+    on_cpu = device.type == "cpu"
+    runtime = _RUNTIME_BYTES[device.type] + _PEFT_BYTES * (on_cpu and task.adapter is not None)
+    if not (on_cpu and config.activation_checkpointing):
+        activations = int(activations * (1 + _FRAGMENTATION[device.type]))
+    elif not task.tunes:  # such a run returns what it frees, so its activations are gone when it first validates
+        runtime -= min(_NUMBA_BYTES, activations)
     return _parameter_memory(model, task, mesh, dtype) | {
-        "activations": int(activations * (1 + _FRAGMENTATION[device.type])),
-        "loss": loss_bytes(tokens, head, dtype, device, head_learns),
-        "runtime": _RUNTIME_BYTES,
+        "activations": activations,
+        "loss": loss_bytes(tokens, head, dtype, device, head_learns) + dequantized,
+        "runtime": runtime,
     }
 
 

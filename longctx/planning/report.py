@@ -8,11 +8,14 @@ import torch
 
 from longctx.checkpoints.runs import newest_run, run_of
 from longctx.config.compose import compose, recompose
-from longctx.config.overrides import Override, parse_overrides
+from longctx.config.overrides import Override, apply_overrides, parse_overrides
 from longctx.config.yaml_file import YamlFile
 from longctx.display.units import parse_bytes
+from longctx.loading.sources import peek_dtype
 from longctx.models.registry import meta_model
+from longctx.planning.compression import CompressionEffort, compression_memory
 from longctx.planning.disk import checkpoint_bytes
+from longctx.planning.inference import serving_memory
 from longctx.planning.memory import memory_of, smallest_layout
 from longctx.planning.work import (
     bytes_sent,
@@ -51,6 +54,11 @@ class Plan:
     ranks: str
     bytes_sent_per_step: int
     smallest_layout: str | None
+    serve_requests: int  # at once, each of `context` tokens
+    serve_memory_bytes: int
+    serve_memory_bytes_for: dict[str, int]
+    compress_memory_bytes: int | None
+    compress_memory_bytes_for: dict[str, int] | None
 
 
 def plan(
@@ -59,16 +67,21 @@ def plan(
     context: int | None = None,
     file: YamlFile | None = None,
     device_memory: str | None = None,
+    requests: int = 1,
 ) -> Plan:
-    parsed = parse_overrides(overrides)
+    parsed = [each for each in parse_overrides(overrides) if each.section != "compress"]
+    for_compress = [each for each in parse_overrides(overrides) if each.section == "compress"]
+    effort = CompressionEffort.parse(apply_overrides({"compress": {}}, for_compress)["compress"], "compress.")
     chosen = {key: value for key, value in parsed if key in ("model", "experiment", "checkpoint")}
     run = run_of(Path(checkpoint)) if checkpoint else newest_run()
     # A run's vocabulary is settled, so another tokenizer describes a new model.
     if run and not chosen and file is None and all(override.section != "tokenizer" for override in parsed):
         name, experiment = str(run.folder), recompose(run.experiment().replace(checkpoint=None), parsed)
+        precision_is_chosen = "trainer.precision" in dict(parsed)  # a run stores what auto became
     else:
         name = checkpoint or ", ".join(map(str, chosen.values())) or str(file.path if file else "yoco_tiny")
         experiment = compose([*parsed, *([Override("checkpoint", checkpoint)] if checkpoint else [])], file)
+        precision_is_chosen = experiment.trainer.precision != "auto"
 
     task = task_for(experiment)
     config, data = task.planned_config(), experiment.data
@@ -80,19 +93,26 @@ def plan(
     )
     dtype = DTYPES.get(config.compute_dtype) or training_dtype(experiment.trainer.precision, device)
     # Training's choice of bf16 on a CPU does not carry over to inference, which computes in fp32 there.
-    inferred = config.compute_dtype == experiment.trainer.precision == "auto" and device.type == "cpu"
+    inferred = config.compute_dtype == "auto" and not precision_is_chosen and device.type == "cpu"
     cache_dtype = torch.float32 if inferred else dtype
     per_token, held = model.cache_size(context, cache_dtype).per_token, cache_bytes(model, context, cache_dtype)
     mesh = experiment.mesh
     check_divides(model, mesh.tp_size, "Use one as strategy.tensor_parallel, or strategy=fsdp.")
     memory = memory_of(experiment, device)
     parameters = count_parameters(model)
+    weights = DTYPES.get(config.dtype) or (
+        peek_dtype(experiment.checkpoint) if experiment.checkpoint else torch.float32
+    )
+    serving, compression = (
+        serving_memory(model, weights, context, requests, device),
+        compression_memory(model, weights, effort, device),
+    )
     return Plan(
         model=name,
         parameters=parameters,
         non_embedding_parameters=parameters - sum(p.numel() for p in {model.embedding.weight, model.head.weight}),
         trained_parameters=count_trained(model, task),
-        weight_bytes=weight_bytes(model, DTYPES.get(config.dtype, torch.float32)),
+        weight_bytes=weight_bytes(model, weights),
         dtype=DTYPE_NAMES[dtype],
         context=context,
         cache_dtype=DTYPE_NAMES[cache_dtype] if config.resolved_cache_dtype == "auto" else config.resolved_cache_dtype,
@@ -109,4 +129,9 @@ def plan(
         ranks=str(mesh),
         bytes_sent_per_step=sum(bytes_sent(model, data, mesh, dtype, task).values()),
         smallest_layout=smallest_layout(experiment, parse_bytes(device_memory), device) if device_memory else None,
+        serve_requests=requests,
+        serve_memory_bytes=sum(serving.values()),
+        serve_memory_bytes_for=serving,
+        compress_memory_bytes=sum(compression.values()) if compression else None,
+        compress_memory_bytes_for=compression,
     )

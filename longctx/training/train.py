@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -34,6 +34,7 @@ from longctx.planning.disk import check_disk
 from longctx.planning.memory import check_training_fits
 from longctx.sharding import ranks
 from longctx.sharding.ranks import on_rank_zero
+from longctx.system.allocator import returning_freed_memory
 from longctx.system.hardware import DTYPE_NAMES, training_dtype
 from longctx.tasks import task_for
 from longctx.tokenizers import Tokenizer, open_tokenizer
@@ -201,7 +202,9 @@ def _run_stages(
                 corpus = _stage_corpus(run, stage.experiment, start.config, corpus.tokenizer)
             if step == stage.steps.start:
                 start = stage.task.begin_stage(_saved(run, step, experiment) if step else start, corpus)
-            received = fit(run, stage, start, corpus, qa, steps, deadline, device)
+            saves_memory = start.config.activation_checkpointing and device.type == "cpu"
+            with returning_freed_memory() if saves_memory else nullcontext():
+                received = fit(run, stage, start, corpus, qa, steps, deadline, device)
             gc.collect()  # the Trainer, the model and the optimizer refer to each other; the next stage needs the room
             step, late = on_rank_zero(lambda: (run.steps()[-1], time.monotonic() > deadline))
             if received or late or step < stage.steps.stop:

@@ -28,7 +28,9 @@ from longctx.files import write_json
 from longctx.loading.distributed import build_on_ranks
 from longctx.models.base import LanguageModel
 from longctx.models.registry import meta_model
+from longctx.planning.inference import check_cache_fits
 from longctx.sharding import ranks
+from longctx.system.hardware import pick_device
 from longctx.tasks.selection import select
 
 log = logging.getLogger(__name__)
@@ -103,6 +105,7 @@ def run_ruler(
     prompts = [_prompts_for(each, texts, settings) for each in chosen]
     for each, own in zip(chosen, prompts, strict=True):  # a mistake in the last model need not wait for the first
         meta_model(each.config).check_length(lengths[-1])
+        check_cache_fits(each.config, lengths[-1], 1, pick_device(device), world_size)
         for task in tasks:
             own.make(task, lengths[0], 0)
     if out.is_file() or (any(out.glob("[!.]*")) and not any(out.glob(f"*/{_LOG.header}"))):

@@ -1,0 +1,57 @@
+"""The memory that `compress` takes."""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field, PositiveInt
+
+from longctx.config.settings import Settings
+from longctx.models.base import LanguageModel
+from longctx.models.llama import LlamaConfig
+from longctx.planning.inference import inference_dtype, prefill_bytes
+from longctx.planning.work import cache_bytes, count_parameters
+
+# On a CPU: Python, PyTorch with its optimizers, and Numba. On a GPU: CUDA's context and workspaces.
+_RUNTIME_BYTES = {"cpu": 560 * 2**20, "cuda": 480 * 2**20}
+# The shapes of the calibration, in tokens: the default length of a sample, the text after its prompt, and the
+# questions after that; and a sample that scores heads, with its scored part.
+DEFAULT_LENGTH, CONTINUATION, _QUESTIONS = 4096, 192, 80
+GATE_TOKENS, _GATE_TARGETS = 448, 112
+SPLIT_SHARES = (0.5, 0.58, 0.67, 0.75, 0.83)  # of the layers
+
+
+class CompressionEffort(Settings):
+    """The settings under `compress` that its memory depends on."""
+
+    length: Annotated[int, Field(ge=256)] | None = None  # of the samples; None is the trained one, to 4,096
+    samples: PositiveInt = 3  # for the search, and as many again that are held out
+
+
+def compression_memory(
+    model: LanguageModel, weights: torch.dtype, effort: CompressionEffort, device: torch.device
+) -> dict[str, int] | None:
+    """Peak bytes by use, or None for a model that cannot be compressed."""
+    config = model.config
+    if not isinstance(config, LlamaConfig) or config.beacon or config.compression:
+        return None
+    length = effort.length or min(config.trained_length or DEFAULT_LENGTH, DEFAULT_LENGTH)
+    dtype, on_cpu, logits = inference_dtype(config, weights, device), device.type == "cpu", 4 * config.vocab
+    widened = dtype.itemsize * (weights != dtype)  # for each entry of a matrix that is cast for a product
+    text = min(CONTINUATION, length // 8)
+    predictions = effort.samples * text * logits * on_cpu  # of one model, on one part of the data
+
+    # The backward pass keeps every cast matrix, and two attentions' outputs.
+    scoring = widened * count_parameters(model) + 5 * _GATE_TARGETS * logits
+    scoring += round(1.5 * GATE_TOKENS * sum(model.costs(GATE_TOKENS).activations)) * dtype.itemsize
+    outputs = [2 * config.attention_specs[0].kv_dim * round((1 - share) * config.n_layers) for share in SPLIT_SHARES]
+    fitting = 8 * config.dim * (len(outputs) * config.dim + sum(outputs) + 2 * max(outputs))  # sums in fp64
+    reading = prefill_bytes(model, min(length, model.prefill_chunk_size), weights, dtype)
+    predicting = widened * model.head.weight.numel() + 3 * (text + _QUESTIONS) * logits
+    trying = cache_bytes(model, length, dtype) + reading + max(predicting + predictions, 5 * predictions)
+    return {
+        "weights": count_parameters(model) * weights.itemsize,
+        "fills": 4 * config.dim * sum(outputs) * on_cpu,
+        "predictions": 2 * predictions,
+        "largest_step": max(scoring, fitting, trying),
+        "runtime": _RUNTIME_BYTES[device.type],
+    }
