@@ -23,7 +23,7 @@ from longctx.display.console import show_error
 from longctx.errors import explain
 
 _POLL_SECONDS = 0.25
-# How long a rank that has met a mistake waits for the others, so that all can clean up together.
+# How long a rank that is ending waits for the others, so that all can clean up together.
 _PATIENCE_SECONDS = 20
 _FAILURE, _FINISHED, _GONE = "failure", "finished", "gone"
 
@@ -76,8 +76,10 @@ class Watchdog:
             while self._store.add(_FINISHED, 0) < len(self._processes):
                 self._poll()
                 time.sleep(0.02)
-            while self._rank == 0 and self._store.add(_GONE, 0) < len(self._processes) - 1 and not self._killed():
-                time.sleep(0.02)  # the store may be in this process
+            # The store may be in rank 0's process, and the others have yet to read that count.
+            others, deadline = len(self._processes) - 1, time.monotonic() + _PATIENCE_SECONDS
+            while self._rank == 0 and self._store.add(_GONE, 0) < others and time.monotonic() < deadline:
+                time.sleep(0.02)
             with suppress(dist.DistError):
                 self._store.add(_GONE, 1)
             _exit(0)

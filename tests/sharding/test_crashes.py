@@ -103,6 +103,19 @@ def test_rank_0_does_not_report_success_before_the_others_have():
     assert run_tasks(fail_after_rank_0_is_done)[0] == [1, 1]
 
 
+def leave_at_three_speeds():
+    ranks.launch("cpu", 3)
+    if ranks.rank() == 2:
+        poll = watchdog.Watchdog._poll
+        watchdog.Watchdog._poll = lambda self: (time.sleep(2), poll(self))
+    else:
+        time.sleep(1)
+
+
+def test_rank_0_keeps_the_store_until_the_slowest_rank_has_left():
+    assert run_tasks(leave_at_three_speeds, tasks=3)[:2] == ([0, 0, 0], ["", "", ""])
+
+
 def note_rank():
     ranks.launch("cpu", 2, timeout_minutes=90)
     timeout = torch.distributed.group.WORLD._get_backend(torch.device("cpu")).options._timeout
