@@ -41,8 +41,11 @@ SERVING = {
     "serve-int4": ("cut model.quantization=int4 model.cache_dtype=int8", 4096, 1),
     "serve-yoco": ("yoco", 131_072, 1),
 }
-EFFORT = "compress.gate_steps=2 compress.fill_tokens=1024 compress.samples=1 compress.max_kl=99"
-COMPRESSION = {"compress": ("cut", 2048), "compress-smol": (SMOL, 1024)}
+EFFORT = "compress.gate_steps=2 compress.fill_tokens=1024 compress.max_kl=99"
+COMPRESSION = {
+    "compress": ("cut", "compress.length=2048 compress.samples=2"),
+    "compress-smol": (SMOL, "compress.length=1024 compress.samples=1"),
+}
 
 # A child's getrusage would count this process too.
 MEASURED = """
@@ -87,8 +90,8 @@ def measure(name: str, text: Path) -> int:
         return peak(start(f"train {TRAINING[name]} data.path={text} run_dir=run --force"))
     if name in SERVING:
         return serving_peak(*SERVING[name])
-    model, length = COMPRESSION[name]
-    return peak(start(f"compress {model} small --data {text} compress.length={length} {EFFORT} --force"))
+    model, sizes = COMPRESSION[name]
+    return peak(start(f"compress {model} small --data {text} {sizes} {EFFORT} --force"))
 
 
 def planned(name: str) -> int:
@@ -100,8 +103,8 @@ def planned(name: str) -> int:
         model, context, requests = SERVING[name]
         checkpoint, *overrides = model.split()
         return plan(overrides, checkpoint, context, requests=requests).serve_memory_bytes
-    model, length = COMPRESSION[name]
-    return plan([f"compress.length={length}", "compress.samples=1"], model).compress_memory_bytes or 0
+    model, sizes = COMPRESSION[name]
+    return plan(sizes.split(), model).compress_memory_bytes or 0
 
 
 def main() -> None:

@@ -14,10 +14,11 @@ from longctx.planning.work import cache_bytes, count_parameters
 # On a CPU: Python, PyTorch with its optimizers, and Numba. On a GPU: CUDA's context and workspaces.
 _RUNTIME_BYTES = {"cpu": 560 * 2**20, "cuda": 480 * 2**20}
 # The shapes of the calibration, in tokens: the default length of a sample, the text after its prompt, and the
-# questions after that; and a sample that scores heads, with its scored part.
+# questions after that; a sample that scores heads, with its scored part; and one that fits or tries fills.
 DEFAULT_LENGTH, CONTINUATION, _QUESTIONS = 4096, 192, 80
 GATE_TOKENS, _GATE_TARGETS = 448, 112
-SPLIT_SHARES = (0.5, 0.58, 0.67, 0.75, 0.83)  # of the layers
+FILL_TOKENS = 1024
+SPLIT_SHARES = [share / 30 for share in range(15, 27)]  # of the layers
 
 
 class CompressionEffort(Settings):
@@ -39,19 +40,22 @@ def compression_memory(
     widened = dtype.itemsize * (weights != dtype)  # for each entry of a matrix that is cast for a product
     text = min(CONTINUATION, length // 8)
     predictions = effort.samples * text * logits * on_cpu  # of one model, on one part of the data
+    for_splits = 4 * effort.samples * min(text, FILL_TOKENS // 8) * logits * on_cpu  # on more and shorter samples
 
     # The backward pass keeps every cast matrix, and two attentions' outputs.
     scoring = widened * count_parameters(model) + 5 * _GATE_TARGETS * logits
     scoring += round(1.5 * GATE_TOKENS * sum(model.costs(GATE_TOKENS).activations)) * dtype.itemsize
-    outputs = [2 * config.attention_specs[0].kv_dim * round((1 - share) * config.n_layers) for share in SPLIT_SHARES]
+    splits = {round(share * config.n_layers) for share in SPLIT_SHARES}
+    outputs = [2 * config.attention_specs[0].kv_dim * (config.n_layers - split) for split in splits]
     fitting = 8 * config.dim * (len(outputs) * config.dim + sum(outputs) + 2 * max(outputs))  # sums in fp64
     reading = prefill_bytes(model, min(length, model.prefill_chunk_size), weights, dtype)
     predicting = widened * model.head.weight.numel() + 3 * (text + _QUESTIONS) * logits
-    trying = cache_bytes(model, length, dtype) + reading + max(predicting + predictions, 5 * predictions)
+    trying = cache_bytes(model, length, dtype) + reading + predicting + for_splits
+    comparing = 5 * for_splits  # the other model's, both sides joined, and the terms of the KL divergence
     return {
         "weights": count_parameters(model) * weights.itemsize,
         "fills": 4 * config.dim * sum(outputs) * on_cpu,
-        "predictions": 2 * predictions,
-        "largest_step": max(scoring, fitting, trying),
+        "predictions": 2 * predictions + for_splits,
+        "largest_step": max(scoring, fitting, trying, comparing),
         "runtime": _RUNTIME_BYTES[device.type],
     }
