@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,9 @@ import longctx
 from longctx.compression import calibration
 from longctx.tokenizers import open_tokenizer
 from tests.helpers import prose, random_ids, saved, tiny_model
+from tests.processes import Forked
 from tests.sharding.commands import run_on_ranks
+from tests.test_files import contents, files_of_at_most, killed_command
 
 COMPRESS = ["compress", "source", "out", "--data", "text.txt", "compress.tail=16", "compress.samples=1"]
 COMPRESS += ["compress.gate_steps=2", "compress.fill_tokens=900", "--json"]
@@ -71,3 +75,51 @@ def test_the_result_is_a_model_like_any_other_or_is_refused_by_name(cli):
     assert "model.compression=null" in cli("convert", "native-to-hf", "out").error
     assert "cannot be trained" in cli("train", "task=lora", "checkpoint=out", "data.path=text.txt").error
     assert "compresses its cache already" in cli("compress", "out", "again").error
+
+
+FIXED = ["compress.full_heads=1", "compress.window=32", "compress.split=1", "compress.max_kl=9"]
+
+
+@pytest.mark.parametrize("call", [*(pytest.param(call, marks=pytest.mark.slow) for call in (1, 7, -8)), -2, -1])
+def test_killed_as_it_writes_it_leaves_its_whole_result_or_none(cli, monkeypatch, call):
+    """The calls are those that publish a file: of the measurements first, and then of the checkpoint."""
+    source()
+    monkeypatch.setenv("LONGCTX_CACHE", "straight")
+    calls = []
+    with monkeypatch.context() as patch:
+        for name in ("fsync", "rename", "replace"):
+            real = getattr(os, name)
+            patch.setattr(os, name, lambda *given, real=real: calls.append(given) or real(*given))
+        assert cli(*COMPRESS, *FIXED).status == 0
+    expected = Path("out").rename("expected")
+
+    monkeypatch.setenv("LONGCTX_CACHE", "killed")
+    with Forked(killed_command, call % len(calls), *COMPRESS, *FIXED) as process:
+        process.communicate()
+        assert process.returncode == -signal.SIGKILL
+    assert Path("out").exists() == (call == -1)
+    if call != -1:
+        assert cli(*COMPRESS, *FIXED).status == 0
+    for name in ("config.json", "model.safetensors"):
+        assert Path("out", name).read_bytes() == (expected / name).read_bytes()
+
+
+@pytest.mark.parametrize("room", [1000, 50_000], ids=["for no measurement", "for no checkpoint"])
+def test_out_of_disk_it_says_so_and_leaves_no_result(cli, monkeypatch, room):
+    source()
+    monkeypatch.setenv("LONGCTX_CACHE", "cache")
+    with files_of_at_most(room):
+        outcome = cli(*COMPRESS, *FIXED)
+    assert ("Free some space" in outcome.error, Path("out").exists(), list(Path().rglob(".*partial"))) == (1, 0, [])
+    assert cli(*COMPRESS, *FIXED).status == 0
+
+
+def test_a_damaged_measurement_is_made_again(cli, monkeypatch):
+    source()
+    monkeypatch.setenv("LONGCTX_CACHE", "cache")
+    assert cli(*COMPRESS, *FIXED).status == 0
+    whole = contents("cache")
+    for path in Path("cache/compress").glob("*.safetensors"):
+        path.write_bytes(path.read_bytes()[:-1] + bytes([path.read_bytes()[-1] ^ 1]))
+    assert cli(*COMPRESS, *FIXED, "--force").status == 0
+    assert contents("cache") == whole != {}

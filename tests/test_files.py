@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import longctx
 from longctx.errors import CheckpointError
 from longctx.files import new_folder
 from tests.helpers import prose
+from tests.processes import run_command
 
 COMMANDS = {
     "convert": ["convert", "native-to-hf", "model", "out"],
@@ -31,13 +33,34 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
+@contextmanager
+def files_of_at_most(size):
+    """Stands in for a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def kill_at_call(number):
+    """Kill this process on reaching that call of fsync or rename, the steps that publish files."""
+    calls = iter(range(10**6))
+    for name in ("fsync", "rename", "replace"):
+        real = getattr(os, name)
+        setattr(os, name, lambda *x, real=real: signal.raise_signal(9) if next(calls) == number else real(*x))
+
+
+def killed_command(number, *arguments):
+    kill_at_call(number)
+    run_command(*arguments)
+
+
 def killed_at_call(number, work):
-    """Whether a forked `work` was killed on reaching that call of fsync or rename, the steps that publish files."""
+    """Whether a forked `work` got as far as that call."""
     if (child := os.fork()) == 0:
-        calls = iter(range(10**6))
-        for name in ("fsync", "rename", "replace"):
-            real = getattr(os, name)
-            setattr(os, name, lambda *x, real=real: signal.raise_signal(9) if next(calls) == number else real(*x))
+        kill_at_call(number)
         try:
             work()
         finally:
@@ -66,12 +89,8 @@ def test_a_command_killed_at_any_point_leaves_its_whole_result_or_none(cli, inpu
 def test_a_full_disk_is_named_and_spares_what_was_there(cli, inputs, name):
     Path("out").mkdir()
     Path("out/model.safetensors").write_text("precious")
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (5_000 if name == "quantize" else 50_000, before[1]))
-    try:
+    with files_of_at_most(5_000 if name == "quantize" else 50_000):
         outcome = cli(*COMMANDS[name], *["--force"] * (name != "prepare"))
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert "Cannot write out" in outcome.error
     assert (contents("out"), list(Path().rglob(".*partial"))) == ({Path("model.safetensors"): b"precious"}, [])
 

@@ -16,8 +16,11 @@ import longctx
 from longctx.errors import CheckpointError
 from longctx.inference.prefill import snapshot_lengths
 from longctx.inference.prefix_files import open_folder
+from longctx.loading import build
+from longctx.loading.sources import open_with
+from longctx.models.device_map import CPU
 from longctx.models.llama.model import Llama
-from tests.helpers import VARIANTS, tiny_model
+from tests.helpers import VARIANTS, saved, tiny_model
 from tests.inference.scheduling import (
     KINDS,
     PLENTY,
@@ -30,18 +33,20 @@ from tests.inference.scheduling import (
     submitted,
     text,
 )
+from tests.models.test_adapted import adapted
+from tests.models.test_compressed import compressed
 
 END = 0  # of a message
 pytestmark = pytest.mark.filterwarnings("ignore::longctx.models.base.LengthWarning")
 
 
-def assert_fresh(model, prompt, answer):
+def assert_fresh(model, prompt, answer, tolerance=1e-4):
     """Beside the model's own loop, on a new cache and with the prompt in one call."""
     cache = model.new_cache()
     logits = model.prefill(torch.tensor([prompt]), cache=cache)[0]
     assert answer.tokens
     for token, logprob in zip(answer.tokens, answer.logprobs, strict=True):
-        assert (token, logprob) == (logits.argmax(), pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-4))
+        assert (token, logprob) == (logits.argmax(), pytest.approx(logits.log_softmax(-1).max().item(), abs=tolerance))
         logits = model(torch.tensor([[token]]), cache=cache)[0, 0]
 
 
@@ -264,3 +269,25 @@ def test_a_file_of_the_users_in_the_folder_is_left_alone():
     with open_folder(Path.cwd()) as folder:
         assert list(folder.entries()) == []
     assert Path("notes.prefix").read_text() == "mine"
+
+
+@pytest.mark.parametrize("cache_dtype", ["auto", "int8"])
+def test_a_compressed_model_answers_from_its_folder_as_from_a_new_cache(cache_dtype):
+    model, document = compressed(cache_dtype=cache_dtype, backend="reference"), text(300)
+    for seed in (1, 1, 2):
+        with open_folder(Path("cache")) as folder:
+            answer = ask(scheduler_for(model, folder=folder), prompt := document + text(20, seed))
+        assert_fresh(model, prompt, answer, 1e-4 if cache_dtype == "auto" else 1e-2)  # a tie may round either way
+    assert len(document) - 32 <= answer.cached <= len(document)
+
+
+def test_a_model_takes_nothing_from_a_folder_that_a_slightly_different_one_filled():
+    base = open_with(saved(tiny_model("llama"), "base"), [])
+    models = [build(base.with_settings(each), CPU) for each in ({}, {"cache_dtype": "int8"}, {"quantization": "nf4"})]
+    for alpha in (16, 32):
+        torch.manual_seed(0)
+        models.append(build(adapted(base, alpha=alpha), CPU))
+    models.append(tiny_model("windowed_heads"))
+    for model in models:
+        with open_folder(Path("cache")) as folder:
+            assert ask(scheduler_for(model, folder=folder), text(60)).cached == 0

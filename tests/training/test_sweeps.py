@@ -1,5 +1,5 @@
 import json
-import resource
+import signal
 import sys
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,8 @@ from longctx.checkpoints.runs import Run
 from longctx.config.sweep import expand_sweep
 from longctx.errors import ConfigError
 from longctx.training import run_folder
+from tests.processes import Forked
+from tests.test_files import files_of_at_most, killed_command
 
 
 @pytest.mark.parametrize(
@@ -78,12 +80,9 @@ def test_an_old_run_never_passes_for_the_one_that_was_to_replace_it(sweep, monke
 
 
 def test_a_sweep_that_meets_a_full_disk_shows_no_result_and_goes_on(cli, sweep):
-    expected, limits = results(sweep("run_dir=straight")), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
-    try:
+    expected = results(sweep("run_dir=straight"))
+    with files_of_at_most(50_000):
         outcome = sweep()
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "Free some space" in outcome.error
     assert results(cli("runs", "s", "--json")) == [(False, None)]
     assert results(sweep()) == expected
@@ -100,3 +99,15 @@ def test_damaged_notes_are_refused(sweep):
     notes.write_text(notes.read_text().replace('"seed": 0', '"seed": 1'))
     assert "sweep.json is damaged" in sweep("seed=1").error
     assert results(sweep("--force")) == expected
+
+
+@pytest.mark.parametrize("call", [30, *(pytest.param(call, marks=pytest.mark.slow) for call in (1, 80))])
+def test_a_killed_sweep_goes_on_to_the_results_of_a_whole_one(cli, quick, sweep, call):
+    expected = results(sweep("run_dir=straight"))
+    with Forked(
+        killed_command, call, "train", "-m", *quick, "trainer.max_steps=2", "optim.lr=1e-3,3e-3", "run_dir=s"
+    ) as process:
+        process.communicate()
+        assert process.returncode == -signal.SIGKILL
+    assert not Path("s/loss_curves.png").exists()
+    assert results(sweep()) == expected
