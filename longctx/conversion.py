@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import write_hf
@@ -37,78 +38,72 @@ class Written:
     bytes: int
 
 
-def hf_to_native(
-    source: str, destination: Path | None, overrides: Sequence[str], hub: Hub, routers: RouterFolders, *, force: bool
-) -> Written:
-    destination = _checked(source, destination, "native", overrides, force, *routers)
+class Target(NamedTuple):
+    """Where a result goes, and under which settings."""
+
+    folder: Path | None  # None is named after the source
+    overrides: Sequence[str]
+    force: bool
+
+    def writer(self, source: str, suffix: str, *inputs: str | Path | None) -> Callable[..., Written]:
+        """`save_checkpoint` to the folder, which is checked now, before any work."""
+        folder = self.folder or Path(f"{Path(source).resolve().name.removesuffix('-native')}-{suffix}")
+        check_writable(folder, force=self.force, inputs=chain(inputs, paths_read(source, self.overrides)))
+        return partial(save_checkpoint, destination=folder, force=self.force)
+
+
+def hf_to_native(source: str, target: Target, hub: Hub, routers: RouterFolders) -> Written:
+    save = target.writer(source, "native", *routers)
     if any(routers):
-        return save_checkpoint(
-            import_routers(open_checkpoint(source, hub).merged(), routers, overrides), destination, force=force
-        )
-    return save_checkpoint(open_with(source, overrides, hub), destination, force=force)
+        return save(import_routers(open_checkpoint(source, hub).merged(), routers, target.overrides))
+    return save(open_with(source, target.overrides, hub))
 
 
-def run_to_native(source: Path, destination: Path | None, overrides: Sequence[str], *, force: bool) -> Written:
+def run_to_native(source: Path, target: Target) -> Written:
     if run_of(source.expanduser()) is None:
         raise CheckpointError(f"{source} is no run, and no checkpoint of one. For other models, use hf-to-native.")
-    destination = _checked(str(source), destination, "native", overrides, force)
-    return save_checkpoint(open_with(source, overrides), destination, force=force)
+    return target.writer(str(source), "native")(open_with(source, target.overrides))
 
 
-def native_to_hf(
-    source: str, destination: Path | None, overrides: Sequence[str], *, with_tokenizer: bool, force: bool
-) -> Written:
-    destination = _checked(source, destination, "hf", overrides, force)
-    checkpoint = open_with(source, overrides)
+def native_to_hf(source: str, target: Target, *, with_tokenizer: bool) -> Written:
+    save, checkpoint = target.writer(source, "hf"), open_with(source, target.overrides)
     if not with_tokenizer:
         checkpoint = replace(checkpoint, open_tokenizer=lambda: None)
-    return save_checkpoint(checkpoint, destination, force=force, write=partial(write_hf, remote_code=True))
+    return save(checkpoint, write=partial(write_hf, remote_code=True))
 
 
-def yoco_to_native(
-    source: Path,
-    destination: Path | None,
-    overrides: Sequence[str],
-    weights: Path | None,
-    tokenizer: str | None,
-    *,
-    force: bool,
-) -> Written:
+def yoco_to_native(source: Path, target: Target, weights: Path | None, tokenizer: str | None) -> Written:
     folder = source.parent if source.is_file() else source
     if source.is_file() and source.name != PARAMS_FILE:
         weights = weights or source
-    destination = _checked(str(folder), destination, "native", overrides, force, weights, tokenizer)
-    return save_checkpoint(read_yoco(folder, weights, tokenizer).with_overrides(overrides), destination, force=force)
+    save = target.writer(str(folder), "native", weights, tokenizer)
+    return save(read_yoco(folder, weights, tokenizer).with_overrides(target.overrides))
 
 
-def quantize(source: str, destination: Path | None, overrides: Sequence[str], *, force: bool) -> Written:
-    checkpoint = open_with(source, overrides)
+def quantize(source: str, target: Target) -> Written:
+    checkpoint = open_with(source, target.overrides)
     name = checkpoint.config.quantization
     if not is_storable(checkpoint.config):
         raise ConfigError(f"model.quantization={name} cannot be stored. Give model.quantization=int8 or int4.")
-    destination = _checked(source, destination, name, overrides, force)
+    save = target.writer(source, name)
     if checkpoint.adapter is not None:  # merge it into the base that it was trained on, and quantize the sum
-        own = [each for each in overrides if not each.startswith("model.quantization=")]
+        own = [each for each in target.overrides if not each.startswith("model.quantization=")]
         checkpoint = open_with(source, own).merged().with_settings({"quantization": name})
-    written = save_checkpoint(checkpoint, destination, force=force, write=partial(write_native, quantized=True))
-    return replace(written, bytes=(destination.expanduser() / WEIGHTS_FILE).stat().st_size)
+    written = save(checkpoint, write=partial(write_native, quantized=True))
+    return replace(written, bytes=(written.path.expanduser() / WEIGHTS_FILE).stat().st_size)
 
 
-def shard(
-    source: str | None, destination: Path | None, overrides: Sequence[str], world_size: int, layout: str, *, force: bool
-) -> Written:
-    checkpoint = select(source, overrides)
+def shard(source: str | None, target: Target, world_size: int, layout: str) -> Written:
+    checkpoint = select(source, target.overrides)
     shards = shard_layout(layout, meta_model(checkpoint.config), world_size)
-    destination = _checked(checkpoint.name, destination or Path(f"shards-{world_size}"), "", overrides, force, source)
-    return save_checkpoint(
-        checkpoint, destination, force=force, write=partial(write_shards, name=layout, layout=shards)
-    )
+    save = target.writer(checkpoint.name, "shards", source)
+    return save(checkpoint, write=partial(write_shards, name=layout, layout=shards))
 
 
-def merge(shards: Path, destination: Path, *, force: bool) -> Written:
+def merge(shards: Path, target: Target) -> Written:
     if not (shards / MANIFEST).is_file():
         raise CheckpointError(f"{shards} has no {MANIFEST}. Give a folder that `longctx shard` wrote.")
-    return save_checkpoint(read_shards(shards), _checked(str(shards), destination, "", [], force), force=force)
+    return target.writer(str(shards), "native")(read_shards(shards))
 
 
 def save_checkpoint(
@@ -124,19 +119,6 @@ def save_checkpoint(
     with new_folder(destination, force=force) as folder:
         write(checkpoint, folder)
     return Written(destination, checkpoint.config.family, len(checkpoint.weights), checkpoint.nbytes)
-
-
-def _checked(
-    source: str,
-    destination: Path | None,
-    suffix: str,
-    overrides: Sequence[str],
-    force: bool,
-    *inputs: str | Path | None,
-) -> Path:
-    destination = destination or Path(f"{Path(source).resolve().name.removesuffix('-native')}-{suffix}")
-    check_writable(destination, force=force, inputs=chain(inputs, paths_read(source, overrides)))
-    return destination
 
 
 def save(

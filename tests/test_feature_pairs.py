@@ -61,7 +61,9 @@ def prepare(pair, *, compressed=True):
     if "compression" in features and compressed:
         folder = save("compressed", compression=_COMPRESSIONS[features["compression"]])
     if features.get("weights") == "stored_int4":
-        folder = conversion.quantize(str(folder), root / "int4", ["model.quantization=int4"], force=False).path
+        folder = conversion.quantize(
+            str(folder), conversion.Target(root / "int4", ["model.quantization=int4"], False)
+        ).path
     elif "weights" in features:
         overrides.append(f"model.quantization={features['weights']}")
     if "cache" in features:

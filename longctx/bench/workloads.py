@@ -13,7 +13,6 @@ from longctx.bench.sides import Side
 from longctx.config.schema import OptimConfig
 from longctx.lit_modules.optimization import new_optimizer
 from longctx.loading import load
-from longctx.models.cache import KVCache, SplitHeadCache
 from longctx.models.quantization import quantizer_for
 from longctx.system.extras import import_extra
 from longctx.system.hardware import DTYPES
@@ -54,10 +53,7 @@ class _Longctx:
         """Read one token, which shapes the cache, and fill the rest with noise."""
         self._cache = cache = self.model.new_cache(length + room)
         self.model.prefill(torch.zeros(batch, 1, dtype=torch.long, device=self.model.device), cache=cache)
-        for layer in cache.layers:
-            if isinstance(layer, KVCache | SplitHeadCache):
-                layer.pad_with_noise(length)
-        cache.lengths, cache.positions = [length] * batch, [length] * batch
+        cache.pad_with_noise(length)
 
     def step(self, token: Tensor) -> Tensor:
         return self.model(token[:, None], cache=self._cache)[:, -1]

@@ -133,9 +133,10 @@ def read_adapter(folder: Path, base: Checkpoint, name: str, *, transplanted: boo
     file = read_weights(path)
     if header and header.checksums is not None:
         file = checked_on_reading(file, header.checksums, path)
-    by_token = _vocabulary_names(config)
+    model = meta_model(config)
+    by_token = [f"{model.embedding_name}.weight", f"{model.head_name}.weight"]
     config = config.replace(vocab_size=saved_vocabulary(file, peft_names(config), by_token) or config.vocab)
-    modules = header.modules if header else projections(meta_model(config))
+    modules = header.modules if header else projections(model)
     factors, replaced = import_tensors(file, peft_names(config), settings.alpha, modules, bool(header), path)
     for head, embedding in _ties(config).items():
         if head not in replaced and embedding not in replaced:
@@ -181,18 +182,10 @@ def _fingerprint(weights: Weights, adapter: Adapter) -> list[float]:
     return weights[f"{max(adapter.factors)}.weight"].read()[:8, :8].flatten().tolist()
 
 
-def _vocabulary_names(config: ModelConfig) -> list[str]:
-    """The weights that have a row for each token."""
-    model = meta_model(config)
-    return [f"{name}.weight" for name, module in model.named_modules() if module in (model.embedding, model.head)]
-
-
 def _ties(config: ModelConfig) -> dict[str, str]:
-    """Map the second name of each tied matrix to its first."""
+    """Map a tied head's weight to the embedding's."""
     model = meta_model(config)
-    first = {parameter: name for name, parameter in model.named_parameters()}
-    every = model.named_parameters(remove_duplicate=False)
-    return {name: first[parameter] for name, parameter in every if name != first[parameter]}
+    return {f"{model.head_name}.weight": f"{model.embedding_name}.weight"} if config.tie_embeddings else {}
 
 
 def _read_header(folder: Path) -> _Header | None:

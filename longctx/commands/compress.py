@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from longctx.commands.options import Device, Force, Json, Overrides, group
-from longctx.display.results import show_result
+from longctx.commands.options import Device, Force, Overrides, group
 
 app = group()
 
@@ -21,12 +20,11 @@ def compress(
     ] = None,
     device: Device = "auto",
     force: Force = False,
-    json: Json = False,
-) -> None:
+) -> object:
     """Shrink a pretrained model's KV cache and prefill, within a budget for quality. Run again, it goes on.
 
     Example: longctx compress HuggingFaceTB/SmolLM2-135M-Instruct small compress.max_kl=0.03
     """
     from longctx.compression.compress import compress
 
-    show_result(compress(source, dest, data or [], overrides or [], device, force=force), as_json=json)
+    return compress(source, dest, data or [], overrides or [], device, force=force)

@@ -6,27 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from longctx.commands.options import (
-    ChatTemplate,
-    DataRoot,
-    Device,
-    DoSample,
-    Engine,
-    Force,
-    Json,
-    Model,
-    Overrides,
-    ParseSpecial,
-    Temperature,
-    TopP,
-    VllmDisableAr,
-    VllmLen,
-    VllmMem,
-    WorldSize,
-    engine_config,
-    group,
-)
-from longctx.display.results import show_result
+from longctx.commands import options
+from longctx.commands.options import ChatTemplate, Device, EngineOptions, Force, Model, Overrides, WorldSize, group
 
 app = group("Measure a model's quality.")
 
@@ -56,48 +37,31 @@ def perplexity(
     ] = False,
     text_field: TextField = None,
     batch_size: Annotated[int | None, Option(help="Windows at once. Default: about 2,048 tokens' worth.")] = None,
-    parse_special: ParseSpecial = False,
-    device: Device = "auto",
-    world_size: WorldSize = 1,
+    parse_special: options.ParseSpecial = False,
+    *,
+    engine: EngineOptions,
     devices: Devices = 1,
-    engine: Engine = "longctx",
-    vllm_mem: VllmMem = None,
-    vllm_len: VllmLen = None,
-    vllm_disable_ar: VllmDisableAr = False,
-    data_root: DataRoot = None,
+    data_root: options.DataRoot = None,
     log_path: LogPath = None,
     by_position: Annotated[
         bool, Option("--by-position", help="Give the loss by the amount of context, and plot it.")
     ] = False,
     plot: Annotated[Path | None, Option(metavar="FILE", help="That plot. Default: perplexity.png.")] = None,
     force: Force = False,
-    json: Json = False,
-) -> None:
+) -> object:
     """Score a text: perplexity and bits per byte.
 
     Example: longctx eval perplexity --checkpoint openai-community/gpt2 --data book.txt --window 1024 --stride 512
     """
     from longctx.config.schema import under_root
-    from longctx.evaluation.comparison import compare
+    from longctx.evaluation.comparison import Outputs, compare
     from longctx.evaluation.perplexity import PerplexityConfig
 
     windows = {"window": window, "stride": stride, "max_tokens": max_tokens, "batch_size": batch_size}
     reading = {"average": average, "add_bos": add_bos, "parse_special": parse_special, "text_field": text_field}
-    where = engine_config(engine, device, world_size, devices, vllm_mem, vllm_len, vllm_disable_ar)
     paths, protocol = under_root(data or [], data_root), PerplexityConfig.parse(windows | reading)
-    models: Sequence[str | None] = checkpoint or [None]
-    result = compare(
-        models,
-        overrides or [],
-        paths,
-        protocol,
-        where,
-        by_position=by_position,
-        plot=plot,
-        log_path=log_path,
-        force=force,
-    )
-    show_result(result, as_json=json)
+    outputs = Outputs(by_position, plot, log_path, force)
+    return compare(checkpoint or [None], overrides or [], paths, protocol, engine.config(devices), outputs)
 
 
 @app.command()
@@ -121,22 +85,17 @@ def generation(
     batch_size: Annotated[int | None, Option(help="Records at once. Default: 1.")] = None,
     chat_template: ChatTemplate = "hf",
     max_new_tokens: Annotated[int | None, Option(help="Default: the model's setting, or 64.")] = None,
-    do_sample: DoSample = None,
-    temperature: Temperature = None,
-    top_p: TopP = None,
+    do_sample: options.DoSample = None,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Of sampling.")] = 0,
-    device: Device = "auto",
-    world_size: WorldSize = 1,
+    *,
+    engine: EngineOptions,
     devices: Devices = 1,
-    engine: Engine = "longctx",
-    vllm_mem: VllmMem = None,
-    vllm_len: VllmLen = None,
-    vllm_disable_ar: VllmDisableAr = False,
-    data_root: DataRoot = None,
+    data_root: options.DataRoot = None,
     log_path: LogPath = None,
     force: Force = False,
-    json: Json = False,
-) -> None:
+) -> object:
     """Have a model answer questions, and score its replies: ROUGE and word F1.
 
     Example: longctx eval generation --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --data qa.jsonl --result-dir out
@@ -150,13 +109,10 @@ def generation(
     metrics = {"metrics": [name for name in metric if name != "none"]} if metric else {}
     settings = EvalConfig.parse({"method": method, "log_path": log_path, **limits, **decoding, **metrics})
     records = DataConfig.parse({"root": data_root, "val_path": data or None, "chat_template": chat_template})
-    where = engine_config(engine, device, world_size, devices, vllm_mem, vllm_len, vllm_disable_ar)
-    models: Sequence[str | None] = checkpoint or [None]
-    evaluations = [
-        Evaluation(select(model, overrides or []), records, settings, where, seed, result_dir, force)
-        for model in models
-    ]
-    show_result(run_each(evaluations, ("--min-length", "--max-length")), as_json=json)
+    names: Sequence[str | None] = checkpoint or [None]
+    where, models = engine.config(devices), [select(model, overrides or []) for model in names]
+    evaluations = [Evaluation(model, records, settings, where, seed, result_dir, force) for model in models]
+    return run_each(evaluations, ("--min-length", "--max-length"))
 
 
 @app.command()
@@ -173,8 +129,7 @@ def sparsity(
     plot: Annotated[Path | None, Option(metavar="FILE", help="The picture to write. Default: sparsity.png.")] = None,
     device: Device = "auto",
     force: Force = False,
-    json: Json = False,
-) -> None:
+) -> object:
     """Sweep a sparse model's density, and plot perplexity against decoding speed.
 
     Example: longctx eval sparsity --checkpoint routed --data book.txt --density 0.75 --density 0.5
@@ -183,7 +138,7 @@ def sparsity(
     from longctx.evaluation.sparsity import sweep
 
     protocol = PerplexityConfig.parse({"window": window, "max_tokens": max_tokens, "text_field": text_field})
-    result = sweep(
+    return sweep(
         checkpoint,
         overrides or [],
         data or [],
@@ -195,7 +150,6 @@ def sparsity(
         device=device,
         force=force,
     )
-    show_result(result, as_json=json)
 
 
 @app.command()
@@ -230,27 +184,17 @@ def needle(
     device: Device = "auto",
     world_size: WorldSize = 1,
     force: Force = False,
-    json: Json = False,
-) -> None:
+) -> object:
     """Test retrieval by length and depth. Run again, the command goes on where it stopped.
 
     Example: longctx eval needle --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --length 512 --length 2048 --trials 1
     """
     from longctx.evaluation.needle import NeedleGrid, NeedleTask, needle_test
 
-    task = NeedleTask.parse(
-        {
-            "needles": needles,
-            "questions": questions,
-            "passkey": passkey,
-            "remove_needle": remove_needle,
-            "chat": chat,
-            "chat_template": chat_template,
-            "seed": seed,
-        }
-    )
+    hiding = {"needles": needles, "questions": questions, "passkey": passkey, "remove_needle": remove_needle}
+    task = NeedleTask.parse(hiding | {"chat": chat, "chat_template": chat_template, "seed": seed})
     grid = NeedleGrid.parse({"lengths": length, "depths": depth, "trials": trials, "threshold": threshold})
-    result = needle_test(
+    return needle_test(
         checkpoint,
         overrides or [],
         haystack or [],
@@ -261,7 +205,6 @@ def needle(
         world_size=world_size,
         force=force,
     )
-    show_result(result, as_json=json)
 
 
 @app.command()
@@ -291,8 +234,7 @@ def ruler(
     device: Device = "auto",
     world_size: WorldSize = 1,
     force: Force = False,
-    json: Json = False,
-) -> None:
+) -> object:
     """Score RULER's 13 tasks by length. Run again, the command goes on where it stopped.
 
     Example: longctx eval ruler --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --length 1024 --task vt --samples 2
@@ -300,9 +242,8 @@ def ruler(
     from longctx.evaluation.ruler import RulerGrid, RulerSettings, run_ruler
 
     asking = {"remove_haystack": remove_haystack, "chat": chat, "chat_template": chat_template, "seed": seed}
-    models: Sequence[str | None] = checkpoint or [None]
-    result = run_ruler(
-        models,
+    return run_ruler(
+        checkpoint or [None],
         overrides or [],
         RulerSettings.parse(asking),
         RulerGrid.parse({"tasks": task, "lengths": length, "samples": samples}),
@@ -314,7 +255,6 @@ def ruler(
         world_size=world_size,
         force=force,
     )
-    show_result(result, as_json=json)
 
 
 @app.command()
@@ -339,8 +279,7 @@ def harness(
     device: Device = "auto",
     world_size: WorldSize = 1,
     force: Force = False,
-    json: Json = False,
-) -> None:
+) -> object:
     """Run tasks of lm-evaluation-harness.
 
     Example: longctx eval harness --checkpoint openai-community/gpt2 --tasks my_task.yaml --samples samples.jsonl
@@ -348,7 +287,8 @@ def harness(
     from longctx.config.schema import DataConfig
     from longctx.evaluation.harness import run_harness
 
-    result = run_harness(
+    template = DataConfig.parse({"chat_template": chat_template}).chat_template
+    return run_harness(
         checkpoint,
         overrides or [],
         tasks,
@@ -358,13 +298,10 @@ def harness(
         metadata=metadata,
         batch_size=batch_size,
         max_length=max_length,
-        chat_template=DataConfig.parse({"chat_template": chat_template}).chat_template
-        if chat or chat_template != "hf"
-        else None,
+        chat_template=template if chat or template != "hf" else None,
         samples=samples,
         seed=seed,
         device=device,
         world_size=world_size,
         force=force,
     )
-    show_result(result, as_json=json)

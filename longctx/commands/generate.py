@@ -6,25 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from longctx.commands.options import (
-    ChatTemplate,
-    Device,
-    DoSample,
-    Engine,
-    Force,
-    Json,
-    Model,
-    Overrides,
-    ParseSpecial,
-    Temperature,
-    TopP,
-    VllmDisableAr,
-    VllmLen,
-    VllmMem,
-    WorldSize,
-    engine_config,
-    group,
-)
+from longctx.commands import options
+from longctx.commands.options import EngineOptions, Force, Json, Model, Overrides, group
 from longctx.display.console import is_rank_zero
 from longctx.display.results import show_result
 from longctx.errors import ConfigError
@@ -43,29 +26,25 @@ def generate(
     max_new_tokens: Annotated[
         int | None, Option(min=0, help="The most tokens to add. Default: the model's setting, or 64.")
     ] = None,
-    do_sample: DoSample = None,
-    temperature: Temperature = None,
+    do_sample: options.DoSample = None,
+    temperature: options.Temperature = None,
     top_k: Annotated[int | None, Option(help="Sample from this many likeliest tokens.")] = None,
-    top_p: TopP = None,
+    top_p: options.TopP = None,
     seed: Annotated[int | None, Option(help="Make sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, Option(help="Stop before this string. Repeat it for several.")] = None,
     stop_id: Annotated[list[int] | None, Option(help="Stop at this token. Repeat it for several.")] = None,
     stop_at_eos: Annotated[bool, Option(help="Stop at the model's end-of-text token.")] = True,
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message, by the chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message. Implies --chat.")] = None,
-    chat_template: ChatTemplate = "hf",
-    parse_special: ParseSpecial = False,
+    chat_template: options.ChatTemplate = "hf",
+    parse_special: options.ParseSpecial = False,
     save_cache: Annotated[Path | None, Option(metavar="FILE", help="Save what the model makes of the prompt.")] = None,
     cache: Annotated[
         Path | None, Option(metavar="FILE", help="The prompt follows the text of this saved cache.")
     ] = None,
     force: Force = False,
-    device: Device = "auto",
-    world_size: WorldSize = 1,
-    engine: Engine = "longctx",
-    vllm_mem: VllmMem = None,
-    vllm_len: VllmLen = None,
-    vllm_disable_ar: VllmDisableAr = False,
+    *,
+    engine: EngineOptions,
     json: Json = False,
 ) -> None:
     """Continue a text. Only the continuation goes to stdout, as it is made.
@@ -102,9 +81,8 @@ def generate(
         save_cache=save_cache,
         force=force,
     )
-    where = engine_config(engine, device, world_size, 1, vllm_mem, vllm_len, vllm_disable_ar)
     results = generate(
-        checkpoint, overrides or [], request, where, lambda part: json or print(part, end="", flush=True)
+        checkpoint, overrides or [], request, engine.config(), lambda part: json or print(part, end="", flush=True)
     )
     if json:
         show_result(results[0] if len(results) == 1 else Generations(results), as_json=True)

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -15,6 +16,7 @@ from typer.core import TyperCommand
 
 from longctx.config.presets import using_config_dir
 from longctx.config.settings import is_huge
+from longctx.display.results import show_result
 from longctx.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -47,32 +49,44 @@ DoSample = Annotated[
 ]
 Temperature = Annotated[float | None, Option(help="Sample at this temperature. Default: greedy.")]
 TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens that reach this mass.")]
-Engine = Annotated[str, Option(help="longctx, or vllm on a GPU.")]
-VllmMem = Annotated[float | None, Option(help="The share of each GPU's memory that vLLM takes. Default: 0.9.")]
-VllmLen = Annotated[int | None, Option(help="vLLM's longest sequence. Default: the model's.")]
-VllmDisableAr = Annotated[bool, Option("--vllm-disable-ar", help="Turn off vLLM's own all-reduce.")]
 
 
-def engine_config(
-    engine: str, device: str, world_size: int, devices: int, memory: float | None, length: int | None, disable_ar: bool
-) -> "EngineConfig":
-    from longctx.inference import EngineConfig
+@dataclass(frozen=True)
+class EngineOptions:
+    device: Device = "auto"
+    world_size: WorldSize = 1
+    engine: Annotated[str, Option(help="longctx, or vllm on a GPU.")] = "longctx"
+    vllm_mem: Annotated[float | None, Option(help="The share of each GPU's memory for vLLM. Default: 0.9.")] = None
+    vllm_len: Annotated[int | None, Option(help="vLLM's longest sequence. Default: the model's.")] = None
+    vllm_disable_ar: Annotated[bool, Option("--vllm-disable-ar", help="Turn off vLLM's own all-reduce.")] = False
 
-    ranks = {"engine": engine, "device": device, "world_size": world_size, "devices": devices}
-    return EngineConfig.parse(ranks | {"vllm_mem": memory, "vllm_len": length, "vllm_disable_ar": disable_ar})
+    def config(self, devices: int = 1) -> "EngineConfig":
+        from longctx.inference import EngineConfig
+
+        return EngineConfig.parse(asdict(self) | {"devices": devices})
 
 
-def _with_config_dir(command: Callable[..., None]) -> Callable[..., None]:
-    """Add --config-dir, which holds while the command runs."""
+def _with_shared_options(command: Callable[..., object]) -> Callable[..., None]:
+    """Spell out a parameter that is a dataclass of options. Add --json for a result, --config-dir for overrides."""
+    own, parameters = signature(command), list[Parameter]()
+    groups: dict[str, Any] = {name: kind for name, kind in command.__annotations__.items() if is_dataclass(kind)}
+    for name, parameter in own.parameters.items():
+        parameters += signature(groups[name]).parameters.values() if name in groups else [parameter]
+    if own.return_annotation is not None:
+        parameters.append(Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=Json))
+    if any(each.name == "overrides" for each in parameters):
+        parameters.append(Parameter("config_dir", Parameter.KEYWORD_ONLY, default=None, annotation=ConfigDir))
 
     @wraps(command)
-    def run(config_dir: Path | None, **arguments: Any) -> None:
+    def run(config_dir: Path | None = None, as_json: bool = False, **arguments: Any) -> None:
+        for name, kind in groups.items():
+            arguments[name] = kind(**{field.name: arguments.pop(field.name) for field in fields(kind)})
         with nullcontext() if config_dir is None else using_config_dir(config_dir):
-            command(**arguments)
+            if (result := command(**arguments)) is not None:
+                show_result(result, as_json=as_json)
 
-    option = Parameter("config_dir", Parameter.KEYWORD_ONLY, default=None, annotation=ConfigDir)
-    vars(run)["__signature__"] = Signature([*signature(command).parameters.values(), option])
-    run.__annotations__ = command.__annotations__ | {"config_dir": ConfigDir}
+    vars(run)["__signature__"] = Signature([each.replace(kind=Parameter.KEYWORD_ONLY) for each in parameters])
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run
 
 
@@ -92,13 +106,9 @@ class _Command(TyperCommand):
 
 
 class _Group(typer.Typer):
-    """Every command that takes overrides also takes --config-dir."""
-
     def command(self, name: str | None = None, **options: Any) -> Any:
         register = super().command(name, cls=_Command, **options)
-        return lambda command: register(
-            _with_config_dir(command) if "overrides" in command.__annotations__ else command
-        )
+        return lambda command: register(_with_shared_options(command))
 
 
 def group(description: str | None = None) -> typer.Typer:

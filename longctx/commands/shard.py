@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from longctx.commands.options import Force, Json, Model, Overrides, WorldSize, group
-from longctx.display.results import show_result
+from longctx.commands.options import Force, Model, Overrides, WorldSize, group
 
 app = group()
 
@@ -19,15 +18,14 @@ def shard(
     out: Annotated[Path | None, Option(metavar="DIR", help="The folder to write. Default: shards-N.")] = None,
     layout: Annotated[str, Option(help="tensor (by heads and neurons), flat (any size) or flash-attn.")] = "tensor",
     force: Force = False,
-    json: Json = False,
-) -> None:
+) -> object:
     """Write one file of weights for each rank.
 
     Example: longctx shard --world-size 4 --checkpoint openai-community/gpt2 --out gpt2-4
     """
-    from longctx.conversion import shard
+    from longctx.conversion import Target, shard
 
-    show_result(shard(checkpoint, out, overrides or [], world_size, layout, force=force), as_json=json)
+    return shard(checkpoint, Target(out or Path(f"shards-{world_size}"), overrides or [], force), world_size, layout)
 
 
 @app.command()
@@ -35,12 +33,11 @@ def merge(
     shards: Annotated[Path, Argument(help="A folder that `shard` wrote.")],
     dest: Annotated[Path, Argument(help="The folder to write.")],
     force: Force = False,
-    json: Json = False,
-) -> None:
+) -> object:
     """Join shards into a native checkpoint.
 
     Example: longctx merge gpt2-4 gpt2
     """
-    from longctx.conversion import merge
+    from longctx.conversion import Target, merge
 
-    show_result(merge(shards, dest, force=force), as_json=json)
+    return merge(shards, Target(dest, [], force))

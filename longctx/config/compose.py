@@ -39,7 +39,7 @@ def compose(overrides: Sequence[Override] = (), file: YamlFile | None = None) ->
         # The default model does not apply, and neither does the high learning rate that it brings.
         values = {"model": {}} | _compose_presets(choices, "~model")
     experiment = _resolve(values, settings)
-    if "stages" not in dict(overrides):  # whoever types the stages sees what they set
+    if experiment.stages and "stages" not in dict(overrides):  # whoever types the stages sees what they set
         _refuse_shadowed(experiment, dict(overrides))
     return experiment
 
@@ -53,7 +53,7 @@ def settings_file(path: Path | None, overrides: Sequence[str]) -> Iterator[YamlF
 
 
 def _refuse_shadowed(experiment: Experiment, given: Mapping[str, Any]) -> None:
-    for name, key in LengthStage.KEYS.items() if experiment.stages else ():
+    for name, key in LengthStage.KEYS.items():
         if key in given and all(getattr(stage, name) is not None for stage in experiment.stages):
             raise ConfigError(
                 f"{key} would do nothing, as each stage has its own. Override `stages`, or set stages=[]."

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from longctx.display.plots import plot_comparison
 from longctx.evaluation.held_out import warn_of_other_validation
@@ -41,19 +42,25 @@ class Comparison:
     scored: str
 
 
+class Outputs(NamedTuple):
+    """What is asked for besides the scores."""
+
+    by_position: bool
+    plot: Path | None
+    log_path: str | None
+    force: bool
+
+
 def compare(
     checkpoints: Sequence[str | None],
     overrides: Sequence[str],
     data: Sequence[str],
     protocol: PerplexityConfig,
     engine_config: EngineConfig,
-    *,
-    by_position: bool,
-    plot: Path | None,
-    log_path: str | None,
-    force: bool,
+    outputs: Outputs,
 ) -> Perplexity | Comparison:
     """All models read the same text: without `data`, the first one's validation text."""
+    by_position, plot, log_path, force = outputs
     chosen = [select(checkpoint, overrides) for checkpoint in checkpoints]
     if plot is None and not by_position and len(chosen) == 1:
         return replace(evaluate(chosen[0], data, protocol, engine_config, log_path), by_position=None)

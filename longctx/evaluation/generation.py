@@ -16,8 +16,8 @@ from longctx.data.record_corpus import first_records, whole_source
 from longctx.data.record_samples import Concatenation, Counts, Limits, within_limits
 from longctx.data.records import records_of
 from longctx.data.sources import find_sources
-from longctx.errors import ConfigError, DataError
-from longctx.evaluation.held_out import warn_of_other_validation
+from longctx.errors import ConfigError
+from longctx.evaluation.held_out import held_out_file, warn_of_other_validation
 from longctx.evaluation.metrics_log import append_metrics, check_log
 from longctx.evaluation.qa import qa_dataset, result_name
 from longctx.evaluation.record_losses import score_records
@@ -89,7 +89,7 @@ class Evaluation:
 
     @property
     def paths(self) -> list[str]:
-        return self.data.val_path or [str(_held_out_by(self.model.name))]
+        return self.data.val_path or [str(held_out_file(self.model.name, records=True))]
 
     def check(self) -> None:
         """Refuse files that could not be written, before any work."""
@@ -175,18 +175,9 @@ def run_each(evaluations: Sequence[Evaluation], limit_names: tuple[str, str]) ->
         prepared.append(replace(each, data=each.data.replace(val_path=paths), result_dir=folder))
         prepared[-1].check()  # a mistake in the last need not wait for the first
     results = [each.run(limit_names) for each in prepared]
-    return Compared(
-        paths,
-        [{"model": each.model, **each.metrics, **each.counts, "predictions": each.predictions} for each in results],
-    )
+    rows = [{"model": each.model, **each.metrics, **each.counts, "predictions": each.predictions} for each in results]
+    return Compared(paths, rows)
 
 
 def _summed(counts: Sequence[Counts]) -> dict[str, int]:
     return {name: sum(getattr(each, name) for each in counts) for name in asdict(counts[0])}
-
-
-def _held_out_by(model: str) -> Path:
-    run = run_of(Path(model))
-    if run is None or not run.validation_records.is_file():
-        raise DataError(f"{model} comes with no held-out records. Pass --data with a file, a folder or a glob.")
-    return run.validation_records

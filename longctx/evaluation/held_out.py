@@ -11,9 +11,19 @@ from longctx.data.record_corpus import validation_samples, whole_source
 from longctx.data.record_samples import Concatenation
 from longctx.data.records import records_of
 from longctx.data.sources import find_sources
+from longctx.errors import DataError
 from longctx.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
+
+
+def held_out_file(model: str, *, records: bool) -> Path:
+    """The validation text of the run that a model is from, or its held-out `records`."""
+    run = run_of(Path(model))
+    if run is None or not (file := run.validation_records if records else run.validation_text).is_file():
+        what = "held-out records" if records else "validation text"
+        raise DataError(f"{model} comes with no {what}. Pass --data with a file, a folder or a glob.")
+    return file
 
 
 def has_conversations(run: Run) -> bool:

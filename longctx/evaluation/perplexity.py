@@ -23,7 +23,7 @@ from longctx.data.samples import Sample
 from longctx.data.sources import find_sources
 from longctx.display.progress import progress_bar
 from longctx.errors import ConfigError, DataError
-from longctx.evaluation.held_out import has_conversations, validated_records
+from longctx.evaluation.held_out import has_conversations, held_out_file, validated_records
 from longctx.evaluation.metrics_log import append_metrics, check_log
 from longctx.evaluation.positions import LossByPosition, PositionBucket, position_buckets
 from longctx.evaluation.record_losses import RecordLosses, score_records
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 _LONGEST_DEFAULT_WINDOW = 8192
 _WINDOW_OF_UNKNOWN_MODEL = 2048
-_TOKENS_IN_A_BATCH = 2048
+_BATCH_TOKENS = 2048
 _CONVERSATIONS = (
     "every token of the held-out conversations, as plain text without their special tokens. "
     "`replies` is what training scores: the replies alone, within the chat template"
@@ -83,10 +83,9 @@ def evaluate(
     chosen: Checkpoint,
     data: Sequence[str],
     protocol: PerplexityConfig,
-    engine_config: EngineConfig | None = None,
+    engine_config: EngineConfig,
     log_path: str | None = None,
 ) -> Perplexity:
-    engine_config = engine_config or EngineConfig()
     if engine_config.engine == "vllm" and protocol.window is None and (trained := chosen.config.trained_length):
         # It scores what is in a prompt, the last target too, and always adds a token.
         protocol = protocol.replace(window=min(trained - 2, _LONGEST_DEFAULT_WINDOW))
@@ -156,13 +155,9 @@ class Text:
     """A model's view of the data, tokenized as it is needed. Each pass counts the bytes that get scored."""
 
     def __init__(
-        self,
-        model: Checkpoint,
-        paths: Sequence[str],
-        protocol: PerplexityConfig,
-        batch_tokens: int = _TOKENS_IN_A_BATCH,
+        self, model: Checkpoint, paths: Sequence[str], protocol: PerplexityConfig, batch_tokens: int = _BATCH_TOKENS
     ) -> None:
-        self.model, self.paths = model.name, list(paths) or [str(_validation_text(model.name))]
+        self.model, self.paths = model.name, list(paths) or [str(held_out_file(model.name, records=False))]
         self._sources, self._tokenizer = find_sources(self.paths, "valid"), model.tokenizer()
         self.protocol = _with_defaults(protocol, model.config, batch_tokens)
         self.bytes = self.documents = self._left = 0
@@ -229,10 +224,3 @@ def _run_with_conversations(paths: Sequence[str]) -> Run | None:
     path = Path(paths[0])
     run = run_of(path.parent) if len(paths) == 1 else None
     return run if run is not None and path == run.validation_text and has_conversations(run) else None
-
-
-def _validation_text(model: str) -> Path:
-    run = run_of(Path(model))
-    if run is None or not run.validation_text.is_file():
-        raise DataError(f"{model} comes with no validation text. Pass --data with a file, a folder or a glob.")
-    return run.validation_text

@@ -163,8 +163,7 @@ class Scheduler:
 
     def _cache_bytes(self, job: Job) -> int:
         length = len(job.prompt) + min(job.config.max_new_tokens, TOKENS_RESERVED)
-        size = self.model.cache_size(length, self.model.compute_dtype)
-        return size.per_token * length + size.in_windows + size.in_states
+        return self.model.cache_size(length, self.model.compute_dtype).total(length)
 
     def _prefill(self, prompt: _Prompt) -> None:
         with _reporting_failure([prompt]):

@@ -162,10 +162,8 @@ def _decide(
         if _interpreting() and not forced:
             unsupported_reason = "TRITON_INTERPRET is set"
         else:
-            level, (unsupported_reason, difference) = (
-                logging.WARNING,
-                _try_triton(operation, device, dtype, widths, autotune, backward),
-            )
+            unsupported_reason, difference = _try_triton(operation, device, dtype, widths, autotune, backward)
+            level = logging.WARNING
     if unsupported_reason and forced:
         return "torch", unsupported_reason
     subject = f"{operation[0].upper()}{operation[1:]} in {DTYPE_NAMES.get(dtype, dtype)} on {device}"

@@ -87,13 +87,8 @@ def retention_errors(draw: Inputs, inputs: Sequence[Tensor], choice: int | None 
 def forward_errors(inputs: Sequence[Tensor], choice: int | None = 0) -> Errors:
     """Of retention without gradients, which for one token is the step."""
     actual, expected = retention_op(*inputs, True, choice), recurrent_retention(*(x.double() for x in inputs))
-    return dict(
-        zip(
-            (f"{name} after {inputs[0].shape[1]} tokens" for name in ("out", "state")),
-            map(error, actual, expected),
-            strict=True,
-        )
-    )
+    names = (f"{name} after {inputs[0].shape[1]} tokens" for name in ("out", "state"))
+    return dict(zip(names, map(error, actual, expected), strict=True))
 
 
 def selected_mlp_errors(inputs: Sequence[Tensor], choice: int | None = 0) -> Errors:

@@ -75,9 +75,8 @@ class TextDataModule(LightningDataModule):
         if self._steps is not None:
             length = len(self._steps) * self.config.micro_batches_per_step(replicas)
             return TrainingBatches(self.config, self._order, length, self._steps.start, replica, replicas)
-        accumulated, max_steps = (
-            (self.trainer.accumulate_grad_batches, self.trainer.max_steps) if self.trainer else (1, -1)
-        )
+        accumulated = self.trainer.accumulate_grad_batches if self.trainer else 1
+        max_steps = self.trainer.max_steps if self.trainer else -1
         samples = sum(source["samples"] for source in self.corpus.summary())
         steps = ceil_div(samples, self.config.global_batch_size * accumulated)
         length = accumulated * (min(steps, max_steps) if max_steps > 0 else steps)
@@ -85,9 +84,8 @@ class TextDataModule(LightningDataModule):
 
     def val_dataloader(self) -> ValidationBatches:
         replica, replicas = self._share()
-        return ValidationBatches(
-            self.corpus, self._val_batch_size or self.config.micro_batch(replicas), replica, replicas
-        )
+        size = self._val_batch_size or self.config.micro_batch(replicas)
+        return ValidationBatches(self.corpus, size, replica, replicas)
 
     def _share(self) -> tuple[int, int]:
         """This rank's place among the data-parallel ranks, and their number."""

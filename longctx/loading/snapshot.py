@@ -1,7 +1,5 @@
 """From a module back to a checkpoint."""
 
-from typing import cast
-
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -25,9 +23,7 @@ def checkpoint_of(model: LanguageModel) -> Checkpoint:
     reshard(model)
     weights = {unwrapped_name(name): gathered(parameter) for name, parameter in model.named_parameters()}
     for name, module in model.named_modules():
-        if isinstance(module, QuantizedModule) and not (
-            module is cast(nn.Module, model.head) and model.config.tie_embeddings
-        ):
+        if isinstance(module, QuantizedModule) and not (name == model.head_name and model.config.tie_embeddings):
             weights[unwrapped_name(f"{name}.weight")] = LazyTensor(module.shape, torch.float32, module.dequantize)
     factors, dropout = {}, 0.0
     for name, module in lora_modules(model).items():

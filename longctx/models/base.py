@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import chain, pairwise
-from typing import Any
+from operator import attrgetter
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +18,11 @@ from longctx.config.arithmetic import ceil_div
 from longctx.errors import ConfigError
 from longctx.kernels.transfer import to_device, to_host
 from longctx.models import head_losses
-from longctx.models.cache import Cache, CacheSize, KVCache, LayerCache, SplitHeadCache
-from longctx.models.config import ModelConfig
+from longctx.models.cache import Cache, CacheSize, LayerCache
+from longctx.models.config import CacheDtype, ModelConfig
 from longctx.models.costs import Costs, StepReads
 from longctx.models.decoding import decode
+from longctx.models.inputs import check_inputs, check_shapes, check_vocabulary
 from longctx.models.layers import LMHead
 from longctx.models.layout import Layout, Phase, count_real
 from longctx.models.sampling import Sampling
@@ -54,48 +56,49 @@ class LanguageModel(nn.Module, ABC):
 
     # What a family provides.
 
-    @property
-    @abstractmethod
-    def embedding(self) -> nn.Embedding: ...
-
-    @property
-    @abstractmethod
-    def head(self) -> LMHead: ...
+    embedding_name: ClassVar[str]  # the path of the token embedding among its modules
+    head_name: ClassVar[str]
 
     @abstractmethod
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
-        """The input of the head, [B, T, D]."""
+        """From `ids` [B, T], arranged as `layout` says, to the input of the head [B, T, D]. It advances `caches`."""
 
     @abstractmethod
-    def layer_caches(self) -> list[LayerCache]: ...
+    def layer_caches(self, dtype: CacheDtype = "auto") -> list[LayerCache]:
+        """Empty caches, which keep keys and values in `dtype`. `hidden_states` gets them back in this order."""
 
     @abstractmethod
-    def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor: ...
+    def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        """The untrained parameter of this `name` and `shape`, drawn from `generator`."""
 
     @abstractmethod
-    def costs(self, context: int) -> Costs: ...
+    def costs(self, context: int) -> Costs:
+        """The FLOPs and activations of a sequence of `context` tokens."""
 
     @abstractmethod
-    def splits(self) -> Splits: ...
+    def splits(self) -> Splits:
+        """How the modules divide under tensor parallelism."""
 
     def flash_attn_format(self) -> FlashAttnFormat | None:
+        """The model's names in flash-attn's GPT classes, if they can hold it."""
         return None
 
     def step_reads(self, batch: int) -> StepReads:
+        """The shares of the weights and the cache that a decoding step of `batch` rows reads."""
         return StepReads()
 
     def mask_targets(
         self, targets: Tensor, attention_mask: Tensor | None = None, document_ids: Tensor | None = None
     ) -> Tensor:
-        """Return `targets` [B, T] with -100 for those that this model does not score."""
+        """`targets`, with -100 where this model scores none. They, `attention_mask` and `document_ids` are [B, T]."""
         return targets
 
     def fill_cache(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
-        """Fill the caches, for tokens whose logits nobody wants."""
+        """Advance `caches` over `ids` [B, T] in `layout`, for tokens whose logits nobody wants."""
         self.hidden_states(ids, layout, caches)
 
     def prefill_boundaries(self, length: int) -> list[int]:
-        """Where `prefill` cuts a prompt. Every chunk but the last only fills the cache."""
+        """Where `prefill` cuts a prompt of this `length`. Every chunk but the last only fills the cache."""
         size = self.prefill_chunk_size
         if self.device.type == "cuda":
             size *= ceil_div(_FEWEST_TOKENS_FOR_A_GPU, size)
@@ -106,6 +109,14 @@ class LanguageModel(nn.Module, ABC):
         return length if self.config.adapts_to_prompt else 0
 
     # What every family gets.
+
+    @property
+    def embedding(self) -> nn.Embedding:
+        return attrgetter(self.embedding_name)(self)
+
+    @property
+    def head(self) -> LMHead:
+        return attrgetter(self.head_name)(self)
 
     @property
     def device(self) -> torch.device:
@@ -119,13 +130,16 @@ class LanguageModel(nn.Module, ABC):
         return torch.promote_types(weight.dtype, torch.float32) if weight.is_cpu else weight.dtype
 
     def tie_weights(self) -> None:
+        """Give the head the embedding's matrix, if the config ties them."""
         if self.config.tie_embeddings and isinstance(self.head, nn.Linear):  # a quantized head is tied as it is filled
             self.head.weight = self.embedding.weight
 
     def layers_in_order(self) -> list[nn.Module]:
+        """The layers of all stacks, as a token passes them."""
         return [layer for module in self.modules() if isinstance(module, nn.ModuleList) for layer in module]
 
     def run_layers(self, layers: nn.ModuleList, x: Tensor, *shared: Any, caches: Sequence[Any] | None = None) -> Tensor:
+        """Pass x [B, T, D] through `layers`. Each also gets the `shared` arguments, and its own of the `caches`."""
         recompute = self.config.activation_checkpointing and torch.is_grad_enabled()
         for index, layer in enumerate(layers):
             arguments = shared if caches is None else (*shared, caches[index])
@@ -134,11 +148,7 @@ class LanguageModel(nn.Module, ABC):
 
     def new_cache(self, capacity: int | None = None) -> Cache:
         """An empty cache. With a `capacity` in tokens it allocates once; without, it grows."""
-        layers = self.layer_caches()
-        for layer in layers:
-            if isinstance(layer, KVCache | SplitHeadCache):
-                layer.dtype = self.config.resolved_cache_dtype
-        return Cache(layers, capacity, self.config)
+        return Cache(self.layer_caches(self.config.resolved_cache_dtype), capacity, self.config)
 
     def cache_size(self, context: int, dtype: torch.dtype) -> CacheSize:
         """The bytes that one sequence of `context` tokens keeps, if the model computes in `dtype`."""
@@ -204,16 +214,18 @@ class LanguageModel(nn.Module, ABC):
         """
         targets, attention_mask, document_ids = self._scored(input_ids, targets, attention_mask, document_ids)
         phase = Phase.TEACHER_FORCED if as_decoded else Phase.PREFILL
-        with torch.set_grad_enabled(
-            torch.is_grad_enabled() and not (as_decoded and self.config.resolved_cache_dtype != "auto")
-        ):
+        needs_cache = as_decoded and self.config.resolved_cache_dtype != "auto"
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not needs_cache):
             hidden = self._hidden(input_ids, attention_mask, document_ids, None, phase).flatten(0, 1)
         return head_losses.token_losses(self.head, hidden, targets, self.config.vocab).view(input_ids.shape)
 
     def teacher_forced_states(
         self, input_ids: Tensor, targets: Tensor, attention_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The head's inputs [B * T, D] as if each row's targets were decoded, and the targets [B * T] that count."""
+        """The head's inputs [B * T, D] as if each row's targets were decoded, and the targets [B * T] that count.
+
+        `input_ids`, `targets` and `attention_mask` are [B, T], as in `loss`.
+        """
         targets, attention_mask, _ = self._scored(input_ids, targets, attention_mask, None)
         hidden = self._hidden(input_ids, attention_mask, None, None, Phase.TEACHER_FORCED, targets)
         return hidden.flatten(0, 1), to_device(targets, hidden.device)
@@ -262,7 +274,7 @@ class LanguageModel(nn.Module, ABC):
                 the model depends on a call's length.
             all_layers: give the head's input for every chunk.
         """
-        self.check_inputs(input_ids, attention_mask, document_ids)
+        check_inputs(input_ids, attention_mask, document_ids, self.config.vocab)
         counts = count_real(input_ids, attention_mask)
         width = max(*counts, 1)
         longest = max(cache.lengths_after(counts))
@@ -285,7 +297,8 @@ class LanguageModel(nn.Module, ABC):
             if (names := inputs[2]) is not None:
                 upcoming = (names[:, stop:] == names[:, stop - 1, None]).cumprod(1).sum(1).tolist()
             with self._using(cache):
-                layout = replace(self._layout(ids, mask, documents, cache), upcoming=upcoming if stop < width else ())
+                layout = self._layout(ids, mask, documents, cache, Phase.PREFILL)
+                layout = replace(layout, upcoming=upcoming if stop < width else ())
                 if stop <= filled:
                     self.fill_cache(_real_ids(ids, layout), layout, cache.layers)
                 else:
@@ -331,7 +344,7 @@ class LanguageModel(nn.Module, ABC):
         return torch.stack(tokens, 1) if tokens else input_ids[:, :0]
 
     def check_length(self, length: int, new_tokens: int = 0) -> None:
-        """Refuse a sequence that the model has no positions for, and warn of one that it was not trained for."""
+        """Refuse a prompt's `length` and `new_tokens` beyond the model's positions. Warn beyond its trained length."""
         needed, trained = length + max(new_tokens - 1, 0), self.config.trained_length  # the last new token is not read
         what = f"{length:,} tokens" + (f" of prompt and {new_tokens:,} new ones" if new_tokens else "")
         self._check_positions(needed, what)
@@ -356,7 +369,7 @@ class LanguageModel(nn.Module, ABC):
         phase: Phase = Phase.PREFILL,
         targets: Tensor | None = None,
     ) -> Tensor:
-        self.check_inputs(ids, attention_mask, document_ids)
+        check_inputs(ids, attention_mask, document_ids, self.config.vocab)
         attention_mask, document_ids = to_host(attention_mask, document_ids)
         if phase is not Phase.PREFILL:
             self.config.check_decodable()
@@ -372,58 +385,26 @@ class LanguageModel(nn.Module, ABC):
         return layout.restore(hidden)
 
     def _layout(
-        self,
-        ids: Tensor,
-        mask: Tensor | None,
-        document_ids: Tensor | None,
-        cache: Cache | None,
-        phase: Phase = Phase.PREFILL,
+        self, ids: Tensor, mask: Tensor | None, documents: Tensor | None, cache: Cache | None, phase: Phase
     ) -> Layout:
-        layout = Layout.of(ids, mask, document_ids, cache, phase)
+        layout = Layout.of(ids, mask, documents, cache, phase)
         self._check_positions(layout.longest, f"{layout.longest:,} tokens")
         if cache is not None:  # every check has passed, and the layers come next
             cache.begin_write()
         return layout
 
-    def check_inputs(self, ids: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None) -> None:
-        if ids.ndim != 2 or ids.numel() == 0 or ids.is_floating_point():
-            raise ConfigError(
-                f"input_ids must be integers [batch, time], not empty. Got {ids.dtype} {list(ids.shape)}."
-            )
-        _check_shapes(ids, attention_mask=attention_mask, document_ids=document_ids)
-        if ids.is_cpu:  # on a GPU this would stall every step, and its kernels check too
-            self._check_vocabulary("input_ids", ids if attention_mask is None else ids * attention_mask.bool())
-
     def _scored(
         self, ids: Tensor, targets: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The targets [B * T] that count, the mask and the documents, on the host. One copy fetches all three."""
-        _check_shapes(ids, targets=targets, attention_mask=attention_mask, document_ids=document_ids)
+        check_shapes(ids, targets=targets, attention_mask=attention_mask, document_ids=document_ids)
         given, attention_mask, document_ids = to_host(targets, attention_mask, document_ids)
         assert given is not None
         targets = self.mask_targets(given, attention_mask, document_ids)
         if attention_mask is not None:
             targets = targets.masked_fill(attention_mask == 0, kernels.IGNORE)
-        self._check_vocabulary("targets", targets * (targets != kernels.IGNORE))
+        check_vocabulary("targets", targets * (targets != kernels.IGNORE), self.config.vocab)
         return targets.flatten().long(), attention_mask, document_ids
-
-    def _check_vocabulary(self, name: str, ids: Tensor) -> None:
-        if ids.numel() == 0:
-            return
-        for value in map(int, ids.aminmax()):
-            if not 0 <= value < self.config.vocab:
-                raise ConfigError(
-                    f"{name} holds {value}, outside the vocabulary of {self.config.vocab:,}. Use the model's tokenizer."
-                )
-
-
-def _check_shapes(ids: Tensor, **others: Tensor | None) -> None:
-    for name, other in others.items():
-        if other is not None and other.shape != ids.shape:
-            raise ConfigError(
-                f"{name} is {list(other.shape)} but input_ids is {list(ids.shape)}. "
-                "They must match: with a cache, both cover the new tokens only."
-            )
 
 
 def _real_ids(ids: Tensor, layout: Layout) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from longctx.errors import ConfigError, not_finite
 from longctx.kernels.transfer import to_device
 from longctx.models.cache import Cache
+from longctx.models.inputs import check_inputs
 from longctx.models.layout import count_real
 from longctx.models.sampling import Sampler, Sampling
 
@@ -43,7 +44,7 @@ def decode(
         raise ConfigError(f"max_new_tokens={max_new_tokens} is negative. Ask for 0 or more.")
     if max_new_tokens == 0:
         return
-    model.check_inputs(input_ids, attention_mask, None)
+    check_inputs(input_ids, attention_mask, None, model.config.vocab)
     counts = count_real(input_ids, attention_mask)
     if min(counts) == 0:
         raise ConfigError(f"Row {counts.index(0)} of the prompt is all padding. Give each row at least one token.")
@@ -80,36 +81,20 @@ def decode_from(
     going = None if stops is None else torch.ones(len(token), 1, dtype=torch.bool)  # on the host, as the layout is
     stops = None if stops is None else stops.cpu()
 
-    def any_row_goes_on(token: Tensor) -> bool:
-        return (
-            going is None or stops is None or bool(going.logical_and_(~torch.isin(token.cpu(), stops)[:, None]).any())
-        )
-
-    while limit is not None and (length := max(cache.lengths)) <= limit:
-        if not any_row_goes_on(token):
-            return
-        tokens.append(
-            token[:, None] if going is None else token[:, None].where(to_device(going.clone(), token.device), -1)
-        )
-        if length < limit:
-            logits = model(token[:, None], going, cache=cache)[:, 0]
-        elif read is not None:
-            logits = _reread(model, cache, torch.cat([read, *tokens], 1))
+    while going is None or stops is None or going.logical_and_(~torch.isin(token.cpu(), stops)[:, None]).any():
+        ids, length = token[:, None], max(cache.lengths)
+        if limit is not None and length <= limit:
+            tokens.append(ids if going is None else ids.where(to_device(going.clone(), ids.device), -1))
+        if length == limit and read is not None:
+            ids = torch.cat([read, *tokens], 1)
+            cache.reset(model.new_cache(cache.capacity))
+            token = sample(model.prefill(ids, ids >= 0, cache=cache))
         else:
-            warnings.warn(
-                f"Past {limit:,} tokens this model has other RoPE frequencies, and the cache's keys keep the old ones. "
-                "Give the whole text as the prompt, without the cache.",
-                stacklevel=1,
-            )
-            break
-        token = sample(logits)
+            if length == limit:
+                warnings.warn(
+                    f"Past {limit:,} tokens this model has other RoPE frequencies, and the cache's keys keep the old "
+                    "ones. Give the whole text as the prompt, without the cache.",
+                    stacklevel=1,
+                )
+            token = sample(model(ids, going, cache=cache)[:, 0])
         yield token
-    while any_row_goes_on(token):
-        token = sample(model(token[:, None], going, cache=cache)[:, 0])
-        yield token
-
-
-def _reread(model: "LanguageModel", cache: Cache, ids: Tensor) -> Tensor:
-    cache.layers = model.new_cache(cache.capacity).layers
-    cache.lengths, cache.positions, cache.documents = [], [], []
-    return model.prefill(ids, ids >= 0, cache=cache)

@@ -26,7 +26,7 @@ def check_disk(task: Task, run: Run | None = None) -> None:
     settings, stages, saved = task.experiment.trainer, task.stages(), run.steps() if run else []
     if not settings.check_disk:
         return
-    size = max(checkpoint_bytes(meta_model(each.planned_config()), each) for each, _ in stages)
+    size = max(checkpoint_bytes(meta_model(each.task.planned_config()), each.task) for each in stages)
     first, last, every = max(saved, default=0), task.last_step, settings.save_every
     ends = {min(stage.steps.stop, last) for stage in stages}
     saves = last // every - first // every + sum(end > first and end % every > 0 for end in ends)

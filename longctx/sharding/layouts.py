@@ -101,9 +101,7 @@ def _flash_attn(model: LanguageModel, ranks: int) -> ShardLayout:
     for module, split in module_splits(model).items():
         if split.style is ParallelStyle.VOCAB and f"{module}.weight" in specs:
             specs[f"{module}.weight"] = ShardSpec.blocks(0, vocabulary, ranks)
-        if (
-            split.style is ParallelStyle.ROWWISE
-        ):  # flash-attn adds this bias before the sum, so only one rank may have it
+        if split.style is ParallelStyle.ROWWISE:  # flash-attn adds this bias before the sum, so one rank alone has it
             specs[f"{module}.bias"] = specs[f"{module}.bias"]._replace(starts=(0, *[None] * (ranks - 1)))
     unsharded_rows = {form.positions: form.unused_positions} if form.unused_positions else {}
     return ShardLayout(model, ranks, specs, form.table, form.tied_head, unsharded_rows)

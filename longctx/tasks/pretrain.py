@@ -21,9 +21,9 @@ class Pretrain(Task):
 
     def stages(self) -> list[Stage]:
         stages = super().stages()
-        return (
-            stages if self.experiment.model.get("sparse") is None else [*stages, _router_stage(stages[-1].experiment)]
-        )
+        if self.experiment.model.get("sparse") is not None:
+            stages.append(_router_stage(stages[-1].experiment))
+        return stages
 
     def planned_config(self) -> ModelConfig:
         config = super().planned_config()
@@ -41,4 +41,5 @@ def _router_stage(experiment: Experiment) -> Stage:
     changes = {"task.name": "routers", "optim": "routers", "trainer.max_steps": last}
     if experiment.mesh.ranks > 1:
         changes |= {"strategy": "ddp", "trainer.devices": experiment.devices}
-    return Stage(Routers(recompose(experiment, list(map(Override._make, changes.items())))), range(first, last))
+    routers = Routers(recompose(experiment, list(map(Override._make, changes.items()))))
+    return Stage(routers, range(first, last), has_own_recipe=True)

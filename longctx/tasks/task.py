@@ -38,6 +38,7 @@ class Stage(NamedTuple):
 
     task: "Task"
     steps: range
+    has_own_recipe: bool = False  # its optimizer is not the one that the user has set
 
     @property
     def experiment(self) -> Experiment:

@@ -74,7 +74,7 @@ class Tokenizer(ABC):
         """How a special token is written."""
 
     def encode_prompt(self, text: str, *, parse_special: bool = False) -> list[int]:
-        """`encode`, with BOS first if the model expects it or the text is empty."""
+        """`encode(text, parse_special=...)`, with BOS first if the model expects it or the text is empty."""
         ids = self.encode(text, parse_special=parse_special)
         start = self.eos_id if self.bos_id is None else self.bos_id
         if start is not None and (not ids or (self.starts_with_bos and ids[0] != start)):
@@ -98,6 +98,7 @@ class Tokenizer(ABC):
     def render_chat(
         self, messages: Sequence[Message], *, tools: Sequence[Tool] | None = None, prompt: bool = True
     ) -> str:
+        """The text of `messages` and `tools` by the chat template. A `prompt` ends where the next reply begins."""
         if (template := (tools is not None and self._chat_templates.get("tool_use")) or self.chat_template) is None:
             raise DataError(
                 "This tokenizer has no chat template. Name one, such as mistral or qwen: with data.chat_template "
@@ -106,7 +107,7 @@ class Tokenizer(ABC):
         return render_chat(template, messages, self.special_spellings(), tools=tools, prompt=prompt)
 
     def chat_frame(self, system: str | None = None) -> tuple[str, str]:
-        """What the chat template puts before a user's one message, and between it and the reply."""
+        """What the chat template puts before a user's one message, with any `system` one, and before the reply."""
         mark, opening = "\x00message\x00", [] if system is None else [{"role": "system", "content": system}]
         before, found, after = self.render_chat([*opening, {"role": "user", "content": mark}]).partition(mark)
         if not found:
@@ -124,6 +125,7 @@ class Tokenizer(ABC):
         return self.files
 
     def save(self, folder: Path) -> None:
+        """Write the files and a manifest into `folder`, which exists."""
         for name, content in self.files.items():
             (folder / name).write_bytes(content)
         manifest = {"format_version": FORMAT_VERSION, "kind": self.kind, "files": sorted(self.files)}

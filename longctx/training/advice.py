@@ -20,7 +20,7 @@ def warn_of_likely_mistakes(task: Task) -> None:
         log.warning("There is no data.path, so %s trains on Python's library.%s", experiment.checkpoint, own)
     for stage in task.stages():
         optim, steps = stage.experiment.optim, len(stage.steps)
-        if stage.task.name == task.name and optim.warmup_steps > steps:  # the routers' stage has its own recipe
+        if optim.warmup_steps > steps and not stage.has_own_recipe:
             log.warning(
                 "optim.warmup_steps=%d is more than the %d steps of this %s, so the learning rate only reaches %.3g of "
                 "its %.3g, and never decays. Try %s=%d.",

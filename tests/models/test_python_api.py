@@ -1,6 +1,8 @@
 """The cache and the fast paths give what calling the modules would, or refuse."""
 
+import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,8 +14,13 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 import longctx
+from longctx import lit_modules
 from longctx.errors import ConfigError
+from longctx.inference import TextGenerator
+from longctx.models.base import LanguageModel
+from longctx.models.cache import Cache
 from longctx.system.numba_cache import ensure_cache_folder
+from longctx.tokenizers import Tokenizer
 from tests.helpers import assert_close, random_ids, saved, shaken, tiny_model
 from tests.sparse_cases import imported
 
@@ -167,3 +174,18 @@ def test_a_copy_of_the_package_decodes_where_nothing_can_be_written():
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert done.stdout.strip() == str(model.generate(torch.arange(5)[None]).tolist()), done.stderr
     assert "compiled at every start" in done.stderr
+
+
+def test_the_public_functions_and_methods_name_their_arguments():
+    exported = [getattr(package, name) for package in (longctx, lit_modules) for name in package.__all__]
+    documented = {each.__name__: each for each in exported if each is not longctx.LongctxError}
+    for kind in (LanguageModel, Cache, Tokenizer, TextGenerator):
+        methods = {name: each for name, each in vars(kind).items() if inspect.isfunction(each) and name[0] != "_"}
+        documented |= {f"{kind.__name__}.{name}": each for name, each in methods.items()}
+    missing = {}
+    for name, function in documented.items():
+        docs = " ".join(inspect.getdoc(each) or "" for each in getattr(function, "__mro__", [function]))
+        arguments = inspect.signature(function).parameters.keys() - {"self", "options"}
+        if not docs or (absent := arguments - set(re.findall(r"\w+", docs))):
+            missing[name] = sorted(absent) if docs else "no docstring"
+    assert not missing, "\n".join(f"{name}: {absent}" for name, absent in missing.items())

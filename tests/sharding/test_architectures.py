@@ -66,8 +66,8 @@ def test_an_architecture_works_everywhere(name, results, cli, monkeypatch):
         assert_close(longctx.load(run).state_dict(), longctx.load(f"{name}-single").state_dict())
     assert results[1][f"{name}-generate"]["token_ids"] == cli(*GENERATE, name, "--json").json["token_ids"]
 
-    conversion.shard(name, Path(f"{name}-shards"), [], 2, "tensor", force=False)
-    conversion.merge(Path(f"{name}-shards"), Path(f"{name}-merged"), force=False)
+    conversion.shard(name, conversion.Target(Path(f"{name}-shards"), [], force=False), 2, "tensor")
+    conversion.merge(Path(f"{name}-shards"), conversion.Target(Path(f"{name}-merged"), [], force=False))
     merged, native = (load_file(f"{name}-{form}/model.safetensors") for form in ("merged", "native"))
     torch.testing.assert_close(merged, native, atol=0, rtol=0)
 

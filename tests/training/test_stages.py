@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 import torch
 
 import longctx
+from tests.helpers import prose
 from tests.tuning import QUICK, base_model, chats, curve, write_records
 
 STAGES = "stages=[{seq_len: 16}, {seq_len: 64, share: 2, global_batch_size: 2, rope_theta: 1e6, lr: 1e-4}]"
@@ -44,6 +47,18 @@ def test_the_needle_recipe_runs_at_any_number_of_steps(cli):
     assert cli("train", "experiment=yoco_needle", *small, "run_dir=run").status == 0
     assert longctx.load("run").config.max_position_embeddings == 32768
     assert curve("run", "tokens")[-1] <= len(" 50000.")
+
+
+@pytest.mark.parametrize(("recipe", "longest"), [("yoco_recall", 2048), ("books_recall", 1024)])
+def test_the_recall_recipes_take_a_step_in_each_stage(cli, recipe, longest):
+    Path("book.txt").write_text(prose(3000))
+    small = ["model.dim=24", "model.hidden_dim=32", "model.n_layers=2", "trainer.max_steps=5", "trainer.log_every=1"]
+    small += ["model.n_self_heads=1", "model.n_attn_heads=1", "model.n_attn_kv_heads=1", "data.path=book.txt"]
+    assert cli("train", f"experiment={recipe}", *small, "run_dir=run").status == 0
+    config = longctx.load("run").config
+    assert (config.max_position_embeddings, config.cross_rope, config.scalable_softmax) == (longest, False, True)
+    assert len(curve("run", "train_loss")) == 5
+    assert 0 < curve("run", "tokens")[0] < 8 * 80  # the first stage scores the answers alone
 
 
 def test_a_pause_and_a_rope_theta_outlast_their_stage(cli, quick):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from longctx.kernels.quantized import unpack_entries
 from longctx.models.beacon.windows import Cursor, WindowSchedule
-from longctx.models.cache import CacheSize, KVCache, RowState
+from longctx.models.cache import KVCache, LayerCache, RowState
 
 
 class CompressedCache(KVCache):
@@ -29,7 +29,7 @@ class CompressedCache(KVCache):
         return False
 
 
-class Cursors:
+class Cursors(LayerCache):
     """The `Cursor` of each row, kept in the cache as one more layer."""
 
     def __init__(self) -> None:
@@ -56,18 +56,8 @@ class Cursors:
     def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
         self.rows = [Cursor(*row) for row in state["cursors"].tolist()]
 
-    def history(self, row: int) -> dict[str, Tensor]:
-        return {}
-
     def snapshot(self, row: int) -> dict[str, Tensor]:
         return {"cursor": torch.tensor(self.rows[row])}
 
     def load_rows(self, rows: Sequence[RowState], device: torch.device) -> None:
         self.rows = [Cursor(*row.snapshot["cursor"].tolist()) for row in rows]
-
-    def size(self, context: int, dtype: torch.dtype) -> CacheSize:
-        return CacheSize()
-
-    @property
-    def nbytes(self) -> int:
-        return 0

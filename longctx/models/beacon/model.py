@@ -17,6 +17,7 @@ from longctx.models.beacon.cache import CompressedCache, Cursors
 from longctx.models.beacon.plan import plan_call
 from longctx.models.beacon.windows import Cursor, Segment, WindowSchedule
 from longctx.models.cache import CacheSize, LayerCache
+from longctx.models.config import CacheDtype
 from longctx.models.costs import Costs, StepReads
 from longctx.models.layers import Embedding
 from longctx.models.layout import Layout
@@ -85,8 +86,8 @@ class BeaconLlama(Llama):
     def adaptation_to(self, length: int) -> int:
         return 0 if self.eval_config.headroom is None else self._schedule(False).ratio_for(Cursor(), length)
 
-    def layer_caches(self) -> list[LayerCache]:
-        return [*(CompressedCache(spec) for spec in self.config.attention_specs), Cursors()]
+    def layer_caches(self, dtype: CacheDtype = "auto") -> list[LayerCache]:
+        return [*(CompressedCache(spec, dtype) for spec in self.config.attention_specs), Cursors()]
 
     def splits(self) -> Splits:
         base = super().splits()

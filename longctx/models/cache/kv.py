@@ -14,7 +14,7 @@ from longctx.kernels.reference import mask_heads
 from longctx.kernels.sparse import selected_attention
 from longctx.kernels.top_k import top_k_attention
 from longctx.models.attention_spec import AttentionSpec
-from longctx.models.cache.layer import CacheSize, RowState
+from longctx.models.cache.layer import CacheSize, LayerCache, RowState
 from longctx.models.cache.storage import pack, packed_bytes
 from longctx.models.config import CacheDtype
 from longctx.models.layout import Layout
@@ -50,14 +50,13 @@ class StepSlots(NamedTuple):
     like: Tensor  # has the dtype and the last axis of an entry
 
 
-class KVCache:
+class KVCache(LayerCache):
     """Keys and values of real tokens only: row b fills slots [0, lengths[b]), so padding takes no room."""
 
-    def __init__(self, spec: AttentionSpec) -> None:
-        self.spec, self.window = spec, spec.window
+    def __init__(self, spec: AttentionSpec, dtype: CacheDtype = "auto") -> None:
+        self.spec, self.window, self.dtype = spec, spec.window, dtype
         self._lengths: list[int] = []
         self._reserved = 0
-        self.dtype: CacheDtype = "auto"  # the model sets it, before the first token
         # [2, B, slots, H, D or an entry's bytes], stored head by head: decoding reads a head from end to end.
         self._buffer: Tensor | None = None
 
@@ -111,10 +110,9 @@ class KVCache:
         self._lengths = [count if row in rows else length for row, length in enumerate(self._lengths or [0] * batch)]
 
     def pad_with_noise(self, length: int) -> None:
-        """Grow a cache that holds one token a row to `length`, which spares a benchmark its prefill."""
         assert self._buffer is not None
         batch, _, heads, _ = self._buffer.shape[1:]
-        for start in range(1, length, 4096):  # in pieces, so that making it is not the benchmark's peak of memory
+        for start in range(1, length, 4096):  # in chunks, so that making it is not the benchmark's peak of memory
             noise = self._pack(torch.randn(min(4096, length - start), 1, self.spec.head_dim)).to(self._buffer)
             noise = noise.expand(batch, -1, heads, -1)
             self._append(noise, noise, [noise.shape[1]] * batch)

@@ -1,7 +1,8 @@
 """What the cache of one layer provides. Only its own file knows its buffers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,9 @@ class CacheSize(NamedTuple):
     per_token: int = 0  # what each further token adds
     in_windows: int = 0  # keys and values that stop growing
     in_states: int = 0  # recurrent states
+
+    def total(self, context: int) -> int:
+        return self.per_token * context + self.in_windows + self.in_states
 
 
 class RowState(NamedTuple):
@@ -31,25 +35,61 @@ def below(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
 
-class LayerCache(Protocol):
-    def reserve(self, length: int) -> None:
+class LayerCache(ABC):
+    """The defaults suit a state that has one size at every length."""
+
+    def reserve(self, length: int) -> None:  # noqa: B027
         """Expect sequences of this length, so that growing to it takes one allocation."""
+
+    def pad_with_noise(self, length: int) -> None:  # noqa: B027
+        """Go from one token a row to `length`, with random entries for the others."""
 
     def size(self, context: int, dtype: torch.dtype) -> CacheSize:
         """What it would hold after `context` tokens of a model that computes in `dtype`."""
+        return CacheSize()
 
+    @abstractmethod
     def state_dict(self) -> dict[str, Tensor]: ...
 
+    @abstractmethod
     def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None: ...
 
     def history(self, row: int) -> dict[str, Tensor]:
         """Views of what a row keeps for every token and never changes. The first axis is the token's."""
+        return {}
 
+    @abstractmethod
     def snapshot(self, row: int) -> dict[str, Tensor]:
         """Views of the rest of a row's state, which cannot be rewound. Empty if the history is all of it."""
 
+    @abstractmethod
     def load_rows(self, rows: Sequence[RowState], device: torch.device) -> None:
         """Fill an empty cache with copies of these rows."""
 
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """The bytes that it has allocated."""
+        return 0
+
+
+class FixedSizeCache(LayerCache):
+    """A state that is one tensor [B, ...], of the same size at every length."""
+
+    key: ClassVar[str]  # its name in a state dict
+    _buffer: Tensor | None = None
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {} if self._buffer is None else {self.key: self._buffer}
+
+    def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
+        self._buffer = state[self.key].to(device, copy=True).contiguous()
+
+    def snapshot(self, row: int) -> dict[str, Tensor]:
+        return {self.key: self.state_dict()[self.key][row]}
+
+    def load_rows(self, rows: Sequence[RowState], device: torch.device) -> None:
+        self._buffer = torch.stack([row.snapshot[self.key].to(device) for row in rows])
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._buffer is None else self._buffer.nbytes

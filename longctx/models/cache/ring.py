@@ -1,6 +1,6 @@
 """The KV cache of heads that see only sinks and a window. It has one size at every length."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,19 +10,19 @@ from longctx.kernels.sink_attention import sink_attention
 from longctx.kernels.transfer import to_device
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.cache.kv import StepSlots
-from longctx.models.cache.layer import CacheSize, RowState
+from longctx.models.cache.layer import CacheSize, FixedSizeCache
 from longctx.models.cache.storage import pack, packed_bytes
 from longctx.models.config import CacheDtype
 from longctx.models.layout import Layout
 
 
-class RingCache:
+class RingCache(FixedSizeCache):
     """The token at position p has slot p if it is a sink, and otherwise takes the place of the one a window before."""
 
-    def __init__(self, spec: AttentionSpec, window: int, sinks: int) -> None:
-        self.spec, self.window, self.sinks = spec, window, sinks
-        self.dtype: CacheDtype = "auto"
-        self._buffer: Tensor | None = None  # [B, 2, H, sinks + window, D or an entry's bytes]
+    key = "ring"  # [B, 2, H, sinks + window, D or an entry's bytes]
+
+    def __init__(self, spec: AttentionSpec, dtype: CacheDtype, window: int, sinks: int) -> None:
+        self.spec, self.dtype, self.window, self.sinks = spec, dtype, window, sinks
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, backend: Backend) -> Tensor:
         """Attend with q [B, T, H, D] to the past and to k and v, and then add those."""
@@ -55,23 +55,6 @@ class RingCache:
     def size(self, context: int, dtype: torch.dtype) -> CacheSize:
         entry = 2 * self.spec.n_kv_heads * packed_bytes(self.spec.head_dim, self.dtype, dtype)
         return CacheSize(in_windows=entry * (self.sinks + self.window))
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {} if self._buffer is None else {"ring": self._buffer}
-
-    def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
-        self._buffer = state["ring"].to(device, copy=True).contiguous()
-
-    def snapshot(self, row: int) -> dict[str, Tensor]:
-        assert self._buffer is not None
-        return {"ring": self._buffer[row]}
-
-    def load_rows(self, rows: Sequence[RowState], device: torch.device) -> None:
-        self._buffer = torch.stack([row.snapshot["ring"].to(device) for row in rows])
-
-    @property
-    def nbytes(self) -> int:
-        return 0 if self._buffer is None else self._buffer.nbytes
 
     def _step(self, q: Tensor, new: Tensor, pasts: Sequence[int], backend: Backend) -> Tensor:
         """Once it holds the new token, the ring is just what that token sees, and it is read in place."""

@@ -30,7 +30,7 @@ class Cache(SequenceState):
 
     @contextmanager
     def used_by(self, config: ModelConfig) -> Iterator[None]:
-        """Enclose a model's call. If that fails after `begin_write`, nobody can tell what the cache holds."""
+        """Enclose a call of the model of this `config`. If that fails after `begin_write`, the cache is spoilt."""
         self._check_whole()
         if self._config is not None and self._config is not config:
             ours, theirs = self._config.stored(), config.stored()
@@ -47,11 +47,23 @@ class Cache(SequenceState):
             raise
 
     def begin_write(self) -> None:
+        """Note that the layers are about to change."""
         self._writes += 1
 
     def reserve(self, length: int) -> None:
+        """Expect rows of this `length`, so that growing to it takes one allocation."""
         for layer in self.layers:
             layer.reserve(length)
+
+    def reset(self, empty: "Cache") -> None:
+        """Forget all that has been read, and go on with the layers of an `empty` cache of the same model."""
+        self.layers, self.lengths, self.positions, self.documents = empty.layers, [], [], []
+
+    def pad_with_noise(self, length: int) -> None:
+        """Grow a cache that holds one token a row to `length`, which spares a benchmark its prefill."""
+        for layer in self.layers:
+            layer.pad_with_noise(length)
+        self.lengths, self.positions = [length] * len(self.lengths), [length] * len(self.lengths)
 
     @property
     def nbytes(self) -> int:
@@ -65,7 +77,7 @@ class Cache(SequenceState):
         return state | _by_layer(layer.state_dict() for layer in self.layers)
 
     def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
-        """Fill an empty cache."""
+        """Fill an empty cache with copies, on `device`, of a `state` that `state_dict` gave."""
         lengths = self.lengths_after(state["lengths"].tolist()) if len(state["lengths"]) else []
         self.lengths, self.positions, self.documents = lengths, state["positions"].tolist(), state["documents"].tolist()
         for index, layer in enumerate(self.layers):
@@ -73,7 +85,7 @@ class Cache(SequenceState):
                 layer.load_state_dict(own, device)
 
     def row(self, index: int) -> RowState:
-        """Views of a row that has read at least one token. They hold until the cache advances.
+        """Views of row `index`, which has read at least one token. They hold until the cache advances.
 
         Its history may be sliced along the first axis. If its snapshot is empty, the first n tokens of the history
         are the whole state after n tokens. Otherwise they need the snapshot that was taken at n.
@@ -86,7 +98,7 @@ class Cache(SequenceState):
         return RowState(self.lengths[index], [history], snapshot)
 
     def load_rows(self, rows: Sequence[RowState], device: torch.device) -> None:
-        """Fill an empty cache with copies of rows, which may come from several caches of one model."""
+        """Fill an empty cache with copies on `device` of `rows`, which may come from several caches of one model."""
         self.lengths = self.lengths_after([row.length for row in rows])
         self.positions = list(self.lengths)
         if any("document" in row.snapshot for row in rows):

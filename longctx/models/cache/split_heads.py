@@ -12,7 +12,7 @@ from longctx.kernels import Backend
 from longctx.kernels.dtypes import int32_like
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.cache.kv import KVCache, StepSlots
-from longctx.models.cache.layer import CacheSize, RowState
+from longctx.models.cache.layer import CacheSize, LayerCache, RowState
 from longctx.models.cache.ring import RingCache
 from longctx.models.config import CacheDtype
 from longctx.models.layout import Layout
@@ -36,19 +36,11 @@ class HeadSplit(NamedTuple):
         return out.flatten(2, 3)
 
 
-class SplitHeadCache:
-    def __init__(self, spec: AttentionSpec, heads: HeadSplit, window: int, sinks: int) -> None:
+class SplitHeadCache(LayerCache):
+    def __init__(self, spec: AttentionSpec, dtype: CacheDtype, heads: HeadSplit, window: int, sinks: int) -> None:
         self._heads, self._order = heads, [[*heads.full, *heads.windowed].index(n) for n in range(sum(map(len, heads)))]
-        self._full = KVCache(replace(spec, n_kv_heads=len(heads.full)))
-        self._ring = RingCache(replace(spec, n_kv_heads=len(heads.windowed)), window, sinks)
-
-    @property
-    def dtype(self) -> CacheDtype:
-        return self._ring.dtype
-
-    @dtype.setter
-    def dtype(self, dtype: CacheDtype) -> None:
-        self._full.dtype = self._ring.dtype = dtype
+        self._full = KVCache(replace(spec, n_kv_heads=len(heads.full)), dtype)
+        self._ring = RingCache(replace(spec, n_kv_heads=len(heads.windowed)), dtype, window, sinks)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, backend: Backend = "auto", dropout: float = 0.0

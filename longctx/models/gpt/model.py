@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from longctx.models import splits
 from longctx.models.base import LanguageModel
 from longctx.models.cache import KVCache, LayerCache
+from longctx.models.config import CacheDtype
 from longctx.models.costs import Costs, StepReads, attention_flops
 from longctx.models.gpt.config import GptConfig
 from longctx.models.gpt.flash_attn import flash_attn_format
@@ -17,20 +19,13 @@ from longctx.models.gpt.sparse_layer import SparseLayer
 from longctx.models.layers import Embedding, LayerNorm, Linear, LMHead
 from longctx.models.layout import Layout
 from longctx.models.sparse.config import ROUTER
-from longctx.models.splits import (
-    FlashAttnFormat,
-    ParallelStyle,
-    Split,
-    Splits,
-    attention_splits,
-    mlp_splits,
-    vocabulary_splits,
-)
+from longctx.models.splits import FlashAttnFormat, ParallelStyle, Split, Splits
 
 _INIT_STD = 0.02
 
 
 class Gpt(LanguageModel):
+    embedding_name, head_name = "embed_tokens", "lm_head"
     config: GptConfig
 
     def __init__(self, config: GptConfig) -> None:
@@ -48,14 +43,6 @@ class Gpt(LanguageModel):
         self.lm_head = LMHead(word_dim, config.vocab, backend)
         self.tie_weights()
 
-    @property
-    def embedding(self) -> nn.Embedding:
-        return self.embed_tokens
-
-    @property
-    def head(self) -> LMHead:
-        return self.lm_head
-
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
         config, dtype = self.config, self.compute_dtype
         stream = torch.promote_types(dtype, torch.float32) if config.residual_in_fp32 else dtype
@@ -66,8 +53,8 @@ class Gpt(LanguageModel):
         x = self.run_layers(self.layers, x, layout, dtype, caches=caches)
         return self.project_out(self.final_layer_norm(x).to(dtype))
 
-    def layer_caches(self) -> list[LayerCache]:
-        return [KVCache(self.config.attention_spec) for _ in self.layers]
+    def layer_caches(self, dtype: CacheDtype = "auto") -> list[LayerCache]:
+        return [KVCache(self.config.attention_spec, dtype) for _ in self.layers]
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         config = self.config
@@ -89,10 +76,10 @@ class Gpt(LanguageModel):
     def splits(self) -> Splits:
         config = self.config
         return (
-            attention_splits("*.self_attn", config.n_heads, config.n_heads, out="out_proj")
-            | mlp_splits(config.mlp_dim, into=("*[0-9].fc1", "*.mlp_router.fc2"), out="*[0-9].fc2")
+            splits.attention_splits("*.self_attn", config.n_heads, config.n_heads, out="out_proj")
+            | splits.mlp_splits(config.mlp_dim, into=("*[0-9].fc1", "*.mlp_router.fc2"), out="*[0-9].fc2")
             | {"*.mha_router.linear1": Split(ParallelStyle.COLWISE, config.n_heads, "heads")}
-            | vocabulary_splits(config.vocab, "embed_tokens", "lm_head")
+            | splits.vocabulary_splits(config.vocab, self.embedding_name, self.head_name)
         )
 
     def flash_attn_format(self) -> FlashAttnFormat:

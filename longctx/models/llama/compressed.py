@@ -13,6 +13,7 @@ from longctx import kernels
 from longctx.kernels import Backend
 from longctx.kernels.sink_attention import sink_attention
 from longctx.models.cache import HeadSplit, KVCache, LayerCache, SplitHeadCache
+from longctx.models.config import CacheDtype
 from longctx.models.costs import Costs, StepReads, attention_flops
 from longctx.models.layers import Linear, split_heads
 from longctx.models.layout import Layout
@@ -96,10 +97,13 @@ class CompressedLlama(Llama):
             pasts = [0] * len(ids)
         return None
 
-    def layer_caches(self) -> list[LayerCache]:
+    def layer_caches(self, dtype: CacheDtype = "auto") -> list[LayerCache]:
         window, sinks = self.settings.window, self.settings.sinks
         layers = zip(self.config.attention_specs, self._head_splits(), strict=True)
-        return [SplitHeadCache(spec, heads, window, sinks) if heads else KVCache(spec) for spec, heads in layers]
+        return [
+            SplitHeadCache(spec, dtype, heads, window, sinks) if heads else KVCache(spec, dtype)
+            for spec, heads in layers
+        ]
 
     def splits(self) -> Splits:
         base = super().splits()

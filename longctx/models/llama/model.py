@@ -13,6 +13,7 @@ from longctx.models.attention import SelfAttention
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.base import LanguageModel
 from longctx.models.cache import KVCache, LayerCache
+from longctx.models.config import CacheDtype
 from longctx.models.costs import Costs, attention_flops
 from longctx.models.fused import Block, run_fused
 from longctx.models.layers import Embedding, Linear, LMHead, RMSNorm
@@ -103,6 +104,7 @@ class Decoder(nn.Module):
 
 
 class Llama(LanguageModel):
+    embedding_name, head_name = "model.embed_tokens", "lm_head"
     config: LlamaConfig
 
     def __init__(self, config: LlamaConfig) -> None:
@@ -113,14 +115,6 @@ class Llama(LanguageModel):
         self.tie_weights()
         self.reread_length = config.unscaled_length if config.rope_method == "longrope" else None
         self._thetas = {spec.rope_theta for spec in config.attention_specs} - {None}
-
-    @property
-    def embedding(self) -> nn.Embedding:
-        return self.model.embed_tokens
-
-    @property
-    def head(self) -> LMHead:
-        return self.lm_head
 
     def embed(self, ids: Tensor) -> Tensor:
         x = self.model.embed_tokens(ids).to(self.compute_dtype)
@@ -150,8 +144,8 @@ class Llama(LanguageModel):
         scaled = {theta: rotary_frequencies(self.config, layout.longest, theta) for theta in self._thetas}
         return {theta: rotate(frequencies, magnitude=magnitude) for theta, (frequencies, magnitude) in scaled.items()}
 
-    def layer_caches(self) -> list[LayerCache]:
-        return [KVCache(spec) for spec in self.config.attention_specs]
+    def layer_caches(self, dtype: CacheDtype = "auto") -> list[LayerCache]:
+        return [KVCache(spec, dtype) for spec in self.config.attention_specs]
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
@@ -163,7 +157,7 @@ class Llama(LanguageModel):
         return (
             attention_splits("*.self_attn", config.n_heads, config.kv_heads, out="o_proj")
             | mlp_splits(config.hidden_dim, into=("*.gate_proj", "*.up_proj"), out="*.down_proj")
-            | vocabulary_splits(config.vocab, "model.embed_tokens", "lm_head")
+            | vocabulary_splits(config.vocab, self.embedding_name, self.head_name)
         )
 
     def costs(self, context: int) -> Costs:

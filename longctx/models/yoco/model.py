@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from longctx import kernels
 from longctx.models.base import LanguageModel
 from longctx.models.cache import KVCache, KVView, LayerCache, RecurrentState
+from longctx.models.config import CacheDtype
 from longctx.models.costs import Costs, StepReads
 from longctx.models.fused import Block, run_fused
 from longctx.models.layers import Embedding, Linear, LMHead, RMSNorm, split_heads
@@ -85,6 +86,7 @@ class CrossDecoder(nn.Module):
 class Yoco(LanguageModel):
     # Activations of this many tokens stay in a CPU's cache, and retention loses nothing by small chunks.
     prefill_chunk_size = 1024
+    embedding_name, head_name = "embed_tokens", "output_projection"
     config: YocoConfig
 
     def __init__(self, config: YocoConfig) -> None:
@@ -96,14 +98,6 @@ class Yoco(LanguageModel):
         self.layer_norm = RMSNorm(config.dim, config.norm_eps, config.backend)
         self.output_projection = LMHead(config.dim, config.vocab, config.backend)
         self.tie_weights()
-
-    @property
-    def embedding(self) -> nn.Embedding:
-        return self.embed_tokens
-
-    @property
-    def head(self) -> LMHead:
-        return self.output_projection
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
         x, shared, rotation = self._self_decode(ids, layout, caches)
@@ -126,13 +120,11 @@ class Yoco(LanguageModel):
     def prefill_boundaries(self, length: int) -> list[int]:
         return [*super().prefill_boundaries(length - 1), length - 1] if length > 1 else []
 
-    def layer_caches(self) -> list[LayerCache]:
+    def layer_caches(self, dtype: CacheDtype = "auto") -> list[LayerCache]:
         config = self.config
-        own: list[LayerCache] = [
-            KVCache(config.window_spec) if config.sliding_window else RecurrentState(config.dim * config.self_head_dim)
-            for _ in self.self_decoder.layers
-        ]
-        return [*own, KVCache(config.cross_spec)]
+        spec, entries = config.window_spec, config.dim * config.self_head_dim
+        own = (KVCache(spec, dtype) if spec.window else RecurrentState(entries) for _ in self.self_decoder.layers)
+        return [*own, KVCache(config.cross_spec, dtype)]
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
@@ -155,7 +147,7 @@ class Yoco(LanguageModel):
             | {f"{own}.out_proj": Split(ParallelStyle.ROWWISE, config.n_self_heads, "heads")}
             | attention_splits("cross_decoder*", heads, kv_heads, out="out_proj")
             | mlp_splits(config.hidden_dim, into=("*.ffn.fc1", "*.ffn.gate"), out="*.ffn.fc2")
-            | vocabulary_splits(config.vocab, "embed_tokens", "output_projection")
+            | vocabulary_splits(config.vocab, self.embedding_name, self.head_name)
         )
 
     def costs(self, context: int) -> Costs:
