@@ -73,16 +73,17 @@ def decode_from(
     read: Tensor | None = None,
     stops: Tensor | None = None,
 ) -> Iterator[Tensor]:
-    """Read each row's `token` [B], yield the one that `sample` chooses from the logits [B, V], and so on for ever.
+    """Read each row's `token` [B], yield the one that `sample` chooses from the logits [B, V], and so on.
 
     `read` [B, T] is all that the cache holds, with -1 for padding. Only a model with a `reread_length` needs it.
+    A row that has given one of the ids in `stops` is padded from there on, and the loop ends once every row has.
     """
     tokens, limit = [], model.reread_length
     going = None if stops is None else torch.ones(len(token), 1, dtype=torch.bool)  # on the host, as the layout is
     stops = None if stops is None else stops.cpu()
 
     while going is None or stops is None or going.logical_and_(~torch.isin(token.cpu(), stops)[:, None]).any():
-        ids, length = token[:, None], max(cache.lengths)
+        ids, length = token[:, None], max(cache.lengths, default=0)
         if limit is not None and length <= limit:
             tokens.append(ids if going is None else ids.where(to_device(going.clone(), ids.device), -1))
         if length == limit and read is not None:
