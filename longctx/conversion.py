@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import write_hf
-from longctx.checkpoints.native import WEIGHTS_FILE, write_native
+from longctx.checkpoints.native import write_native
 from longctx.checkpoints.polar_routers import RouterFolders, import_routers
+from longctx.checkpoints.quantized import pack_weights
 from longctx.checkpoints.runs import run_of
 from longctx.checkpoints.yoco_original import PARAMS_FILE, read_yoco
 from longctx.display.units import format_bytes
@@ -28,6 +29,8 @@ from longctx.sharding.shard_folder import MANIFEST, read_shards, write_shards
 from longctx.system.hardware import free_disk
 from longctx.tasks.selection import select
 from longctx.tokenizers import Tokenizer
+
+_Write = Callable[[Checkpoint, Path], None]
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,8 @@ def quantize(source: str, target: Target) -> Written:
     if checkpoint.adapter is not None:  # merge it into the base that it was trained on, and quantize the sum
         own = [each for each in target.overrides if not each.startswith("model.quantization=")]
         checkpoint = open_with(source, own).merged().with_settings({"quantization": name})
-    written = save(checkpoint, write=partial(write_native, quantized=True))
-    return replace(written, bytes=(written.path.expanduser() / WEIGHTS_FILE).stat().st_size)
+    nbytes = sum(lazy.nbytes for lazy in pack_weights(checkpoint).values())
+    return save(checkpoint, write=partial(write_native, quantized=True), nbytes=nbytes)
 
 
 def shard(source: str | None, target: Target, world_size: int, layout: str) -> Written:
@@ -107,18 +110,20 @@ def merge(shards: Path, target: Target) -> Written:
 
 
 def save_checkpoint(
-    checkpoint: Checkpoint, destination: Path, *, force: bool, write: Callable[[Checkpoint, Path], None] = write_native
+    checkpoint: Checkpoint, destination: Path, *, force: bool, write: _Write = write_native, nbytes: int | None = None
 ) -> Written:
+    """`nbytes` is the size of the tensors that `write` stores, where that is not the checkpoint's own."""
     check_writable(destination, force=force)
     checkpoint = checkpoint.merged()
-    if checkpoint.nbytes > (free := free_disk(destination)):
+    nbytes = nbytes or checkpoint.nbytes
+    if nbytes > (free := free_disk(destination)):
         raise ResourceError(
-            f"{destination} needs {format_bytes(checkpoint.nbytes)} of disk, and {format_bytes(free)} is free there. "
+            f"{destination} needs {format_bytes(nbytes)} of disk, and {format_bytes(free)} is free there. "
             "Free some space, or name a folder on another disk."
         )
     with new_folder(destination, force=force) as folder:
         write(checkpoint, folder)
-    return Written(destination, checkpoint.config.family, len(checkpoint.weights), checkpoint.nbytes)
+    return Written(destination, checkpoint.config.family, len(checkpoint.weights), nbytes)
 
 
 def save(

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import longctx
 from longctx.errors import CheckpointError
@@ -98,6 +99,13 @@ def test_a_full_disk_is_named_and_spares_what_was_there(cli, inputs, name):
 def test_a_result_that_cannot_fit_is_refused_at_once(cli, inputs, monkeypatch):
     monkeypatch.setattr("longctx.conversion.free_disk", lambda _: 1000)
     assert "1,000 B is free" in cli(*COMMANDS["shard"]).error
+
+
+def test_a_quantized_result_needs_only_its_own_room(cli, inputs, monkeypatch):
+    monkeypatch.setattr("longctx.conversion.free_disk", lambda _: 0.7 * Path("model/model.safetensors").stat().st_size)
+    assert "is free" in cli(*COMMANDS["convert"]).error
+    stored = cli(*COMMANDS["quantize"], "--json").json["bytes"]
+    assert stored == sum(each.nbytes for each in load_file("out/model.safetensors").values())
 
 
 def test_of_two_writers_the_slower_neither_replaces_nor_disturbs_the_other():
