@@ -1,6 +1,6 @@
 """The effect of each option in docs/finetuning-options.md. A test is named after the options that it covers.
 
-vLLM's are in tests/engines/test_vllm.py, and `enable_tp` is in tests/sharding/test_tuning.py.
+vLLM's are in tests/inference/test_vllm.py, and `enable_tp` is in tests/sharding/test_tuning.py.
 """
 
 import json

@@ -136,11 +136,11 @@ def sparsity(
     """
     from longctx.evaluation.perplexity import PerplexityConfig
     from longctx.evaluation.sparsity import sweep
+    from longctx.tasks.selection import select
 
     protocol = PerplexityConfig.parse({"window": window, "max_tokens": max_tokens, "text_field": text_field})
     return sweep(
-        checkpoint,
-        overrides or [],
+        select(checkpoint, overrides or []),
         data or [],
         protocol,
         vary=vary,
@@ -190,21 +190,13 @@ def needle(
     Example: longctx eval needle --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --length 512 --length 2048 --trials 1
     """
     from longctx.evaluation.needle import NeedleGrid, NeedleTask, needle_test
+    from longctx.tasks.selection import select
 
     hiding = {"needles": needles, "questions": questions, "passkey": passkey, "remove_needle": remove_needle}
     task = NeedleTask.parse(hiding | {"chat": chat, "chat_template": chat_template, "seed": seed})
     grid = NeedleGrid.parse({"lengths": length, "depths": depth, "trials": trials, "threshold": threshold})
-    return needle_test(
-        checkpoint,
-        overrides or [],
-        haystack or [],
-        task,
-        grid,
-        out=out,
-        device=device,
-        world_size=world_size,
-        force=force,
-    )
+    chosen = select(checkpoint, overrides or [])
+    return needle_test(chosen, haystack or [], task, grid, out=out, device=device, world_size=world_size, force=force)
 
 
 @app.command()

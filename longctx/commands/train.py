@@ -74,8 +74,7 @@ def runs(
     paths: Annotated[list[Path] | None, typer.Argument(metavar="[RUN]...", help="Default: all under runs/.")] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Default: loss_curves.png beside the runs.")] = None,
     force: Force = False,
-    json: Json = False,
-) -> None:
+) -> object:
     """Compare runs: the settings that differ, their results, and their loss curves.
 
     Example: longctx runs runs/first runs/second
@@ -85,11 +84,11 @@ def runs(
     found = find_runs(paths or [])
     if plot is not None:
         check_result_file(plot, PLOT, force=force)
-    show_result(compare_runs(found, plot or default_plot(found)), as_json=json)
+    return compare_runs(found, plot or default_plot(found))
 
 
 @app.command()
-def prepare(overrides: Overrides = None, config: ConfigFile = None, json: Json = False) -> None:
+def prepare(overrides: Overrides = None, config: ConfigFile = None) -> object:
     """Fill the token cache ahead of a large run.
 
     Example: longctx prepare data.path='corpus/*.jsonl.gz' tokenizer=gpt2
@@ -97,7 +96,7 @@ def prepare(overrides: Overrides = None, config: ConfigFile = None, json: Json =
     with _composed(overrides, config) as experiment:
         from longctx.training.prepare import prepare
 
-        show_result(prepare(experiment), as_json=json)
+        return prepare(experiment)
 
 
 @app.command()
@@ -110,8 +109,7 @@ def plan(
         str | None, Option(metavar="SIZE", help="Find the smallest layout for devices of this size, such as 80GB.")
     ] = None,
     config: ConfigFile = None,
-    json: Json = False,
-) -> None:
+) -> object:
     """Work out parameters, FLOPs, cache size, and the memory to train, serve and compress, allocating nothing.
 
     Example: longctx plan model=yoco_3b --context 1000000
@@ -120,7 +118,7 @@ def plan(
     from longctx.planning.report import plan
 
     with settings_file(config, overrides or []) as file:
-        show_result(plan(overrides or [], checkpoint, context, file, device_memory, requests), as_json=json)
+        return plan(overrides or [], checkpoint, context, file, device_memory, requests)
 
 
 @app.command()
@@ -129,8 +127,7 @@ def init(
     overrides: Overrides = None,
     config: ConfigFile = None,
     force: Force = False,
-    json: Json = False,
-) -> None:
+) -> object:
     """Write an untrained checkpoint of a preset.
 
     Example: longctx init --out untrained model=yoco_bench
@@ -138,7 +135,7 @@ def init(
     with _composed(overrides, config) as experiment:
         from longctx.training.prepare import initialize
 
-        show_result(initialize(experiment, out, config, force=force), as_json=json)
+        return initialize(experiment, out, config, force=force)
 
 
 def _sweep(overrides: list[str], config: Path | None, force: bool) -> "RunComparison":

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from pydantic import Field, PositiveInt, model_validator
 
+from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.schema import ChatTemplate, Seed
 from longctx.config.settings import Settings
 from longctx.data.chat_templates import with_chat_template
@@ -32,7 +33,6 @@ from longctx.models.base import LanguageModel
 from longctx.planning.inference import check_cache_fits
 from longctx.sharding import ranks
 from longctx.system.hardware import pick_device
-from longctx.tasks.selection import select
 from longctx.tokenizers import Tokenizer
 from longctx.tokenizers.streaming import split_into_chunks
 
@@ -100,8 +100,7 @@ class Retrieval:
 
 
 def needle_test(
-    checkpoint: str | None,
-    overrides: Sequence[str],
+    chosen: Checkpoint,
     haystack: Sequence[str],
     task: NeedleTask,
     grid: NeedleGrid,
@@ -111,7 +110,6 @@ def needle_test(
     world_size: int,
     force: bool,
 ) -> Retrieval:
-    chosen = select(checkpoint, overrides)
     tokenizer = with_chat_template(chosen.tokenizer(), task.chat_template)
     task = task.replace(chat=tokenizer.chat_template is not None) if task.chat is None else task
     trials = _Trials(tokenizer, task, _haystack(haystack, tokenizer, task))

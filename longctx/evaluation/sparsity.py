@@ -25,7 +25,6 @@ from longctx.models.sparse.calibration import RouterStats
 from longctx.models.sparse.config import share_of
 from longctx.planning.inference import check_cache_fits
 from longctx.system.hardware import describe, pick_device
-from longctx.tasks.selection import select
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +57,7 @@ class Sweep:
 
 
 def sweep(
-    checkpoint: str | None,
-    overrides: Sequence[str],
+    chosen: Checkpoint,
     data: Sequence[str],
     protocol: PerplexityConfig,
     *,
@@ -71,8 +69,7 @@ def sweep(
     force: bool,
 ) -> Sweep:
     """The dense model, the sparse one as it is set, and then one point for each density."""
-    chosen, where = select(checkpoint, overrides), pick_device(device)
-    variants = _variants(chosen, vary, densities)
+    where, variants = pick_device(device), _variants(chosen, vary, densities)
     plot = plot_path(plot, "sparsity.png", force=force)
     text = Text(chosen, data, protocol)
     check_cache_fits(chosen.config, text.window, batch_size, where)
@@ -109,7 +106,9 @@ def _variants(chosen: Checkpoint, vary: str | None, densities: Sequence[float] |
 def _router_stats(model: LanguageModel, text: Text) -> list[RouterStats]:
     model.check_length(text.window)
     layer_stats = [RouterStats(layer) for layer in routed_layers(model) if layer.mlp_router]
-    for window in text.windows() if layer_stats else ():
+    if not layer_stats:
+        return []
+    for window in text.windows():
         ids = torch.tensor([window.tokens[:-1]], device=model.device)
         for stats, activity in zip(layer_stats, observe(model, ids, torch.ones_like(ids).bool()), strict=True):
             stats.add(activity)

@@ -9,10 +9,10 @@ from longctx.config.settings import Settings
 from longctx.models.base import LanguageModel
 from longctx.models.llama import LlamaConfig
 from longctx.planning.inference import inference_dtype, prefill_bytes
-from longctx.planning.work import cache_bytes, count_parameters
+from longctx.planning.work import CUDA_RUNTIME_BYTES, cache_bytes, count_parameters
 
-# On a CPU: Python, PyTorch with its optimizers, and Numba. On a GPU: CUDA's context and workspaces.
-_RUNTIME_BYTES = {"cpu": 560 * 2**20, "cuda": 480 * 2**20}
+# On a CPU: Python, PyTorch with its optimizers, and Numba.
+_RUNTIME_BYTES = {"cpu": 560 * 2**20, "cuda": CUDA_RUNTIME_BYTES}
 # The shapes of the calibration, in tokens: the default length of a sample, the text after its prompt, and the
 # questions after that; a sample that scores heads, with its scored part; and one that fits or tries fills.
 DEFAULT_LENGTH, CONTINUATION, _QUESTIONS = 4096, 192, 80

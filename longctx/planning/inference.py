@@ -7,11 +7,11 @@ from longctx.errors import ResourceError
 from longctx.models.base import LanguageModel
 from longctx.models.config import ModelConfig
 from longctx.models.registry import meta_model
-from longctx.planning.work import cache_bytes, weight_bytes
+from longctx.planning.work import CUDA_RUNTIME_BYTES, cache_bytes, weight_bytes
 from longctx.system.hardware import DTYPES, available_memory
 
-# On a CPU: Python, PyTorch, Numba and the HTTP server. On a GPU: CUDA's context and workspaces.
-_RUNTIME_BYTES = {"cpu": 420 * 2**20, "cuda": 480 * 2**20}
+# On a CPU: Python, PyTorch, Numba and the HTTP server.
+_RUNTIME_BYTES = {"cpu": 420 * 2**20, "cuda": CUDA_RUNTIME_BYTES}
 # The server's defaults.
 _CHUNK_TOKENS, _PREFIX_CACHE_BYTES, _TOKENS_RESERVED = 512, 4 * 2**30, 256
 # A prompt leaves a snapshot at every power of four before its end, from 32 tokens on, and a few more.

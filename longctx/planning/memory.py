@@ -19,13 +19,13 @@ from longctx.models.base import LanguageModel
 from longctx.models.lora import lora_targets
 from longctx.models.quantization import Integer, quantized_weights, quantizer_for
 from longctx.models.registry import meta_model
-from longctx.planning.work import count_factors, local_parameters
+from longctx.planning.work import CUDA_RUNTIME_BYTES, count_factors, local_parameters
 from longctx.sharding.state_dict import tensor_sizes
 from longctx.system.hardware import DTYPES, available_memory, pick_device, training_dtype
 from longctx.tasks import Task, task_for
 
-# On a CPU: Python, PyTorch, Lightning, and Numba for validation. On a GPU: CUDA's context and workspaces.
-_RUNTIME_BYTES = {"cpu": 660 * 2**20, "cuda": 480 * 2**20}
+# On a CPU: Python, PyTorch, Lightning, and Numba for validation.
+_RUNTIME_BYTES = {"cpu": 660 * 2**20, "cuda": CUDA_RUNTIME_BYTES}
 _PEFT_BYTES, _NUMBA_BYTES = 50 * 2**20, 125 * 2**20  # on a CPU
 # Freed activations that the allocator cannot hand out again at once, as a share of those that are live.
 _FRAGMENTATION = {"cpu": 0.4, "cuda": 0.1}
@@ -34,15 +34,10 @@ _MAX_RANKS = 1024
 
 
 def training_memory(
-    model: LanguageModel,
-    task: Task,
-    seq_len: int,
-    micro_batch: int,
-    mesh: Mesh,
-    dtype: torch.dtype,
-    device: torch.device,
+    model: LanguageModel, task: Task, mesh: Mesh, micro_batch: int, device: torch.device
 ) -> dict[str, int]:
     """Peak bytes of one rank, by use."""
+    seq_len, dtype = task.experiment.data.seq_len, training_dtype(task.experiment.trainer.precision, device)
     config, costs, tokens = model.config, model.costs(seq_len), micro_batch * ceil_div(seq_len, mesh.cp_size)
     head = ceil_div(config.vocab, mesh.tp_size), model.head.in_features
     extra = costs.dropout_scores * (device.type == "cpu") + _adapter_activations(model, task, dtype)
@@ -108,38 +103,21 @@ def _parameter_memory(model: LanguageModel, task: Task, mesh: Mesh, dtype: torch
 
 
 def memory_of(experiment: Experiment, device: torch.device) -> dict[str, int]:
-    data, mesh, dtype = experiment.data, experiment.mesh, training_dtype(experiment.trainer.precision, device)
-    task = task_for(experiment)
-    return training_memory(
-        meta_model(task.planned_config()),
-        task,
-        data.seq_len,
-        data.micro_batch(mesh.dp_size),
-        mesh,
-        dtype,
-        device,
-    )
+    task, mesh = task_for(experiment), experiment.mesh
+    micro_batch = experiment.data.micro_batch(mesh.dp_size)
+    return training_memory(meta_model(task.planned_config()), task, mesh, micro_batch, device)
 
 
 def smallest_layout(experiment: Experiment, size: int, device: torch.device) -> str:
     """Overrides for the least power of two of devices of `size` bytes, one sequence at a time. FSDP comes first."""
     task, data = task_for(experiment), experiment.data
     model = meta_model(task.planned_config())
-    dtype, tensors = (
-        training_dtype(experiment.trainer.precision, device),
-        [1] if model.config.is_quantized else tensor_sizes(model),
-    )
+    tensors = [1] if model.config.is_quantized else tensor_sizes(model)
     powers = [2**n for n in range(_MAX_RANKS.bit_length())]
     for ranks, context, tensor in product(powers, powers, powers[: _RANKS_ON_A_NODE.bit_length()]):
         mesh = Mesh(ranks // (context * tensor), context, tensor)
-        if (
-            mesh.dp_size == 0
-            or tensor not in tensors
-            or data.global_batch_size % mesh.dp_size
-            or context > data.seq_len
-        ):
-            continue
-        if sum(training_memory(model, task, data.seq_len, 1, mesh, dtype, device).values()) <= size:
+        divides = mesh.dp_size > 0 and data.global_batch_size % mesh.dp_size == 0 and context <= data.seq_len
+        if divides and tensor in tensors and sum(training_memory(model, task, mesh, 1, device).values()) <= size:
             settings = {
                 "strategy": "single" if ranks == 1 else "cp" if context > 1 else "fsdp_tp" if tensor > 1 else "fsdp",
                 "strategy.context_parallel": context,
@@ -147,9 +125,8 @@ def smallest_layout(experiment: Experiment, size: int, device: torch.device) -> 
                 "trainer.devices": min(ranks, _RANKS_ON_A_NODE),
                 "trainer.num_nodes": ceil_div(ranks, _RANKS_ON_A_NODE),
             }
-            return (
-                " ".join(f"{key}={value}" for key, value in settings.items() if value != 1) + " data.micro_batch_size=1"
-            )
+            layout = " ".join(f"{key}={value}" for key, value in settings.items() if value != 1)
+            return f"{layout} data.micro_batch_size=1"
     return f"none of up to {_MAX_RANKS:,} devices; try model.activation_checkpointing=true or a shorter data.seq_len"
 
 

@@ -16,15 +16,16 @@ from longctx.models.splits import ParallelStyle
 from longctx.sharding.state_dict import module_splits, tensor_parallel_specs
 from longctx.tasks import Task
 
+CUDA_RUNTIME_BYTES = 480 * 2**20  # CUDA's context and workspaces
+
 
 def count_parameters(model: LanguageModel) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
 def count_trained(model: LanguageModel, task: Task) -> int:
-    return sum(model.get_parameter(name).numel() for name in task.trained_parameters(model)) + count_factors(
-        model, task
-    )
+    in_full = sum(model.get_parameter(name).numel() for name in task.trained_parameters(model))
+    return in_full + count_factors(model, task)
 
 
 def count_factors(model: LanguageModel, task: Task) -> int:
@@ -61,8 +62,7 @@ def weight_bytes(model: LanguageModel, dtype: torch.dtype, only: Collection[Tens
 
 
 def cache_bytes(model: LanguageModel, context: int, dtype: torch.dtype) -> int:
-    size = model.cache_size(context, dtype)
-    return size.per_token * context + size.in_windows + size.in_states
+    return model.cache_size(context, dtype).total(context)
 
 
 def decode_bytes(model: LanguageModel, context: int, batch: int, weights: torch.dtype, cache: torch.dtype) -> int:
@@ -82,11 +82,8 @@ def local_parameters(model: LanguageModel, tensor_ranks: int) -> dict[str, int]:
 def bytes_sent(model: LanguageModel, data: DataConfig, mesh: Mesh, dtype: torch.dtype, task: Task) -> dict[str, int]:
     """What one rank sends in an optimizer step, if gathering n bytes sends n (ranks - 1) / ranks."""
     config, sequences = model.config, data.global_batch_size // mesh.dp_size
-    own, factors, sharing = (
-        local_parameters(model, mesh.tp_size),
-        count_factors(model, task),
-        mesh.dp_size * mesh.cp_size,
-    )
+    own, factors = local_parameters(model, mesh.tp_size), count_factors(model, task)
+    sharing = mesh.dp_size * mesh.cp_size
     trained = task.trained_parameters(model)
     gradients = sum(own[name] for name in trained) + factors
     gathered = sum(own.values()) - sum(own[name] for name in quantized_weights(model, trained)) + factors

@@ -98,10 +98,13 @@ def test_each_side_has_its_own_memory_and_a_share_of_the_measured_limit(cli, mon
 
 
 @pytest.mark.parametrize("four_bit", [False, True])
-def test_an_adapter_is_timed_beside_peft(cli, four_bit):
+def test_an_adapter_is_timed_beside_peft(cli, four_bit, monkeypatch):
+    jobs = []
+    monkeypatch.setattr(compare, "Worker", lambda job: jobs.append(job) or InThisProcess(job))
     settings = ["model=llama_bench", "task=lora", "task.lora.rank=2", f"model.load_in_4_bit={four_bit}"]
     results = cli("bench", "train", *settings, *SMALL).json["results"]
     assert sides(results) == [("longctx", "llama", "fp32"), ("transformers", "llama", "fp32")]
+    assert {(job.side.adapter is not None, job.side.config.is_quantized) for job in jobs} == {(True, four_bit)}
 
 
 def test_the_methods_side_by_side(cli):

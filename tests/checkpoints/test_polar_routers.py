@@ -28,15 +28,15 @@ def test_a_missing_doubled_or_misshapen_file_names_its_layer(cli, copy, kind, we
         return cli(*import_arguments("both", copy)).error
 
     (path,) = copy.glob(f"routers/{kind}/{kind}_router_2-*")
-    beacon_proj = shutil.copy(path, path.with_name(f"{kind}_router_2-0.5-0.5.pt"))
+    second = shutil.copy(path, path.with_name(f"{kind}_router_2-0.5-0.5.pt"))
     assert "two files for layer 2" in error()
     path.unlink()
-    tensors = torch.load(beacon_proj)
-    torch.save(tensors | {weight: tensors[weight][:-1]}, beacon_proj)
-    assert all(part in error() for part in ("layer 2's router", f"{weight} is", beacon_proj.name))
-    beacon_proj.rename(beacon_proj.with_name(f"{kind}_router_4-0.5.pt"))
+    tensors = torch.load(second)
+    torch.save(tensors | {weight: tensors[weight][:-1]}, second)
+    assert all(part in error() for part in ("layer 2's router", f"{weight} is", second.name))
+    second.rename(second.with_name(f"{kind}_router_4-0.5.pt"))
     assert "is for layer 4, and the model has 4 layers" in error()
-    beacon_proj.with_name(f"{kind}_router_4-0.5.pt").unlink()
+    second.with_name(f"{kind}_router_4-0.5.pt").unlink()
     assert "missing for layer 2" in error()
     assert not Path("both").exists()
 

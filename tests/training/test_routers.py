@@ -63,7 +63,7 @@ def test_every_command_takes_the_result(cli, on_dense):
     assert [point["perplexity"] for point in points[:3]] == pytest.approx(expected, rel=1e-5)
     assert (points[2]["neuron_recall"], points[3]["neuron_density"]) == (1, 0.25)
     assert Path("sparsity.png").read_bytes().startswith(b"\x89PNG")
-    assert "--force" in cli("eval", "sparsity").error
+    assert "--force" in cli("eval", "sparsity", "--plot", "sparsity.png").error
     assert "no routers" in cli("eval", "sparsity", "--checkpoint", "dense").error
 
     assert cli("plan", "--json").json["parameters"] > cli("plan", "--checkpoint", "dense", "--json").json["parameters"]
