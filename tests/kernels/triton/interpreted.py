@@ -194,6 +194,8 @@ def test_a_wrong_kernel_gives_a_warning_and_the_right_result(undecided, monkeypa
     inputs = Inputs(CPU, torch.float32).retention(1, 9, 1, (16, 16))
     with torch.inference_mode():
         gated_retention(*inputs, "triton")
+    assert "differ" not in logged.text  # inference needs no gradient
+    gated_retention(*inputs, "triton")
     assert "PyTorch, because the Triton kernels differ from the reference (grad_state is off by 1.0e-03)" in logged.text
     launches.clear()
     assert error(gated_retention(*inputs, "triton")[0], gated_retention(*inputs, "reference")[0]) < 1e-6
