@@ -1,6 +1,7 @@
 """What a GPU would run, on the simulated one: its results beside the fused CPU path's, and how often the host waits."""
 
 import sys
+from contextlib import chdir
 from dataclasses import replace
 
 import pytest
@@ -55,8 +56,9 @@ def observe():
 
 
 @pytest.fixture(scope="module")
-def observed():
-    return on_simulated_gpu(observe)
+def observed(tmp_path_factory):
+    with chdir(tmp_path_factory.mktemp("device_paths")):
+        return on_simulated_gpu(observe)
 
 
 def test_no_device_path_imports_numba(observed):

@@ -1,5 +1,6 @@
 """What tensor parallelism sends, and how evenly context parallelism shares attention."""
 
+from contextlib import chdir
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -67,8 +68,9 @@ def observe():
 
 
 @pytest.fixture(scope="module")
-def observed():
-    return on_ranks(2, observe)
+def observed(tmp_path_factory):
+    with chdir(tmp_path_factory.mktemp("traffic")):
+        return on_ranks(2, observe)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
