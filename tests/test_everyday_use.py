@@ -11,7 +11,7 @@ import pytest
 
 import longctx
 from longctx.checkpoints.runs import Run
-from longctx.data.sources import Source
+from longctx.data.source_files import Source
 from longctx.files.hub import Hub
 from longctx.models import lora
 from tests.helpers import assert_close, prose, read_metrics, tiny_config

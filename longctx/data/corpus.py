@@ -14,7 +14,8 @@ from longctx.config.arithmetic import ceil_div
 from longctx.config.schema import DataConfig, TokenizerConfig
 from longctx.data.mixture import Mixture
 from longctx.data.samples import SampleList, Samples, SourceTokens, Span
-from longctx.data.sources import Source, cache_root, find_sources, python_source, split_index
+from longctx.data.source_files import Source
+from longctx.data.sources import cache_root, find_sources, python_source, split_index
 from longctx.data.token_cache import cached_tokens
 from longctx.errors import ConfigError, DataError, abridge
 from longctx.files import new_file

@@ -13,7 +13,7 @@ from longctx.data.chat_labels import ChatLabeller
 from longctx.data.conversations import Conversation
 from longctx.data.fields import naming_place
 from longctx.data.records import Record, Text, Tokens, records_of
-from longctx.data.sources import Source
+from longctx.data.source_files import Source
 from longctx.data.token_cache import Encoded, TokenCache, content_of, filled, on_threads, token_dtype
 from longctx.errors import DataError
 from longctx.kernels import IGNORE

@@ -16,7 +16,8 @@ from longctx.data.mixture import Mixture
 from longctx.data.record_cache import Kind, RecordCache, cached_records
 from longctx.data.record_samples import Concatenation, Counts, Limits, RecordSamples, within_limits
 from longctx.data.records import Record, records_of
-from longctx.data.sources import Source, cache_root, separate_sources
+from longctx.data.source_files import Source
+from longctx.data.sources import cache_root, separate_sources
 from longctx.errors import ConfigError
 from longctx.tokenizers import Tokenizer
 

@@ -14,7 +14,7 @@ from longctx.data.fields import (
     naming_place,
 )
 from longctx.data.readers import read_records, text_of
-from longctx.data.sources import Source
+from longctx.data.source_files import Source
 from longctx.errors import DataError
 from longctx.kernels import IGNORE
 

@@ -17,7 +17,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from longctx.data.readers import CHUNK_CHARS, format_of
-from longctx.data.sources import Source
+from longctx.data.source_files import Source
 from longctx.display.progress import progress_bar
 from longctx.errors import DataError, LongctxError
 from longctx.files import new_folder, read_versioned, write_json

@@ -13,7 +13,7 @@ from longctx.config.overrides import flattened
 from longctx.config.schema import Experiment
 from longctx.config.settings import Settings
 from longctx.data.corpus import Corpus
-from longctx.data.sources import Source
+from longctx.data.source_files import Source
 from longctx.errors import CheckpointError, ConfigError, DataError, abridge
 from longctx.files import naming_file, read_versioned, write_json
 from longctx.loading.sources import open_checkpoint

@@ -20,7 +20,7 @@ from longctx.config.schema import Experiment
 from longctx.data.chat_labels import ChatLabeller
 from longctx.data.corpus import Corpus
 from longctx.data.record_corpus import RecordCorpus
-from longctx.data.sources import known_digests
+from longctx.data.source_files import known_digests
 from longctx.display.console import is_rank_zero
 from longctx.display.plots import plot_losses
 from longctx.errors import NoRoomError, ResourceError

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longctx.data.sources import Source
+from longctx.data.source_files import Source
 from longctx.errors import DataError
 
 TEXTS = ["café\n\n\n\nau lait", "世界\u2028"]

@@ -6,7 +6,7 @@ import pytest
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from longctx.cli import app
-from longctx.data import sources
+from longctx.data import source_files
 from longctx.lit_modules import LanguageModelModule
 from longctx.sharding import ranks
 from longctx.sharding.collectives import to_local
@@ -17,7 +17,7 @@ STRATEGIES = ["fsdp", "tp", "cp", "ddp"]
 
 def observe(quick):
     gc.disable()  # a collection may come at any time, or never
-    build, digest, found = LanguageModelModule._build, sources._digest, {}
+    build, digest, found = LanguageModelModule._build, source_files._digest, {}
 
     def watched_build(module):
         alive.append(sum(not each.expired() for each in storages))
@@ -30,7 +30,7 @@ def observe(quick):
         )
 
     LanguageModelModule._build, LanguageModelModule.on_train_end = watched_build, note_storages
-    sources._digest = lambda path: hashed.append(path) or digest(path)
+    source_files._digest = lambda path: hashed.append(path) or digest(path)
     for strategy in STRATEGIES:
         alive, storages, hashed = [], [], []
         stages = ["trainer.max_steps=2", "stages=[{seq_len: 24}, {seq_len: 32}]", f"strategy={strategy}"]
