@@ -8,7 +8,6 @@ from itertools import repeat
 from operator import is_
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol, cast
-from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
@@ -56,9 +55,9 @@ def run_fused(
     cpu = decoding_kernels(wide := widened_for_decoding(x))
     if cpu is None or (layout is not None and (x.shape[1] > 1 or layout.real is not None)):
         return None
-    program = _PROGRAMS.get(owner)
+    program = vars(owner).get("_fused_program")  # on the owner, since hooks can lead from the program back to it
     if program is None or not program.modules.are_unchanged():
-        program = _PROGRAMS[owner] = _Program(owner, blocks(), x.shape[-1], cpu)
+        program = vars(owner)["_fused_program"] = _Program(owner, blocks(), x.shape[-1], cpu)
     if program.tables is None or program.modules.are_hooked():
         return None
     out = program.run(cpu, wide, layout, rotations or {}, caches)
@@ -105,6 +104,9 @@ class _Program:
         usable = rows and None not in rows and len(self._head_dims) <= 1
         self.tables = cpu.block_tables(*zip(*cast(list[Any], rows), strict=True)) if usable else None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the owner has its weights elsewhere, and makes its own program
+
     def run(
         self, cpu: ModuleType, x: Tensor, layout: Layout | None, rotations: Rotations, caches: Sequence[FusedCache]
     ) -> Tensor | None:
@@ -149,6 +151,3 @@ def _norm_row(norm: nn.Module | None, width: int, cpu: ModuleType) -> tuple[int,
         return 0, 0, 0.0, 0.0
     weight = cpu.norm_weight(norm.weight, width) if type(norm) is RMSNorm else None
     return weight and (*weight, norm.offset, norm.eps)
-
-
-_PROGRAMS: WeakKeyDictionary[nn.Module, _Program] = WeakKeyDictionary()

@@ -1,5 +1,6 @@
 """The Numba loops, called directly so that no fallback can stand in for them."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -208,3 +209,11 @@ def test_the_fused_step_follows_a_changed_module(variant, layer, part, change, r
         next(module.parameters()).data = -next(module.parameters()).data
     assert not model(ids).allclose(before, atol=1e-3)
     assert_close(decoded(model, ids), model(ids))
+
+
+def test_a_copy_of_a_model_that_has_decoded_reads_its_own_weights():
+    model, ids = tiny_model("llama"), random_ids(1, 5)
+    expected, copied = model.generate(ids), copy.deepcopy(model)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    assert copied.generate(ids).equal(expected)

@@ -33,7 +33,7 @@ def observe(quick):
     source_files._digest = lambda path: hashed.append(path) or digest(path)
     for strategy in STRATEGIES:
         alive, storages, hashed = [], [], []
-        stages = ["trainer.max_steps=2", "stages=[{seq_len: 24}, {seq_len: 32}]", f"strategy={strategy}"]
+        stages = ["trainer.max_steps=2", "stages=[{seq_len: 8}, {seq_len: 16}]", f"strategy={strategy}"]
         app(["train", *quick, *stages, f"run_dir={strategy}"], standalone_mode=False)
         found[strategy] = ranks.all_gather_object((alive, len(hashed)))
     return found
