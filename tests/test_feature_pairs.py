@@ -119,7 +119,7 @@ def expected_logits(case):
 
 
 def tolerance(case, backend):
-    """Of the relative error. A fault of position, mask or weight gives more than 0.3."""
+    """Of the relative error. The reference backend has no rounding of its own, and is held closely in every pair."""
     weights, cache = case.features.get("weights", ""), case.features.get("cache")
     if "int" in weights and backend == "auto":  # the kernels round activations to 8 bits, and a cache then differs too
         return 0.15 if cache == "int4" else 0.05

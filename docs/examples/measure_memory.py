@@ -23,10 +23,16 @@ YOCO = f"model=yoco_bench tokenizer.path={SMOL} tokenizer.vocab_size=null"
 STEPS = "trainer.max_steps=2 data.val_max_tokens=1024 data.global_batch_size=2 data.seq_len=512"
 LORA = f"{STEPS} task=lora checkpoint=cut"
 TRAINING = {
+    "yoco-tiny": "model=yoco_tiny trainer.max_steps=10",
+    "gpt2-tiny": "model=gpt2_tiny trainer.max_steps=10",
     "yoco": f"{STEPS} {YOCO}",
     "gpt2": f"{STEPS} model=gpt2 tokenizer=bytes model.n_layers=3",
+    "gpt2-long": f"{STEPS} model=gpt2_tiny data.seq_len=2048",
+    "large-batch": f"{STEPS} model=llama_tiny model.dim=256 model.hidden_dim=768 data.global_batch_size=64",
     "finetune": f"{STEPS} task=finetune checkpoint=cut",
     "checkpointing": f"{STEPS} model=llama_tiny model.dim=256 model.n_layers=12 data.global_batch_size=8 "
+    "model.activation_checkpointing=true",
+    "yoco-checkpointing": f"{STEPS} {YOCO} data.seq_len=2048 data.global_batch_size=1 "
     "model.activation_checkpointing=true",
     "lora": LORA,
     "lora-long": f"{LORA} trainer.max_steps=8 data.micro_batch_size=1 data.seq_len=768 data.global_batch_size=1",
@@ -40,6 +46,7 @@ SERVING = {
     "serve-four": ("cut", 3072, 4),
     "serve-int4": ("cut model.quantization=int4 model.cache_dtype=int8", 4096, 1),
     "serve-yoco": ("yoco", 131_072, 1),
+    "serve-compressed": ("small", 4096, 2),  # which the last compression has left
 }
 EFFORT = "compress.gate_steps=2 compress.fill_tokens=1024 compress.max_kl=99"
 COMPRESSION = {
@@ -114,7 +121,7 @@ def main() -> None:
         os.environ["LONGCTX_CACHE"] = folder  # or compress would reuse its measurements
         peak(start(f"init --out cut {CUT}"))
         peak(start(f"init --out yoco {YOCO}"))
-        for name in sys.argv[2:] or [*TRAINING, *SERVING, *COMPRESSION]:
+        for name in sys.argv[2:] or [*TRAINING, *COMPRESSION, *SERVING]:
             expected, actual = planned(name), measure(name, text)
             print(
                 f"| `{name}` | {expected / 2**20:,.0f} | {actual / 2**20:,.0f} | {expected / actual - 1:+.0%} |",

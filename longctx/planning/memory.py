@@ -21,6 +21,7 @@ from longctx.models.quantization import Integer, quantized_weights, quantizer_fo
 from longctx.models.registry import meta_model
 from longctx.planning.work import CUDA_RUNTIME_BYTES, count_factors, local_parameters
 from longctx.sharding.state_dict import tensor_sizes
+from longctx.system.allocator import LARGEST_MMAP_THRESHOLD
 from longctx.system.hardware import DTYPES, available_memory, pick_device, training_dtype
 from longctx.tasks import Task, task_for
 
@@ -56,15 +57,27 @@ def training_memory(
     dequantized = math.prod(head) * dtype.itemsize * isinstance(quantizer_for(config), Integer) * (not head_learns)
     on_cpu = device.type == "cpu"
     runtime = _RUNTIME_BYTES[device.type] + _PEFT_BYTES * (on_cpu and task.adapter is not None)
-    if not (on_cpu and config.activation_checkpointing):
-        activations = int(activations * (1 + _FRAGMENTATION[device.type]))
-    elif not task.tunes:  # such a run returns what it frees, so its activations are gone when it first validates
-        runtime -= min(_NUMBA_BYTES, activations)
+    returned = round(activations * _share_returned(model, seq_len, tokens * dtype.itemsize)) if on_cpu else 0
+    activations += int((activations - returned) * _FRAGMENTATION[device.type])
+    if not task.tunes:  # it first validates after a step, when those activations are gone
+        runtime -= min(_NUMBA_BYTES, returned)
     return _parameter_memory(model, task, mesh, dtype) | {
         "activations": activations,
         "loss": loss_bytes(tokens, head, dtype, device, head_learns) + dequantized,
         "runtime": runtime,
     }
+
+
+def _share_returned(model: LanguageModel, seq_len: int, column_bytes: int) -> float:
+    """The share of a CPU's activations that go back to the system when freed. Each column has `column_bytes`."""
+    config, costs = model.config, model.costs(seq_len)
+    if config.activation_checkpointing:
+        return 1
+    # About half of a layer's tensors are as wide as the model, and half as its MLP. Dropout adds three of scores.
+    half, scores = max(costs.activations) / 2, costs.dropout_scores
+    sizes_and_widths = (half, config.dim), (half, 3 * config.dim), (scores, scores / 3)
+    large = sum(size for size, width in sizes_and_widths if width * column_bytes >= LARGEST_MMAP_THRESHOLD)
+    return large / (2 * half + scores)
 
 
 def _adapter_activations(model: LanguageModel, task: Task, dtype: torch.dtype) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_MMAP_THRESHOLD, _SMALL_MMAP_THRESHOLD = 32 * 2**20, 2**19
+LARGEST_MMAP_THRESHOLD, _SMALL_MMAP_THRESHOLD = 32 * 2**20, 2**19
 _reusing = False
 
 
@@ -19,7 +19,7 @@ def reuse_freed_memory() -> None:
     global _reusing
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         mallopt, _reusing = ctypes.CDLL(None).mallopt, True
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
+        mallopt(_M_MMAP_THRESHOLD, LARGEST_MMAP_THRESHOLD)
         mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
