@@ -59,6 +59,7 @@ def test_a_budget_that_nothing_meets_writes_nothing(cli):
     assert "No choice meets the budget" in cli(*COMPRESS, "compress.max_kl=1e-12").error
     assert "Lower it" in cli(*COMPRESS, "compress.full_heads=5").error
     assert "Did you mean compress.max_kl" in cli(*COMPRESS, "compress.maxkl=5").error
+    assert "nf4 cannot be stored" in cli(*COMPRESS, "model.quantization=nf4").error
     assert not Path("out").exists()
 
 

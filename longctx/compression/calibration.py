@@ -29,10 +29,10 @@ from longctx.models.cache.layer import below
 from longctx.models.llama import Llama
 from longctx.models.llama.compression_config import CompressionConfig
 from longctx.models.registry import meta_model
+from longctx.planning.compression import CONTINUATION, FILL_TOKENS, GATE_TOKENS
 from longctx.tokenizers import Tokenizer
 
 FORMAT_VERSION = 1
-_CONTINUATION = 192
 _Item = TypeVar("_Item")
 Part = Literal["split", "heads", "held-out"]
 
@@ -81,7 +81,7 @@ class Calibration:
         """How much each head [layers, KV heads] needs the distant past."""
 
         def train() -> dict[str, Tensor]:
-            length = min(gates.SAMPLE_TOKENS, self.length)
+            length = min(GATE_TOKENS, self.length)
             samples = self._samples("search", "gates", self.settings.gate_steps, length, length // 14, gates.WINDOW)
             return {"scores": gates.head_scores(self.model, _shown("Scoring heads", samples), self.settings.sinks)}
 
@@ -113,9 +113,9 @@ class Calibration:
         """Their codes lie outside the tail, and outside any window that is searched."""
         count, length = self.settings.samples, self.length
         if part == "split":  # filling errs at any length, so more and shorter samples show more in the same time
-            count, length = 4 * count, min(max(fill.SAMPLE_TOKENS, 4 * self.settings.tail), length)
+            count, length = 4 * count, min(max(FILL_TOKENS, 4 * self.settings.tail), length)
         text = "held-out" if part == "held-out" else "search"
-        return self._samples(text, part, count, length, min(_CONTINUATION, length // 8), length // 4)
+        return self._samples(text, part, count, length, min(CONTINUATION, length // 8), length // 4)
 
     def quality(self, choice: Choice | None, part: Part) -> Quality:
         """The quality of a choice, or of the source model, on the samples of one part of the search."""
@@ -140,7 +140,7 @@ class Calibration:
     @cached_property
     def _fills(self) -> dict[str, Tensor]:
         def fit() -> dict[str, Tensor]:
-            length = min(fill.SAMPLE_TOKENS, self.length)
+            length = min(FILL_TOKENS, self.length)
             samples = self._samples("search", "fill", ceil_div(self.settings.fill_tokens, length), length, 1, 0)
             return fill.fit_fills(self.model, _shown("Fitting fills", samples), self._splits, self.settings.sinks)
 

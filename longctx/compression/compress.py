@@ -10,9 +10,9 @@ import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.native import write_native
+from longctx.checkpoints.quantized import pack_weights
 from longctx.checkpoints.runs import REPORT_FILE
 from longctx.checkpoints.weights import LazyTensor
-from longctx.compression import gates
 from longctx.compression.calibration import Calibration, Choice
 from longctx.compression.quality import speeds
 from longctx.compression.samples import read_tokens
@@ -27,16 +27,16 @@ from longctx.files import check_writable, write_json
 from longctx.loading import build
 from longctx.loading.sources import open_with, paths_read
 from longctx.models.llama import Llama, LlamaConfig
-from longctx.models.quantization import Integer, quantizer_for
+from longctx.models.quantization import is_storable
 from longctx.models.registry import meta_model
-from longctx.planning.work import cache_bytes, count_parameters
+from longctx.planning.compression import DEFAULT_LENGTH, compression_memory
+from longctx.planning.work import cache_bytes
 from longctx.system.hardware import available_memory, describe, pick_device
 
 log = logging.getLogger(__name__)
 
 
 PLOT_FILE = "report.png"
-_DEFAULT_LENGTH = 4096
 _MAX_TOKENS = 1 << 19  # of the data that are read
 
 
@@ -65,7 +65,7 @@ def compress(
     check_writable(destination, force=force, inputs=[*paths_read(source, others), *data])
     checkpoint, where = open_with(source, others).merged(), pick_device(device)
     config, tokenizer = _compressible(checkpoint), checkpoint.tokenizer()
-    length = settings.length or min(config.trained_length or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+    length = settings.length or min(config.trained_length or DEFAULT_LENGTH, DEFAULT_LENGTH)
     splits, tokens = candidate_splits(config, settings), read_tokens(data, tokenizer, _MAX_TOKENS)
     if len(tokens) < 4 * length:
         raise DataError(
@@ -75,7 +75,7 @@ def compress(
         raise ConfigError(
             f"Samples of {length} tokens cannot test a tail of {settings.tail}. Lower compress.tail to {length // 4}."
         )
-    _check_memory(checkpoint, length, splits, where)
+    _check_memory(checkpoint, settings, where)
 
     model = cast(Llama, build(checkpoint.with_settings({"quantization": "none"}), where)).requires_grad_(False)
     calibration = Calibration(model, tokenizer, tokens, settings, length, splits)
@@ -90,7 +90,7 @@ def compress(
     result = Compressed(destination, checkpoint.name, *choices, length, describe(where), rows)
 
     def write(compressed: Checkpoint, folder: Path) -> None:
-        write_native(compressed, folder, quantized=isinstance(quantizer_for(config), Integer))
+        write_native(compressed, folder, quantized=is_storable(config))
         tried = [
             {**each._asdict(), "cache_bytes": search.cache_bytes(each), **asdict(own)}
             for each, own in search.tried.items()
@@ -109,9 +109,9 @@ def compress(
         )
 
     fills = {name: LazyTensor.of(x) for name, x in calibration.fills(choice.split).items()}
-    save_checkpoint(
-        checkpoint.with_config(config.replace(compression=chosen), fills), destination, force=force, write=write
-    )
+    compressed = checkpoint.with_config(config.replace(compression=chosen), fills)
+    nbytes = sum(lazy.nbytes for lazy in pack_weights(compressed).values())
+    save_checkpoint(compressed, destination, force=force, write=write, nbytes=nbytes)
     return result
 
 
@@ -124,6 +124,8 @@ def _compressible(checkpoint: Checkpoint) -> LlamaConfig:
         raise ConfigError(
             f"{checkpoint.name} compresses its cache already. To start from its base, add model.{name}=null."
         )
+    if config.is_quantized and not is_storable(config):
+        raise ConfigError(f"model.quantization={config.quantization} cannot be stored. Give none, int8 or int4.")
     if config.cache_dtype != "auto" or config.device_map != "none":
         raise ConfigError(
             "Drop model.cache_dtype and model.device_map. compress.cache_dtype chooses the cache's dtype."
@@ -131,17 +133,10 @@ def _compressible(checkpoint: Checkpoint) -> LlamaConfig:
     return config
 
 
-def _check_memory(checkpoint: Checkpoint, length: int, splits: Sequence[int], device: torch.device) -> None:
-    """The weights, and the largest of what scoring heads, fitting fills and trying a choice hold."""
-    config, model = cast(LlamaConfig, checkpoint.config), meta_model(checkpoint.config)
-    widened = 4 * count_parameters(model) * (device.type == "cpu" and checkpoint.dtype != torch.float32)
-    scoring = widened + 6 * gates.SAMPLE_TOKENS * sum(model.costs(gates.SAMPLE_TOKENS).activations)
-    outputs = (config.dim + 2 * config.attention_specs[0].kv_dim * (config.n_layers - split) for split in splits)
-    trying = cache_bytes(model, length, torch.float32) + 4 * (length * 6 * config.hidden_dim + 3000 * config.vocab)
-    needed, available = (
-        checkpoint.nbytes + max(scoring, 16 * config.dim * sum(outputs), trying),
-        available_memory(device),
-    )
+def _check_memory(checkpoint: Checkpoint, settings: CompressSettings, device: torch.device) -> None:
+    memory = compression_memory(meta_model(checkpoint.config), checkpoint.dtype, settings, device)
+    assert memory is not None
+    needed, available = sum(memory.values()), available_memory(device)
     log.info("Compressing needs about %s of memory", format_bytes(needed))
     if needed > available:
         raise ResourceError(

@@ -15,7 +15,6 @@ from longctx.models.layout import Layout
 from longctx.models.llama import Llama
 from longctx.models.llama.compression_config import FILL
 
-SAMPLE_TOKENS = 1024
 _RIDGE = 1e-3  # of the mean diagonal
 
 

@@ -19,7 +19,7 @@ from longctx.models.layout import Layout
 from longctx.models.llama import Llama
 
 # A short window makes short samples enough. Heads that reach past it reach past a long one too.
-SAMPLE_TOKENS, WINDOW = 448, 64
+WINDOW = 64
 _LEARNING_RATE, _PENALTY = 0.08, 0.003
 
 

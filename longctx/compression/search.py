@@ -11,12 +11,12 @@ from longctx.compression.settings import CompressSettings
 from longctx.errors import ConfigError
 from longctx.models.llama import LlamaConfig
 from longctx.models.registry import meta_model
+from longctx.planning.compression import SPLIT_SHARES
 from longctx.planning.work import cache_bytes
 
 log = logging.getLogger(__name__)
 
 
-_SPLITS = [share / 30 for share in range(15, 27)]  # as shares of the layers
 _HEADS = (0.15, 0.2, 0.25, 0.33, 0.4, 0.5, 0.6, 0.8)
 _WINDOWS = (1 / 16, 1 / 8)  # as shares of the samples' length
 # Fills are judged on text like that which they were fitted to, and lose several times as much on other text.
@@ -36,7 +36,7 @@ def candidate_splits(config: LlamaConfig, settings: CompressSettings) -> list[in
         raise ConfigError(
             f"compress.split={settings.split} leaves none of the {config.n_layers} layers to fill. Lower it."
         )
-    shares = {round(share * config.n_layers) for share in _SPLITS}
+    shares = {round(share * config.n_layers) for share in SPLIT_SHARES}
     return [settings.split] if settings.split else sorted(shares & set(range(1, config.n_layers)))
 
 

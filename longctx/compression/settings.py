@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from longctx.config.schema import Seed
-from longctx.config.settings import Settings
 from longctx.models.config import CacheDtype
+from longctx.planning.compression import CompressionEffort
 
 
-class CompressSettings(Settings):
+class CompressSettings(CompressionEffort):
     # The budget.
     max_kl: PositiveFloat = 0.06  # from the source model, in nats a token, on text that follows a long prompt
     min_retrieval: Annotated[float, Field(ge=0, le=1)] = 0.9  # as a share of the source model's
@@ -22,9 +22,7 @@ class CompressSettings(Settings):
     sinks: Annotated[int, Field(ge=0, le=64)] = 4
     tail: PositiveInt = 256
 
-    # The effort.
-    length: Annotated[int, Field(ge=256)] | None = None  # of the samples; None is the trained one, to 4,096
-    samples: PositiveInt = 3  # for the search, and as many again that are held out
+    # The effort, with `length` and `samples`.
     gate_steps: PositiveInt = 30
     fill_tokens: PositiveInt = 12_288
     seed: Seed = 0

@@ -17,7 +17,7 @@ from longctx.errors import ResourceError
 from longctx.kernels.cross_entropy import loss_bytes
 from longctx.models.base import LanguageModel
 from longctx.models.lora import lora_targets
-from longctx.models.quantization import Integer, quantized_weights, quantizer_for
+from longctx.models.quantization import quantized_weights, quantizer_for
 from longctx.models.registry import meta_model
 from longctx.planning.work import CUDA_RUNTIME_BYTES, count_factors, local_parameters
 from longctx.sharding.state_dict import tensor_sizes
@@ -54,7 +54,8 @@ def training_memory(
         activations += tokens * width * config.dim * len(layers)
 
     head_learns = any(model.get_parameter(name) is model.head.weight for name in task.trained_parameters(model))
-    dequantized = math.prod(head) * dtype.itemsize * isinstance(quantizer_for(config), Integer) * (not head_learns)
+    quantizes_head = (quantizer := quantizer_for(config)) is not None and quantizer.converts_head
+    dequantized = math.prod(head) * dtype.itemsize * quantizes_head * (not head_learns)
     on_cpu = device.type == "cpu"
     runtime = _RUNTIME_BYTES[device.type] + _PEFT_BYTES * (on_cpu and task.adapter is not None)
     returned = round(activations * _share_returned(model, seq_len, tokens * dtype.itemsize)) if on_cpu else 0

@@ -39,7 +39,7 @@ class _FirstCompilation(event.Listener):
     def on_start(self, _: object) -> None:
         if not self.announced:
             self.announced = True
-            log.info("Compiling the CPU decoding kernels. This happens once.")
+            log.info("Compiling CPU kernels that have not been used here before. They are kept for later runs.")
 
     def on_end(self, _: object) -> None: ...
 

@@ -71,6 +71,7 @@ class Integer(Quantizer):
     """The projections have `bits`. The embedding, the head and the key and value projections always have 8."""
 
     bits: int
+    converts_head = True
     storable: ClassVar = True
 
     def formats(self, model: LanguageModel) -> dict[str, Quantizer]:

@@ -33,6 +33,7 @@ class QuantizedModule(nn.Module, ABC):
 class Quantizer(ABC):
     """A weight format: which matrices it takes, how they are converted, and how many bytes they need."""
 
+    converts_head: ClassVar = False  # and the embedding, beside the projections
     storable: ClassVar = False  # whether a checkpoint can hold it, through `packed_shapes`, `pack` and `unpack`
 
     def formats(self, model: LanguageModel) -> dict[str, "Quantizer"]:
