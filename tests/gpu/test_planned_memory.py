@@ -45,7 +45,11 @@ def test_the_plan_covers_a_step_without_much_to_spare(case):
 
 
 def test_gpt2_xl_keeps_attention_weights_on_a_cpu_alone():
-    overrides = ["model=gpt2_xl", "data.micro_batch_size=8", "trainer.precision=bf16"]
-    on_gpu, on_cpu = (plan([*overrides, f"trainer.accelerator={each}"]).train_memory_bytes for each in ("cuda", "cpu"))
-    assert 53 * 2**30 < on_gpu < 62 * 2**30  # its tensors peak at 53.2 GiB on the simulated device
-    assert on_cpu > 120 * 2**30
+    def planned(device, *more):
+        sizes = ["model=gpt2_xl", "data.micro_batch_size=8", "trainer.precision=bf16"]
+        return plan([*sizes, f"trainer.accelerator={device}", *more]).train_memory_bytes
+
+    assert 53 * 2**30 < planned("cuda") < 62 * 2**30  # its tensors peak at 53.2 GiB on the simulated device
+    assert planned("cuda") == planned("cuda", "model.attention_dropout=0")
+    scores = 48 * 8 * 25 * 1024**2 * 2  # layers, rows, heads, pairs of tokens, bytes
+    assert planned("cpu") - planned("cpu", "model.attention_dropout=0") > 3 * scores  # weights, mask and product

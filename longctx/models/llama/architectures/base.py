@@ -133,7 +133,8 @@ def _write_shared(config: LlamaConfig) -> dict[str, Any]:
         "rope_theta": config.rope_theta,
         "rope_scaling": write_scaling(config),
     }
-    if config.rope_method in ("yarn", "llama3"):  # these state the unscaled length apart, and vLLM stops at this one
+    # These methods state the unscaled length apart, and vLLM stops at this one. Beacon's authors read it as unscaled.
+    if config.rope_method in ("yarn", "llama3") and config.beacon is None:
         own["max_position_embeddings"] = config.scaled_length
     return write_fields(config, _FIELDS) | own | write_beacon(config.beacon)
 
