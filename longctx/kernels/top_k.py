@@ -17,7 +17,9 @@ def top_k_attention(
     """`attention` for q [B, 1, H, D], with each head's softmax over its `top_k` highest scores."""
     spans, count = step_spans(k, rows), min(top_k, k.shape[1])
     cpu = None if use_reference(backend, q) else decoding_kernels(wide := widened_for_decoding(q))
-    scores, slots = (cpu and cpu.best_keys(wide, k, spans, count)) or _best_keys(q, k, spans, count)
+    if cpu and (out := cpu.top_k_attention(wide, k, v, spans, count)) is not None:
+        return out.to(q.dtype)
+    scores, slots = _best_keys(q, k, spans, count)
     batch, _, heads, head_dim = q.shape
     row, head = torch.arange(batch, device=q.device), torch.arange(heads, device=q.device) // (heads // k.shape[2])
     values = unpack_entries(v[row[:, None, None], slots, head[:, None]], head_dim, scores.dtype)

@@ -47,7 +47,7 @@ def test_rotate(length, pairs, interleaved, shared):
     )
 
 
-@given(extents, st.integers(1, 3), head_dims, st.sampled_from(list(CACHES)))
+@given(extents, st.integers(1, 7), head_dims, st.sampled_from(list(CACHES)))
 def test_attention_step(extents, group, width, storage):
     q, k, v, rows = decoding_inputs(extents, group, width, storage)
     actual = launch.attention_step(q, k, v, [row[1:] for row in rows])
@@ -57,12 +57,19 @@ def test_attention_step(extents, group, width, storage):
 @given(extents, st.integers(1, 3), head_dims, st.sampled_from(["fp32", "int8"]), st.sampled_from([1, 7, 64, 900]))
 def test_top_k_attention(extents, group, width, storage, top_k):
     q, k, v, rows = decoding_inputs(extents, group, width, storage)
-    assert launch.best_keys(q, k, [row[1:] for row in rows], 1) is not None
+    assert launch.top_k_attention(q, k, v, [row[1:] for row in rows], 1) is not None
     with torch.no_grad():
         actual = top_k_attention(q, k, v, rows, top_k)
     assert_close(actual, top_k_attention(q, k, v, rows, top_k, "reference"))
     if top_k == 900:
         assert_close(actual, kernels.attention(q, k, v, rows, backend="reference"))
+
+
+def test_top_k_attention_to_keys_that_a_query_in_8_bits_cannot_tell_apart():
+    torch.manual_seed(0)
+    q, noise = torch.randn(1, 1, 8, 64), torch.randn(2, 1, 700, 2, 64)
+    k, v = CACHES["int8"](torch.stack([torch.randn(64) + 0.003 * noise[0], noise[1]]))
+    assert_close(launch.top_k_attention(q, k, v, [(0, 700)], 3), top_k_attention(q, k, v, None, 3, "reference"))
 
 
 def decoding_inputs(extents, group, width, storage):

@@ -28,6 +28,8 @@ from longctx.kernels.cpu.simd import (
 from longctx.kernels.quantized import BLOCK
 
 TILE = 64  # entries that are widened at a time
+# A page of fp32 numbers. Any closer, and one thread's hardware prefetcher keeps taking the next thread's scratch.
+SCRATCH_GAP = 1024
 
 
 @inline

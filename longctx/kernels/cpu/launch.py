@@ -16,7 +16,7 @@ import torch
 from numba.core import event
 from torch import Tensor
 
-from longctx.kernels.cpu import attention, decoder, elementwise, matmul, prefill_attention, simd, sparse_mlp
+from longctx.kernels.cpu import attention, decoder, elementwise, matmul, prefill_attention, simd, sparse_mlp, top_k
 from longctx.kernels.cpu import entries as entry_loops
 from longctx.kernels.quantized import BLOCK, QuantizedMatrix, entry_bytes
 
@@ -187,19 +187,15 @@ def attention_step(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[tuple[int, i
     return None if table is None else _attend(q, k, table, k.shape[2])
 
 
-def best_keys(q: Tensor, k: Tensor, spans: Sequence[tuple[int, int]], count: int) -> tuple[Tensor, Tensor] | None:
-    """The scores and the slots [B, H, count] of each head's best keys. Where there are fewer, scores are -inf."""
-    if (table := _head_table(q, k, k, spans, None)) is None:
+def top_k_attention(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[tuple[int, int]], count: int) -> Tensor | None:
+    """`attention_step` over each head's `count` best keys."""
+    if (table := _head_table(q, k, v, spans, None)) is None:
         return None
-    q, (batch, _, heads, head_dim), threads = q.contiguous(), q.shape, thread_count()
-    scores = torch.full((threads, batch, heads, count), -torch.inf)
-    slots, sizes = torch.zeros_like(scores, dtype=torch.long), (batch * k.shape[2], heads // k.shape[2], head_dim)
-    entries = attention.scan_loop(), entry_storage(k, head_dim), k.stride(1) * k.itemsize
-    attention.best_keys(
-        q.data_ptr(), table.buffer_info()[0], *sizes, *entries, count, scores.data_ptr(), slots.data_ptr(), threads
-    )
-    scores, places = scores.movedim(0, 2).flatten(2).topk(count, sorted=False)
-    return scores, slots.movedim(0, 2).flatten(2).gather(2, places)
+    q, (batch, _, heads, head_dim) = q.contiguous(), q.shape
+    out, sizes = torch.empty_like(q), (batch * k.shape[2], heads // k.shape[2], head_dim)
+    entries = top_k.scan_loop(), entry_storage(k, head_dim), k.stride(1) * k.itemsize
+    top_k.attend(q.data_ptr(), table.buffer_info()[0], *sizes, *entries, count, out.data_ptr(), thread_count())
+    return out
 
 
 def selected_attention(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from longctx.kernels.cpu.entries import TILE, aligned, from_row, padded, to_row, widen
+from longctx.kernels.cpu.entries import SCRATCH_GAP, TILE, aligned, from_row, padded, to_row, widen
 from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
 from longctx.kernels.cpu.simd import FP32, LANES, clamp, exp, fma, load, pointer, splat, store
 
@@ -151,7 +151,7 @@ def attend(
         strides[2],
     )
     width, group, blocks = padded(head_dim), heads // kv_heads, (length + QUERIES - 1) // QUERIES
-    own_size = width + TILE * (2 * width + QUERIES) + group * (2 * width + 2) * QUERIES
+    own_size = width + TILE * (2 * width + QUERIES) + group * (2 * width + 2) * QUERIES + SCRATCH_GAP
     buffer = np.zeros(threads * own_size + 16, np.float32)
     scratch = aligned(buffer)
     for thread in prange(threads):

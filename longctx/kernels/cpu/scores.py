@@ -1,13 +1,16 @@
 """The scores of one group of query heads against a tile of a cache's keys.
 
 With VNNI, a whole tile of 8-bit keys is multiplied as 8-bit weights are. A block of the query is then a sum of 8-bit
-blocks, each the rounding of what the others left. Any other tile is widened to fp32.
+blocks, each the rounding of what the others left. The first alone bounds a score, so a search for the best keys needs
+the others for few of them. Any other tile is widened to fp32.
 """
+
+from typing import Any
 
 import numpy as np
 from numba import int32
 
-from longctx.kernels.cpu.entries import TILE, padded, widen
+from longctx.kernels.cpu.entries import SCRATCH_GAP, TILE, padded, widen
 from longctx.kernels.cpu.integer_simd import (
     BLOCK_WORDS,
     HAS_VNNI,
@@ -38,12 +41,19 @@ from longctx.kernels.cpu.simd import (
 from longctx.kernels.quantized import BLOCK, GROUP
 
 _PARTS = 3  # they hold a query as exactly as fp32 does
+_SLACK_WORD = _PARTS * BLOCK_WORDS  # after a block's parts: the most that all but the first add to a product with codes
 
 
 @inline
 def scratch_size(group: int, width: int) -> int:
-    """In fp32 numbers. It holds a tile [TILE, width], the scores [group, TILE] and the rounded queries."""
-    return TILE * width + group * (TILE + 2 * width)
+    """In fp32 numbers. It holds a tile [TILE, width], the scores [group, TILE], the rounded queries and the floors."""
+    return TILE * width + group * (TILE + 2 * width + LANES) + SCRATCH_GAP
+
+
+@inline
+def floors(group: int, width: int, scratch: int) -> Any:
+    """One number for each query head, at first -inf. A score that is no higher may be any that is no higher."""
+    return pointer(scratch + 4 * (TILE * width + group * (TILE + 2 * width)), FP32)
 
 
 @helper
@@ -57,6 +67,10 @@ def round_queries(queries: int, group: int, width: int, scratch: int) -> None:
             store_activations(pointer(rounded, int32), at, steps)
             rest = rest - steps * scale
             pointer(rounded, FP32)[at + SCALE_WORD] = scale + total(rest * 0)  # codes cannot hold a NaN, and this can
+            if at == 2 * d:
+                pointer(rounded, FP32)[at + _SLACK_WORD] = np.float32(128) * total(absolute(rest))
+    for g in range(group):
+        floors(group, width, scratch)[g] = -np.inf
 
 
 @inline
@@ -67,10 +81,16 @@ def _prefetch_lines(address: int, lines: int) -> int:
 
 
 @inline
+def _part_scores(codes: Any, d: int, rounded: int, at: int) -> Any:
+    products = block_dots(codes, GROUP * d // 4, pointer(rounded, int32), at, 8)
+    return products * pointer(rounded, FP32)[at + SCALE_WORD]
+
+
+@inline
 def _score_integers(group: int, width: int, keys: int, stride: int, first: int, scratch: int) -> None:
     codes, scales = pointer(scratch, int32), pointer(scratch + GROUP * width, BF16)
     # Prefetches in one burst would stall on each other, so every step has its share.
-    ahead, lines = keys + TILE * stride, GROUP * stride // (64 * (_PARTS * group + 1) * width // BLOCK) + 1
+    ahead, lines = keys + 3 * TILE * stride, GROUP * stride // (64 * (group + 1) * width // BLOCK) + 1
     for d in range(0, width, BLOCK):
         transpose_codes(pointer(keys + d, INT8), stride, pointer(scratch + GROUP * d, int32))
         ahead = _prefetch_lines(ahead, lines)
@@ -78,14 +98,18 @@ def _score_integers(group: int, width: int, keys: int, stride: int, first: int, 
             scales[d // BLOCK * GROUP + t] = pointer(keys + t * stride + width, BF16)[d // BLOCK]
     rounded = scratch + 4 * TILE * (width + group)
     for g in range(group):
-        sums = splat(0, GROUP)
+        sums, slack, floor = splat(0, GROUP), splat(0, GROUP), floors(group, width, scratch)[g]
         for d in range(0, width, BLOCK):
-            block = splat(0, GROUP)
-            for part in range(_PARTS):
-                at, ahead = 2 * (g * width + d) + part * BLOCK_WORDS, _prefetch_lines(ahead, lines)
-                products = block_dots(codes, GROUP * d // 4, pointer(rounded, int32), at, 8)
-                block = fma(products, pointer(rounded, FP32)[at + SCALE_WORD], block)
-            sums = fma(block, load(scales, d // BLOCK * GROUP, GROUP), sums)
+            at, ahead = 2 * (g * width + d), _prefetch_lines(ahead, lines)
+            scale = load(scales, d // BLOCK * GROUP, GROUP)
+            sums = fma(_part_scores(codes, d, rounded, at), scale, sums)
+            slack = fma(scale, pointer(rounded, FP32)[at + _SLACK_WORD], slack)
+        if floor == -np.inf or largest(sums + slack) > floor:
+            for d in range(0, width, BLOCK):
+                rest = splat(0, GROUP)
+                for part in range(1, _PARTS):
+                    rest = rest + _part_scores(codes, d, rounded, 2 * (g * width + d) + part * BLOCK_WORDS)
+                sums = fma(rest, load(scales, d // BLOCK * GROUP, GROUP), sums)
         store(pointer(scratch, FP32), TILE * (width + g) + first, sums)
 
 
