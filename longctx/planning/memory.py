@@ -159,6 +159,8 @@ def check_training_fits(experiment: Experiment) -> None:
     advice = (
         f"This would fit, in {format_bytes(size)}: {change}" if change else "No smaller form of this model would fit."
     )
+    if change and experiment.stages:
+        advice += "\nWhere a stage has its own seq_len or micro_batch_size, make that change in `stages`."
     raise ResourceError(
         f"Training needs about {format_bytes(needed)} of memory, and {format_bytes(available)} is available on the "
         f"{'GPU' if device.type == 'cuda' else 'CPU'}.\n{advice}\n"
@@ -188,9 +190,10 @@ def _smaller(experiment: Experiment) -> Iterator[tuple[str, Experiment]]:
     if not config.activation_checkpointing:
         changes["model.activation_checkpointing"] = "true"
         yield attempt(changes)
-    if task.with_frozen_base is not None and experiment.mesh.tp_size == 1:
-        adapted = changes | task.with_frozen_base
-        yield from (attempt(adapted), attempt(adapted | {"model.quantization": "nf4"}))
+    if task.with_frozen_base is not None:
+        yield attempt(adapted := changes | task.with_frozen_base)
+        if experiment.mesh.tp_size == 1:  # quantized weights cannot be split
+            yield attempt(adapted | {"model.quantization": "nf4"})
     while seq_len > 256:
         seq_len //= 2
         yield attempt(changes | {"data.seq_len": seq_len})

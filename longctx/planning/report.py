@@ -83,14 +83,14 @@ def plan(
         experiment = compose([*parsed, *([Override("checkpoint", checkpoint)] if checkpoint else [])], file)
         precision_is_chosen = experiment.trainer.precision != "auto"
 
+    accelerator = experiment.trainer.accelerator
+    device = torch.device("cuda") if accelerator == "cuda" else pick_device(accelerator)
+    if experiment.stages:
+        stages = [stage.experiment for stage in task_for(experiment).stages() if not stage.has_own_recipe]
+        experiment = max(stages, key=lambda stage: sum(memory_of(stage, device).values()))
     task = task_for(experiment)
     config, data = task.planned_config(), experiment.data
     model, context = meta_model(config), context or data.seq_len
-    device = (
-        torch.device("cuda")
-        if experiment.trainer.accelerator == "cuda"
-        else pick_device(experiment.trainer.accelerator)
-    )
     dtype = DTYPES.get(config.compute_dtype) or training_dtype(experiment.trainer.precision, device)
     # Training's choice of bf16 on a CPU does not carry over to inference, which computes in fp32 there.
     inferred = config.compute_dtype == "auto" and not precision_is_chosen and device.type == "cpu"

@@ -49,6 +49,13 @@ def test_the_needle_recipe_runs_at_any_number_of_steps(cli):
     assert curve("run", "tokens")[-1] <= len(" 50000.")
 
 
+def test_the_plan_is_that_of_the_stage_that_needs_most_memory(cli):
+    stages = "stages=[{seq_len: 16}, {seq_len: 4096, global_batch_size: 2}, {seq_len: 64}]"
+    staged = cli("plan", "model=yoco_tiny", stages, "--json").json
+    alone = cli("plan", "model=yoco_tiny", "data.seq_len=4096", "data.global_batch_size=2", "--json").json
+    assert (staged["train_seq_len"], staged["train_memory_bytes"]) == (4096, alone["train_memory_bytes"])
+
+
 @pytest.mark.parametrize(("recipe", "longest"), [("yoco_recall", 2048), ("books_recall", 1024)])
 def test_the_recall_recipes_take_a_step_in_each_stage(cli, recipe, longest):
     Path("book.txt").write_text(prose(3000))
