@@ -7,9 +7,13 @@ import typer
 from longctx.cli import app
 
 
-def commands(group, path=()):
-    for name, command in group.commands.items():
-        yield from commands(command, (*path, name)) if hasattr(command, "commands") else [(*path, name)]
+def commands(command, path=()):
+    if not hasattr(command, "commands"):
+        return {path: command}
+    return {key: each for name, own in command.commands.items() for key, each in commands(own, (*path, name)).items()}
+
+
+COMMANDS = commands(typer.main.get_command(app))
 
 
 def test_help_does_not_import_torch():
@@ -21,7 +25,7 @@ def test_help_does_not_import_torch():
     assert "torch" not in result.stderr
 
 
-@pytest.mark.parametrize("command", list(commands(typer.main.get_command(app))), ids=" ".join)
+@pytest.mark.parametrize("command", COMMANDS, ids=" ".join)
 def test_every_command_has_an_example(cli, command):
     assert f"Example: longctx {' '.join(command)}" in cli(*command, "--help").out
 

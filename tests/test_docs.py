@@ -5,21 +5,11 @@ import shlex
 from pathlib import Path
 
 import pytest
-import typer
 
-from longctx.cli import app
+from tests.test_cli import COMMANDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def commands(command, path=()):
-    if not hasattr(command, "commands"):
-        return {path: command}
-    return {key: each for name, own in command.commands.items() for key, each in commands(own, (*path, name)).items()}
-
-
-COMMANDS = commands(typer.main.get_command(app))
 
 
 def test_the_page_of_commands_has_each_once():

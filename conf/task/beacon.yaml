@@ -1,5 +1,5 @@
 # @package _global_
-# Beacons for the Llama, Mistral or Qwen2 model that checkpoint= names.
+# Beacons for the Llama-style model that checkpoint= names.
 defaults:
   - override /optim: beacon
 

@@ -48,6 +48,8 @@ DoSample = Annotated[
     bool | None, Option(help="Sample, with the model's own settings where you give none. Or never sample.")
 ]
 Temperature = Annotated[float | None, Option(help="Sample at this temperature. Default: greedy.")]
+SamplingSeed = Annotated[int | None, Option(help="Make sampling repeatable.")]
+TopK = Annotated[int | None, Option(help="Sample from this many likeliest tokens.")]
 TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens that reach this mass.")]
 
 

@@ -5,7 +5,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from longctx.commands.options import ChatTemplate, Device, Model, Overrides, ParseSpecial, TopP, group
+from longctx.commands.options import (
+    ChatTemplate,
+    Device,
+    Model,
+    Overrides,
+    ParseSpecial,
+    SamplingSeed,
+    TopK,
+    TopP,
+    group,
+)
+from longctx.config.serving import CACHE_DISK, CACHE_MEMORY, MAX_BATCH_SIZE, PREFILL_CHUNK_SIZE
 from longctx.display.units import parse_bytes
 
 if TYPE_CHECKING:
@@ -32,13 +43,15 @@ def serve(
     ] = None,
     served_name: Annotated[str | None, Option(help="The model's name in requests. Default: MODEL.")] = None,
     cache_dir: CacheDir = None,
-    cache_memory: CacheMemory = "4GiB",
-    cache_disk: CacheDisk = "32GiB",
+    cache_memory: CacheMemory = CACHE_MEMORY,
+    cache_disk: CacheDisk = CACHE_DISK,
     max_context: MaxContext = None,
-    max_batch_size: Annotated[int, Option(min=1, help="The most prompts that are worked on at once.")] = 16,
+    max_batch_size: Annotated[int, Option(min=1, help="The most prompts that are worked on at once.")] = MAX_BATCH_SIZE,
     max_requests: Annotated[int, Option(min=1, help="The most requests, running or waiting.")] = 64,
     max_body: Annotated[str, Option(metavar="SIZE", help="The largest body of a request.")] = "32MiB",
-    prefill_chunk_size: Annotated[int, Option(min=1, help="Read prompts in pieces of this many tokens.")] = 512,
+    prefill_chunk_size: Annotated[
+        int, Option(min=1, help="Read prompts in pieces of this many tokens.")
+    ] = PREFILL_CHUNK_SIZE,
     chat_template: ChatTemplate = "hf",
     parse_special: ParseSpecial = False,
     device: Device = "auto",
@@ -79,12 +92,12 @@ def chat(
     temperature: Annotated[
         float | None, Option(help="Sample at this temperature. 0 is greedy. Default: the model's settings.")
     ] = None,
-    top_k: Annotated[int | None, Option(help="Sample from this many likeliest tokens.")] = None,
+    top_k: TopK = None,
     top_p: TopP = None,
-    seed: Annotated[int | None, Option(help="Make sampling repeatable.")] = None,
+    seed: SamplingSeed = None,
     cache_dir: CacheDir = None,
-    cache_memory: CacheMemory = "4GiB",
-    cache_disk: CacheDisk = "32GiB",
+    cache_memory: CacheMemory = CACHE_MEMORY,
+    cache_disk: CacheDisk = CACHE_DISK,
     max_context: MaxContext = None,
     chat_template: ChatTemplate = "hf",
     parse_special: ParseSpecial = False,

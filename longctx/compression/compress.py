@@ -29,7 +29,7 @@ from longctx.loading.sources import open_with, paths_read
 from longctx.models.llama import Llama, LlamaConfig
 from longctx.models.quantization import is_storable
 from longctx.models.registry import meta_model
-from longctx.planning.compression import DEFAULT_LENGTH, compression_memory
+from longctx.planning.compression import compression_memory
 from longctx.planning.work import cache_bytes
 from longctx.system.hardware import available_memory, describe, pick_device
 
@@ -65,7 +65,7 @@ def compress(
     check_writable(destination, force=force, inputs=[*paths_read(source, others), *data])
     checkpoint, where = open_with(source, others).merged(), pick_device(device)
     config, tokenizer = _compressible(checkpoint), checkpoint.tokenizer()
-    length = settings.length or min(config.trained_length or DEFAULT_LENGTH, DEFAULT_LENGTH)
+    length = settings.length_for(config)
     splits, tokens = candidate_splits(config, settings), read_tokens(data, tokenizer, _MAX_TOKENS)
     if len(tokens) < 4 * length:
         raise DataError(

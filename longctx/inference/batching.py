@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longctx.config.serving import TOKENS_RESERVED
 from longctx.errors import not_finite
 from longctx.inference.jobs import Failed, Finished, Job, Listener, NewToken, TokenScore
-from longctx.inference.prefill import TOKENS_RESERVED
 from longctx.inference.prefix_cache import PrefixCache
 from longctx.inference.text_generator import Completion
 from longctx.models.base import LanguageModel

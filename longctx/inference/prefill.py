@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longctx.config.serving import TOKENS_RESERVED
 from longctx.inference.jobs import Job, Progress, TokenScore, score_tokens
 from longctx.inference.prefix_cache import PrefixCache
 from longctx.inference.prefix_files import Tokens
 from longctx.kernels.cross_entropy import logit_rows
 from longctx.models.base import LanguageModel
 
-TOKENS_RESERVED = 256  # for a reply. Most are shorter, and a longer one's cache grows
 _NEAREST_SNAPSHOT, _SNAPSHOT_SPACING = 32, 4
 _WORTH_A_SNAPSHOT = 16  # fewer tokens are as quick to read again
 

@@ -12,10 +12,11 @@ from queue import SimpleQueue
 import numpy as np
 import torch
 
+from longctx.config.serving import TOKENS_RESERVED
 from longctx.errors import LongctxError
 from longctx.inference.batching import Batch, Reply, choose
 from longctx.inference.jobs import Failed, Job, Listener, Progress
-from longctx.inference.prefill import TOKENS_RESERVED, ChunkedPrefill
+from longctx.inference.prefill import ChunkedPrefill
 from longctx.inference.prefix_cache import PrefixCache, common_length
 from longctx.inference.prefix_files import Tokens
 from longctx.models.base import LanguageModel

@@ -15,7 +15,7 @@ from longctx.planning.work import CUDA_RUNTIME_BYTES, cache_bytes, count_paramet
 _RUNTIME_BYTES = {"cpu": 560 * 2**20, "cuda": CUDA_RUNTIME_BYTES}
 # The shapes of the calibration, in tokens: the default length of a sample, the text after its prompt, and the
 # questions after that; a sample that scores heads, with its scored part; and one that fits or tries fills.
-DEFAULT_LENGTH, CONTINUATION, _QUESTIONS = 4096, 192, 80
+_DEFAULT_LENGTH, CONTINUATION, _QUESTIONS = 4096, 192, 80
 GATE_TOKENS, _GATE_TARGETS = 448, 112
 FILL_TOKENS = 1024
 SPLIT_SHARES = [share / 30 for share in range(15, 27)]  # of the layers
@@ -27,6 +27,9 @@ class CompressionEffort(Settings):
     length: Annotated[int, Field(ge=256)] | None = None  # of the samples; None is the trained one, to 4,096
     samples: PositiveInt = 3  # for the search, and as many again that are held out
 
+    def length_for(self, config: LlamaConfig) -> int:
+        return self.length or min(config.trained_length or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+
 
 def compression_memory(
     model: LanguageModel, weights: torch.dtype, effort: CompressionEffort, device: torch.device
@@ -35,7 +38,7 @@ def compression_memory(
     config = model.config
     if not isinstance(config, LlamaConfig) or config.beacon or config.compression:
         return None
-    length = effort.length or min(config.trained_length or DEFAULT_LENGTH, DEFAULT_LENGTH)
+    length = effort.length_for(config)
     dtype, on_cpu, logits = inference_dtype(config, weights, device), device.type == "cpu", 4 * config.vocab
     widened = dtype.itemsize * (weights != dtype)  # for each entry of a matrix that is cast for a product
     text = min(CONTINUATION, length // 8)

@@ -2,7 +2,8 @@
 
 import torch
 
-from longctx.display.units import format_bytes
+from longctx.config.serving import CACHE_MEMORY, PREFILL_CHUNK_SIZE, TOKENS_RESERVED
+from longctx.display.units import format_bytes, parse_bytes
 from longctx.errors import ResourceError
 from longctx.models.base import LanguageModel
 from longctx.models.config import ModelConfig
@@ -12,8 +13,6 @@ from longctx.system.hardware import DTYPES, available_memory
 
 # On a CPU: Python, PyTorch, Numba and the HTTP server.
 _RUNTIME_BYTES = {"cpu": 420 * 2**20, "cuda": CUDA_RUNTIME_BYTES}
-# The server's defaults.
-_CHUNK_TOKENS, _PREFIX_CACHE_BYTES, _TOKENS_RESERVED = 512, 4 * 2**30, 256
 # A prompt leaves a snapshot at every power of four before its end, from 32 tokens on, and a few more.
 _SNAPSHOTS = 8
 # A layer's activations, and the freed ones of the layers before it that the allocator has kept.
@@ -29,13 +28,13 @@ def serving_memory(
 ) -> dict[str, int]:
     """Peak bytes, by use, of a server that answers `requests` different prompts of `context` tokens at once."""
     dtype, on_cpu = inference_dtype(model.config, weights, device), device.type == "cpu"
-    size, row = model.cache_size(context, dtype), cache_bytes(model, context + _TOKENS_RESERVED, dtype)
+    size, row = model.cache_size(context, dtype), cache_bytes(model, context + TOKENS_RESERVED, dtype)
     kept = size.per_token * context + _SNAPSHOTS * (size.in_windows + size.in_states)
-    chunk = context if model.config.depends_on_call_length else min(context, _CHUNK_TOKENS)
+    chunk = context if model.config.depends_on_call_length else min(context, PREFILL_CHUNK_SIZE)
     memory = {
         "weights": weight_bytes(model, weights),
         "caches": row * (2 * requests if requests > 1 else 1),  # a batch is copied whenever its members change
-        "prefix_cache": min(requests * kept, _PREFIX_CACHE_BYTES) * on_cpu,
+        "prefix_cache": min(requests * kept, parse_bytes(CACHE_MEMORY)) * on_cpu,
         "activations": prefill_bytes(model, chunk, weights, dtype),
     }
     return with_loading(memory, model, weights, device) | {"runtime": _RUNTIME_BYTES[device.type]}

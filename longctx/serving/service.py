@@ -11,8 +11,10 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.schema import ChatTemplate
+from longctx.config.serving import CACHE_DISK, CACHE_MEMORY, MAX_BATCH_SIZE, PREFILL_CHUNK_SIZE
 from longctx.config.settings import Settings
 from longctx.data.chat_templates import with_chat_template
+from longctx.display.units import parse_bytes
 from longctx.errors import ConfigError
 from longctx.inference import GenerationConfig, Stops
 from longctx.inference.prefix_cache import PrefixCache
@@ -36,11 +38,11 @@ class ServiceConfig(Settings):
     chat_template: ChatTemplate = "hf"
     parse_special: bool = False
     max_context: PositiveInt | None = None  # None is the length that the model was trained on
-    max_batch_size: PositiveInt = 16
-    prefill_chunk_size: PositiveInt = 512
+    max_batch_size: PositiveInt = MAX_BATCH_SIZE
+    prefill_chunk_size: PositiveInt = PREFILL_CHUNK_SIZE
     cache_dir: Path | None = None
-    cache_memory: NonNegativeInt = 4 * 2**30
-    cache_disk: NonNegativeInt = 32 * 2**30
+    cache_memory: NonNegativeInt = parse_bytes(CACHE_MEMORY)
+    cache_disk: NonNegativeInt = parse_bytes(CACHE_DISK)
 
 
 class ContextError(ConfigError):

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import longctx
-from longctx.checkpoints.runs import Run
 from longctx.cli import app
-from tests.helpers import read_metrics
 from tests.sharding.commands import quick_or_slow, run_on_ranks, selected
+from tests.tuning import curve
 
 NO_DROPOUT = ["model.dropout=0", "model.attention_dropout=0"]
 MODELS = {
@@ -111,10 +110,6 @@ def results(request, tmp_path_factory, quick, corpus_file):
         for relay in ("relay", "muon_relay"):
             alone("train", "--resume", relay, "strategy=single")
     return folder, printed
-
-
-def curve(run, key):
-    return [record[key] for record in read_metrics(Run(run)) if key in record]
 
 
 def assert_same_training(run, single):

@@ -14,13 +14,13 @@ import psutil
 import pytest
 
 from longctx.checkpoints.runs import Run
-from tests.helpers import read_metrics
+from tests.tuning import curve
 
 LONGCTX = [Path(sys.executable).with_name("longctx")]  # as installed
 
 
 def losses(run):
-    return [record["train_loss"] for record in read_metrics(Run(Path(run))) if "train_loss" in record]
+    return curve(run, "train_loss")
 
 
 def started(quick, *more):
