@@ -58,6 +58,7 @@ def test_a_budget_that_nothing_meets_writes_nothing(cli):
     source()
     assert "No choice meets the budget" in cli(*COMPRESS, "compress.max_kl=1e-12").error
     assert "Lower it" in cli(*COMPRESS, "compress.full_heads=5").error
+    assert "cannot test a window of 500" in cli(*COMPRESS, "compress.window=500").error
     assert "Did you mean compress.max_kl" in cli(*COMPRESS, "compress.maxkl=5").error
     assert "nf4 cannot be stored" in cli(*COMPRESS, "model.quantization=nf4").error
     assert not Path("out").exists()
@@ -76,6 +77,19 @@ def test_the_result_is_a_model_like_any_other_or_is_refused_by_name(cli):
     assert "model.compression=null" in cli("convert", "native-to-hf", "out").error
     assert "cannot be trained" in cli("train", "task=lora", "checkpoint=out", "data.path=text.txt").error
     assert "compresses its cache already" in cli("compress", "out", "again").error
+
+
+def test_a_narrow_caches_rounding_does_not_count_against_the_split(cli):
+    source()
+    narrow = [*COMPRESS, "compress.cache_dtype=int4", "compress.full_heads=all", "--force"]
+    rounding = cli(*narrow, "compress.split=off", "compress.max_kl=9").json["results"][1]["kl"]
+    assert cli(*narrow, f"compress.max_kl={2 * rounding}").json["split"] == 1
+
+
+def test_it_says_that_its_figures_leave_out_the_weights_quantization(cli):
+    source()
+    outcome = cli(*COMPRESS, *FIXED, "model.quantization=int4")
+    assert (outcome.status, "model.quantization=int4 adds its own error" in outcome.err) == (0, True)
 
 
 FIXED = ["compress.full_heads=1", "compress.window=32", "compress.split=1", "compress.max_kl=9"]

@@ -75,7 +75,17 @@ def compress(
         raise ConfigError(
             f"Samples of {length} tokens cannot test a tail of {settings.tail}. Lower compress.tail to {length // 4}."
         )
+    if settings.window and settings.window > length // 4:  # it would reach the planted codes
+        raise ConfigError(
+            f"Samples of {length} tokens cannot test a window of {settings.window}. "
+            f"Lower compress.window to {length // 4}, or raise compress.length to {4 * settings.window}."
+        )
     _check_memory(checkpoint, settings, where)
+    if config.is_quantized:
+        log.warning(
+            "The budget and the report are for unquantized weights. model.quantization=%s adds its own error.",
+            config.quantization,
+        )
 
     model = cast(Llama, build(checkpoint.with_settings({"quantization": "none"}), where)).requires_grad_(False)
     calibration = Calibration(model, tokenizer, tokens, settings, length, splits)

@@ -91,9 +91,12 @@ class Search:
 
     def _fills_well(self, split: int | None) -> bool:
         choice = Choice(self._total, self._windows[-1], split)
-        own, source = (self._calibration.quality(each, "split") for each in (choice, None))
-        retrieves = not source.found or 1 - own.kept <= _BUDGET_SHARE_OF_FILLING * (1 - self._settings.min_retrieval)
-        holds = retrieves and own.kl <= _BUDGET_SHARE_OF_FILLING * self._settings.max_kl
+        # The rounding of a 4-bit cache alone would use up filling's share of the budget.
+        unfilled = choice._replace(split=None) if self._settings.cache_dtype == "int4" else None
+        own, base = (self._calibration.quality(each, "split") for each in (choice, unfilled))
+        allowed_loss = _BUDGET_SHARE_OF_FILLING * (1 - self._settings.min_retrieval)
+        retrieves = not base.found or base.kept - own.kept <= allowed_loss
+        holds = retrieves and own.kl - base.kl <= _BUDGET_SHARE_OF_FILLING * self._settings.max_kl
         log.info("Split %s: KL %.4f, %.1f%% of the retrieval kept%s", split, own.kl, 100 * own.kept, _verdict(holds))
         return holds
 
