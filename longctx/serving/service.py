@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
@@ -14,7 +15,7 @@ from longctx.config.schema import ChatTemplate
 from longctx.config.serving import CACHE_DISK, CACHE_MEMORY, MAX_BATCH_SIZE, PREFILL_CHUNK_SIZE
 from longctx.config.settings import Settings
 from longctx.data.chat_templates import with_chat_template
-from longctx.display.units import parse_bytes
+from longctx.display.units import format_bytes, parse_bytes
 from longctx.errors import ConfigError
 from longctx.inference import GenerationConfig, Stops
 from longctx.inference.prefix_cache import PrefixCache
@@ -23,7 +24,8 @@ from longctx.inference.scheduler import Scheduler
 from longctx.loading.distributed import build_on_ranks
 from longctx.models.base import LanguageModel
 from longctx.models.sampling import Sampling
-from longctx.system.hardware import available_memory
+from longctx.planning.work import cache_bytes
+from longctx.system.hardware import available_memory, pick_device
 from longctx.tasks.selection import select
 from longctx.tokenizers.chat import Message
 from longctx.tokenizers.streaming import encode_in_chunks
@@ -123,21 +125,41 @@ def open_service(checkpoint: str | None, overrides: Sequence[str], config: Servi
         raise ConfigError("This model does not say how long a text it was trained on. Give --max-context.")
     tokenizer = with_chat_template(chosen.tokenizer(), config.chat_template)
     with nullcontext() if config.cache_dir is None else open_folder(config.cache_dir.expanduser()) as folder:
+        available = available_memory(pick_device(config.device))
         model = build_on_ranks(chosen, config.device)
         model.check_length(max_context)
+        prefix_bytes, batch_bytes = _share_memory(model, available, config.cache_memory)
         if model.config.depends_on_call_length:
             log.warning("This model's results depend on a prompt's length, so each is read whole and decoded alone.")
         scheduler = Scheduler(
             model,
             tokenizer,
-            PrefixCache(model, config.cache_memory, folder, config.cache_disk),
+            PrefixCache(model, prefix_bytes, folder, config.cache_disk),
             max_batch_size=config.max_batch_size,
             chunk_size=config.prefill_chunk_size,
-            max_cache_bytes=_free_memory(model, config) / _CACHE_COPIES,
+            max_cache_bytes=batch_bytes / _CACHE_COPIES,
         )
-        yield Service(chosen, scheduler, max_context, config.parse_special)
+        yield Service(chosen, scheduler, _context_that_fits(model, max_context, batch_bytes), config.parse_special)
 
 
-def _free_memory(model: LanguageModel, config: ServiceConfig) -> int:
-    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    return available_memory(model.device) - weights - (config.cache_memory if model.device.type == "cpu" else 0)
+def _share_memory(model: LanguageModel, available: int, cache_memory: int) -> tuple[int, int]:
+    """The bytes for the prefix cache, which is on the host, and for the caches of running requests."""
+    free = max(available - sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())), 0)
+    if model.device.type != "cpu":
+        return cache_memory, free
+    if cache_memory > free // 2:
+        cache_memory = free // 2
+        log.warning("--cache-memory is lowered to %s, which is half the free memory.", format_bytes(cache_memory))
+    return cache_memory, free - cache_memory
+
+
+def _context_that_fits(model: LanguageModel, wanted: int, room: int) -> int:
+    fitting = bisect_right(range(1, wanted + 1), room, key=lambda n: cache_bytes(model, n, model.compute_dtype))
+    if fitting < wanted:
+        log.warning(
+            "--max-context is lowered to %s tokens, whose cache takes the %s that is free. "
+            "For more, lower --cache-memory or set model.cache_dtype=int8.",
+            f"{fitting:,}",
+            format_bytes(room),
+        )
+    return fitting

@@ -17,8 +17,13 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 import requests
+import torch
 
-from tests.helpers import prose
+from longctx.planning.work import cache_bytes
+from longctx.serving import service
+from longctx.tokenizers import open_tokenizer
+from tests.helpers import prose, saved, tiny_model
+from tests.inference.scheduling import job_for, submitted, text
 from tests.processes import run_command
 from tests.serving.servers import command, running, wait_for
 from tests.tuning import base_model, chat
@@ -214,3 +219,17 @@ def test_mistakes_on_the_command_line(cli):
     assert "not a size" in cli(*serve, 0, "--cache-memory", "lots").error
     assert "table of 512 positions" in cli(*serve, 0, "--max-context", 513).error
     assert "base/config.json" in cli(*serve, 0, "--cache-dir", "base/config.json").error
+
+
+def test_short_of_memory_it_still_batches_within_a_context_that_fits(monkeypatch):
+    saved(model := tiny_model("llama", vocab_size=264), "short", open_tokenizer("bytes"))
+    warned = []
+    weights, row = sum(each.nbytes for each in model.parameters()), cache_bytes(model, 400, torch.float32)
+    monkeypatch.setattr(service.log, "warning", lambda message, *_: warned.append(message.split()[0]))
+    monkeypatch.setattr(service, "available_memory", lambda _: weights + 2 * row)
+    with service.open_service("short", [], service.ServiceConfig()) as opened:
+        assert (opened.max_context, warned) == (400, ["--cache-memory", "--max-context"])
+        for seed in range(4):
+            submitted(opened.scheduler, job_for(text(10, seed)))
+        opened.scheduler.step()
+        assert opened.scheduler.jobs_running == 4
