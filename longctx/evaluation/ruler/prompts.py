@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from longctx.errors import ConfigError
@@ -31,20 +32,23 @@ class Prompts:
 
     def make(self, name: str, length: int, index: int) -> Prompt:
         """A prompt that, with the task's new tokens, comes close to `length` and does not exceed it."""
-        task = TASKS[name]
+        smallest, room = self.smallest(name, length, index), length - TASKS[name].max_new_tokens
+        return smallest if self.remove_haystack else _grown(partial(self._of_size, name, length, index), smallest, room)
 
-        def of_size(size: int) -> Prompt:
-            rng = random.Random(f"{self.seed}:{name}:{length}:{index}")
-            problem = task.make(Draw(rng, size, length, task.needs and self.texts[task.needs]))
-            return Prompt(self._encode(problem), problem.references)
-
-        smallest, room = of_size(0), length - task.max_new_tokens
-        if len(smallest.ids) > room:
+    def smallest(self, name: str, length: int, index: int) -> Prompt:
+        """The prompt with nothing but what its question needs. It is an error if even that does not fit."""
+        prompt = self._of_size(name, length, index, 0)
+        if (needed := len(prompt.ids) + TASKS[name].max_new_tokens) > length:
             raise ConfigError(
                 f"A length of {length:,} tokens leaves no room: sample {index} of {name} and its reply take "
-                f"{len(smallest.ids) + task.max_new_tokens:,}. Use a greater --length, or choose others with --task."
+                f"{needed:,}. Use a greater --length, or choose others with --task."
             )
-        return smallest if self.remove_haystack else _grown(of_size, smallest, room)
+        return prompt
+
+    def _of_size(self, name: str, length: int, index: int, size: int) -> Prompt:
+        task, rng = TASKS[name], random.Random(f"{self.seed}:{name}:{length}:{index}")
+        problem = task.make(Draw(rng, size, length, task.needs and self.texts[task.needs]))
+        return Prompt(self._encode(problem), problem.references)
 
     def _encode(self, problem: Problem) -> list[int]:
         haystack, encode = "" if self.remove_haystack else problem.haystack, self.tokenizer.encode

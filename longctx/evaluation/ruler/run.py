@@ -106,8 +106,8 @@ def run_ruler(
     for each, own in zip(chosen, prompts, strict=True):  # a mistake in the last model need not wait for the first
         meta_model(each.config).check_length(lengths[-1])
         check_cache_fits(each.config, lengths[-1], 1, pick_device(device), world_size)
-        for task in tasks:
-            own.make(task, lengths[0], 0)
+        for cell in cells:
+            own.smallest(*cell)
     if out.is_file() or (any(out.glob("[!.]*")) and not any(out.glob(f"*/{_LOG.header}"))):
         raise CheckpointError(f"{out} holds something other than RULER's results. Name a new folder with --out.")
 
