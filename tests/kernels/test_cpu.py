@@ -103,6 +103,7 @@ def test_a_nan_is_not_hidden():
     q, k, v, _ = decoding_inputs([(0, 0)], 1, 32, "fp32")
     k[0, 70, 0, 3] = torch.nan
     assert launch.attention_step(q, k, v, [(0, 99)])[0, 0].isnan().any(1).tolist() == [True, False]
+    assert launch.top_k_attention(q, k, v, [(0, 99)], 5)[0, 0].isnan().any(1).tolist() == [True, False]
     assert launch.linear(k[0, 70], QuantizedMatrix.of(torch.randn(3, 32), 8), None).isnan().any(1).tolist() == [
         True,
         False,

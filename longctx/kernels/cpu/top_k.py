@@ -11,7 +11,7 @@ from longctx.kernels.cpu.attention import SLOT, VALUES, thread_share
 from longctx.kernels.cpu.entries import TILE, aligned, from_row, padded, to_row, widen
 from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
 from longctx.kernels.cpu.scores import floors, round_queries, score_tile, scratch_size
-from longctx.kernels.cpu.simd import FP32, INT8, largest, load, pointer, prefetch
+from longctx.kernels.cpu.simd import FP32, INT8, clamp, largest, load, pointer, prefetch, splat, total
 
 
 @inline
@@ -45,16 +45,22 @@ def _scan_span(
     width = padded(head_dim)
     scores = pointer(tile + 4 * TILE * width, FP32)
     round_queries(queries, group, width, tile)
+    nans = splat(0, TILE)
     for first in range(0, length, TILE):
         count = min(TILE, length - first)
         score_tile(queries, group, head_dim, keys + first * stride, stride, count, storage, tile)
         for g in range(group):
             heap, heap_slots = pointer(best + 4 * g * k, FP32), pointer(slots + 8 * g * k, int64)
-            if largest(load(scores, g * TILE, TILE)) > heap[0]:
+            own = load(scores, g * TILE, TILE)
+            nans = nans + clamp(own, 0.0, 0.0)
+            if largest(own) > heap[0]:
                 for t in range(count):
                     if scores[g * TILE + t] > heap[0]:
                         _replace_least(heap, heap_slots, k, scores[g * TILE + t], start + first + t)
                 floors(group, width, tile)[g] = heap[0]
+    if total(nans) != 0:  # a heap cannot order a NaN, but an infinite score gives one in the softmax
+        for g in range(group):
+            _replace_least(pointer(best + 4 * g * k, FP32), pointer(slots + 8 * g * k, int64), k, np.inf, start)
 
 
 @cache
