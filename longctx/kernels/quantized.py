@@ -35,7 +35,8 @@ def rotate_blocks(blocks: Tensor) -> Tensor:
 
 def to_blocks(x: Tensor) -> Tensor:
     """From [..., D] to rotated blocks [..., ceil(D / BLOCK), BLOCK] in fp32."""
-    return rotate_blocks(F.pad(x.float(), (0, -x.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK)))
+    padded = F.pad(x, (0, missing)) if (missing := -x.shape[-1] % BLOCK) else x
+    return rotate_blocks(padded.float().contiguous().unflatten(-1, (-1, BLOCK)))
 
 
 def from_blocks(blocks: Tensor, width: int) -> Tensor:
@@ -143,7 +144,7 @@ def pack_entries(x: Tensor, bits: int) -> Tensor:
     """
     blocks, limit = to_blocks(x), 127 if bits == 8 else 7.5
     scales = (blocks.abs().amax(-1, keepdim=True) / limit).bfloat16()
-    steps = (blocks * _inverse(scales)).clamp_(-limit, limit)
+    steps = blocks.mul_(_inverse(scales)).clamp_(-limit, limit)
     if bits == 8:
         codes = steps.round_().char().view(torch.uint8)
     else:

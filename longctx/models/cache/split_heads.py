@@ -26,14 +26,13 @@ class HeadSplit(NamedTuple):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, full: _Attend, windowed: _Attend) -> Tensor:
         """Give each of the two functions its own KV heads, with their query heads."""
-        grouped = q.unflatten(2, (k.shape[2], -1))
-        out = torch.empty_like(grouped)
+        if not (self.full and self.windowed):
+            return (full if self.full else windowed)(q, k, v).to(q.dtype)
+        grouped, outputs = q.unflatten(2, (k.shape[2], -1)), dict[int, Tensor]()
         for heads, attend in ((self.full, full), (self.windowed, windowed)):
-            if heads:
-                index = int32_like(q, heads)
-                own = attend(grouped[:, :, index].flatten(2, 3), k[:, :, index], v[:, :, index])
-                out[:, :, index] = own.unflatten(2, (len(heads), -1)).to(out.dtype)
-        return out.flatten(2, 3)
+            own_q, own_k, own_v = (torch.stack([x[:, :, head] for head in heads], 2) for x in (grouped, k, v))
+            outputs |= zip(heads, attend(own_q.flatten(2, 3), own_k, own_v).chunk(len(heads), 2), strict=True)
+        return torch.cat([outputs[head] for head in sorted(outputs)], 2).to(q.dtype)
 
 
 class SplitHeadCache(LayerCache):

@@ -58,8 +58,6 @@ class _Uncached(NamedTuple):
 
 
 class CompressedLlama(Llama):
-    prefill_chunk_size = 2048
-
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__(config)
         assert config.compression is not None
