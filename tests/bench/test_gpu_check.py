@@ -148,6 +148,7 @@ def test_the_real_kernels_pass_under_the_interpreter():
     script = (
         "import torch; from longctx.bench.gpu_check.plan import Plan; from longctx.bench.gpu_check.run import *;"
         "import longctx.bench.kernels as bench; bench.matmul_rate = lambda *_: 1e9;"  # minutes in fp16 on a CPU
+        "import longctx.kernels.backend as backend; backend._launchers = lambda: None;"  # a GPU has no Numba kernels
         f"exit(run_all(checks_of(Plan(torch.device('cpu'), torch.float16, **{SIZES}, train_steps=2))))"
     )
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
