@@ -29,9 +29,9 @@ def assert_identical(a, b):
 @given(vocab_size=st.integers(60, 99), kv_heads=st.sampled_from([1, 2, 8]), dtype=st.sampled_from(["fp32", "bf16"]))
 def test_split_then_merge_is_bit_exact(variant, ranks, vocab_size, kv_heads, dtype):
     heads = {"n_self_heads": 8, "n_attn_heads": 8, "n_heads": 8, "n_attn_kv_heads": kv_heads, "n_kv_heads": kv_heads}
-    model = tiny_model(
-        variant, vocab_size=vocab_size, dtype=dtype, **{name: heads[name] for name in heads.keys() & VARIANTS[variant]}
-    )
+    heads |= {"compression": {"full_heads": [[kv_heads - 1], []], "window": 5}}
+    own = {name: heads[name] for name in heads.keys() & VARIANTS[variant]}
+    model = tiny_model(variant, dim=64, vocab_size=vocab_size, dtype=dtype, **own)
     form = model.flash_attn_format()
     with TemporaryDirectory() as name:
         source, shards, merged = (Path(name) / part for part in ("source", "shards", "merged"))
