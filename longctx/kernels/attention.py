@@ -26,7 +26,9 @@ from longctx.kernels.quantized import unpack_entries
 from longctx.kernels.reference import reference_attention
 from longctx.kernels.rows import Row, by_document, step_spans
 
-_SMALLEST_WINDOW_BLOCK = 256
+# A small block wastes less work on masked scores, and a large one launches fewer kernels.
+_SMALLEST_CPU_WINDOW_BLOCK, _SMALLEST_CUDA_WINDOW_BLOCK = 64, 256
+_MOST_FP32_KEYS = 256  # up to here, SDPA on a CPU is faster in fp32 than in bf16
 _FEWEST_PREFILL_QUERIES = 16  # the CPU kernel gives each query a lane
 # From Hopper on, SDPA prefers cuDNN, which builds a plan for each new shape. Our lengths change with every token.
 _CUDA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -96,7 +98,8 @@ def _tuned(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) 
     if q.shape[1] == 1:
         return _sdpa(q, k[:, -window:], v[:, -window:], None, dropout)
     # A block of queries needs its own keys and the edge of the block before, so the cost is linear in the length.
-    block, past = max(window, _SMALLEST_WINDOW_BLOCK), k.shape[1] - q.shape[1]
+    block = max(window, _SMALLEST_CUDA_WINDOW_BLOCK if q.is_cuda else _SMALLEST_CPU_WINDOW_BLOCK)
+    past = k.shape[1] - q.shape[1]
     queries = q.split(block, 1)
     keys, values = (x.split([past, *(part.shape[1] for part in queries)], 1) for x in (k, v))
 
@@ -145,6 +148,10 @@ def _last_on_last(queries: int, keys: int) -> Tensor:
 
 def _cpu_sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
     queries, keys = q.shape[1], k.shape[1]
+    if keys <= _MOST_FP32_KEYS and torch.is_autocast_enabled("cpu"):
+        dtype = matmul_dtype(q)
+        with torch.autocast("cpu", enabled=False):
+            return _cpu_sdpa(q.float(), k.float(), v.float(), window, dropout).to(dtype)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     sdpa = partial(F.scaled_dot_product_attention, dropout_p=dropout, enable_gqa=q.shape[1] != k.shape[1])
     if (window is None or keys <= window) and queries in (1, keys):
