@@ -39,6 +39,15 @@ def test_the_last_query_sits_on_the_last_key(queries, keys, window, backend):
     torch.testing.assert_close(actual, with_gradients(partial(masked_softmax, visible), *x))
 
 
+@pytest.mark.parametrize(("length", "window"), [(70, None), (300, None), (300, 33)])
+def test_autocast_gives_its_dtype_at_every_length(length, window):
+    x = [each.float() for each in inputs(length, length)]
+    under_autocast = torch.autocast("cpu", torch.bfloat16)(partial(attention, window=window))
+    assert under_autocast(*x).dtype == torch.bfloat16
+    actual = with_gradients(lambda *qkv: under_autocast(*qkv).float(), *x)
+    torch.testing.assert_close(actual, with_gradients(partial(attention, window=window), *x), atol=0.05, rtol=0.05)
+
+
 def test_rows_keep_documents_padding_and_stale_keys_apart(backend):
     rows = [Row((2, 3), 1, 8), Row((3,), 0, 3)]
     seen = [[(1, 4), (1, 5), (5, 6), (5, 7), (5, 8)], [(0, 1), (0, 2), (0, 3), (0, 0), (0, 0)]]
