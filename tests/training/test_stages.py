@@ -68,6 +68,16 @@ def test_the_recall_recipes_take_a_step_in_each_stage(cli, recipe, longest):
     assert 0 < curve("run", "tokens")[0] < 8 * 80  # the first stage scores the answers alone
 
 
+def test_the_fast_books_recipe_trains_and_decays_its_rate(cli):
+    Path("book.txt").write_text(prose(3000))
+    small = ["model.n_layers=2", "tokenizer.vocab_size=320", "data.seq_len=32", "data.global_batch_size=2"]
+    short = ["trainer.max_steps=10", "trainer.log_every=1", "optim.warmup_steps=1", "data.path=book.txt"]
+    assert cli("train", "experiment=books_fast", *small, *short, "run_dir=run").status == 0
+    losses, rates = curve("run", "train_loss"), curve("run", "lr")
+    assert losses[-1] < losses[0]
+    assert rates[-1] < max(rates) / 4
+
+
 def test_a_pause_and_a_rope_theta_outlast_their_stage(cli, quick):
     stages = ["trainer.max_steps=2", "stages=[{seq_len: 8, rope_theta: 1e6}, {seq_len: 16}]"]
     assert cli("train", *quick, *stages, "run_dir=run", "trainer.max_minutes=1e-9", "--json").json["step"] == 1
