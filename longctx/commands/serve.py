@@ -90,7 +90,7 @@ def chat(
         int | None, Option(min=1, help="The most tokens of a reply. Default: as many as fit.")
     ] = None,
     temperature: Annotated[
-        float | None, Option(help="Sample at this temperature. 0 is greedy. Default: the model's settings.")
+        float | None, Option(help="Sample at this temperature. 0 is greedy. Default: the model's, or 0.7.")
     ] = None,
     top_k: TopK = None,
     top_p: TopP = None,

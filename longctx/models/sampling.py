@@ -22,8 +22,12 @@ class Sampling(Settings):
     suppress_tokens: tuple[int, ...] = ()  # never chosen
 
     @property
+    def is_unset(self) -> bool:
+        return (self.temperature, self.top_k, self.top_p) == (None, None, None)
+
+    @property
     def greedy(self) -> bool:
-        return self.temperature == 0 or (self.temperature, self.top_k, self.top_p) == (None, None, None)
+        return self.temperature == 0 or self.is_unset
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Apply the temperature, then top-k, then top-p to logits [B, V]."""

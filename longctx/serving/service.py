@@ -84,9 +84,12 @@ class Service:
             raise self._too_long(f"{len(prompt):,} tokens of prompt{new}")
         if sampling.seed is None:
             sampling = sampling.replace(seed=secrets.randbits(63))
-        unset = (sampling.temperature, sampling.top_k, sampling.top_p) == (None, None, None)
         length = room if max_new_tokens is None else max_new_tokens
-        return GenerationConfig.with_defaults(self._published, length, sampling, unset or None, stops)
+        return GenerationConfig.with_defaults(self._published, length, sampling, sampling.is_unset or None, stops)
+
+    @property
+    def has_own_sampling(self) -> bool:
+        return any(self._published.get(name) for name in ("temperature", "top_k", "top_p", "repetition_penalty"))
 
     @cached_property
     def text_stops(self) -> Stops:

@@ -37,6 +37,19 @@ def test_a_conversation_is_the_servers_and_shares_its_cache(talk):
     assert first.usage.prompt_tokens_details.cached_tokens == first.usage.prompt_tokens - 1
 
 
+@pytest.mark.parametrize(
+    ("published", "given", "used"),
+    [({}, {}, (0.7, 0.9)), ({"temperature": 0.5}, {}, (0.5, None)), ({}, {"temperature": 1.5}, (1.5, None))],
+)
+def test_sampling_follows_the_flags_then_the_model_then_a_default(published, given, used, monkeypatch):
+    with open_service(base_model(), [], ServiceConfig()) as service:
+        jobs, submit = [], service.scheduler.submit
+        monkeypatch.setattr(service, "_published", published)
+        monkeypatch.setattr(service.scheduler, "submit", lambda job, notify: jobs.append(job) or submit(job, notify))
+        Conversation(service, "", ChatConfig((), None, 1, Sampling(**given))).ask("Who?", lambda _: None)
+    assert [(job.config.sampling.temperature, job.config.sampling.top_p) for job in jobs] == [used]
+
+
 def test_ctrl_c_ends_the_reply_and_keeps_the_conversation(monkeypatch):
     shown, before = [], signal.getsignal(signal.SIGINT)
 
