@@ -45,6 +45,17 @@ def test_the_advice_to_start_anew_keeps_the_runs_data(cli, quick, corpus_file, m
     assert ("tokens of Python's library" in unnamed, "--config first/config.yaml" in unnamed) == (True, True)
 
 
+def test_a_run_that_goes_on_with_the_default_data_is_not_warned_of_it(cli, quick, corpus_file, monkeypatch):
+    monkeypatch.setattr("longctx.data.corpus.python_source", lambda _: Source("Python's library", (corpus_file,)))
+    assert cli("train", *quick, "data.path=null", "trainer.stop_at=1", "run_dir=first").status == 0
+    again = ["train", "checkpoint=first", "data.seq_len=16", "trainer.max_steps=1"]
+    same = cli(*again)
+    assert (same.status, "no data.path" in same.err) == (0, False)
+    Path("first/config.yaml").unlink()
+    unknown = cli(*again)
+    assert (unknown.status, "no data.path" in unknown.err, "--config" in unknown.err) == (0, True, False)
+
+
 def test_a_warm_up_longer_than_the_run_is_named_with_its_fix(cli, quick):
     settings = [each for each in quick if "warmup" not in each]
     short = cli("train", *settings).err
