@@ -16,13 +16,14 @@ model:
   cross_qk_norm: true
 optim:
   name: muon
-  lr: 8.0e-3
+  lr: 1.2e-2
+  weight_decay: 0.07
   momentum: 0.9
   warmup_steps: 20
   schedule: wsd
-  decay_share: 0.8
+  decay_share: 0.9
   final_lr_ratio: 0
 trainer:
-  max_steps: 1160
-  save_every: 580
-  val_every: 580
+  max_steps: 1100
+  save_every: 550
+  val_every: 550
