@@ -14,6 +14,7 @@ from longctx.inference.stopping import Stops
 from longctx.models.sampling import Sampling
 from longctx.system.hardware import pick_device
 
+SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "repetition_penalty")  # of a model's generation settings
 _NEW_TOKENS = 64
 # transformers' settings that change which token is chosen and that we lack, each with the value that turns it off.
 _NOT_APPLIED = {
@@ -68,9 +69,7 @@ class GenerationConfig(NamedTuple):
         if do_sample:
             if lacking := [name for name, off in _NOT_APPLIED.items() if published.get(name) not in (None, off, [])]:
                 warnings.warn(f"The model's generation settings {', '.join(lacking)} are not applied.", stacklevel=1)
-            own = {
-                name: published.get(name) or None for name in ("temperature", "top_k", "top_p", "repetition_penalty")
-            }
+            own = {name: published.get(name) or None for name in SAMPLING_FIELDS}
             given = {name: value for name, value in sampling if value is not None}
             sampling = Sampling.parse(own | {"temperature": own["temperature"] or 1.0} | given)
         elif do_sample is not None:

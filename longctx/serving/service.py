@@ -18,6 +18,7 @@ from longctx.data.chat_templates import with_chat_template
 from longctx.display.units import format_bytes, parse_bytes
 from longctx.errors import ConfigError
 from longctx.inference import GenerationConfig, Stops
+from longctx.inference.engine import SAMPLING_FIELDS
 from longctx.inference.prefix_cache import PrefixCache
 from longctx.inference.prefix_files import open_folder
 from longctx.inference.scheduler import Scheduler
@@ -89,7 +90,7 @@ class Service:
 
     @property
     def has_own_sampling(self) -> bool:
-        return any(self._published.get(name) for name in ("temperature", "top_k", "top_p", "repetition_penalty"))
+        return any(self._published.get(name) for name in SAMPLING_FIELDS)
 
     @cached_property
     def text_stops(self) -> Stops:
