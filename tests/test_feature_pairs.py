@@ -132,7 +132,7 @@ def both_backends(cases):
 
 @pytest.fixture(scope="module")
 def on_two_ranks(request, tmp_path_factory):
-    """One launch for all the pairs that this session runs."""
+    """One launch for all the pairs that pytest has selected."""
     folder, selected = tmp_path_factory.mktemp("ranks"), " ".join(item.name for item in request.session.items)
     pairs = [pair for pair in WORKING if "ranks" in name_of(pair) and f"[{name_of(pair)}]" in selected]
     with chdir(folder):

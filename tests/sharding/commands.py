@@ -33,6 +33,6 @@ def quick_or_slow(cases, quick):
 
 
 def selected(request, cases):
-    """Those of the cases of `test_training` that this session runs."""
+    """Those of the cases of `test_training` that pytest has selected."""
     names = {item.name for item in request.session.items if item.path == request.path}
     return [case for case in cases if f"test_training[{'-'.join(case)}]" in names]
