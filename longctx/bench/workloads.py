@@ -13,6 +13,8 @@ from longctx.bench.sides import Side
 from longctx.config.schema import OptimConfig
 from longctx.lit_modules.optimization import new_optimizer
 from longctx.loading import load
+from longctx.models.cache import Cache
+from longctx.models.decoding_step import DecodingStep
 from longctx.models.quantization import quantizer_for
 from longctx.system.extras import import_extra
 from longctx.system.hardware import DTYPES
@@ -46,17 +48,20 @@ class _Longctx:
         return total / count
 
     def prefill(self, ids: Tensor, room: int) -> Tensor:
-        self._cache = self.model.new_cache(ids.shape[1] + room)
-        return self.model.prefill(ids, cache=self._cache)
+        return self.model.prefill(ids, cache=self._new_cache(ids.shape[1] + room))
 
     def fill_with_noise(self, batch: int, length: int, room: int) -> None:
         """Read one token, which shapes the cache, and fill the rest with noise."""
-        self._cache = cache = self.model.new_cache(length + room)
+        cache = self._new_cache(length + room)
         self.model.prefill(torch.zeros(batch, 1, dtype=torch.long, device=self.model.device), cache=cache)
         cache.pad_with_noise(length)
 
     def step(self, token: Tensor) -> Tensor:
-        return self.model(token[:, None], cache=self._cache)[:, -1]
+        return self._step(token[:, None])
+
+    def _new_cache(self, capacity: int) -> Cache:
+        self._step = DecodingStep(self.model, cache := self.model.new_cache(capacity))
+        return cache
 
 
 class _Transformers:

@@ -22,9 +22,11 @@ from longctx.kernels.backend import (
     widened_for_decoding,
 )
 from longctx.kernels.dtypes import matmul_dtype
+from longctx.kernels.ops import attention_op
 from longctx.kernels.quantized import unpack_entries
 from longctx.kernels.reference import reference_attention
 from longctx.kernels.rows import Row, by_document, step_spans
+from longctx.kernels.transfer import constant_on
 
 # A small block wastes less work on masked scores, and a large one launches fewer kernels.
 _SMALLEST_CPU_WINDOW_BLOCK, _SMALLEST_CUDA_WINDOW_BLOCK = 64, 256
@@ -69,6 +71,16 @@ def attention(
     if chosen == "reference":
         return reference_attention(q, k, v, rows, window=window, dropout=dropout)
     return pytorch_attention(q, k, v, rows, window=window, dropout=dropout)
+
+
+def span_attention(q: Tensor, k: Tensor, v: Tensor, spans: Tensor) -> Tensor:
+    """`attention` of one query a row to the keys [spans[b, 0], spans[b, 1]). The host never reads the spans."""
+    all_heads = constant_on(q.device, torch.arange(q.shape[2]))
+    return attention_op(q, k, v, spans, all_heads.expand(len(q), -1), 0)
+
+
+def has_span_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    return choose("selected attention", "auto", torch.empty(0, device=device), dtype, (head_dim, head_dim)) == "triton"
 
 
 def pytorch_attention(

@@ -1,5 +1,7 @@
 """Copies between the host and a GPU. Each blocking one waits for all the work that the GPU has queued."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,17 @@ from torch import Tensor
 def to_device(x: Tensor, device: torch.device) -> Tensor:
     """Queue the copy of a tensor from the host, without waiting for it."""
     return x.to(device, non_blocking=x.is_cpu)
+
+
+def constant_on(device: torch.device, x: Tensor) -> Tensor:
+    """`to_device` for a short vector that recurs. It is copied once and kept, so a CUDA graph can read it."""
+    return x if x.device == device else _kept(device, x.dtype, tuple(x.tolist()))
+
+
+@cache
+@torch.inference_mode(False)
+def _kept(device: torch.device, dtype: torch.dtype, values: tuple[float, ...]) -> Tensor:
+    return to_device(torch.tensor(values, dtype=dtype), device)
 
 
 def to_host(*tensors: Tensor | None) -> list[Tensor | None]:

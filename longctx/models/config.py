@@ -114,6 +114,11 @@ class ModelConfig(Settings):
         return False
 
     @property
+    def has_uniform_steps(self) -> bool:
+        """Whether every decoding step launches the same kernels with the same arguments, as a CUDA graph does."""
+        return not (self.decodes_sparsely or self.depends_on_call_length)
+
+    @property
     def preferred_hf_type(self) -> str | None:
         """The type to export as, where several of transformers' could hold the model."""
         return None

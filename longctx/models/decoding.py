@@ -12,6 +12,7 @@ from torch import Tensor
 from longctx.errors import ConfigError, not_finite
 from longctx.kernels.transfer import to_device
 from longctx.models.cache import Cache
+from longctx.models.decoding_step import DecodingStep
 from longctx.models.inputs import check_inputs
 from longctx.models.layout import count_real
 from longctx.models.sampling import Sampler, Sampling
@@ -78,7 +79,7 @@ def decode_from(
     `read` [B, T] is all that the cache holds, with -1 for padding. Only a model with a `reread_length` needs it.
     A row that has given one of the ids in `stops` is padded from there on, and the loop ends once every row has.
     """
-    tokens, limit = [], model.reread_length
+    tokens, limit, step = [], model.reread_length, DecodingStep(model, cache)
     going = None if stops is None else torch.ones(len(token), 1, dtype=torch.bool)  # on the host, as the layout is
     stops = None if stops is None else stops.cpu()
 
@@ -97,5 +98,5 @@ def decode_from(
                     "ones. Give the whole text as the prompt, without the cache.",
                     stacklevel=1,
                 )
-            token = sample(model(ids, going, cache=cache)[:, 0])
+            token = sample(step(ids, going))
         yield token

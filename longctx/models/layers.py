@@ -67,5 +67,9 @@ def split_heads(x: Tensor, head_dim: int) -> Tensor:
 
 def is_altered(module: nn.Module) -> bool:
     """Whether calling the module may do more than our code does. A kernel must then not read its weights instead."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks
-    return bool(hooked) or "forward" in vars(module) or not type(module).forward.__module__.startswith("longctx.")
+    return is_hooked(module) or not type(module).forward.__module__.startswith("longctx.")
+
+
+def is_hooked(module: nn.Module) -> bool:
+    hooks = module._forward_hooks or module._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks
+    return bool(hooks) or "forward" in vars(module)

@@ -4,9 +4,10 @@ A model sees every row with its real tokens first, wherever the caller put the p
 padding mask, and a cache has no holes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +47,13 @@ class SequenceState:
         return lengths
 
 
+class DeviceSlots(NamedTuple):
+    """Where one decoding step stands in one KV cache, as tensors that a CUDA graph can read."""
+
+    spans: Tensor  # [B, 2]: the first slot that each row's token sees, and one past the last
+    new: Tensor  # [B]: the slot that it takes
+
+
 @dataclass(frozen=True)
 class Layout:
     positions: Tensor  # [B or 1, T], counted from the start of each document; 0 for padding
@@ -59,6 +67,7 @@ class Layout:
     host_order: Tensor | None = None  # `order` again, for tensors on the host
     first_targets: Tensor | None = None  # [B, 1] on the host, if nobody reads a row's outputs before that column
     upcoming: Sequence[int] = ()  # per row, the tokens of its last document that later chunks of this prompt bring
+    slots: Mapping[Any, DeviceSlots] | None = None  # by cache, in a step that a CUDA graph repeats
 
     @classmethod
     def of(

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from longctx.bench.gpu_check.model_checks import MODELS, decoded_logits, small_b
 from longctx.bench.gpu_check.plan import Check, Plan, Skipped
 from longctx.kernels.checks import error
 from longctx.models.base import LanguageModel
-from longctx.models.cache import Cache
+from longctx.models.decoding_step import DecodingStep
 from longctx.models.quantization import quantized_weights
 from longctx.system.hardware import DTYPE_NAMES
 
@@ -32,12 +33,16 @@ FORMATS: dict[str, dict[str, Any]] = {
 }
 # The last bit of a key decides some of its codes, and of a score whether it is among the best. In bf16 many change.
 _TOLERANCE = {torch.float32: 1e-2, torch.float16: 5e-2, torch.bfloat16: 1e-1}
+CAPTURED = [name for name in MODELS if name not in ("Beacon", "sparse OPT")] + ["windowed heads", "filled layers"]
+_GRAPH_TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 def format_checks(plan: Plan) -> Iterator[Check]:
     for dtype in plan.dtypes:
         for name, settings in FORMATS.items():
             yield Check(f"{name} in {DTYPE_NAMES[dtype]}", partial(_differences, plan, settings, dtype))
+    for dtype in plan.dtypes:
+        yield Check(f"steps in a CUDA graph equal the others in {DTYPE_NAMES[dtype]}", partial(_graphs, plan, dtype))
     yield Check("a decoding step and a micro-batch wait for the GPU at most once", partial(_waits, plan))
 
 
@@ -59,21 +64,51 @@ def _differences(plan: Plan, settings: dict[str, Any], dtype: torch.dtype) -> st
     return f"decoding is off by {size:.1e}" if size > _TOLERANCE[dtype] else ""
 
 
+def _graphs(plan: Plan, dtype: torch.dtype) -> str:
+    if plan.device.type != "cuda":
+        raise Skipped("only a GPU has CUDA graphs")
+    wrong = []
+    for name in CAPTURED:
+        runtime = {"backend": plan.backend, "compute_dtype": DTYPE_NAMES[dtype]}
+        size, replays = graph_error(small_model(plan, (MODELS | FORMATS)[name], **runtime).to(dtype))
+        if size > _GRAPH_TOLERANCE[dtype] or not replays:
+            wrong.append(f"{name} is off by {size:.1e} after {replays} replays")
+    return ", ".join(wrong)
+
+
+def graph_error(model: LanguageModel) -> tuple[float, int]:
+    """The worst step's error beside the model's own call, and how many steps were replays.
+
+    The rows are of unequal lengths. On the way the caches grow, their windows move, and one step is padded.
+    """
+    (ids, mask, _), caches = small_batch(model.device), (model.eval().new_cache(), model.new_cache())
+    for cache in caches:
+        model.prefill(ids[:, :20], mask[:, :20], cache=cache)
+    step, errors, replays = DecodingStep(model, caches[0]), [], 0
+    for index, token in enumerate(ids[:, 20:-1].split(1, 1)):
+        real = torch.tensor([[True], [index != 30]])
+        errors.append(error(step(token, real), model(token, real, cache=caches[1])[:, 0]))
+        replays += step.is_captured
+    return max(errors), replays
+
+
 def _waits(plan: Plan) -> str:
     if plan.device.type != "cuda":
         raise Skipped("only a GPU can be waited for")
     (ids, mask, documents), counts = small_batch(plan.device), {}
     for name, settings in (MODELS | FORMATS).items():
         model = model_in_format(plan, settings, backend=plan.backend, compute_dtype=DTYPE_NAMES[plan.half]).eval()
-        model.prefill(ids[:, 1:61], mask[:, :60], cache=(cache := model.new_cache()))
-        counts[f"a step of {name}"] = _count_waits(partial(_decoding_step, model, ids[:, :1], cache))
+        for weights in (model, deepcopy(model).to(plan.half)):  # the latter's second step is captured, if any is
+            weights.prefill(ids[:, 1:61], mask[:, :60], cache=(cache := weights.new_cache(64)))
+            waits = _count_waits(partial(_decoding_step, DecodingStep(weights, cache), ids[:, :1]))
+            counts[f"a step of {name}"] = max(waits, counts.get(f"a step of {name}", 0))
         if name in MODELS:
             counts[f"a micro-batch of {name}"] = _count_waits(partial(_micro_batch, model, ids, mask, documents))
     return ", ".join(f"{name} waits {count} times" for name, count in counts.items() if count > 1)
 
 
-def _decoding_step(model: LanguageModel, token: Tensor, cache: Cache) -> None:
-    model(token, cache=cache).argmax(-1).tolist()
+def _decoding_step(step: DecodingStep, token: Tensor) -> None:
+    step(token).argmax(-1).tolist()
 
 
 def _micro_batch(model: LanguageModel, ids: Tensor, mask: Tensor, documents: Tensor) -> None:

@@ -8,16 +8,17 @@ from torch import Tensor
 
 from longctx import kernels
 from longctx.kernels import Backend, Row
+from longctx.kernels.attention import span_attention
 from longctx.kernels.dtypes import int32_like
 from longctx.kernels.quantized import unpack_entries
 from longctx.kernels.reference import mask_heads
 from longctx.kernels.sparse import selected_attention
 from longctx.kernels.top_k import top_k_attention
 from longctx.models.attention_spec import AttentionSpec
-from longctx.models.cache.layer import CacheSize, LayerCache, RowState
+from longctx.models.cache.layer import CacheSize, LayerCache, NextSlots, RowSlots, RowState
 from longctx.models.cache.storage import pack, packed_bytes
 from longctx.models.config import CacheDtype
-from longctx.models.layout import Layout
+from longctx.models.layout import DeviceSlots, Layout
 
 
 class KVView(NamedTuple):
@@ -27,9 +28,18 @@ class KVView(NamedTuple):
     values: Tensor
     rows: list[Row] | None
     window: int | None = None
+    spans: Tensor | None = None  # [B, 2], in place of `rows` and `window` in a step that a CUDA graph repeats
+
+    @classmethod
+    def after_writing(cls, keys: Tensor, values: Tensor, k: Tensor, v: Tensor, slots: DeviceSlots) -> "KVView":
+        """Put one token a row, k and v [B, 1, Hkv, D], into a cache's whole buffers."""
+        index = slots.new[:, None, None, None].expand_as(k)
+        return cls(keys.scatter_(1, index, k), values.scatter_(1, index, v), None, spans=slots.spans)
 
     def attend(self, q: Tensor, backend: Backend, dropout: float = 0.0) -> Tensor:
         """From queries [B, T, H, D] to outputs of that shape."""
+        if self.spans is not None:
+            return span_attention(q, self.keys, self.values, self.spans)
         return kernels.attention(q, *self[:3], window=self.window, dropout=dropout, backend=backend)
 
     def attend_heads(self, q: Tensor, heads: Tensor, backend: Backend, autotune: bool) -> Tensor:
@@ -65,6 +75,9 @@ class KVCache(LayerCache):
 
     def update(self, k: Tensor, v: Tensor, layout: Layout) -> KVView:
         """Add the real tokens of k and v [B, T, Hkv, D], and return all that this call's queries may see."""
+        if layout.slots is not None:
+            assert self._buffer is not None
+            return KVView.after_writing(self._buffer[0], self._buffer[1], k, v, layout.slots[self])
         keys, values, starts = self._append(self._pack(k), self._pack(v), layout.counts)
         return KVView(keys, values, layout.rows(starts), self.window)
 
@@ -76,20 +89,21 @@ class KVCache(LayerCache):
 
     def next_step(self, layout: Layout) -> StepSlots | None:
         """Where a fused kernel finds the past and puts one more token a row. None if that token needs `update`."""
-        buffer, window, needed = self._buffer, self.window, max(self._lengths, default=0) + 1
-        if buffer is None or needed > buffer.shape[2] or (window and needed >= 2 * window) or not buffer.is_cpu:
+        if (buffer := self._buffer) is None or not buffer.is_cpu or not self._has_room_for_a_token:
             return None
         keys, item, (to_values, row_stride, _, head_stride, _) = buffer.data_ptr(), buffer.itemsize, buffer.stride()
         heads = []
-        for row, (slot, past) in enumerate(zip(self._lengths, layout.pasts, strict=True)):
-            start = slot - (past if window is None else min(past, window - 1))
+        for row, slots in enumerate(self._row_slots(layout.pasts)):
             for head in range(buffer.shape[3]):
                 first = keys + (row * row_stride + head * head_stride) * item
-                heads.append((first, first + to_values * item, start, slot + 1, slot))
+                heads.append((first, first + to_values * item, *slots))
         return StepSlots(heads, buffer)
 
+    def next_slots(self, pasts: Sequence[int], dtype: torch.dtype) -> NextSlots | None:
+        usable = self._buffer is not None and self._buffer.dtype == dtype and self._has_room_for_a_token
+        return {self: self._row_slots(pasts)} if usable else None
+
     def finish_step(self) -> None:
-        """Count the token that a fused kernel has written."""
         self._lengths = [length + 1 for length in self._lengths]
 
     def read(self, rows: Sequence[int], count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -155,6 +169,16 @@ class KVCache(LayerCache):
     @property
     def _keeps_every_token(self) -> bool:
         return self.window is None
+
+    @property
+    def _has_room_for_a_token(self) -> bool:
+        """Whether the next step leaves the buffer where it is."""
+        buffer, needed = self._buffer, max(self._lengths, default=0) + 1
+        return buffer is not None and needed <= buffer.shape[2] and not (self.window and needed >= 2 * self.window)
+
+    def _row_slots(self, pasts: Sequence[int]) -> RowSlots:
+        seen = pasts if self.window is None else (min(past, self.window - 1) for past in pasts)
+        return [(slot - count, slot + 1, slot) for slot, count in zip(self._lengths, seen, strict=True)]
 
     def _entries(self, row: int) -> Tensor:
         """[slots in use, 2, H, D]."""

@@ -2,10 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+
+# For each row's next token: the first slot that it sees, one past the last, and the slot that it takes.
+RowSlots = list[tuple[int, int, int]]
+NextSlots = dict[Any, RowSlots]  # by KV cache
 
 
 class CacheSize(NamedTuple):
@@ -47,6 +51,13 @@ class LayerCache(ABC):
     def size(self, context: int, dtype: torch.dtype) -> CacheSize:
         """What it would hold after `context` tokens of a model that computes in `dtype`."""
         return CacheSize()
+
+    def next_slots(self, pasts: Sequence[int], dtype: torch.dtype) -> NextSlots | None:
+        """What a CUDA graph needs for one more token a row, in `dtype`. None if that token needs the usual call."""
+        return None
+
+    def finish_step(self) -> None:  # noqa: B027
+        """Count the token that a fused kernel or a CUDA graph has written."""
 
     @abstractmethod
     def state_dict(self) -> dict[str, Tensor]: ...

@@ -1,10 +1,12 @@
 """The state of gated retention."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from longctx.kernels import Backend, gated_retention
-from longctx.models.cache.layer import CacheSize, FixedSizeCache
+from longctx.models.cache.layer import CacheSize, FixedSizeCache, NextSlots
 
 
 class RecurrentState(FixedSizeCache):
@@ -19,8 +21,15 @@ class RecurrentState(FixedSizeCache):
         self, q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, backend: Backend, autotune: bool = False
     ) -> Tensor:
         """`gated_retention` of q, k, v [B, T, H, D] and `log_gate` [B, T, H], from the state, which it advances."""
-        out, self._buffer = gated_retention(q, k, v, log_gate, self._buffer, backend, autotune)
+        out, state = gated_retention(q, k, v, log_gate, self._buffer, backend, autotune)
+        if self._buffer is None or not q.is_cuda or q.shape[1] > 1 or torch.is_grad_enabled():
+            self._buffer = state
+        else:  # a CUDA graph reads the next step's state where it read this one
+            self._buffer.copy_(state)
         return out
+
+    def next_slots(self, pasts: Sequence[int], dtype: torch.dtype) -> NextSlots | None:
+        return {}
 
     def size(self, context: int, dtype: torch.dtype) -> CacheSize:
         return CacheSize(in_states=4 * self._entries)

@@ -9,8 +9,8 @@ from longctx.kernels import Backend, Row, attention
 from longctx.kernels.sink_attention import sink_attention
 from longctx.kernels.transfer import to_device
 from longctx.models.attention_spec import AttentionSpec
-from longctx.models.cache.kv import StepSlots
-from longctx.models.cache.layer import CacheSize, FixedSizeCache
+from longctx.models.cache.kv import KVView, StepSlots
+from longctx.models.cache.layer import CacheSize, FixedSizeCache, NextSlots, RowSlots
 from longctx.models.cache.storage import pack, packed_bytes
 from longctx.models.config import CacheDtype
 from longctx.models.layout import Layout
@@ -26,6 +26,9 @@ class RingCache(FixedSizeCache):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, backend: Backend) -> Tensor:
         """Attend with q [B, T, H, D] to the past and to k and v, and then add those."""
+        if layout.slots is not None:
+            keys, values = self._held(k).transpose(2, 3).unbind(1)
+            return KVView.after_writing(keys, values, k, v, layout.slots[self]).attend(q, backend)
         new, outputs = self._entries(k, v), []
         if q.shape[1] == min(layout.counts) == 1 and not torch.is_grad_enabled():
             return self._step(q, new, layout.pasts, backend)
@@ -46,11 +49,13 @@ class RingCache(FixedSizeCache):
             return None
         first, heads, head_bytes = buffer.data_ptr(), buffer.shape[2], buffer.stride(2) * buffer.itemsize
         slots = []
-        for row, past in enumerate(layout.pasts):
-            used, slot = min(past + 1, buffer.shape[3]), min(past, self.sinks) + max(past - self.sinks, 0) % self.window
+        for row, own in enumerate(self._row_slots(layout.pasts)):
             for head in range(2 * row * heads, (2 * row + 1) * heads):
-                slots.append((first + head * head_bytes, first + (head + heads) * head_bytes, 0, used, slot))
+                slots.append((first + head * head_bytes, first + (head + heads) * head_bytes, *own))
         return StepSlots(slots, buffer)
+
+    def next_slots(self, pasts: Sequence[int], dtype: torch.dtype) -> NextSlots | None:
+        return {self: self._row_slots(pasts)} if self._buffer is not None and self._buffer.dtype == dtype else None
 
     def size(self, context: int, dtype: torch.dtype) -> CacheSize:
         entry = 2 * self.spec.n_kv_heads * packed_bytes(self.spec.head_dim, self.dtype, dtype)
@@ -59,12 +64,15 @@ class RingCache(FixedSizeCache):
     def _step(self, q: Tensor, new: Tensor, pasts: Sequence[int], backend: Backend) -> Tensor:
         """Once it holds the new token, the ring is just what that token sees, and it is read in place."""
         buffer = self._held(new)
-        places = torch.stack([torch.arange(len(pasts)), self._slots(torch.tensor(pasts))])
-        rows, slots = to_device(places, q.device)
+        _, stops, taken = zip(*self._row_slots(pasts), strict=True)
+        rows, slots = to_device(torch.tensor([range(len(pasts)), taken]), q.device)
         buffer[rows, :, :, slots] = new[:, :, :, 0]
         keys, values = buffer.transpose(2, 3).unbind(1)
-        seen = [Row((1,), 0, min(past + 1, keys.shape[1])) for past in pasts]
-        return attention(q, keys, values, seen, backend=backend)
+        return attention(q, keys, values, [Row((1,), 0, stop) for stop in stops], backend=backend)
+
+    def _row_slots(self, pasts: Sequence[int]) -> RowSlots:
+        sinks, window = self.sinks, self.window
+        return [(0, min(past + 1, sinks + window), min(past, sinks) + max(past - sinks, 0) % window) for past in pasts]
 
     def _entries(self, k: Tensor, v: Tensor) -> Tensor:
         return pack(torch.stack([k, v], 1).transpose(2, 3), self.dtype)

@@ -12,7 +12,7 @@ from longctx.kernels import Backend
 from longctx.kernels.dtypes import int32_like
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.cache.kv import KVCache, StepSlots
-from longctx.models.cache.layer import CacheSize, LayerCache, RowState
+from longctx.models.cache.layer import CacheSize, LayerCache, NextSlots, RowState
 from longctx.models.cache.ring import RingCache
 from longctx.models.config import CacheDtype
 from longctx.models.layout import Layout
@@ -63,6 +63,13 @@ class SplitHeadCache(LayerCache):
             full.heads[row * count :][:count] + ring.heads[row * others :][:others] for row in range(len(layout.pasts))
         )
         return StepSlots([own[place] for own in rows for place in self._order], ring.like)
+
+    def next_slots(self, pasts: Sequence[int], dtype: torch.dtype) -> NextSlots | None:
+        full, ring = (
+            self._full.next_slots(pasts, dtype) if self._heads.full else {},
+            self._ring.next_slots(pasts, dtype),
+        )
+        return None if full is None or ring is None else full | ring
 
     def finish_step(self) -> None:
         self._full.finish_step()

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longctx import kernels
+from longctx.kernels.transfer import constant_on
 from longctx.models.attention import SelfAttention
 from longctx.models.attention_spec import AttentionSpec
 from longctx.models.base import LanguageModel
@@ -141,8 +142,13 @@ class Llama(LanguageModel):
 
     def rotations(self, layout: Layout, like: Tensor) -> Rotations:
         rotate = partial(rotation_at, layout.positions, like=like, interleaved=False, backend=self.config.backend)
-        scaled = {theta: rotary_frequencies(self.config, layout.longest, theta) for theta in self._thetas}
-        return {theta: rotate(frequencies, magnitude=magnitude) for theta, (frequencies, magnitude) in scaled.items()}
+        rotations = Rotations()
+        for theta in self._thetas:
+            frequencies, magnitude = rotary_frequencies(self.config, layout.longest, theta)
+            if not self.config.depends_on_call_length:
+                frequencies = constant_on(like.device, frequencies)
+            rotations[theta] = rotate(frequencies, magnitude=magnitude)
+        return rotations
 
     def layer_caches(self, dtype: CacheDtype = "auto") -> list[LayerCache]:
         return [KVCache(spec, dtype) for spec in self.config.attention_specs]

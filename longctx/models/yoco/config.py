@@ -52,6 +52,10 @@ class YocoConfig(ModelConfig):
             return super().ways_to_extend
         return "Its shared cache has no positions, so it may reach that far: `longctx eval needle` tells."
 
+    @property
+    def has_uniform_steps(self) -> bool:
+        return self.attend_top_k is None
+
     def dense_counterpart(self) -> dict[str, Any]:
         shared = ("dim", "hidden_dim", "n_layers", "vocab_size", "max_position_embeddings", "tie_embeddings")
         heads = {"n_heads": self.n_attn_heads, "n_kv_heads": self.n_attn_kv_heads}

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longctx import kernels
+from longctx.kernels.transfer import constant_on
 from longctx.models.base import LanguageModel
 from longctx.models.cache import KVCache, KVView, LayerCache, RecurrentState
 from longctx.models.config import CacheDtype
@@ -170,4 +171,5 @@ class Yoco(LanguageModel):
     def _rotation(self, layout: Layout, head_dim: int, like: Tensor) -> Rotation:
         # Unlike the usual RoPE, the exponents reach 1: the slowest frequency is exactly 1 / theta.
         frequencies = self.config.rope_theta ** -torch.linspace(0, 1, head_dim // 2, dtype=torch.float64)
+        frequencies = constant_on(like.device, frequencies)
         return rotation_at(layout.positions, frequencies, like, interleaved=True, backend=self.config.backend)
