@@ -132,6 +132,22 @@ def transpose_codes(typing: Any, codes: Any, stride: Any, out: Any) -> Typed:
 
 
 @intrinsic
+def transpose_scales(typing: Any, scales: Any, stride: Any, out: Any) -> Typed:
+    """Lay two bf16 scales from each of GROUP entries, `stride` bytes apart, out as two rows of fp32."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        scales, stride, out = args
+        pairs = ir.VectorType(I32, GROUP)(ir.Undefined)
+        for row in range(GROUP):
+            pair = read(builder, scales, builder.mul(stride, stride.type(row)), I32, 1)
+            pairs = builder.insert_element(pairs, builder.extract_element(pair, I32(0)), I32(row))
+        write(builder, out, I32(0), builder.shl(pairs, filled(pairs, 16)))
+        write(builder, out, I32(GROUP), builder.and_(pairs, filled(pairs, 0xFFFF0000)))
+
+    return types.void(scales, types.intp, out), emit
+
+
+@intrinsic
 def load_nibbles(typing: Any, base: Any, index: Any) -> Typed:
     """A block of 4-bit codes: the low halves of the bytes from base[index], and then their high halves."""
 

@@ -26,6 +26,8 @@ _COMPILED: list[Any] = []  # their code lives as long as they do
 inline = njit(inline="always", **_OPTIONS)
 # Without reference counts, which threads would contend for. Such a function cannot allocate.
 helper = njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
+# A helper that LLVM copies into each call, where constant arguments unroll its loops. Numba still types it only once.
+specialized = njit(forceinline=True, no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
 
 
 def kernel(*, parallel: bool = False) -> Callable[[Any], Any]:

@@ -18,14 +18,15 @@ from longctx.kernels.cpu.integer_simd import (
     block_dots,
     store_activations,
     transpose_codes,
+    transpose_scales,
 )
-from longctx.kernels.cpu.jit import helper, inline
+from longctx.kernels.cpu.jit import helper, inline, specialized
 from longctx.kernels.cpu.simd import (
-    BF16,
     FP32,
     IN_INT8,
     INT8,
     LANES,
+    above,
     absolute,
     dots,
     fma,
@@ -38,10 +39,12 @@ from longctx.kernels.cpu.simd import (
     store,
     total,
 )
-from longctx.kernels.quantized import BLOCK, GROUP
+from longctx.kernels.quantized import BLOCK, GROUP, entry_bytes
 
 _PARTS = 3  # they hold a query as exactly as fp32 does
 _SLACK_WORD = _PARTS * BLOCK_WORDS  # after a block's parts: the most that all but the first add to a product with codes
+# The head_dim of most small models. As constants, its offsets need no registers, which saves a sixth of the time.
+_COMMON_WIDTH, _COMMON_STRIDE = 64, entry_bytes(64, 8)
 
 
 @inline
@@ -86,16 +89,18 @@ def _part_scores(codes: Any, d: int, rounded: int, at: int) -> Any:
     return products * pointer(rounded, FP32)[at + SCALE_WORD]
 
 
-@inline
+@specialized
 def _score_integers(group: int, width: int, keys: int, stride: int, first: int, scratch: int) -> None:
-    codes, scales = pointer(scratch, int32), pointer(scratch + GROUP * width, BF16)
+    first_scales, blocks = scratch + GROUP * (width + 4), width // BLOCK
+    codes, scales = pointer(scratch, int32), pointer(first_scales, FP32)
     # Prefetches in one burst would stall on each other, so every step has its share.
     ahead, lines = keys + 3 * TILE * stride, GROUP * stride // (64 * (group + 1) * width // BLOCK) + 1
     for d in range(0, width, BLOCK):
         transpose_codes(pointer(keys + d, INT8), stride, pointer(scratch + GROUP * d, int32))
         ahead = _prefetch_lines(ahead, lines)
-        for t in range(GROUP):
-            scales[d // BLOCK * GROUP + t] = pointer(keys + t * stride + width, BF16)[d // BLOCK]
+    for block in range(-(blocks % 2), blocks, 2):  # an odd scale pairs with the bytes before it, which nothing reads
+        own = pointer(keys + width + 2 * block, INT8)
+        transpose_scales(own, stride, pointer(first_scales + 4 * GROUP * block, FP32))
     rounded = scratch + 4 * TILE * (width + group)
     for g in range(group):
         sums, slack, floor = splat(0, GROUP), splat(0, GROUP), floors(group, width, scratch)[g]
@@ -104,7 +109,7 @@ def _score_integers(group: int, width: int, keys: int, stride: int, first: int, 
             scale = load(scales, d // BLOCK * GROUP, GROUP)
             sums = fma(_part_scores(codes, d, rounded, at), scale, sums)
             slack = fma(scale, pointer(rounded, FP32)[at + _SLACK_WORD], slack)
-        if floor == -np.inf or largest(sums + slack) > floor:
+        if floor == -np.inf or above(sums + slack, floor) != 0:
             for d in range(0, width, BLOCK):
                 rest = splat(0, GROUP)
                 for part in range(1, _PARTS):
@@ -121,7 +126,11 @@ def score_tile(
     width = padded(head_dim)
     if HAS_VNNI and storage == IN_INT8 and count == TILE:
         for first in range(0, TILE, GROUP):
-            _score_integers(group, width, keys + first * stride, stride, first, scratch)
+            own = keys + first * stride
+            if width == _COMMON_WIDTH and stride == _COMMON_STRIDE:
+                _score_integers(group, np.intp(_COMMON_WIDTH), own, np.intp(_COMMON_STRIDE), first, scratch)
+            else:
+                _score_integers(group, width, own, stride, first, scratch)
         return
     widen(keys, stride, count, head_dim, storage, scratch)
     for g in range(group):

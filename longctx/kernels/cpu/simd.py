@@ -228,6 +228,23 @@ def largest(typing: Any, a: Any) -> Typed:
 
 
 @intrinsic
+def above(typing: Any, a: Any, limit: Any) -> Typed:
+    """A bit for each of up to 64 elements, which is set if that is above `limit` or is NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flags = builder.fcmp_unordered(">", args[0], broadcast(builder, args[1], a.size))
+        return builder.zext(builder.bitcast(flags, ir.IntType(a.size)), ir.IntType(64))
+
+    return types.int64(a, FP32), emit
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Typed:
+    """The place of the lowest bit that is set."""
+    return types.int64(types.int64), lambda _, builder, __, args: builder.cttz(args[0], cgutils.true_bit)
+
+
+@intrinsic
 def exp(typing: Any, a: Any) -> Typed:
     """To two units in the last place: 2^n times a polynomial of the remainder. Below -87 it is 0, above 88 infinite."""
 

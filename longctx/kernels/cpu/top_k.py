@@ -11,7 +11,7 @@ from longctx.kernels.cpu.attention import SLOT, VALUES, thread_share
 from longctx.kernels.cpu.entries import TILE, aligned, from_row, padded, to_row, widen
 from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
 from longctx.kernels.cpu.scores import floors, round_queries, score_tile, scratch_size
-from longctx.kernels.cpu.simd import FP32, INT8, clamp, largest, load, pointer, prefetch, splat, total
+from longctx.kernels.cpu.simd import FP32, INT8, above, clamp, load, lowest_bit, pointer, prefetch, splat, total
 
 
 @inline
@@ -52,9 +52,11 @@ def _scan_span(
         for g in range(group):
             heap, heap_slots = pointer(best + 4 * g * k, FP32), pointer(slots + 8 * g * k, int64)
             own = load(scores, g * TILE, TILE)
-            nans = nans + clamp(own, 0.0, 0.0)
-            if largest(own) > heap[0]:
-                for t in range(count):
+            candidates = above(own, heap[0])
+            if candidates != 0:
+                nans = nans + clamp(own, 0.0, 0.0)
+                while candidates != 0:
+                    t, candidates = lowest_bit(candidates), candidates & (candidates - 1)
                     if scores[g * TILE + t] > heap[0]:
                         _replace_least(heap, heap_slots, k, scores[g * TILE + t], start + first + t)
                 floors(group, width, tile)[g] = heap[0]
@@ -114,10 +116,12 @@ def attend(
     scratch = queries + 4 * heads * width
     for h in range(heads):
         to_row(q + 4 * h * head_dim, head_dim, head_dim**-0.5, storage, queries + 4 * h * width)
+    # A thread takes whole heads where they divide evenly, since a heap admits fewer keys the more it has seen.
+    parts = threads // math.gcd(kv_heads, threads)
     for thread in prange(threads):
         tile = scratch + 4 * np.intp(thread) * scratch_size(group, width)
-        for j in range(kv_heads):
-            keys, _, start, length = thread_share(table, j, stride, np.intp(thread), threads)
+        for j in range(np.intp(thread) // parts, kv_heads, threads // parts):
+            keys, _, start, length = thread_share(table, j, stride, np.intp(thread) % parts, parts)
             at, query = (np.intp(thread) * heads + j * group) * k, queries + 4 * j * group * width
             call_at(
                 loop,
