@@ -148,7 +148,7 @@ class _Launches(TorchDispatchMode):
 
 
 def capture(function, device):
-    """As a CUDA graph does, a replay repeats the operations on the same memory, and runs none of the caller's Python."""
+    """As a CUDA graph does, a replay repeats the operations on the same memory, and none of the caller's Python."""
     syncs = len(record.syncs)
     with _Launches() as launches:
         function()

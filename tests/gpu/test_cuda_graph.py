@@ -15,6 +15,7 @@ from tests.simulated_gpu import GPU, capture, on_simulated_gpu, record
 
 PLAN = Plan(GPU, backend="auto", width=32)
 CASES = MODELS | FORMATS | {"dynamic RoPE": MODELS["Llama"] | {"rope_method": "dynamic", "rope_factor": 2.0}}
+ONE_OF_EACH_CACHE = ["YOCO for recall", "Gemma 3", "GPT-2", "windowed heads"]
 
 
 def masked_by_spans(q, k, v, spans):
@@ -48,7 +49,9 @@ def refusal_of_a_step(model, capacity):
 def observe():
     decoding_step.capture, decoding_step.has_span_kernel = capture, lambda *_: True
     pytest.MonkeyPatch().setattr("longctx.models.cache.kv.span_attention", masked_by_spans)
-    found = {name: graph_error(model_in_format(PLAN, settings)) for name, settings in CASES.items()}
+    found = {name: graph_error(model_in_format(PLAN, CASES[name])) for name in ONE_OF_EACH_CACHE}
+    steps = {name: step_after(model_in_format(PLAN, settings), 10, 2, 20)[0] for name, settings in CASES.items()}
+    found["captured"] = {name for name, step in steps.items() if step.is_captured}
 
     yoco = model_in_format(PLAN, MODELS["YOCO"])
     found["refusals"] = refusal_of_a_step(yoco, 80), refusal_of_a_step(model_in_format(PLAN, MODELS["GPT-2"]), None)
@@ -75,11 +78,15 @@ def observed(tmp_path_factory):
         return on_simulated_gpu(observe)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ONE_OF_EACH_CACHE)
 def test_replayed_steps_equal_the_models_own_calls(observed, name):
     error, replays = observed[name]
     assert error < 1e-5
-    assert replays > 30 if name in CAPTURED else replays == 0
+    assert replays > 30
+
+
+def test_only_steps_that_repeat_their_launches_are_captured(observed):
+    assert observed["captured"] == set(CAPTURED)
 
 
 def test_a_replay_stops_at_the_caches_capacity_and_the_last_position(observed):

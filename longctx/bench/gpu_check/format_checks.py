@@ -95,7 +95,7 @@ def graph_error(model: LanguageModel) -> tuple[float, int]:
 def _waits(plan: Plan) -> str:
     if plan.device.type != "cuda":
         raise Skipped("only a GPU can be waited for")
-    (ids, mask, documents), counts = small_batch(plan.device), {}
+    (ids, mask, documents), counts = small_batch(plan.device), dict[str, int]()
     for name, settings in (MODELS | FORMATS).items():
         model = model_in_format(plan, settings, backend=plan.backend, compute_dtype=DTYPE_NAMES[plan.half]).eval()
         for weights in (model, deepcopy(model).to(plan.half)):  # the latter's second step is captured, if any is
