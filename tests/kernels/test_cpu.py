@@ -65,10 +65,11 @@ def test_top_k_attention(extents, group, width, storage, top_k):
         assert_close(actual, kernels.attention(q, k, v, rows, backend="reference"))
 
 
-def test_top_k_attention_to_keys_that_a_query_in_8_bits_cannot_tell_apart():
+@pytest.mark.parametrize("width", [32, 64, 96, 128])
+def test_top_k_attention_to_keys_that_a_query_in_8_bits_cannot_tell_apart(width):
     torch.manual_seed(0)
-    q, noise = torch.randn(1, 1, 8, 64), torch.randn(2, 1, 700, 2, 64)
-    k, v = CACHES["int8"](torch.stack([torch.randn(64) + 0.003 * noise[0], noise[1]]))
+    q, noise = torch.randn(1, 1, 8, width), torch.randn(2, 1, 700, 2, width)
+    k, v = CACHES["int8"](torch.stack([torch.randn(width) + 0.003 * noise[0], noise[1]]))
     assert_close(launch.top_k_attention(q, k, v, [(0, 700)], 3), top_k_attention(q, k, v, None, 3, "reference"))
 
 
@@ -102,6 +103,9 @@ def test_the_largest_codes_do_not_saturate(bits):
 def test_a_nan_is_not_hidden():
     q, k, v, _ = decoding_inputs([(0, 0)], 1, 32, "fp32")
     k[0, 70, 0, 3] = torch.nan
+    narrow = [CACHES["int8"](x) for x in (k, v)]
+    assert launch.top_k_attention(q, *narrow, [(0, 99)], 5)[0, 0].isnan().any(1).tolist() == [True, False]
+    assert launch.top_k_attention(q * torch.nan, *narrow, [(0, 69)], 5).isnan().all()
     assert launch.attention_step(q, k, v, [(0, 99)])[0, 0].isnan().any(1).tolist() == [True, False]
     assert launch.top_k_attention(q, k, v, [(0, 99)], 5)[0, 0].isnan().any(1).tolist() == [True, False]
     assert launch.linear(k[0, 70], QuantizedMatrix.of(torch.randn(3, 32), 8), None).isnan().any(1).tolist() == [

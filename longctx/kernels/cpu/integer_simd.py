@@ -68,6 +68,13 @@ def _joined(builder: Any, parts: list[Any]) -> Any:
     return parts[0]
 
 
+def dot_words(builder: Any, sums: Any, codes: Any, x: Any) -> Any:
+    """`_dot_bytes` of 8-bit codes, for vectors that take several registers."""
+    registers = (range(first, first + _LANES) for first in range(0, sums.type.count, _LANES))
+    parts = ([shuffle(builder, each, each, places) for each in (sums, codes, x)] for places in registers)
+    return _joined(builder, [_dot_bytes(builder, own[0], own[1], own[2], 8) for own in parts])
+
+
 @with_literals
 def block_dots(typing: Any, weight: Any, at: Any, x: Any, x_at: Any, bits: Any) -> Typed:
     """The GROUP integer dot products of the block of weights at weight[at] with the block of activations at x[x_at].
@@ -131,20 +138,22 @@ def transpose_codes(typing: Any, codes: Any, stride: Any, out: Any) -> Typed:
     return types.void(codes, types.intp, out), emit
 
 
-@intrinsic
-def transpose_scales(typing: Any, scales: Any, stride: Any, out: Any) -> Typed:
-    """Lay two bf16 scales from each of GROUP entries, `stride` bytes apart, out as two rows of fp32."""
+@with_literals
+def load_scales(typing: Any, scales: Any, stride: Any, entries: Any) -> Typed:
+    """Two bf16 scales from each of the `entries`, which are `stride` bytes apart: the first ones, and the second."""
+    count = entries.literal_value
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        scales, stride, out = args
-        pairs = ir.VectorType(I32, GROUP)(ir.Undefined)
-        for row in range(GROUP):
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        scales, stride, _ = args
+        pairs = ir.VectorType(I32, count)(ir.Undefined)
+        for row in range(count):
             pair = read(builder, scales, builder.mul(stride, stride.type(row)), I32, 1)
             pairs = builder.insert_element(pairs, builder.extract_element(pair, I32(0)), I32(row))
-        write(builder, out, I32(0), builder.shl(pairs, filled(pairs, 16)))
-        write(builder, out, I32(GROUP), builder.and_(pairs, filled(pairs, 0xFFFF0000)))
+        halves = builder.shl(pairs, filled(pairs, 16)), builder.and_(pairs, filled(pairs, 0xFFFF0000))
+        floats = [builder.bitcast(half, ir.VectorType(F32, count)) for half in halves]
+        return context.make_tuple(builder, signature.return_type, floats)
 
-    return types.void(scales, types.intp, out), emit
+    return types.UniTuple(Vector(count), 2)(scales, types.intp, entries), emit
 
 
 @intrinsic

@@ -1,8 +1,7 @@
 """The scores of one group of query heads against a tile of a cache's keys.
 
 With VNNI, a whole tile of 8-bit keys is multiplied as 8-bit weights are. A block of the query is then a sum of 8-bit
-blocks, each the rounding of what the others left. The first alone bounds a score, so a search for the best keys needs
-the others for few of them. Any other tile is widened to fp32.
+blocks, each the rounding of what the others left. Any other tile is widened to fp32.
 """
 
 from typing import Any
@@ -16,9 +15,9 @@ from longctx.kernels.cpu.integer_simd import (
     HAS_VNNI,
     SCALE_WORD,
     block_dots,
+    load_scales,
     store_activations,
     transpose_codes,
-    transpose_scales,
 )
 from longctx.kernels.cpu.jit import helper, inline, specialized
 from longctx.kernels.cpu.simd import (
@@ -26,7 +25,6 @@ from longctx.kernels.cpu.simd import (
     IN_INT8,
     INT8,
     LANES,
-    above,
     absolute,
     dots,
     fma,
@@ -42,21 +40,14 @@ from longctx.kernels.cpu.simd import (
 from longctx.kernels.quantized import BLOCK, GROUP, entry_bytes
 
 _PARTS = 3  # they hold a query as exactly as fp32 does
-_SLACK_WORD = _PARTS * BLOCK_WORDS  # after a block's parts: the most that all but the first add to a product with codes
 # The head_dim of most small models. As constants, its offsets need no registers, which saves a sixth of the time.
-_COMMON_WIDTH, _COMMON_STRIDE = 64, entry_bytes(64, 8)
+COMMON_WIDTH, COMMON_STRIDE = 64, entry_bytes(64, 8)
 
 
 @inline
 def scratch_size(group: int, width: int) -> int:
-    """In fp32 numbers. It holds a tile [TILE, width], the scores [group, TILE], the rounded queries and the floors."""
-    return TILE * width + group * (TILE + 2 * width + LANES) + SCRATCH_GAP
-
-
-@inline
-def floors(group: int, width: int, scratch: int) -> Any:
-    """One number for each query head, at first -inf. A score that is no higher may be any that is no higher."""
-    return pointer(scratch + 4 * (TILE * width + group * (TILE + 2 * width)), FP32)
+    """In fp32 numbers. It holds a tile [TILE, width], the scores [group, TILE] and the rounded queries."""
+    return TILE * width + group * (TILE + 2 * width) + SCRATCH_GAP
 
 
 @helper
@@ -70,10 +61,6 @@ def round_queries(queries: int, group: int, width: int, scratch: int) -> None:
             store_activations(pointer(rounded, int32), at, steps)
             rest = rest - steps * scale
             pointer(rounded, FP32)[at + SCALE_WORD] = scale + total(rest * 0)  # codes cannot hold a NaN, and this can
-            if at == 2 * d:
-                pointer(rounded, FP32)[at + _SLACK_WORD] = np.float32(128) * total(absolute(rest))
-    for g in range(group):
-        floors(group, width, scratch)[g] = -np.inf
 
 
 @inline
@@ -91,30 +78,24 @@ def _part_scores(codes: Any, d: int, rounded: int, at: int) -> Any:
 
 @specialized
 def _score_integers(group: int, width: int, keys: int, stride: int, first: int, scratch: int) -> None:
-    first_scales, blocks = scratch + GROUP * (width + 4), width // BLOCK
-    codes, scales = pointer(scratch, int32), pointer(first_scales, FP32)
+    codes, scales, blocks = pointer(scratch, int32), pointer(scratch + GROUP * (width + 4), FP32), width // BLOCK
     # Prefetches in one burst would stall on each other, so every step has its share.
     ahead, lines = keys + 3 * TILE * stride, GROUP * stride // (64 * (group + 1) * width // BLOCK) + 1
     for d in range(0, width, BLOCK):
         transpose_codes(pointer(keys + d, INT8), stride, pointer(scratch + GROUP * d, int32))
         ahead = _prefetch_lines(ahead, lines)
     for block in range(-(blocks % 2), blocks, 2):  # an odd scale pairs with the bytes before it, which nothing reads
-        own = pointer(keys + width + 2 * block, INT8)
-        transpose_scales(own, stride, pointer(first_scales + 4 * GROUP * block, FP32))
+        first_scales, second_scales = load_scales(pointer(keys + width + 2 * block, INT8), stride, GROUP)
+        store(scales, GROUP * block, first_scales)
+        store(scales, GROUP * (block + 1), second_scales)
     rounded = scratch + 4 * TILE * (width + group)
     for g in range(group):
-        sums, slack, floor = splat(0, GROUP), splat(0, GROUP), floors(group, width, scratch)[g]
+        sums = splat(0, GROUP)
         for d in range(0, width, BLOCK):
-            at, ahead = 2 * (g * width + d), _prefetch_lines(ahead, lines)
-            scale = load(scales, d // BLOCK * GROUP, GROUP)
-            sums = fma(_part_scores(codes, d, rounded, at), scale, sums)
-            slack = fma(scale, pointer(rounded, FP32)[at + _SLACK_WORD], slack)
-        if floor == -np.inf or above(sums + slack, floor) != 0:
-            for d in range(0, width, BLOCK):
-                rest = splat(0, GROUP)
-                for part in range(1, _PARTS):
-                    rest = rest + _part_scores(codes, d, rounded, 2 * (g * width + d) + part * BLOCK_WORDS)
-                sums = fma(rest, load(scales, d // BLOCK * GROUP, GROUP), sums)
+            products, ahead = splat(0, GROUP), _prefetch_lines(ahead, lines)
+            for part in range(_PARTS):
+                products = products + _part_scores(codes, d, rounded, 2 * (g * width + d) + part * BLOCK_WORDS)
+            sums = fma(products, load(scales, d // BLOCK * GROUP, GROUP), sums)
         store(pointer(scratch, FP32), TILE * (width + g) + first, sums)
 
 
@@ -127,8 +108,8 @@ def score_tile(
     if HAS_VNNI and storage == IN_INT8 and count == TILE:
         for first in range(0, TILE, GROUP):
             own = keys + first * stride
-            if width == _COMMON_WIDTH and stride == _COMMON_STRIDE:
-                _score_integers(group, np.intp(_COMMON_WIDTH), own, np.intp(_COMMON_STRIDE), first, scratch)
+            if width == COMMON_WIDTH and stride == COMMON_STRIDE:
+                _score_integers(group, np.intp(COMMON_WIDTH), own, np.intp(COMMON_STRIDE), first, scratch)
             else:
                 _score_integers(group, width, own, stride, first, scratch)
         return

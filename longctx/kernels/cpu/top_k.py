@@ -10,8 +10,24 @@ from numba import int64, prange
 from longctx.kernels.cpu.attention import SLOT, VALUES, thread_share
 from longctx.kernels.cpu.entries import TILE, aligned, from_row, padded, to_row, widen
 from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
-from longctx.kernels.cpu.scores import floors, round_queries, score_tile, scratch_size
-from longctx.kernels.cpu.simd import FP32, INT8, above, clamp, load, lowest_bit, pointer, prefetch, splat, total
+from longctx.kernels.cpu.score_bounds import KEYS_AT_ONCE, bound_scores, bounds_scratch_size, round_for_bounds
+from longctx.kernels.cpu.scores import COMMON_STRIDE, COMMON_WIDTH, round_queries, score_tile, scratch_size
+from longctx.kernels.cpu.simd import (
+    BF16,
+    FP32,
+    IN_INT8,
+    INT8,
+    above,
+    fma,
+    load,
+    load_one,
+    lowest_bit,
+    pointer,
+    prefetch,
+    splat,
+    total,
+)
+from longctx.kernels.quantized import BLOCK
 
 
 @inline
@@ -28,6 +44,23 @@ def _replace_least(scores: Any, slots: Any, size: int, score: float, slot: int) 
     scores[parent], slots[parent] = score, slot
 
 
+@helper
+def _offer(heap: int, slots: int, size: int, score: float, slot: int) -> None:
+    """A heap cannot order a NaN, but an infinite score gives one in the softmax."""
+    if not score <= pointer(heap, FP32)[0]:
+        _replace_least(pointer(heap, FP32), pointer(slots, int64), size, score if score == score else np.inf, slot)
+
+
+@inline
+def _exact_score(query: int, width: int, key: int) -> float:
+    """Of one 8-bit key."""
+    sums = splat(0, BLOCK)
+    for d in range(0, width, BLOCK):
+        block = load(pointer(key, INT8), d, BLOCK) * load_one(pointer(key + width, BF16), d // BLOCK)
+        sums = fma(block, load(pointer(query, FP32), d, BLOCK), sums)
+    return total(sums)
+
+
 def _scan_span(
     queries: int,
     group: int,
@@ -42,27 +75,31 @@ def _scan_span(
     slots: int,
     tile: int,
 ) -> None:
-    width = padded(head_dim)
+    width, bounded, scores = padded(head_dim), 0, pointer(tile, FP32)
+    if storage == IN_INT8:
+        bounded = max(length - 1, 0) // KEYS_AT_ONCE * KEYS_AT_ONCE  # never the last key, since bounds read ahead
+        round_for_bounds(queries, group, width, tile)
+    for first in range(0, bounded, KEYS_AT_ONCE):
+        if width == COMMON_WIDTH and stride == COMMON_STRIDE:
+            bound_scores(group, np.intp(COMMON_WIDTH), keys + first * stride, np.intp(COMMON_STRIDE), tile)
+        else:
+            bound_scores(group, width, keys + first * stride, stride, tile)
+        for g in range(group):
+            candidates = above(load(scores, g * KEYS_AT_ONCE, KEYS_AT_ONCE), pointer(best, FP32)[g * k])
+            while candidates != 0:
+                t, candidates = first + lowest_bit(candidates), candidates & (candidates - 1)
+                score = _exact_score(queries + 4 * g * width, width, keys + t * stride)
+                _offer(best + 4 * g * k, slots + 8 * g * k, k, score, start + t)
+
     scores = pointer(tile + 4 * TILE * width, FP32)
     round_queries(queries, group, width, tile)
-    nans = splat(0, TILE)
-    for first in range(0, length, TILE):
-        count = min(TILE, length - first)
-        score_tile(queries, group, head_dim, keys + first * stride, stride, count, storage, tile)
+    for first in range(bounded, length, TILE):
+        score_tile(queries, group, head_dim, keys + first * stride, stride, min(TILE, length - first), storage, tile)
         for g in range(group):
-            heap, heap_slots = pointer(best + 4 * g * k, FP32), pointer(slots + 8 * g * k, int64)
-            own = load(scores, g * TILE, TILE)
-            candidates = above(own, heap[0])
-            if candidates != 0:
-                nans = nans + clamp(own, 0.0, 0.0)
-                while candidates != 0:
-                    t, candidates = lowest_bit(candidates), candidates & (candidates - 1)
-                    if scores[g * TILE + t] > heap[0]:
-                        _replace_least(heap, heap_slots, k, scores[g * TILE + t], start + first + t)
-                floors(group, width, tile)[g] = heap[0]
-    if total(nans) != 0:  # a heap cannot order a NaN, but an infinite score gives one in the softmax
-        for g in range(group):
-            _replace_least(pointer(best + 4 * g * k, FP32), pointer(slots + 8 * g * k, int64), k, np.inf, start)
+            candidates = above(load(scores, g * TILE, TILE), pointer(best, FP32)[g * k])
+            while candidates != 0:
+                t, candidates = lowest_bit(candidates), candidates & (candidates - 1)
+                _offer(best + 4 * g * k, slots + 8 * g * k, k, scores[g * TILE + t], start + first + t)
 
 
 @cache
@@ -111,7 +148,8 @@ def attend(
     width, heads = padded(head_dim), kv_heads * group
     scores, places = np.full((threads, heads, k), -np.inf, np.float32), np.zeros((threads, heads, k), np.int64)
     best, slots = np.intp(scores.ctypes.data), np.intp(places.ctypes.data)
-    buffer = np.zeros(heads * width + threads * scratch_size(group, width) + 16, np.float32)
+    room = scratch_size(group, width) + bounds_scratch_size(group, width)
+    buffer = np.zeros(heads * width + threads * room + 16, np.float32)
     queries = aligned(buffer)
     scratch = queries + 4 * heads * width
     for h in range(heads):
@@ -119,7 +157,7 @@ def attend(
     # A thread takes whole heads where they divide evenly, since a heap admits fewer keys the more it has seen.
     parts = threads // math.gcd(kv_heads, threads)
     for thread in prange(threads):
-        tile = scratch + 4 * np.intp(thread) * scratch_size(group, width)
+        tile = scratch + 4 * np.intp(thread) * room
         for j in range(np.intp(thread) // parts, kv_heads, threads // parts):
             keys, _, start, length = thread_share(table, j, stride, np.intp(thread) % parts, parts)
             at, query = (np.intp(thread) * heads + j * group) * k, queries + 4 * j * group * width
