@@ -38,7 +38,7 @@ def resolve_aliases(values: Mapping[str, Any]) -> dict[str, Any]:
 class ModelConfig(Settings):
     # These say how to run a model, not what it is, so checkpoints leave them out.
     RUNTIME_KEYS: ClassVar = frozenset(
-        {"backend", "autotune", "activation_checkpointing", "device_map"}
+        {"backend", "autotune", "cuda_graph", "activation_checkpointing", "device_map"}
         | {"dtype", "compute_dtype", "cache_dtype", "quantization"}
     )
 
@@ -57,6 +57,7 @@ class ModelConfig(Settings):
 
     backend: Backend = "auto"
     autotune: bool = False  # time the Triton kernels' stored configurations, rather than take the first
+    cuda_graph: bool = False  # capture a decoding step on a GPU, and replay it for the next ones
     dtype: Dtype = "auto"  # of the weights; auto keeps a checkpoint's, and is fp32 for a new model
     compute_dtype: Dtype = "auto"  # of the arithmetic; auto is fp32 on a CPU, and the weights' on a GPU
     cache_dtype: CacheDtype = "auto"  # of the KV cache; auto is that of the arithmetic

@@ -1,12 +1,13 @@
-"""Decoding steps. On a GPU they replay a CUDA graph, since launching a step takes longer than running it.
+"""Decoding steps. With `model.cuda_graph` they replay a CUDA graph, which spares the host a launch for every kernel.
 
 A graph repeats addresses and sizes, so all that changes between steps is in tensors that the host refills: the tokens,
 their positions, the slots that they take in the caches, and the spans of slots that they see.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,9 +18,12 @@ from longctx.kernels.cuda_graph import capture
 from longctx.models.cache import Cache, NextSlots
 from longctx.models.layers import is_hooked
 from longctx.models.layout import DeviceSlots, Layout, Phase
+from longctx.system.hardware import DTYPE_NAMES
 
 if TYPE_CHECKING:
     from longctx.models.base import LanguageModel
+
+log = logging.getLogger(__name__)
 
 
 class DecodingStep:
@@ -27,6 +31,10 @@ class DecodingStep:
 
     def __init__(self, model: "LanguageModel", cache: Cache) -> None:
         self._model, self._cache = model, cache
+        reason = _why_not_capturable(model) if model.config.cuda_graph else ""
+        if reason:
+            _warn_once(reason)
+        self._can_capture = model.config.cuda_graph and not reason
         self._graph: _Graph | None = None
         self._lengths: list[int] = []  # the cache's own list, which any other call replaces
 
@@ -55,9 +63,12 @@ class DecodingStep:
         return logits
 
     def _next_slots(self, attention_mask: Tensor | None) -> NextSlots | None:
-        """None if this step cannot be captured."""
+        """None if this step needs the model's own call, as one with padding does, or one at which a cache grows."""
         model, cache = self._model, self._cache
         if not self._can_capture or not cache.lengths or not (attention_mask is None or attention_mask.all()):
+            return None
+        if model.training or torch.is_autocast_enabled("cuda"):
+            _warn_once("the model is in training mode or under autocast")
             return None
         if max(cache.positions) == model.config.position_limit:
             return None
@@ -66,22 +77,10 @@ class DecodingStep:
             if (own := layer.next_slots(cache.positions, dtype)) is None:
                 return None
             slots |= own
-        head_dims = () if self._graph else {layer.spec.head_dim for layer in slots}
-        return slots if all(has_span_kernel(model.device, dtype, size) for size in head_dims) else None
-
-    @cached_property
-    def _can_capture(self) -> bool:
-        model = self._model
-        return (
-            model.device.type == "cuda"
-            and model.config.backend in ("auto", "triton")
-            and model.config.has_uniform_steps
-            and not (model.training or torch.is_autocast_enabled("cuda"))
-            # A graph would keep the memory of a widened matrix for good.
-            and not model.config.is_quantized
-            and model.embedding.weight.dtype == model.compute_dtype
-            and all(map(_is_plain, model.modules()))
-        )
+        if not self._graph and not all(has_span_kernel(model.device, dtype, layer.spec.head_dim) for layer in slots):
+            _warn_once("the Triton kernel for attention cannot run here")
+            return None
+        return slots
 
 
 class _Graph:
@@ -112,6 +111,29 @@ class _Graph:
 
     def _forward(self) -> Tensor:
         return self._model.head(self._model.hidden_states(self._ids, self._layout, self._caches))[:, 0]
+
+
+def _why_not_capturable(model: "LanguageModel") -> str:
+    config, dtype = model.config, model.compute_dtype
+    if model.device.type != "cuda":
+        return f"the model is on {model.device}"
+    if config.backend not in ("auto", "triton"):
+        return f"it attends with a Triton kernel, and model.backend is {config.backend}"
+    if not config.has_uniform_steps:
+        return "steps differ from each other under Beacon, routers, top-k attention, dynamic RoPE and LongRoPE"
+    # Such weights and caches are converted for each call, and a graph would keep the memory of the copies for good.
+    if config.is_quantized or model.embedding.weight.dtype != dtype:
+        return "the weights are not in the dtype of the arithmetic (model.quantization, model.dtype)"
+    if config.resolved_cache_dtype not in ("auto", DTYPE_NAMES.get(dtype)):
+        return "the KV cache is not in the dtype of the arithmetic (model.cache_dtype)"
+    if not all(map(_is_plain, model.modules())):
+        return "a module is hooked, compiled, sharded or on another device, or has an adapter that is not merged"
+    return ""
+
+
+@lru_cache
+def _warn_once(reason: str) -> None:
+    log.warning("model.cuda_graph=true has no effect: %s.", reason)
 
 
 def _is_plain(module: nn.Module) -> bool:

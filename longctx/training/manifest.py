@@ -25,7 +25,7 @@ from longctx.tokenizers import Tokenizer
 _MAY_CHANGE = (
     *("trainer", "strategy", "logger", "callbacks", "eval", "run_dir"),
     *("data.micro_batch_size", "data.path", "data.val_path", "data.root", "data.cache_dir"),
-    *("model.activation_checkpointing", "model.backend", "model.autotune"),
+    *("model.activation_checkpointing", "model.backend", "model.autotune", "model.cuda_graph"),
 )
 _START_ANEW = "Restore it, or start a new run from these weights with `{}`."
 

@@ -5,16 +5,17 @@ from contextlib import chdir
 import pytest
 import torch
 
-from longctx.bench.gpu_check.format_checks import CAPTURED, FORMATS, graph_error, model_in_format
+from longctx.bench.gpu_check.format_checks import CAPTURED, FORMATS, IN_A_GRAPH, graph_error, model_in_format
 from longctx.bench.gpu_check.model_checks import MODELS, small_batch
 from longctx.bench.gpu_check.plan import Plan
 from longctx.errors import ConfigError
 from longctx.models import decoding_step
 from longctx.models.decoding_step import DecodingStep
-from tests.simulated_gpu import GPU, capture, on_simulated_gpu, record
+from tests.simulated_gpu import CPU, GPU, capture, on_simulated_gpu, record
 
 PLAN = Plan(GPU, backend="auto", width=32)
 CASES = MODELS | FORMATS | {"dynamic RoPE": MODELS["Llama"] | {"rope_method": "dynamic", "rope_factor": 2.0}}
+CASES = {name: settings | IN_A_GRAPH for name, settings in CASES.items()}
 ONE_OF_EACH_CACHE = ["YOCO for recall", "Gemma 3", "GPT-2", "windowed heads"]
 
 
@@ -52,9 +53,11 @@ def observe():
     found = {name: graph_error(model_in_format(PLAN, CASES[name])) for name in ONE_OF_EACH_CACHE}
     steps = {name: step_after(model_in_format(PLAN, settings), 10, 2, 20)[0] for name, settings in CASES.items()}
     found["captured"] = {name for name, step in steps.items() if step.is_captured}
+    found["unasked"] = step_after(model_in_format(PLAN, MODELS["YOCO"]), 10, 2, 20)[0].is_captured
+    found["unexplained"] = {name for name, step in steps.items() if step._can_capture} - found["captured"]
 
-    yoco = model_in_format(PLAN, MODELS["YOCO"])
-    found["refusals"] = refusal_of_a_step(yoco, 80), refusal_of_a_step(model_in_format(PLAN, MODELS["GPT-2"]), None)
+    yoco = model_in_format(PLAN, CASES["YOCO"])
+    found["refusals"] = refusal_of_a_step(yoco, 80), refusal_of_a_step(model_in_format(PLAN, CASES["GPT-2"]), None)
 
     step, _, token = step_after(yoco, 10, 1, 20)
     record.reset()
@@ -87,6 +90,19 @@ def test_replayed_steps_equal_the_models_own_calls(observed, name):
 
 def test_only_steps_that_repeat_their_launches_are_captured(observed):
     assert observed["captured"] == set(CAPTURED)
+    assert not observed["unexplained"]
+    assert not observed["unasked"]
+
+
+def test_a_model_that_cannot_be_captured_says_why_once_and_decodes_as_usual(caplog):
+    decoding_step._warn_once.cache_clear()
+    asking, plain = (model_in_format(Plan(CPU, width=32), each["Llama"]).eval() for each in (CASES, MODELS))
+    ids = small_batch(CPU)[0][:, :9]
+    for _ in range(2):
+        assert torch.equal(asking.generate(ids, None, 4), plain.generate(ids, None, 4))
+    assert [each.message for each in caplog.records if "cuda_graph" in each.message] == [
+        "model.cuda_graph=true has no effect: the model is on cpu."
+    ]
 
 
 def test_a_replay_stops_at_the_caches_capacity_and_the_last_position(observed):

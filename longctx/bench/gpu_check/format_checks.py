@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,6 +33,7 @@ FORMATS: dict[str, dict[str, Any]] = {
 # The last bit of a key decides some of its codes, and of a score whether it is among the best. In bf16 many change.
 _TOLERANCE = {torch.float32: 1e-2, torch.float16: 5e-2, torch.bfloat16: 1e-1}
 CAPTURED = [name for name in MODELS if name not in ("Beacon", "sparse OPT")] + ["windowed heads", "filled layers"]
+IN_A_GRAPH = {"cuda_graph": True}
 _GRAPH_TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
@@ -70,7 +70,7 @@ def _graphs(plan: Plan, dtype: torch.dtype) -> str:
     wrong = []
     for name in CAPTURED:
         runtime = {"backend": plan.backend, "compute_dtype": DTYPE_NAMES[dtype]}
-        size, replays = graph_error(small_model(plan, (MODELS | FORMATS)[name], **runtime).to(dtype))
+        size, replays = graph_error(small_model(plan, (MODELS | FORMATS)[name] | IN_A_GRAPH, **runtime).to(dtype))
         if size > _GRAPH_TOLERANCE[dtype] or not replays:
             wrong.append(f"{name} is off by {size:.1e} after {replays} replays")
     return ", ".join(wrong)
@@ -96,26 +96,29 @@ def _waits(plan: Plan) -> str:
     if plan.device.type != "cuda":
         raise Skipped("only a GPU can be waited for")
     (ids, mask, documents), counts = small_batch(plan.device), dict[str, int]()
+    runtime = {"backend": plan.backend, "compute_dtype": DTYPE_NAMES[plan.half]}
     for name, settings in (MODELS | FORMATS).items():
-        model = model_in_format(plan, settings, backend=plan.backend, compute_dtype=DTYPE_NAMES[plan.half]).eval()
-        for weights in (model, deepcopy(model).to(plan.half)):  # the latter's second step is captured, if any is
-            weights.prefill(ids[:, 1:61], mask[:, :60], cache=(cache := weights.new_cache(64)))
-            waits = _count_waits(partial(_decoding_step, DecodingStep(weights, cache), ids[:, :1]))
-            counts[f"a step of {name}"] = max(waits, counts.get(f"a step of {name}", 0))
+        model = model_in_format(plan, settings, **runtime)
+        counts[f"a step of {name}"] = _waits_of_a_step(model, ids, mask)
+        if name in CAPTURED:
+            captured = small_model(plan, settings | IN_A_GRAPH, **runtime).to(plan.half)
+            counts[f"a captured step of {name}"] = _waits_of_a_step(captured, ids, mask)
         if name in MODELS:
             counts[f"a micro-batch of {name}"] = _count_waits(partial(_micro_batch, model, ids, mask, documents))
     return ", ".join(f"{name} waits {count} times" for name, count in counts.items() if count > 1)
 
 
-def _decoding_step(step: DecodingStep, token: Tensor) -> None:
-    step(token).argmax(-1).tolist()
+def _waits_of_a_step(model: LanguageModel, ids: Tensor, mask: Tensor) -> int:
+    model.eval().prefill(ids[:, 1:61], mask[:, :60], cache=(cache := model.new_cache(64)))
+    step = DecodingStep(model, cache)
+    return _count_waits(lambda: step(ids[:, :1]).argmax(-1).tolist())
 
 
 def _micro_batch(model: LanguageModel, ids: Tensor, mask: Tensor, documents: Tensor) -> None:
     model.train().loss(ids[:, :-1], ids[:, 1:], mask, documents)[0].backward()
 
 
-def _count_waits(work: Callable[[], None]) -> int:
+def _count_waits(work: Callable[[], object]) -> int:
     work()  # the checks at first use do wait
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")

@@ -46,14 +46,14 @@ def _replace_least(scores: Any, slots: Any, size: int, score: float, slot: int) 
 
 @helper
 def _offer(heap: int, slots: int, size: int, score: float, slot: int) -> None:
-    """A heap cannot order a NaN, but an infinite score gives one in the softmax."""
+    """Keep a score that is among the best. A heap cannot order a NaN, so that goes in as +inf, whose softmax is NaN."""
     if not score <= pointer(heap, FP32)[0]:
         _replace_least(pointer(heap, FP32), pointer(slots, int64), size, score if score == score else np.inf, slot)
 
 
 @inline
 def _exact_score(query: int, width: int, key: int) -> float:
-    """Of one 8-bit key."""
+    """The score of one 8-bit key, in fp32."""
     sums = splat(0, BLOCK)
     for d in range(0, width, BLOCK):
         block = load(pointer(key, INT8), d, BLOCK) * load_one(pointer(key + width, BF16), d // BLOCK)
@@ -148,13 +148,13 @@ def attend(
     width, heads = padded(head_dim), kv_heads * group
     scores, places = np.full((threads, heads, k), -np.inf, np.float32), np.zeros((threads, heads, k), np.int64)
     best, slots = np.intp(scores.ctypes.data), np.intp(places.ctypes.data)
-    room = scratch_size(group, width) + bounds_scratch_size(group, width)
+    room = max(scratch_size(group, width), bounds_scratch_size(group, width))
     buffer = np.zeros(heads * width + threads * room + 16, np.float32)
     queries = aligned(buffer)
     scratch = queries + 4 * heads * width
     for h in range(heads):
         to_row(q + 4 * h * head_dim, head_dim, head_dim**-0.5, storage, queries + 4 * h * width)
-    # A thread takes whole heads where they divide evenly, since a heap admits fewer keys the more it has seen.
+    # A head is split over as few threads as keeps their shares equal, since a fuller heap admits fewer keys.
     parts = threads // math.gcd(kv_heads, threads)
     for thread in prange(threads):
         tile = scratch + 4 * np.intp(thread) * room

@@ -159,6 +159,10 @@ class LlamaConfig(ModelConfig):
         return self.rope_method in ("dynamic", "longrope") and not self.beacon  # whose frequencies change by the window
 
     @property
+    def has_uniform_steps(self) -> bool:
+        return super().has_uniform_steps and not self.beacon
+
+    @property
     def preferred_hf_type(self) -> str | None:
         return self.hf_model_type
 

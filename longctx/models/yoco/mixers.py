@@ -46,7 +46,9 @@ class GatedRetention(nn.Module):
             log_gate = log_gate.masked_fill(~layout.real[..., None], 0)
             k = k * layout.real[..., None, None]
 
-        out = (cache or RecurrentState()).retain(q, k, v, log_gate, self.backend, self.autotune)
+        cache = cache or RecurrentState()
+        retain = cache.retain if layout.slots is None else cache.retain_in_place
+        out = retain(q, k, v, log_gate, self.backend, self.autotune)
         out = kernels.rms_norm(out, None, self.eps, self.backend).flatten(2)
         return self.out_proj(kernels.swiglu(self.g_proj(x), out, self.backend))
 
