@@ -72,7 +72,8 @@ def outcomes(output, outcome):
 def test_right_kernels_pass(stand_ins, capsys):
     status, output = run_all(checks_of(SMALL)), capsys.readouterr().out
     assert status == 0, output
-    assert [name.split(": ")[1] for name in outcomes(output, "skipped")] == ["only a GPU can be waited for"] * 2
+    reasons = [name.split(": ")[1] for name in outcomes(output, "skipped")]
+    assert reasons == ["only a GPU has CUDA graphs"] * 2 + ["only a GPU can be waited for"] * 2
     assert "softmax" in output  # the table of times
 
 
