@@ -15,6 +15,7 @@ from tests.helpers import assert_close
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 EXPECTED = load_file(FORMAT_1 / "expected.safetensors") | load_file(FORMAT_1 / "expected_more.safetensors")
+EXPECTED |= load_file(FORMAT_1 / "expected_avx2.safetensors")
 TEXT = "the captain saw a whale, 世界"
 
 

@@ -52,7 +52,8 @@ def test_decoding_equals_the_full_forward_pass(variant, form):
 
 
 def test_four_bits_are_those_of_transformers_with_bitsandbytes(cli):
-    assert cli("convert", "native-to-hf", saved(tiny_model("qwen2", dim=128), "base"), "hf").status == 0
+    model = tiny_model("qwen2", dim=128, hidden_dim=192)  # on AVX-512, theirs is right only for multiples of 64
+    assert cli("convert", "native-to-hf", saved(model, "base"), "hf").status == 0
     four_bit = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     )
@@ -63,8 +64,21 @@ def test_four_bits_are_those_of_transformers_with_bitsandbytes(cli):
     assert codes.nbytes == 128 * 128 // 2 < NF4().nbytes((128, 128)) < 1.04 * codes.nbytes
 
 
-def test_gradients_pass_through_four_bits():
-    linear, x = torch.nn.Linear(70, 33), torch.randn(5, 70, requires_grad=True)
+@pytest.mark.parametrize("width", [16, 33, 64, 70, 96, 1376])
+def test_four_bits_keep_each_blocks_scale_where_blocks_span_rows(width):
+    # Each block is constant, so its codes are exact, and only the scales are rounded.
+    weight = (1.0 + torch.arange(9 * width) // 64 % 3).view(9, width)
+    packed = NF4Linear(torch.nn.Linear(width, 9, bias=False))
+    packed.fill(weight)
+    out = packed(x := torch.eye(width, requires_grad=True))
+    (gradient,) = torch.autograd.grad(out[:9], x, torch.eye(9))
+    for found in (NF4().round_trip(weight), packed.dequantize(), out.T, gradient[:9]):
+        torch.testing.assert_close(found, weight, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("width", [70, 128])
+def test_gradients_pass_through_four_bits(width):
+    linear, x = torch.nn.Linear(width, 33), torch.randn(5, width, requires_grad=True)
     packed = NF4Linear(linear)
     packed.fill(linear.weight.detach())
     expected = torch.nn.functional.linear(x, NF4().round_trip(linear.weight.detach()), linear.bias)

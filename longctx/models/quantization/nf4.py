@@ -1,17 +1,20 @@
 """bitsandbytes' NF4, with its scales quantized too, as in QLoRA."""
 
 import math
+from copy import copy
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longctx.kernels.dtypes import matmul_dtype
 from longctx.models.quantization.quantizer import QuantizedModule, Quantizer
 from longctx.system.extras import import_extra
 
-# Four bits, a byte for the scale of each 64 entries, and an fp32 for each 256 of those scales.
-_BYTES_PER_ENTRY = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+_BLOCK_SIZE = 64
+# Four bits, a byte for the scale of each block, and an fp32 for each 256 of those scales.
+_BYTES_PER_ENTRY = 1 / 2 + 1 / _BLOCK_SIZE + 4 / (_BLOCK_SIZE * 256)
 
 
 class NF4Linear(QuantizedModule):
@@ -39,11 +42,13 @@ class NF4Linear(QuantizedModule):
         self.absmax_offset = self._state.offset.view(torch.int32)
 
     def dequantize(self) -> Tensor:
-        return _bitsandbytes().functional.dequantize_4bit(self.codes, self._quant_state())
+        return _dequantize(self.codes, self._quant_state())
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(matmul_dtype(x))
         bias = None if self.bias is None else self.bias.to(x.dtype)
+        if x.is_cpu and self.in_features % _BLOCK_SIZE:  # `matmul_4bit` has the fault that `_dequantize` avoids
+            return F.linear(x, self.dequantize().to(x.dtype), bias)
         return _bitsandbytes().matmul_4bit(x, self.codes, self._quant_state(), bias=bias)
 
     def _quant_state(self) -> Any:
@@ -65,7 +70,7 @@ class NF4(Quantizer):
         return NF4Linear(module)
 
     def round_trip(self, weight: Tensor) -> Tensor:
-        return _bitsandbytes().functional.dequantize_4bit(*_quantize(weight))
+        return _dequantize(*_quantize(weight))
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
         return math.ceil(math.prod(shape) * _BYTES_PER_ENTRY)
@@ -79,7 +84,15 @@ class NF4(Quantizer):
 
 def _quantize(weight: Tensor) -> tuple[Tensor, Any]:
     wide = weight.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
-    return _bitsandbytes().functional.quantize_4bit(wide, blocksize=64, compress_statistics=True, quant_type="nf4")
+    functional = _bitsandbytes().functional
+    return functional.quantize_4bit(wide, blocksize=_BLOCK_SIZE, compress_statistics=True, quant_type="nf4")
+
+
+def _dequantize(codes: Tensor, state: Any) -> Tensor:
+    """As one row, since bitsandbytes' AVX-512 kernel takes the wrong scales where a block spans two rows."""
+    one_row = copy(state)
+    one_row.shape = torch.Size((1, math.prod(state.shape)))
+    return _bitsandbytes().functional.dequantize_4bit(codes, one_row).view(state.shape)
 
 
 def _bitsandbytes() -> Any:
