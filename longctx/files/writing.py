@@ -83,10 +83,10 @@ def remove(folder: Path) -> None:
         folder.rename(staging_dir / "old")
 
 
-def remove_abandoned(parent: Path) -> None:
+def remove_abandoned(parent: Path, *, only_writer: bool = False) -> None:
     for staging_dir in parent.glob(f".*{_STAGING_SUFFIX}"):
-        # One that holds nothing but a lock may be about to take it.
-        if (staging_dir / "new").exists() or (staging_dir / "old").exists():
+        # If other processes write here, one that holds nothing but a lock may be about to take it.
+        if only_writer or (staging_dir / "new").exists() or (staging_dir / "old").exists():
             with suppress(CheckpointError, OSError), exclusive(staging_dir, "in use"):
                 shutil.rmtree(staging_dir, ignore_errors=True)
 

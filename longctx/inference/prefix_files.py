@@ -120,7 +120,7 @@ def open_folder(path: Path) -> Iterator[PrefixFolder]:
     path.mkdir(mode=0o700, parents=True, exist_ok=True)  # the files hold the prompts
     refusal = f"Another process keeps its cache in {path}. Stop it, or name another --cache-dir."
     with exclusive(path, refusal), ThreadPoolExecutor(1, "prefix-writer") as writer:
-        remove_abandoned(path)
+        remove_abandoned(path, only_writer=True)
         yield PrefixFolder(path, writer)
 
 

@@ -107,7 +107,7 @@ def resume(folder: Path, overrides: Sequence[Override] = ()) -> Trained:
             return _summary(run, began)
         qa = ranks.on_every_rank(lambda: qa_dataset_for(experiment, start, corpus))
         on_rank_zero(lambda: _check_components(experiment))
-        on_rank_zero(lambda: remove_abandoned(run.checkpoint(step).parent))
+        on_rank_zero(lambda: remove_abandoned(run.checkpoint(step).parent, only_writer=True))
         on_rank_zero(lambda: check_disk(task_for(experiment.replace(checkpoint=None)), run))
         if experiment.trainer.accelerator == "auto" and manifest.accelerator not in (None, device.type):
             log.warning("%s has trained on %s, and goes on on %s.", run.folder, manifest.accelerator, device.type)

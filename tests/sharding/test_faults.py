@@ -128,3 +128,13 @@ def test_a_run_survives(cli, quick, ranks, faults):
     assert_same_run("straight", "run")
     assert [record["step"] for record in read_metrics(RUN) if "lr" in record] == list(range(1, reached + 4))
     assert [path.name for path in RUN.checkpoint(0).parent.iterdir()] == [RUN.checkpoint(reached + 3).name]
+
+
+def test_resuming_removes_what_a_kill_left_before_a_save_wrote_anything(cli, quick):
+    assert cli("train", *quick, "run_dir=run", "trainer.max_steps=2", "trainer.stop_at=1").status == 0
+    empty, locked = (RUN.folder / f"checkpoints/.step-0000002.{name}.longctx-partial" for name in ("a", "b"))
+    empty.mkdir()
+    locked.mkdir()
+    (locked / ".lock").touch()
+    assert cli("train", "--resume", "run").status == 0
+    assert not list(RUN.folder.glob("checkpoints/.*"))
