@@ -1,5 +1,6 @@
 """Linear maps whose weights may be stored in a narrower dtype than the arithmetic uses."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,26 +26,30 @@ def quantized_linear(
 ) -> Tensor:
     """`linear` for a quantized matrix.
 
-    On a CPU and without gradients, `x` is rounded to 8 bits and the matmul is in integers. Otherwise the matrix is
-    dequantized for the call, and again for the backward pass.
+    On a CPU and without gradients, `x` is rounded to 8 bits and the matmul is in integers.
     """
     if x.is_cpu and not torch.is_grad_enabled() and not use_reference(backend, x):
         cpu = inference_kernels(wide := x.float())
         if cpu and (out := cpu.linear(wide, weight, bias)) is not None:
             return out.to(x.dtype)
-    out = _DequantizedMatmul.apply(x.to(matmul_dtype(x)), weight)
+    return dequantized_linear(x, weight.dequantize, bias)
+
+
+def dequantized_linear(x: Tensor, dequantize: Callable[[torch.dtype], Tensor], bias: Tensor | None = None) -> Tensor:
+    """`linear` for a matrix that is dequantized for the call, and again for the backward pass."""
+    out = _DequantizedMatmul.apply(x.to(matmul_dtype(x)), dequantize)
     return out if bias is None else out + bias.to(out.dtype)
 
 
 class _DequantizedMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: QuantizedMatrix) -> Tensor:
-        ctx.weight = weight
-        return x @ weight.dequantize(x.dtype).T
+    def forward(ctx: Any, x: Tensor, dequantize: Callable[[torch.dtype], Tensor]) -> Tensor:
+        ctx.dequantize = dequantize
+        return x @ dequantize(x.dtype).T
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ ctx.weight.dequantize(grad.dtype), None
+        return grad @ ctx.dequantize(grad.dtype), None
 
 
 def quantized_embedding(ids: Tensor, weight: QuantizedMatrix) -> Tensor:

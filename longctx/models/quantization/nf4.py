@@ -5,10 +5,10 @@ from copy import copy
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longctx.kernels.dtypes import matmul_dtype
+from longctx.kernels.linear import dequantized_linear
 from longctx.models.quantization.quantizer import QuantizedModule, Quantizer
 from longctx.system.extras import import_extra
 
@@ -48,7 +48,7 @@ class NF4Linear(QuantizedModule):
         x = x.to(matmul_dtype(x))
         bias = None if self.bias is None else self.bias.to(x.dtype)
         if x.is_cpu and self.in_features % _BLOCK_SIZE:  # `matmul_4bit` has the fault that `_dequantize` avoids
-            return F.linear(x, self.dequantize().to(x.dtype), bias)
+            return dequantized_linear(x, lambda dtype: self.dequantize().to(dtype), bias)
         return _bitsandbytes().matmul_4bit(x, self.codes, self._quant_state(), bias=bias)
 
     def _quant_state(self) -> Any:
