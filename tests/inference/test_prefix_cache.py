@@ -291,3 +291,9 @@ def test_a_model_takes_nothing_from_a_folder_that_a_slightly_different_one_fille
     for model in models:
         with open_folder(Path("cache")) as folder:
             assert ask(scheduler_for(model, folder=folder), text(60)).cached == 0
+
+
+def test_opening_the_folder_removes_what_a_kill_left_before_a_write_began(tmp_path):
+    (empty := tmp_path / "prefixes" / ".entry.a.longctx-partial").mkdir(parents=True)
+    with open_folder(empty.parent):
+        assert not empty.exists()
