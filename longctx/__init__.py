@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from longctx.conversion import save
     from longctx.loading import load, load_tokenizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["LongctxError", "load", "load_cache", "load_tokenizer", "save", "save_cache"]
 
 _HOMES = {

@@ -12,7 +12,9 @@ from hypothesis import settings
 from tests.helpers import prose
 from tests.shortcuts import take_shortcuts
 
-settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, max_examples=40, deadline=None, database=None, phases=["explicit", "generate"]
+)
 settings.load_profile("seeded")
 
 
@@ -28,6 +30,14 @@ def _private_cache_and_shortcuts(tmp_path_factory):
 def _own_directory_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=os.environ.get("LONGCTX_CHECK_BOUNDS") == "1")
+def _kernels_stay_in_bounds():
+    from longctx.kernels.cpu import bounds
+
+    yield
+    assert bounds.take_violations() == 0
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ class Feature(NamedTuple):
 
 
 _ARCHITECTURES = {
-    "Llama-style": ("llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma3", "phi3"),
+    "Llama-style": ("llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma3", "phi3", "granite"),
     "GPT-2, OPT": ("gpt2", "opt_350m"),
     "YOCO": ("yoco", "yoco_recall"),
     "Beacon": ("beacon", "beacon_append"),
@@ -24,7 +24,7 @@ FEATURES = [
     *(Feature("architecture", title, name) for title, names in _ARCHITECTURES.items() for name in names),
     *(Feature("weights", "int8, int4 weights", name) for name in ("int8", "int4", "stored_int4")),
     Feature("weights", "nf4 weights", "nf4"),
-    *(Feature("cache", "Narrow cache", name) for name in ("bf16", "int8", "int4")),
+    *(Feature("cache", "Quantized cache", name) for name in ("bf16", "int8", "int4")),
     *(Feature("compression", "Compression", name) for name in ("windowed", "filled")),
     Feature("adapter", "Adapter", "default"),
     Feature("adapter", "Unmerged adapter", "apart"),

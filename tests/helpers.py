@@ -25,6 +25,7 @@ _APPENDED |= {"ratio": [2, 0, 4], "trained_ratios": [2, 4]}
 _GEMMA = dict.fromkeys(("qk_norm", "post_norms", "unit_offset_norms", "scale_embeddings", "tie_embeddings"), True)
 _GEMMA |= {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "window_rope_theta": 50.0}
 _GEMMA |= {"activation": "gelu_tanh", "query_pre_attn_scalar": 12}
+_GRANITE = {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 2}
 VARIANTS = {
     "yoco": _YOCO,
     "yoco_window": _YOCO | {"sliding_window": 5, "tie_embeddings": True},
@@ -42,6 +43,7 @@ VARIANTS = {
     "smollm3": _LLAMA | {"layers_without_rope": [1]},
     "gemma3": _LLAMA | _GEMMA,
     "windowed_heads": _LLAMA | {"compression": {"full_heads": [[1], []], "window": 5, "sinks": 2}},
+    "granite": _LLAMA | _GRANITE,
     "phi3": _LLAMA | {"partial_rotary_factor": 0.75, "hf_model_type": "phi3"},
 }
 

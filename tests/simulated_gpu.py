@@ -133,38 +133,6 @@ def _check(function, args, kwargs, tensors, to_gpu):
         _sync(function)
 
 
-class _Launches(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if any(isinstance(x, GpuTensor) for x in tree_leaves(result)) and not function.is_view:
-            if any(isinstance(x, torch.Tensor) and not x.is_cuda and x.ndim for x in tree_leaves(args)):
-                raise RuntimeError(f"{function} reads the host's memory, which a CUDA graph cannot")
-            self.calls.append((function, args, kwargs or {}, result))
-        return result
-
-
-def capture(function, device):
-    """As a CUDA graph does, a replay repeats the operations on the same memory, and none of the caller's Python."""
-    syncs = len(record.syncs)
-    with _Launches() as launches:
-        function()
-    assert record.syncs[syncs:] == []
-
-    def replays():
-        yield  # unlike CUDA's capture, this one has done the work
-        while True:
-            for operation, args, kwargs, result in launches.calls:
-                for old, new in zip(tree_leaves(result), tree_leaves(operation(*args, **kwargs)), strict=True):
-                    old.copy_(new)
-            yield
-
-    return replays().__next__
-
-
 def _attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, enable_gqa=False):
     """A fused kernel, as on a GPU: it keeps no scores, under dropout either. It drops nothing."""
     masked = attn_mask is not None and not isinstance(attn_mask, CausalBias)

@@ -1,5 +1,6 @@
 """The manual names what exists."""
 
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -7,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from tests.test_cli import COMMANDS
+from tests.tuning import base_model
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_page_of_commands_has_each_once():
@@ -34,6 +36,19 @@ def test_examples_use_commands_and_flags_that_exist(page):
         command = COMMANDS.get(tuple(words[:1])) or COMMANDS[tuple(words[:2])]
         flags = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
         assert {word for word in words if word.startswith("--")} <= flags, line
+
+
+def test_the_python_api_runs_as_it_is_shown():
+    base_model()
+    page = (ROOT / "docs/python-api.md").read_text().replace("HuggingFaceTB/SmolLM2-135M", "base")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
+    assert names["logits"].shape == (1, 1, names["model"].config.vocab)
+    assert Path("call.cache").is_file()
+    for owner, call, arguments in re.findall(r"^\| `(model\.|)(\w+)\((.*?)\)` \|", page, re.MULTILINE):
+        target = names["model"] if owner or call == "model" else names["tokenizer"]
+        parameters = inspect.signature(getattr(target, "forward" if call == "model" else call)).parameters
+        shown = re.findall(r"(?:^|, )(\w+)", arguments)
+        assert set(shown) <= set(parameters), call
 
 
 def blocks(page):

@@ -9,7 +9,7 @@ import longctx
 from longctx.inference import GenerationConfig
 from longctx.inference.stopping import Stops, StopStrings
 from longctx.inference.text_generator import Completion
-from longctx.models.sampling import Sampling
+from longctx.runtime.sampling import Sampling
 from tests.tuning import chat_tokenizer
 
 PROMPT = "[red]${x} café"

@@ -87,8 +87,8 @@ def test_the_plan_for_serving_follows_the_stored_dtype_the_context_and_the_reque
     one, four = (cli(*command, "--requests", count).json for count in (1, 4))
     model.prefill(random_ids(1, 1), cache=(cache := model.new_cache(1256)))  # with room for a reply
     assert one["weight_bytes"] == one["serve_memory_bytes_for"]["weights"] == sum(x.nbytes for x in model.parameters())
-    assert [each["serve_memory_bytes_for"]["caches"] for each in (one, four)] == [cache.nbytes, 8 * cache.nbytes]
-    assert four["serve_memory_bytes_for"]["prefix_cache"] == 4 * one["cache_bytes_at_context"]
+    assert [each["serve_memory_bytes_for"]["caches"] for each in (one, four)] == [cache.nbytes, 4 * cache.nbytes]
+    assert four["serve_memory_bytes_for"]["prefix_cache"] == 0  # it shares the requests' pages
 
 
 def test_only_a_model_that_can_be_compressed_has_a_plan_for_that():

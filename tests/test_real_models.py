@@ -77,3 +77,16 @@ def test_chat(cli):
         "generate", "--checkpoint", name, "--system", "Be brief.", "--prompt", messages[1]["content"], "--json"
     ).json
     assert ("Paris" in reply["text"], reply["finish_reason"]) == (True, "stop")
+
+
+def test_granite_has_transformers_logits_and_prompts_and_is_fused():
+    name, messages = "ibm-granite/granite-4.0-350m", [{"role": "user", "content": TEXT}]
+    ids = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(messages, add_generation_prompt=True)
+    assert longctx.load_tokenizer(name).encode_chat(messages) == ids["input_ids"]
+    ours, theirs = longctx.load(name), transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = torch.tensor([ids["input_ids"]])
+    with torch.no_grad():
+        torch.testing.assert_close(ours(ids), theirs(ids).logits, atol=1e-4, rtol=1e-5)
+    expected = theirs.generate(ids, max_new_tokens=16, do_sample=False)[:, ids.shape[1] :]
+    assert ours.generate(ids, max_new_tokens=16, stop_at_eos=True).equal(expected)
+    assert "every layer in the fused kernel" in ours.explain()

@@ -14,6 +14,7 @@ from longctx.display.plots import plot_against_length
 from longctx.files import plot_path
 from longctx.loading import build
 from longctx.models.base import LanguageModel
+from longctx.planning.work import cache_bytes
 from longctx.system.hardware import describe, pick_device
 
 log = logging.getLogger(__name__)
@@ -83,4 +84,5 @@ def _measure(name: str, model: LanguageModel, length: int) -> Row:
     cache = model.new_cache(length + _STEPS)
     reading = timed(lambda: model.prefill(ids[:, :length], cache=cache), model.device)
     decoding = timed(lambda: [model(token, cache=cache) for token in ids[:, length:].split(1, 1)], model.device)
-    return Row(name, length, cache.nbytes, length / reading, _STEPS / decoding)
+    peak = cache_bytes(model, length + _STEPS, model.compute_dtype)  # Beacon holds less once its window has closed
+    return Row(name, length, peak, length / reading, _STEPS / decoding)

@@ -10,15 +10,19 @@ from torch import Tensor
 
 from longctx.bench.limits import timed
 from longctx.bench.sides import Side
+from longctx.cache import Cache, KVCache
+from longctx.cache.pages import pack
 from longctx.config.schema import OptimConfig
 from longctx.lit_modules.optimization import new_optimizer
 from longctx.loading import load
-from longctx.models.cache import Cache
-from longctx.models.decoding_step import DecodingStep
 from longctx.models.quantization import quantizer_for
+from longctx.runtime.generation import decode_step
+from longctx.runtime.runners import runner_for
 from longctx.system.extras import import_extra
 from longctx.system.hardware import DTYPES
 from longctx.tasks import Task
+
+_NOISE_CHUNK = 4096  # so that making the noise is not the benchmark's peak of memory
 
 
 @dataclass(frozen=True)
@@ -54,14 +58,19 @@ class _Longctx:
         """Read one token, which shapes the cache, and fill the rest with noise."""
         cache = self._new_cache(length + room)
         self.model.prefill(torch.zeros(batch, 1, dtype=torch.long, device=self.model.device), cache=cache)
-        cache.pad_with_noise(length)
+        for sequence in cache.sequences:
+            for pages in (pages for layer in sequence.layers if isinstance(layer, KVCache) for pages in layer.pages):
+                for start in range(1, length, _NOISE_CHUNK):
+                    noise = torch.randn(min(_NOISE_CHUNK, length - start), pages.head_dim).to(self.model.device)
+                    pages.append(pack(noise, pages.dtype).expand(2, len(pages.group.heads), -1, -1), noise)
+            sequence.length = length
 
     def step(self, token: Tensor) -> Tensor:
-        return self._step(token[:, None])
+        return decode_step(self._runner, self._cache.sequences, token)
 
     def _new_cache(self, capacity: int) -> Cache:
-        self._step = DecodingStep(self.model, cache := self.model.new_cache(capacity))
-        return cache
+        self._runner, self._cache = runner_for(self.model), self.model.new_cache(capacity)
+        return self._cache
 
 
 class _Transformers:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, ConfigDict, Field
 
+from longctx.checkpoints import migrations
 from longctx.checkpoints.adapter import Adapter
 from longctx.checkpoints.checkpoint import Checkpoint, checked_generation
 from longctx.checkpoints.checksums import checked_on_reading, write_with_checksums
@@ -58,7 +59,7 @@ class _Header(Settings):
     trained: tuple[str, ...]
     changed_settings: tuple[str, ...] = Field(alias="changed")
     base_mark: list[float]
-    checksums: dict[str, int] | None = None  # the first release kept none
+    checksums: dict[str, int] | None
 
 
 def peft_names(config: ModelConfig) -> PeftNames:
@@ -192,7 +193,7 @@ def _read_header(folder: Path) -> _Header | None:
     if not (folder / PEFT_HEADER).is_file():
         return None
     with naming_file(folder / PEFT_HEADER):
-        return _Header.parse(read_versioned(folder / PEFT_HEADER, FORMAT_VERSION))
+        return _Header.parse(migrations.checkpoint_header(read_versioned(folder / PEFT_HEADER, FORMAT_VERSION)))
 
 
 def _read_settings(folder: Path) -> _LoraSettings:

@@ -94,7 +94,7 @@ def write_weights(path: Path, weights: Mapping[str, LazyTensor], metadata: Mappi
 
 
 def tensor_bytes(tensor: Tensor) -> memoryview:
-    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
 
 
 def read_metadata(path: Path) -> dict[str, str]:

@@ -56,7 +56,7 @@ def generate(
     from longctx.config.schema import DataConfig
     from longctx.files import read_text
     from longctx.inference.generate import Generations, Request, generate
-    from longctx.models.sampling import Sampling
+    from longctx.runtime.sampling import Sampling
 
     sampling = Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed})
     document, prompts = read_text(prompt_file) if prompt_file else "", prompt or [""]

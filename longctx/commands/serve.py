@@ -107,7 +107,7 @@ def chat(
 
     Example: longctx chat --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --file report.txt --cache-dir prefixes
     """
-    from longctx.models.sampling import Sampling
+    from longctx.runtime.sampling import Sampling
     from longctx.serving.chat import ChatConfig, chat
 
     settings = _service_config(

@@ -1,7 +1,5 @@
 """The measurements that compression rests on. Each is kept on disk, so a killed or a repeated command goes on."""
 
-import hashlib
-import json
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -13,26 +11,26 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from longctx.checkpoints.saved_cache import checksum, identity
+from longctx.cache.layer import below
+from longctx.checkpoints import migrations
+from longctx.checkpoints.identity import digest, identity
 from longctx.checkpoints.weights import LazyTensor, read_metadata, write_weights
 from longctx.compression import fill, gates
 from longctx.compression.quality import Predictions, Quality, predict, quality_of
 from longctx.compression.samples import CalibrationSample, make_sample
 from longctx.compression.settings import CompressSettings
 from longctx.config.arithmetic import ceil_div
-from longctx.data.sources import cache_root
 from longctx.display.progress import progress_bar
 from longctx.errors import CheckpointError
-from longctx.files import new_file
+from longctx.files import cache_root, new_file
 from longctx.models.base import LanguageModel
-from longctx.models.cache.layer import below
 from longctx.models.llama import Llama
 from longctx.models.llama.compression_config import CompressionConfig
 from longctx.models.registry import meta_model
 from longctx.planning.compression import CONTINUATION, FILL_TOKENS, GATE_TOKENS
 from longctx.tokenizers import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _Item = TypeVar("_Item")
 Part = Literal["split", "heads", "held-out"]
 
@@ -66,15 +64,8 @@ class Calibration:
             for head in range(config.kv_heads)
         ]
         self._expected: dict[str, list[Predictions]] = {}
-        self._key = [
-            FORMAT_VERSION,
-            identity(model),
-            tokenizer.fingerprint,
-            zlib.crc32(repr(tokens).encode()),
-            settings.seed,
-            settings.sinks,
-            length,
-        ]
+        self._identity, self._measured_before = identity(model), migrations.MeasurementsV1(model)
+        self._key = [tokenizer.fingerprint, zlib.crc32(repr(tokens).encode()), settings.seed, settings.sinks, length]
 
     @cached_property
     def scores(self) -> Tensor:
@@ -154,18 +145,18 @@ class Calibration:
 
     def _stored(self, compute: Callable[[], dict[str, Tensor]], *key: object) -> dict[str, Tensor]:
         """A file that is missing or damaged is made again."""
-        name = hashlib.sha256(json.dumps([*self._key, *key], sort_keys=True).encode()).hexdigest()[:32]
-        path = cache_root() / "compress" / f"{name}.safetensors"
+        path = (
+            cache_root() / "compress" / f"{digest((), [FORMAT_VERSION, self._identity, *self._key, *key])}.safetensors"
+        )
         with suppress(CheckpointError):
             noted, tensors = read_metadata(path).get("checksum"), load_file(path)
-            if noted == str(checksum(tensors)):
+            if noted == digest(sorted(tensors.items())):
                 return tensors
-        tensors = compute()
+        tensors = self._measured_before.read(path.parent, [*self._key, *key]) or compute()
         path.parent.mkdir(parents=True, exist_ok=True)
         with new_file(path, force=True) as partial:
-            write_weights(
-                partial, {name: LazyTensor.of(x) for name, x in tensors.items()}, {"checksum": str(checksum(tensors))}
-            )
+            weights = {name: LazyTensor.of(x) for name, x in tensors.items()}
+            write_weights(partial, weights, {"checksum": digest(sorted(tensors.items()))})
         return tensors
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from longctx import kernels
 from longctx.compression.samples import CalibrationSample
-from longctx.models.layout import Layout
+from longctx.layout import Layout
 from longctx.models.llama import Llama
 from longctx.models.llama.compression_config import FILL
 
@@ -45,7 +45,7 @@ def fit_fills(
             hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(note_output, name)))
         for sample in samples:
             ids = sample.ids.to(model.device)
-            model.hidden_states(ids, Layout.of(ids, None, None, None), None)
+            model.hidden_states(ids, Layout.of(ids), None)
             for split in splits:
                 grams[split] += seen[split].T @ seen[split]
                 moments[split] += seen[split].T @ torch.cat([seen[name] for name in names[split]], 1).double()

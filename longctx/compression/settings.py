@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from longctx.cache import CacheDtype
 from longctx.config.schema import Seed
-from longctx.models.config import CacheDtype
 from longctx.planning.compression import CompressionEffort
 
 

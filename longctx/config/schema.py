@@ -180,12 +180,12 @@ class StrategyConfig(Settings):
 
 
 class TrainerConfig(Settings):
-    max_steps: PositiveInt = 400
+    max_steps: PositiveInt = 500
     stop_at: PositiveInt | None = None  # pauses at this step, with the schedule of the whole run
     max_minutes: PositiveFloat | None = None  # pauses likewise
-    save_every: PositiveInt = 200
+    save_every: PositiveInt = 250
     keep_last: PositiveInt = 3
-    val_every: PositiveInt = 200
+    val_every: PositiveInt = 250
     log_every: PositiveInt = 10
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     devices: PositiveInt | None = None  # ranks on a node; None is the fewest that the strategy makes sense on

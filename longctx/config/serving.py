@@ -3,4 +3,3 @@
 CACHE_MEMORY, CACHE_DISK = "4GiB", "32GiB"
 MAX_BATCH_SIZE = 16
 PREFILL_CHUNK_SIZE = 512
-TOKENS_RESERVED = 256  # for a reply. Most are shorter, and a longer one's cache grows

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from itertools import count
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,11 +42,13 @@ class YamlFile(NamedTuple):
 def read_yaml(path: Path) -> YamlFile:
     if len(text := read_settings_text(path)) > _MAX_CHARS:
         raise ConfigError(f"{path} has over {_MAX_CHARS:,} characters, so it holds no settings. Check the path.")
-    reader = _Reader()
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
-        values = {} if root is None else reader.value(root)
-    except yaml.YAMLError as error:
+        root = (loader := _Loader(text)).get_single_node()
+        nodes = [] if root is None else list(islice(_nodes(root, "", root, 0), _MAX_VALUES + 1))
+        if len(nodes) > _MAX_VALUES:  # aliases can make a small file huge
+            raise _problem(f"over {_MAX_VALUES:,} values", nodes[-1][1])
+        values = {} if root is None else loader.construct_document(root)
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # the others come from tags
         mark = getattr(error, "problem_mark", None)
         line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
         cause = getattr(error, "problem", None) or getattr(error, "reason", error)
@@ -55,61 +57,48 @@ def read_yaml(path: Path) -> YamlFile:
         raise ConfigError(f"{path} is nested over {_MAX_DEPTH} levels deep. Flatten it.") from None
     if not isinstance(values, dict):
         raise ConfigError(f"{path} should map settings to values, as a run's config.yaml does.")
+    lines = {name: node.start_mark.line + 1 for name, node in nodes}
     for key, times in Counter(setting.key for setting in flattened(values)).items():
         if times > 1:  # once nested, and once with dots
-            raise ConfigError(f"{path}:{reader.lines[key]}: {key} is given twice. Keep one.")
+            raise ConfigError(f"{path}:{lines.get(key, 1)}: {key} is given twice. Keep one.")
     # A section whose lines are all commented out is null to YAML.
     values = {name: value for name, value in values.items() if value is not None or name not in GROUPS}
-    return YamlFile(path, values, reader.lines)
+    return YamlFile(path, values, lines)
 
 
-class _Reader:
-    """PyYAML's own would keep only the last of two equal keys, and follow aliases without a limit."""
-
-    def __init__(self) -> None:
-        self.lines: dict[str, int] = {}
-        self._count = count(1)
-
-    def value(self, node: yaml.Node, prefix: str = "", depth: int = 0) -> Any:
-        if depth > _MAX_DEPTH or next(self._count) > _MAX_VALUES:
-            raise _problem(f"over {_MAX_DEPTH} levels or {_MAX_VALUES:,} values", node)
-        if node.tag not in yaml.SafeLoader.yaml_constructors:
-            raise _problem(f"the tag {node.tag} is not allowed", node)
-        if isinstance(node, yaml.SequenceNode):
-            return [self.value(item, f"{prefix}{index}.", depth + 1) for index, item in enumerate(node.value)]
-        return self._mapping(node, prefix, depth) if isinstance(node, yaml.MappingNode) else _scalar(node)
-
-    def _mapping(self, node: yaml.MappingNode, prefix: str, depth: int) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        inherited: dict[str, Any] = {}
-        for key, item in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise _problem("a key must be a name", key)
-            if key.tag.endswith(":merge"):
-                for base in item.value if isinstance(item, yaml.SequenceNode) else [item]:
-                    if not isinstance(base, yaml.MappingNode):
-                        raise _problem("<< needs a mapping", key)
-                    inherited = self.value(base, prefix, depth + 1) | inherited
-                continue
-            name = key.value if prefix.startswith(_KEEPS_ITS_CASE) else key.value.strip().lower()
-            if name in own:
-                raise _problem(f"{name} is given twice", key)
-            self.lines[prefix + name] = key.start_mark.line + 1
-            own[name] = self.value(item, f"{prefix}{name}.", depth + 1)
-        return inherited | own
-
-
-def _scalar(node: yaml.Node) -> Any:
+class _Loader(yaml.SafeLoader):
     """What YAML 1.1 would change stays as typed, for the schema to convert: 010 is not 8, nor `no` false."""
-    kind, text = node.tag.rpartition(":")[2], node.value
-    if kind == "null":
-        return None
-    if kind == "bool" and text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    if kind == "int" and re.fullmatch(r"0|-?[1-9][0-9]{0,30}", text):
-        return int(text)
-    is_number = kind == "float" and re.fullmatch(r"-?(0|[1-9][0-9]*)\.(0|[0-9]*[1-9]|[0-9]+e[-+][0-9]+)", text)
-    return float(text) if is_number else text
+
+
+_Loader.yaml_implicit_resolvers = {}
+for _tag, _pattern in {
+    "null": "~|null|Null|NULL|",
+    "bool": "true|True|TRUE|false|False|FALSE",
+    "int": "0|-?[1-9][0-9]{0,30}",
+    "float": r"-?(0|[1-9][0-9]*)\.(0|[0-9]*[1-9]|[0-9]+e[-+][0-9]+)",
+    "merge": "<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
+
+
+def _nodes(node: yaml.Node, name: str, place: yaml.Node, depth: int) -> Iterator[tuple[str, yaml.Node]]:
+    """Yield each value's name, as in an override, and the node on its line. Put the keys in lower case."""
+    if depth > _MAX_DEPTH:
+        raise _problem(f"over {_MAX_DEPTH} levels", node)
+    yield name, place
+    prefix, seen = name and f"{name}.", set()
+    for index, item in enumerate(node.value if isinstance(node, yaml.SequenceNode) else ()):
+        yield from _nodes(item, f"{prefix}{index}", item, depth + 1)
+    for key, item in node.value if isinstance(node, yaml.MappingNode) else ():
+        if not isinstance(key, yaml.ScalarNode):
+            raise _problem("a key must be a name", key)
+        if not key.tag.endswith(":merge"):
+            key.tag = _Loader.DEFAULT_SCALAR_TAG
+            key.value = key.value if prefix.startswith(_KEEPS_ITS_CASE) else key.value.strip().lower()
+            if key.value in seen:  # PyYAML would keep the last
+                raise _problem(f"{key.value} is given twice", key)
+            seen.add(key.value)
+        yield from _nodes(item, name if key.tag.endswith(":merge") else prefix + key.value, key, depth + 1)
 
 
 def _problem(cause: str, node: yaml.Node) -> yaml.YAMLError:

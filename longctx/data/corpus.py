@@ -15,13 +15,13 @@ from longctx.config.schema import DataConfig, TokenizerConfig
 from longctx.data.mixture import Mixture
 from longctx.data.samples import SampleList, Samples, SourceTokens, Span
 from longctx.data.source_files import Source
-from longctx.data.sources import cache_root, find_sources, python_source, split_index
+from longctx.data.sources import find_sources, python_source, split_index
 from longctx.data.token_cache import cached_tokens
 from longctx.errors import ConfigError, DataError, abridge
-from longctx.files import new_file
+from longctx.files import cache_root, new_file
 from longctx.tokenizers import Tokenizer, open_tokenizer
-from longctx.tokenizers.hf_settings import MODEL_FILE
 from longctx.tokenizers.sentencepiece import SentencePieceTokenizer, train_sentencepiece
+from longctx.tokenizers.settings import MODEL_FILE
 
 log = logging.getLogger(__name__)
 

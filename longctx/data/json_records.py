@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+import ijson
+
 from longctx.errors import DataError
 from longctx.files import open_text, parse_json
 
 MAX_RECORD_CHARS = 1 << 28
 _READ_CHARS = 1 << 18
-_LONGEST_LITERAL = 32  # a decoder that fails this near the end of its input may only have run out of text
 _NOT_SPACE = re.compile(r"\S")
-_DECODER = json.JSONDecoder()
+_IJSON = ijson.get_backend("python")  # the compiled one turns half a surrogate pair into "?" in silence
+_DEPTHS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 
 def read_json_records(path: Path) -> Iterator[tuple[int, Any]]:
@@ -23,7 +25,7 @@ def read_json_records(path: Path) -> Iterator[tuple[int, Any]]:
         while (first := file.read(1)).isspace() or first == "\ufeff":
             number += first == "\n"
         if first == "[":
-            yield from _ArrayReader(file, path, number).items()
+            yield from _array_items(file, path, number)
             return
         line = first + file.readline(MAX_RECORD_CHARS)
         if line.strip() == "{":  # one object over many lines
@@ -38,66 +40,37 @@ def read_json_records(path: Path) -> Iterator[tuple[int, Any]]:
             line, number = file.readline(MAX_RECORD_CHARS + 1), number + 1
 
 
-class _ArrayReader:
-    """Reads on from an array's opening bracket, and holds little more than one item."""
+class _Object(dict[str, Any]):
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key in self:
+            raise ijson.JSONError(f"the key {key!r} is given twice")
+        super().__setitem__(key, value)
 
-    def __init__(self, file: TextIO, path: Path, line: int) -> None:
-        self._file, self._path, self._line = file, path, line
-        self._text, self._position = "", 0
 
-    def items(self) -> Iterator[tuple[int, Any]]:
-        more = self._next_character() != "]"
-        while more:
-            line = self._line
-            yield line, parse_json(self._take(self._end_of_value()), self._path, line, unique_keys=True)
-            if more := self._next_character() == ",":
-                self._take(self._position + 1)
-                self._next_character()
-        if self._next_character() != "]":
-            raise self._invalid("Expecting ',' or ']'")
-        self._take(self._position + 1)
-        if self._next_character():
-            raise self._invalid("Extra data")
-
-    def _next_character(self) -> str:
-        """Skip white space, and look at what follows. At the end of the file, that is nothing."""
-        while (found := _NOT_SPACE.search(self._text, self._position)) is None:
-            self._take(len(self._text))
-            if not self._read_more():
-                return ""
-        self._take(found.start())
-        return found[0]
-
-    def _end_of_value(self) -> int:
-        """Where the next value ends. For a faulty one, a place after the fault, which `parse_json` then names."""
-        while True:
-            try:
-                end = _DECODER.raw_decode(self._text, self._position)[1]
-                complete = end < len(self._text)
-            except json.JSONDecodeError as error:
-                end = len(self._text)
-                complete = error.pos < end - _LONGEST_LITERAL and not error.msg.startswith("Unterminated string")
-            except (RecursionError, ValueError):
-                return len(self._text)
-            if not complete and end - self._position > MAX_RECORD_CHARS:
-                raise _too_long(self._path, self._line)
-            if complete or not self._read_more():
-                return end
-
-    def _read_more(self) -> bool:
-        """Double what is held, so that a long item is decoded only a few times."""
-        held = len(self._text) - self._position
-        if more := self._file.read(max(min(held, MAX_RECORD_CHARS + 1 - held), _READ_CHARS)):
-            self._text, self._position = self._text[self._position :] + more, 0
-        return bool(more)
-
-    def _take(self, end: int) -> str:
-        taken, self._position = self._text[self._position : end], end
-        self._line += taken.count("\n")
-        return taken
-
-    def _invalid(self, cause: str) -> DataError:
-        return DataError(f"{self._path}:{self._line}: not valid JSON ({cause}). Fix or remove it.")
+def _array_items(file: TextIO, path: Path, line: int) -> Iterator[tuple[int, Any]]:
+    """Read on from an array's opening bracket. The parser gets a line at a time, so that each item has its line."""
+    events, text = ijson.sendable_list(), "["
+    parser, builder = _IJSON.basic_parse_coro(events, use_float=True), ijson.ObjectBuilder(_Object)
+    depth, first_line, size = 0, line, 0
+    try:
+        while text:
+            for piece in filter(None, text.encode().rpartition(b"},")):  # it frees its buffer only between tokens
+                parser.send(piece)
+            if (size := size + len(text)) > MAX_RECORD_CHARS + _READ_CHARS:
+                raise _too_long(path, first_line if depth > 1 else line)
+            for event, value in events:
+                before, depth = depth, depth + _DEPTHS.get(event, 0)
+                first_line = line if before == 1 else first_line
+                if before and depth:
+                    builder.event(event, value)
+                    if depth == 1:
+                        item, builder, size = builder.value, ijson.ObjectBuilder(_Object), 0
+                        yield first_line, dict(item) if isinstance(item, dict) else item
+            events.clear()
+            line, text = line + text.endswith("\n"), file.readline(_READ_CHARS)
+        parser.close()
+    except (ijson.JSONError, json.JSONDecodeError) as error:
+        raise DataError(f"{path}:{line}: not valid JSON ({error}). Fix or remove it.") from error
 
 
 def _too_long(path: Path, line: int) -> DataError:

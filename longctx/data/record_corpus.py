@@ -17,8 +17,9 @@ from longctx.data.record_cache import Kind, RecordCache, cached_records
 from longctx.data.record_samples import Concatenation, Counts, Limits, RecordSamples, within_limits
 from longctx.data.records import Record, records_of
 from longctx.data.source_files import Source
-from longctx.data.sources import cache_root, separate_sources
+from longctx.data.sources import separate_sources
 from longctx.errors import ConfigError
+from longctx.files import cache_root
 from longctx.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,6 @@
 import glob
 import logging
 import math
-import os
 import re
 import sys
 import sysconfig
@@ -21,11 +20,6 @@ from longctx.files import interpreting, plain_names, read_json, read_json_object
 log = logging.getLogger(__name__)
 
 _SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val")}
-
-
-def cache_root(chosen: str | None = None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "longctx"
-    return Path(chosen or os.environ.get("LONGCTX_CACHE") or default).expanduser()
 
 
 def find_sources(paths: Sequence[str], split: str = "train") -> list[Source]:

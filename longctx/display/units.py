@@ -1,17 +1,19 @@
 """Numbers as people read them."""
 
 import re
+from contextlib import suppress
 
 from longctx.errors import ConfigError
 
 
 def parse_bytes(text: str) -> int:
     """A size such as 80GB or 24GiB. A bare number is GiB."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([MGT])(i?)B?)?", text.strip(), re.IGNORECASE)
-    if found is None:
-        raise ConfigError(f"{text!r} is not a size. Write it as 80GB or 24GiB.")
-    number, prefix, binary = found.groups()
-    return int(float(number) * (1000 if prefix and not binary else 1024) ** (2 + "MGT".index((prefix or "G").upper())))
+    from pydantic import ByteSize, TypeAdapter, ValidationError  # which `longctx --help` does not need
+
+    with suppress(ValidationError):
+        if found := re.fullmatch(r"(\d*\.?\d+) ?([a-zA-Z]*)", text.strip()):  # ByteSize ignores what follows a unit
+            return int(TypeAdapter(ByteSize).validate_python(found[1] + (found[2] or "GiB")))
+    raise ConfigError(f"{text!r} is not a size. Write it as 80GB or 24GiB.")
 
 
 def format_bytes(size: float) -> str:

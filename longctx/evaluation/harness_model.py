@@ -19,7 +19,7 @@ from longctx.inference import GenerationConfig, NativeEngine, Stops, TextGenerat
 from longctx.kernels import IGNORE
 from longctx.models.base import LanguageModel
 from longctx.models.registry import derived_seed
-from longctx.models.sampling import Sampling
+from longctx.runtime.sampling import Sampling
 from longctx.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)

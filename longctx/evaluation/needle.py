@@ -26,7 +26,7 @@ from longctx.display.plots import plot_heat_map
 from longctx.display.progress import progress_bar
 from longctx.errors import ConfigError, DataError
 from longctx.evaluation.replies import greedy_reply, model_setup
-from longctx.evaluation.trial_log import RESULTS_FILE, LogFormat, TrialLog, default_folder
+from longctx.evaluation.trial_log import RESULTS_FILE, LogFormat, Setup, TrialLog, default_folder
 from longctx.files import write_json
 from longctx.loading.distributed import build_on_ranks
 from longctx.models.base import LanguageModel
@@ -125,7 +125,7 @@ def needle_test(
     model.check_length(lengths[-1], _ANSWER_TOKENS)
 
     digest = hashlib.sha256(trials.haystack.tobytes()).hexdigest()
-    setup = task.to_dict() | model_setup(model, tokenizer) | {"haystack": digest}
+    setup = Setup(model, task.to_dict() | model_setup(model, tokenizer) | {"haystack": digest})
     out = out.expanduser() if out else ranks.on_rank_zero(lambda: default_folder(Path("needle"), _LOG, setup))
     cells = list(product(lengths, depths, range(repeats)))
     with TrialLog(out, _LOG, setup, force=force) as done:
@@ -215,12 +215,11 @@ class _Trials:
     def _read_once(
         self, model: LanguageModel, length: int, depths: Sequence[float], index: int, progress: Callable[[int], object]
     ) -> Iterator[Trial]:
-        """Each question goes on from a copy of the cache, so it sees no other question."""
+        """Each question goes on from a fork of the cache, so it sees no other question."""
         (context, asked), read = self._shared_context(length, index), model.new_cache()
         model.prefill(torch.from_numpy(context)[None].to(model.device), cache=read, progress=progress)
         for depth in depths:
-            cache, needle = model.new_cache(length + _ANSWER_TOKENS), asked[depth]
-            cache.load_rows([read.row(0)], model.device)
+            cache, needle = read.fork(), asked[depth]
             reply = greedy_reply(model, self._tokenizer, self._needles.question(needle), _ANSWER_TOKENS, cache=cache)
             yield Trial(length, depth, index, needle.number, reply, mentions(reply, needle.number))
 

@@ -21,7 +21,7 @@ from longctx.files import write_lines
 from longctx.files.text import uncompressed_name
 from longctx.inference import Engine, GenerationConfig, Stops, TextGenerator
 from longctx.models.registry import derived_seed, meta_model
-from longctx.models.sampling import Sampling
+from longctx.runtime.sampling import Sampling
 from longctx.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from longctx.checkpoints.saved_cache import identity
+from longctx.cache import Cache
+from longctx.checkpoints.identity import identity
 from longctx.inference import GenerationConfig, NativeEngine, Stops, TextGenerator
 from longctx.models.base import LanguageModel, LengthWarning
-from longctx.models.cache import Cache
 from longctx.models.config import ModelConfig
-from longctx.models.sampling import Sampling
+from longctx.runtime.sampling import Sampling
 from longctx.sharding import ranks
 from longctx.tokenizers import Tokenizer
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from longctx import files
-from longctx.checkpoints.saved_cache import differences
+from longctx.checkpoints import migrations
 from longctx.errors import CheckpointError, LongctxError, abridge
+from longctx.models.base import LanguageModel
 from longctx.sharding import ranks
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESULTS_FILE = "results.json"
 
 # A named tuple, whose first three fields say which trial it is.
@@ -29,11 +30,25 @@ class LogFormat(NamedTuple, Generic[_Trial]):
         return f"{self.test}.json"
 
 
-class TrialLog(dict[tuple[Any, ...], _Trial]):
-    """`setup` is all that a trial's outcome depends on. Rank 0 alone touches the folder."""
+class Setup:
+    """All that a trial's outcome depends on. `values["model"]` lists the identity of each rank's part of the model."""
 
-    def __init__(self, folder: Path, form: LogFormat[_Trial], setup: Mapping[str, Any], *, force: bool) -> None:
-        self._folder, self._form, self._setup, self._force = folder, form, dict(setup), force
+    def __init__(self, model: LanguageModel, values: Mapping[str, Any]) -> None:
+        self.values, self._model_v1 = dict(values), ranks.all_gather_object(migrations.identity_v1(model))
+
+    def differences(self, header: Path) -> list[str]:
+        """Return the names of the values that the test with this header has otherwise."""
+        stored = files.read_versioned(header, FORMAT_VERSION)
+        if migrations.is_same_model_v1(stored.get("model") or [], self._model_v1):
+            stored["model"] = self.values["model"]
+        return [name for name, value in self.values.items() if stored.get(name) != value]
+
+
+class TrialLog(dict[tuple[Any, ...], _Trial]):
+    """Rank 0 alone touches the folder."""
+
+    def __init__(self, folder: Path, form: LogFormat[_Trial], setup: Setup, *, force: bool) -> None:
+        self._folder, self._form, self._setup, self._force = folder, form, setup, force
         self._header, self._lines, self._lock = folder / form.header, folder / "trials.jsonl", ExitStack()
 
     def __enter__(self) -> Self:
@@ -51,7 +66,7 @@ class TrialLog(dict[tuple[Any, ...], _Trial]):
         ranks.on_rank_zero(lambda: files.append_line(self._lines, trial._asdict()))
 
     def _open(self) -> list[_Trial]:
-        folder, header = self._folder, {"format_version": FORMAT_VERSION, **self._setup}
+        folder, header = self._folder, {"format_version": FORMAT_VERSION, **self._setup.values}
         if not self._header.is_file():
             if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
                 raise CheckpointError(
@@ -66,8 +81,7 @@ class TrialLog(dict[tuple[Any, ...], _Trial]):
             for name in (self._lines.name, *self._form.derived):
                 (folder / name).unlink(missing_ok=True)
             files.write_json(self._header, header)
-        stored = files.read_versioned(self._header, FORMAT_VERSION)
-        if differing := _differing(stored, self._setup):
+        if differing := self._setup.differences(self._header):
             raise CheckpointError(
                 f"{self._folder} holds a test that differs in its {abridge(differing)}. "
                 "Name another folder with --out, or pass --force to replace it."
@@ -78,17 +92,10 @@ class TrialLog(dict[tuple[Any, ...], _Trial]):
         return trials
 
 
-def default_folder(parent: Path, form: LogFormat[Any], setup: Mapping[str, Any]) -> Path:
+def default_folder(parent: Path, form: LogFormat[Any], setup: Setup) -> Path:
     """The folder in `parent` that holds this test already, or else a new one that is named after it."""
     for header in sorted(parent.glob(f"*/{form.header}")):
         with suppress(LongctxError):  # a damaged folder is reported to whoever names it
-            if not _differing(files.read_versioned(header, FORMAT_VERSION), setup):
+            if not setup.differences(header):
                 return header.parent
-    return parent / hashlib.sha256(json.dumps(setup, sort_keys=True).encode()).hexdigest()[:8]
-
-
-def _differing(stored: Mapping[str, Any], setup: Mapping[str, Any]) -> list[str]:
-    """`model` lists the identity of each rank's part of the model."""
-    then, now = stored.get("model") or [], setup["model"]
-    same_model = len(then) == len(now) and not any(map(differences, then, now))
-    return [name for name, value in setup.items() if not (same_model if name == "model" else stored.get(name) == value)]
+    return parent / hashlib.sha256(json.dumps(setup.values, sort_keys=True).encode()).hexdigest()[:8]

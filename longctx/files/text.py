@@ -1,9 +1,9 @@
 """Reading text as people save it."""
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
@@ -13,13 +13,6 @@ from typing import Any, TextIO
 
 from longctx.errors import DataError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _GZIP_MAGIC = b"\x1f\x8b"
 MAX_SETTINGS_CHARS = 1 << 27
 
@@ -47,17 +40,12 @@ def open_text(path: Path) -> Iterator[TextIO]:
     """Open a text file, compressed or not, in UTF-8 or an encoding that its byte-order mark names. Lines end in LF."""
     try:
         with _open_bytes(path) as raw:
-            head = raw.peek()
-            encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
-            if encoding is None and b"\0" in head[:4]:
-                raise DataError(f"{path} is not text, or is UTF-16 without a byte-order mark. If so, save it as UTF-8.")
-            try:
-                yield io.TextIOWrapper(raw, encoding=encoding or "utf-8-sig")
-            except UnicodeError as error:
-                if encoding is None and b"\0" in head:
-                    raise DataError(f"{path} is not text. Leave it out with a glob, or unpack it.") from error
-                place = f"{path}:{_first_line_not_utf8(path)}" if encoding is None else path
-                raise DataError(f"{place}: not valid {encoding or 'UTF-8'} text. Save the file as UTF-8.") from error
+            encoding = json.detect_encoding(raw.peek(4)[:4])
+            if encoding.endswith(("-le", "-be")):  # it has no byte-order mark, and a NUL among its first bytes
+                raise UnicodeError
+            yield io.TextIOWrapper(raw, encoding)
+    except UnicodeError as error:
+        raise DataError(f"{path} is not valid UTF-8 text. Save it as UTF-8, or leave it out.") from error
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         if getattr(error, "errno", None):  # the system's, where a decompressor's has no number
             raise
@@ -74,18 +62,6 @@ def _open_bytes(path: Path) -> Iterator[io.BufferedReader]:
     with raw:
         decompress = gzip.open if raw.peek(2).startswith(_GZIP_MAGIC) else _DECOMPRESSORS.get(path.suffix.lower())
         yield raw if decompress is None else io.BufferedReader(decompress(raw))
-
-
-def _first_line_not_utf8(path: Path) -> int:
-    decoder, number = codecs.getincrementaldecoder("utf-8")(), 1
-    with _open_bytes(path) as raw:
-        while line := raw.readline(1 << 20):
-            try:
-                decoder.decode(line)
-            except UnicodeDecodeError:
-                break
-            number += line.endswith(b"\n")
-    return number
 
 
 def read_text(path: Path) -> str:

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import torch
 
-from longctx.checkpoints.saved_cache import load_cache, read_header, save_cache
+from longctx.cache import Cache
+from longctx.checkpoints.cache_file import read_header
+from longctx.checkpoints.saved_cache import load_cache, save_cache
 from longctx.display.progress import progress_bar
 from longctx.display.units import format_bytes
 from longctx.errors import CheckpointError, ConfigError
 from longctx.files import interpreting
 from longctx.models.base import LanguageModel
-from longctx.models.cache import Cache
 from longctx.tokenizers import Tokenizer
 from longctx.tokenizers.streaming import TextChunk, encode_long, split_off_end
 
@@ -51,8 +52,8 @@ class ModelArguments(NamedTuple):
 
 
 def model_arguments_of(path: Path) -> ModelArguments | None:
-    """None for a cache of the first release, or one that was saved from Python."""
-    notes = read_header(path)["notes"]
+    """Return None for a cache that does not say, such as one that was saved from Python."""
+    notes = read_header(path).notes
     with interpreting(path):
         if not notes or "origin" not in notes:
             return None
@@ -61,7 +62,7 @@ def model_arguments_of(path: Path) -> ModelArguments | None:
 
 
 def reopen(model: LanguageModel, tokenizer: Tokenizer, path: Path, *, chat: bool) -> tuple[Cache, PendingText]:
-    notes, filled_by = read_header(path)["notes"], model_arguments_of(path)
+    notes, filled_by = read_header(path).notes, model_arguments_of(path)
     try:
         cache = load_cache(model, path)
     except CheckpointError as error:

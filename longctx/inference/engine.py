@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt, model_validator
 from longctx.config.settings import Settings
 from longctx.data.samples import Sample
 from longctx.inference.stopping import Stops
-from longctx.models.sampling import Sampling
+from longctx.runtime.sampling import Sampling
 from longctx.system.hardware import pick_device
 
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "repetition_penalty")  # of a model's generation settings

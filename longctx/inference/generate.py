@@ -7,10 +7,10 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, cast
+from typing import Literal
 
+from longctx.checkpoints.cache_file import CACHE_FILE
 from longctx.checkpoints.checkpoint import Checkpoint
-from longctx.checkpoints.saved_cache import CACHE_FILE, load_cache
 from longctx.config.schema import ChatTemplate
 from longctx.data.chat_templates import with_chat_template
 from longctx.display.progress import progress_bar
@@ -22,7 +22,7 @@ from longctx.inference.stopping import Stops
 from longctx.inference.text_generator import TextGenerator
 from longctx.loading.distributed import build_on_ranks
 from longctx.loading.sources import lasting_name
-from longctx.models.sampling import Sampling
+from longctx.runtime.sampling import Sampling
 from longctx.sharding import ranks
 from longctx.tasks.selection import chooses_model, select
 from longctx.tokenizers import Tokenizer
@@ -156,11 +156,9 @@ def _from_cache(
     )
     if request.save_cache is not None:
         pending = read_and_save(model, tokenizer, cache, pending, request.save_cache, arguments)
-    for number, prompt in enumerate(request.prompts):
-        if number:  # the last reply has advanced the cache
-            cache = load_cache(model, cast(Path, request.save_cache or request.cache))
+    for prompt in request.prompts:
         ids = pending._replace(text=pending.text + prompt).ids(tokenizer)
-        yield NativeEngine(model, cache), ids, sum(cache.lengths)
+        yield NativeEngine(model, cache.fork()), ids, sum(cache.lengths)
 
 
 def _stream(

@@ -9,6 +9,8 @@ from torch import Tensor
 from longctx.errors import not_finite
 from longctx.inference.engine import GenerationConfig
 
+_SCORE_BYTES, _ALTERNATIVE_BYTES = 1500, 500
+
 
 class TokenScore(NamedTuple):
     """Log-probabilities by the model's own distribution, before any temperature."""
@@ -63,6 +65,12 @@ class Job:
     top_logprobs: int | None = None  # score each new token, and this many of the likeliest
     score_prompt: bool = False  # score the prompt's tokens too, which takes reading all of them
     cancelled: bool = False  # any thread may set this. The work stops after the current chunk or step, with no event
+
+    @property
+    def score_bytes(self) -> int:
+        """The most memory that its log-probabilities take, as events and then in a response."""
+        tokens = self.config.max_new_tokens + len(self.prompt) * self.score_prompt
+        return 0 if self.top_logprobs is None else tokens * (_SCORE_BYTES + self.top_logprobs * _ALTERNATIVE_BYTES)
 
 
 Listener = Callable[[Event], object]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch.nn.utils.rnn import pad_sequence
 
+from longctx.cache import Cache
 from longctx.data.batches import collate
 from longctx.data.samples import Sample
 from longctx.errors import not_finite
@@ -15,8 +16,7 @@ from longctx.inference.engine import GenerationConfig
 from longctx.kernels import IGNORE
 from longctx.kernels.cross_entropy import logit_rows
 from longctx.models.base import LanguageModel
-from longctx.models.cache import Cache
-from longctx.models.decoding import decode
+from longctx.runtime.generation import decode
 from longctx.system.hardware import DTYPE_NAMES
 
 
@@ -34,7 +34,8 @@ class NativeEngine:
         model, (most, sampling, _) = self._model, config
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1).to(model.device)
         mask = None if len(prompts) == 1 else ids >= 0
-        steps = decode(model, ids, mask, most, sampling=sampling, progress=progress, cache=self._cache)
+        cache = model.new_cache() if self._cache is None else self._cache
+        steps = decode(model, cache, ids, mask, most, sampling=sampling, progress=progress)
         return (tokens.tolist() for tokens in steps)
 
     @torch.no_grad()

@@ -6,62 +6,72 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longctx.config.serving import TOKENS_RESERVED
 from longctx.inference.jobs import Job, Progress, TokenScore, score_tokens
 from longctx.inference.prefix_cache import PrefixCache
 from longctx.inference.prefix_files import Tokens
 from longctx.kernels.cross_entropy import logit_rows
 from longctx.models.base import LanguageModel
+from longctx.runtime.prefill import plan_chunks
+from longctx.runtime.runners import Runner
+from longctx.runtime.step import Step
 
 _NEAREST_SNAPSHOT, _SNAPSHOT_SPACING = 32, 4
 _WORTH_A_SNAPSHOT = 16  # fewer tokens are as quick to read again
 
 
 class ChunkedPrefill:
-    """Fills `cache` with a job's prompt. Once that is done, `logits` [1, V] are those of the next token."""
+    """Reads a job's prompt into `cache`. Once that is done, `logits` [1, V] are those of the next token."""
 
-    def __init__(self, model: LanguageModel, prefixes: PrefixCache, job: Job, tokens: Tokens, chunk_size: int) -> None:
-        self._model, self._prefixes, self._job, self._tokens = model, prefixes, job, tokens
-        self._adaptation = model.adaptation_to(len(tokens))
+    def __init__(
+        self, model: LanguageModel, runner: Runner, prefixes: PrefixCache, job: Job, tokens: Tokens, chunk_size: int
+    ) -> None:
+        self._model, self._runner, self._prefixes, self._job, self._tokens = model, runner, prefixes, job, tokens
+        self._salt, self._snapshots = model.cache_key_salt(len(tokens)), set[int]()
+        self._reusable = max(len(tokens) - max(model.exact_tail, 1), 0)
         self.logits: Tensor | None = None
-        self.cache = model.new_cache()
-        self.cache.reserve(len(tokens) + min(job.config.max_new_tokens, TOKENS_RESERVED))
-        self.cached = 0
-        self._snapshots: set[int] = set()
+        self.cache = model.new_sequence()
         if not job.score_prompt:  # a cache holds no logits
-            reusable = max(len(tokens) - max(model.exact_tail, 1), 0)
-            state, shared = prefixes.find(tokens[:reusable], self._adaptation)
+            state, shared = prefixes.find(tokens[: self._reusable], self._salt)
             if state is not None:
-                self.cache.load_rows([state], model.device)
-                self.cached = state.length
+                self.cache.load(state.to(model.device))
             if prefixes.needs_snapshots:
                 message_ends = np.isin(tokens, list(job.config.stops.token_ids)).nonzero()[0] + 1
-                self._snapshots = set(snapshot_lengths(self.cached, reusable, shared, message_ends.tolist()))
-        self.position = self.cached
+                self._snapshots = set(
+                    snapshot_lengths(self.cache.length, self._reusable, shared, message_ends.tolist())
+                )
+        if model.device.type != "cpu":  # there, growing copies. On a CPU, a slab for each chunk can be freed by itself
+            self.cache.reserve(len(tokens))
+        self.cached = self.cache.length
         self._ids = torch.from_numpy(tokens[self.cached :]).to(model.device, torch.long)
         cuts = [*range(chunk_size, len(self._ids), chunk_size), *(length - self.cached for length in self._snapshots)]
-        self._chunks = model.prefill_chunks(self._ids[None], cache=self.cache, cuts=cuts, all_layers=job.score_prompt)
+        self._chunks = iter(plan_chunks(model, self.cached, len(self._ids), cuts, all_logits=job.score_prompt))
 
     def next_chunk(self) -> Progress:
-        size, hidden = next(self._chunks)
-        start, self.position = self.position, self.position + size
-        if self.position in self._snapshots:
+        start, stop, phase = next(self._chunks)
+        hidden = self._runner.run(
+            Step([self.cache], self._ids[start:stop], [stop - start], phase, [len(self._ids) - stop])
+        )
+        if self.cache.length in self._snapshots:
             self.keep()
-        if hidden is None:
-            return Progress(size, [])
-        if self.position == len(self._tokens):
-            self.logits = self._model.head(hidden[:, -1])
-        return Progress(size, list(self._scores(hidden[0], start)) if self._job.score_prompt else [])
+        if stop == len(self._ids):
+            self.logits = self._model.head(hidden[-1:])
+        scores = self._scores(hidden, start, stop) if self._job.score_prompt else ()
+        return Progress(stop - start, list(scores))
 
     def keep(self) -> None:
-        """Add what has been read so far to the prefix cache."""
-        # A finished prompt has had its snapshot, just before the end.
-        had_snapshot = self._prefixes.needs_snapshots and self.position == len(self._tokens)
-        if self.position > self.cached and not (had_snapshot or self._job.score_prompt):
-            self._prefixes.add(self._tokens[: self.position], self.cache.row(0), self._adaptation)
+        """Add what has been read so far to the prefix cache.
 
-    def _scores(self, hidden: Tensor, start: int) -> Iterator[TokenScore]:
-        targets = self._ids[start + 1 : self.position + 1]
+        A model that predicts keys and values keeps none of its exact tail, which a longer prompt would predict.
+        """
+        length = self.cache.length
+        if length > self._reusable and self._prefixes.needs_snapshots:
+            return  # the last snapshot has been taken
+        length = min(length, self._reusable) if self._model.predicts_kv else length
+        if length > self.cached and not self._job.score_prompt:
+            self._prefixes.add(self._tokens[:length], self.cache.state(), self._salt)
+
+    def _scores(self, hidden: Tensor, start: int, stop: int) -> Iterator[TokenScore]:
+        targets = self._ids[start + 1 : stop + 1]
         rows = logit_rows(self._model.config.vocab, self._model.device)
         for first in range(0, len(targets), rows):
             block = targets[first : first + rows]
@@ -70,7 +80,7 @@ class ChunkedPrefill:
 
 
 def snapshot_lengths(cached: int, reusable: int, shared: int, message_ends: list[int]) -> Iterator[int]:
-    """Where a later prompt is likely to part from this one.
+    """Yield the lengths at which a later prompt is likely to part from this one.
 
     The intervals grow towards the start. So there are few snapshots, and a prompt that differs in its last n tokens
     is read again from at most 4n before the end.

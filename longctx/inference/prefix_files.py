@@ -1,59 +1,50 @@
-"""The prefix cache's entries, and the folder that keeps them: one safetensors file each."""
+"""The prefix cache's entries, and the folder that keeps them: one cache file each."""
 
-import hashlib
-import json
 import logging
 import os
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 import torch
+import xxhash
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
-from longctx.checkpoints.saved_cache import checksum, layout_of
+from longctx.cache import Parts
+from longctx.checkpoints.cache_file import read_header, read_tensors, write_cache_file
+from longctx.checkpoints.identity import Identity
 from longctx.errors import LongctxError
-from longctx.files import exclusive, new_file, remove_abandoned
+from longctx.files import exclusive, remove_abandoned
 
 log = logging.getLogger(__name__)
 
 Tokens = NDArray[np.int32]
 
-FORMAT_VERSION = 1
-_HEADER, _TOKENS, _SUFFIX = "longctx_prefix", "tokens", ".prefix"
+_TOKENS, _SUFFIX = "tokens", ".prefix"
 _NAME_LENGTH = 32
 _DAMAGE = (OSError, SafetensorError, ValueError, KeyError, TypeError)
 
 
 @dataclass(eq=False)
 class Entry:
-    """The history of `tokens`, which stand at `start`. Without tokens, the snapshot after `start` tokens."""
+    """A block: the history of `tokens`, which stand at `start`. Without tokens, the snapshot after `start` tokens."""
 
+    parent: str  # the name of the block that has the token before `start`, or else a digest of the model
     start: int
-    prefix: str  # a digest of the model and of the tokens before `start`
     tokens: Tokens
-    nbytes: int
-    used: int  # when it was last needed, in nanoseconds
-    tensors: dict[str, Tensor] | None = None  # while it is in memory
-    on_disk: bool = False  # or on its way there
+    file_bytes: int = 0
+    parts: Parts | None = None  # while it is in memory. A block's begin at the page that has `start`
     writing: Future[None] | None = None
+    name: str = ""
 
-    @cached_property
-    def name(self) -> str:
-        return hashlib.sha256(self.prefix.encode() + self.tokens.tobytes()).hexdigest()[:_NAME_LENGTH]
-
-
-def stored_size(tokens: Tokens, tensors: Mapping[str, Tensor]) -> int:
-    """The bytes of an entry, with room for its file's header."""
-    return 1024 + tokens.nbytes + sum(128 + len(name) + x.nbytes for name, x in tensors.items())
+    def __post_init__(self) -> None:
+        self.name = self.name or xxhash.xxh3_128_hexdigest(
+            f"{self.parent}:{self.start}:".encode() + self.tokens.tobytes()
+        )
 
 
 class PrefixFolder:
@@ -63,52 +54,56 @@ class PrefixFolder:
         self._path, self._writer = path, writer
         self._failing = False
 
-    def entries(self) -> Iterator[Entry]:
-        """What is there, of any model. A file that cannot be read is removed."""
-        for path in sorted(self._path.glob("[0-9a-f]" * _NAME_LENGTH + _SUFFIX)):  # any other file is the user's
+    def entries(self, is_older: Callable[[Path], bool]) -> list[Entry]:
+        """Return what is there, of any model, the least recently used first. A file that cannot be read is removed.
+
+        A file in an older format gives an entry without a parent, which only takes up room.
+        """
+        found = []
+        for path in self._path.glob("[0-9a-f]" * _NAME_LENGTH + _SUFFIX):  # any other file is the user's
             try:
-                yield _read_entry(path)
+                entry = Entry("", 0, np.empty(0, np.int32), name=path.stem) if is_older(path) else _read_entry(path)
+                entry.file_bytes = (status := path.stat()).st_size
+                found.append((status.st_mtime_ns, -entry.start, -len(entry.tokens), entry.name, entry))
             except _DAMAGE:
                 log.warning("%s is damaged or of another format, so its text will be read again.", path)
                 _remove(path)
+        return [entry for *_, entry in sorted(found)]
 
-    def read(self, entry: Entry) -> dict[str, Tensor] | None:
-        """An entry's tensors, as views of the mapped file. None if that is gone or damaged."""
-        with suppress(*_DAMAGE), safe_open(self._file(entry), "pt") as file:
-            tensors = {name: file.get_tensor(name) for name in file.keys() if name != _TOKENS}  # noqa: SIM118
-            if _checksum(entry, tensors) == json.loads(file.metadata()[_HEADER])["checksum"]:
-                return tensors
+    def read(self, entry: Entry) -> Parts | None:
+        """Return copies of an entry's tensors. None if its file is gone or damaged."""
+        with suppress(*_DAMAGE):
+            tensors = read_tensors(self._file(entry), read_header(self._file(entry)))
+            return {name: [x.clone()] for name, x in tensors.items() if name != _TOKENS}
         log.warning("%s is gone or damaged, so its text is read again.", self._file(entry))
         return None
 
-    def write(self, entry: Entry) -> None:
-        assert entry.tensors is not None
-        # The sums are taken here, since in the writer's thread PyTorch would start a second pool of threads.
-        header = {"format_version": FORMAT_VERSION, "start": entry.start, "prefix": entry.prefix}
-        header["checksum"] = _checksum(entry, entry.tensors)
-        tensors = entry.tensors | {_TOKENS: torch.from_numpy(entry.tokens)}
-        entry.on_disk = True
-        entry.writing = self._writer.submit(self._write, entry, tensors, {_HEADER: json.dumps(header)})
+    def write(self, entry: Entry, model: Identity) -> None:
+        assert entry.parts is not None
+        parts = {**entry.parts, _TOKENS: [torch.from_numpy(entry.tokens.astype(np.int64))]}
+        entry.writing = self._writer.submit(self._write, entry, model, parts)
 
-    def touch(self, entry: Entry) -> None:
-        """A file's time of change records its last use, for the next process."""
-        self._writer.submit(_touch, self._file(entry), entry.used)
+    def touch(self, entries: Sequence[Entry], nanoseconds: int) -> None:
+        """Record their last use, for the next process, as their files' time of change."""
+        self._writer.submit(self._touch, entries, nanoseconds)
 
     def remove(self, entry: Entry) -> None:
-        entry.on_disk = False
         self._writer.submit(_remove, self._file(entry))
 
-    def _write(self, entry: Entry, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    def _write(self, entry: Entry, model: Identity, parts: Parts) -> None:
         try:
-            with new_file(self._file(entry), force=True) as partial:
-                partial.write_bytes(safetensors.torch.save(tensors, metadata))
+            write_cache_file(self._file(entry), model, parts, {"parent": entry.parent, "start": entry.start}, True)
         except (LongctxError, OSError) as error:
             if not self._failing:
                 log.warning("Part of the cache will not outlast this process. %s", error)
-            entry.on_disk, self._failing = False, True
+            self._failing = True
         else:
             self._failing = False
-            _touch(self._file(entry), entry.used)
+
+    def _touch(self, entries: Sequence[Entry], nanoseconds: int) -> None:
+        for entry in entries:
+            with suppress(OSError):
+                os.utime(self._file(entry), ns=(nanoseconds, nanoseconds))
 
     def _file(self, entry: Entry) -> Path:
         return self._path / (entry.name + _SUFFIX)
@@ -125,22 +120,12 @@ def open_folder(path: Path) -> Iterator[PrefixFolder]:
 
 
 def _read_entry(path: Path) -> Entry:
+    notes = dict(read_header(path).notes or {})
     with safe_open(path, "np") as file:
-        header, tokens = json.loads((file.metadata() or {})[_HEADER]), file.get_tensor(_TOKENS)
-    status = path.stat()
-    entry = Entry(int(header["start"]), str(header["prefix"]), tokens, status.st_size, status.st_mtime_ns, on_disk=True)
-    if header["format_version"] != FORMAT_VERSION or entry.name != path.stem or entry.start < 0:
+        entry = Entry(str(notes["parent"]), int(notes["start"]), file.get_tensor(_TOKENS).astype(np.int32))
+    if entry.name != path.stem:
         raise ValueError(path)
     return entry
-
-
-def _checksum(entry: Entry, tensors: Mapping[str, Tensor]) -> int:
-    return zlib.crc32(json.dumps([entry.name, entry.start, layout_of(tensors)]).encode(), checksum(tensors))
-
-
-def _touch(path: Path, nanoseconds: int) -> None:
-    with suppress(OSError):
-        os.utime(path, ns=(nanoseconds, nanoseconds))
 
 
 def _remove(path: Path) -> None:

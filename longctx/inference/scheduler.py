@@ -6,20 +6,24 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 import numpy as np
 import torch
 
-from longctx.config.serving import TOKENS_RESERVED
-from longctx.errors import LongctxError
-from longctx.inference.batching import Batch, Reply, choose
+from longctx.cache import CacheSize
+from longctx.display.units import format_bytes
+from longctx.errors import ConfigError, LongctxError
+from longctx.inference.budget import MemoryBudget
 from longctx.inference.jobs import Failed, Job, Listener, Progress
 from longctx.inference.prefill import ChunkedPrefill
 from longctx.inference.prefix_cache import PrefixCache, common_length
 from longctx.inference.prefix_files import Tokens
+from longctx.inference.replies import Reply, choose, decode_replies
+from longctx.kernels.pages import PAGE, page_stop
 from longctx.models.base import LanguageModel
+from longctx.runtime.runners import runner_for
 from longctx.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -39,23 +43,37 @@ class Totals:
 
 
 @dataclass(eq=False)
-class _Prompt:
+class _Work:
+    """A job on its way: it waits, then it has a `prefill`, and then a `reply`."""
+
     job: Job
     listener: Listener
     tokens: Tokens
+    size: CacheSize = field(default_factory=CacheSize)
+    granted: int = 0  # the tokens for which it may hold memory
     prefill: ChunkedPrefill | None = None
+    reply: Reply | None = None
+    failed: bool = False
+
+
+@dataclass(eq=False)
+class _Request:
+    waiting: deque[_Work]
+    score_bytes: int
+    running: list[_Work] = field(default_factory=list)
 
 
 class Scheduler:
-    """Takes turns between a chunk of one prompt and a decoding step of all replies.
+    """Takes turns between a chunk of one prompt and a decoding step of all replies. Requests take turns too.
 
     Any thread may `submit` and `stop`. One thread calls `run`, or `step`, and the listeners are called in it.
 
     Args:
         model, tokenizer, prefixes: the model, and what it has read before.
-        max_batch_size: the jobs that are worked on at once. Further ones wait, in order.
+        max_batch_size: the jobs that are worked on at once. Further ones wait.
         chunk_size: the most tokens in a chunk of a prompt.
-        max_cache_bytes: jobs also wait while their caches together would take more than this.
+        max_cache_bytes: prompts also wait, and replies pause, so that their caches together stay within this.
+        max_score_bytes: the same for log-probabilities, which a request holds until it ends.
     """
 
     def __init__(
@@ -67,30 +85,41 @@ class Scheduler:
         max_batch_size: int,
         chunk_size: int,
         max_cache_bytes: float = float("inf"),
+        max_score_bytes: float = float("inf"),
     ) -> None:
         self.model, self.tokenizer, self.prefixes, self.totals = model, tokenizer, prefixes, Totals()
-        self._max_batch_size, self._chunk_size, self._max_cache_bytes = max_batch_size, chunk_size, max_cache_bytes
+        self._max_batch_size, self._chunk_size, self._max_score_bytes = max_batch_size, chunk_size, max_score_bytes
+        self._runner, self._caches, self._scores = (
+            runner_for(model),
+            *map(MemoryBudget, (max_cache_bytes, max_score_bytes)),
+        )
         # Unlike an Event, a SimpleQueue may be used in a signal's handler.
-        self._inbox: SimpleQueue[_Prompt | None] = SimpleQueue()
+        self._inbox: SimpleQueue[_Request | None] = SimpleQueue()
         self._closing, self._stopped, self._closed = threading.Lock(), False, False
-        self._waiting: list[_Prompt] = []
-        self._prefilling: deque[_Prompt] = deque()
-        self._batches: list[Batch] = []
+        self._requests: list[_Request] = []  # the one whose last chunk is longest ago comes first
         self._next_chunk_at = 0.0
-        self.jobs_running = 0
+        self.jobs_running = self.jobs_waiting = 0
 
-    @property
-    def jobs_waiting(self) -> int:
-        return len(self._waiting) + self._inbox.qsize()
+    def check_fits(self, jobs: Sequence[Job]) -> None:
+        """Refuse a request whose log-probabilities could never be held."""
+        if (needed := sum(job.score_bytes for job in jobs)) > self._max_score_bytes:
+            raise ConfigError(
+                f"The log-probabilities of this request may take {format_bytes(needed)}, and the server has "
+                f"{format_bytes(self._max_score_bytes)} for them. Send fewer prompts, or lower max_tokens or logprobs."
+            )
 
-    def submit(self, job: Job, listener: Listener) -> None:
-        """The last event that `listener` gets is `Finished` or `Failed`, unless the job is cancelled."""
-        prompt = _Prompt(job, listener, np.array(job.prompt, np.int32))
+    def submit(self, jobs: Sequence[Job], listeners: Sequence[Listener]) -> None:
+        """Queue the jobs of one request. Each one's last event is `Finished` or `Failed`, unless it is cancelled."""
+        works = (
+            _Work(job, listener, np.array(job.prompt, np.int32)) for job, listener in zip(jobs, listeners, strict=True)
+        )
+        request = _Request(deque(works), sum(job.score_bytes for job in jobs))
         with self._closing:
-            if self._closed:
-                listener(_STOPPING)
-            else:
-                self._inbox.put(prompt)
+            if not self._closed:
+                self._inbox.put(request)
+                return
+        for listener in listeners:
+            listener(_STOPPING)
 
     def stop(self) -> None:
         """Make `run` return after its current step."""
@@ -107,129 +136,157 @@ class Scheduler:
             with self._closing:
                 self._closed = True
             self._receive()
-            for each in (*self._waiting, *self._active()):
-                each.listener(_STOPPING)
-                each.job.cancelled = True
+            for work in (work for request in self._requests for work in (*request.waiting, *request.running)):
+                work.listener(_STOPPING)
+                work.job.cancelled = True
         self.step()
 
     @torch.no_grad()
     def step(self) -> bool:
         """Do a little work, and return whether there is more."""
         self._receive()
-        self._drop_cancelled()
+        self._retire()
         self._admit()
-        if self._prefilling and (not self._batches or time.monotonic() >= self._next_chunk_at):
-            self._prefill(self._prefilling.popleft())
-        for batch in self._batches:
-            self._decode(batch)
-        self._batches = [batch for batch in self._batches if batch.replies]
-        self.jobs_running = len(self._active())
-        return bool(self._waiting or self.jobs_running)
+        self._prefill()
+        self._decode()
+        self._retire()
+        return bool(self._requests)
 
-    def _active(self) -> list[_Prompt | Reply]:
-        return [*self._prefilling, *(reply for batch in self._batches for reply in batch.replies)]
+    def _running(self) -> list[_Work]:
+        return [work for request in self._requests for work in request.running]
 
     def _receive(self, *, wait: bool = False) -> None:
         while wait or not self._inbox.empty():
-            if (prompt := self._inbox.get()) is not None:
-                self._waiting.append(prompt)
+            if (request := self._inbox.get()) is not None:
+                self._requests.append(request)
             wait = False
 
-    def _drop_cancelled(self) -> None:
-        for prompts in (self._waiting, self._prefilling):
-            for prompt in [each for each in prompts if each.job.cancelled]:
-                prompts.remove(prompt)
-                self.totals.cancelled_jobs += 1
-                if prompt.prefill is not None:  # a client that has timed out is likely to ask again
-                    with _reporting_failure([prompt]):
-                        prompt.prefill.keep()
-
     def _admit(self) -> None:
-        for prompt in list(self._waiting):
-            if len(active := self._active()) >= self._max_batch_size:
-                return
-            if any(self._will_be_cached(prompt, other) for other in self._prefilling):
+        """Start prompts, each from the request that has the fewest running."""
+        candidates = [request for request in self._requests if request.waiting]
+        while candidates and (free := self._max_batch_size - len(self._running())):
+            request = min(candidates, key=lambda request: len(request.running))
+            work = request.waiting[0]
+            # The last place is left for a request that has none, and scores wait only for other scores.
+            if (
+                (request.running and free == 1)
+                or any(self._will_be_cached(work, other) for other in self._running())
+                or not self._scores.grant(request, request.score_bytes, request.score_bytes)
+            ):
+                candidates.remove(request)
                 continue
-            if active and sum(self._cache_bytes(each.job) for each in (*active, prompt)) > self._max_cache_bytes:
-                return
-            self._waiting.remove(prompt)
-            self._prefilling.append(prompt)
+            if not any(work.size):
+                work.size = self.model.cache_size(_longest(work.job), self.model.compute_dtype)
+            if not self._grow(work, len(work.tokens)):
+                break  # letting smaller prompts pass could starve this one
+            request.running.append(request.waiting.popleft())
+            if not request.waiting:
+                candidates.remove(request)
 
-    def _will_be_cached(self, prompt: _Prompt, other: _Prompt) -> bool:
-        """Whether `other` is about to read a long stretch of `prompt`. A document is then read once for both."""
-        if prompt.job.score_prompt or other.job.score_prompt:
+    def _will_be_cached(self, work: _Work, other: _Work) -> bool:
+        """Return whether `other` is about to read a long stretch of this prompt, which is then read once for both."""
+        if other.reply or work.job.score_prompt or other.job.score_prompt:
             return False
-        position = other.prefill.position if other.prefill else 0
-        return common_length(prompt.tokens, other.tokens) - position > self._chunk_size
+        position = other.prefill.cache.length if other.prefill else 0
+        return common_length(work.tokens, other.tokens) - position > self._chunk_size
 
-    def _cache_bytes(self, job: Job) -> int:
-        length = len(job.prompt) + min(job.config.max_new_tokens, TOKENS_RESERVED)
-        return self.model.cache_size(length, self.model.compute_dtype).total(length)
+    def _grow(self, work: _Work, length: int) -> bool:
+        """Return whether the job's cache may reach this length. One that goes on from shared pages copies one."""
+        if length > work.granted:
+            now, most = (work.size.total(page_stop(tokens) + PAGE) for tokens in (length, _longest(work.job)))
+            if not self._caches.grant(work, now, most):
+                return False
+            work.granted = page_stop(length)
+        return True
 
-    def _prefill(self, prompt: _Prompt) -> None:
-        with _reporting_failure([prompt]):
-            if (prefill := prompt.prefill) is None:
-                prefill = prompt.prefill = ChunkedPrefill(
-                    self.model, self.prefixes, prompt.job, prompt.tokens, self._chunk_size
+    def _prefill(self) -> None:
+        turns = ((request, work) for request in self._requests for work in request.running if not work.reply)
+        has_replies = any(work.reply for work in self._running())
+        if (turn := next(turns, None)) is None or (has_replies and time.monotonic() < self._next_chunk_at):
+            return
+        request, work = turn
+        self._requests.append(self._requests.pop(self._requests.index(request)))
+        request.running.append(request.running.pop(request.running.index(work)))
+        with _reporting_failure([work]):
+            if (prefill := work.prefill) is None:
+                prefill = ChunkedPrefill(
+                    self.model, self._runner, self.prefixes, work.job, work.tokens, self._chunk_size
                 )
-                self.totals.cached_tokens += prefill.cached
-                self._report(prompt, Progress(prefill.cached, []))
+                work.prefill, self.totals.cached_tokens = prefill, self.totals.cached_tokens + prefill.cached
+                self._report(work, Progress(prefill.cached, []))
             began = time.monotonic()
-            self._report(prompt, prefill.next_chunk())
+            self._report(work, prefill.next_chunk())
             if prefill.logits is None:
-                self._prefilling.append(prompt)
-                if self._batches:  # the replies get as much time as the chunk took
+                if has_replies:  # they get as much time as the chunk took
                     self._next_chunk_at = 2 * time.monotonic() - began
                 return
-            reply = Reply(prompt.job, prompt.listener, self.tokenizer, prefill.cache, prefill.cached, self.model.device)
+            reply = Reply(work.job, work.listener, self.tokenizer, prefill.cache, prefill.cached, self.model.device)
+            work.prefill, work.reply = None, reply
             if not reply.over:
                 choose([reply], prefill.logits)
                 self.totals.generated_tokens += 1
             if not reply.failed:
                 prefill.keep()
-            self._batch_for(reply).add(reply)
 
-    def _report(self, prompt: _Prompt, progress: Progress) -> None:
+    def _report(self, work: _Work, progress: Progress) -> None:
         self.totals.prompt_tokens += progress.tokens
-        prompt.listener(progress)
+        work.listener(progress)
 
-    def _batch_for(self, reply: Reply) -> Batch:
-        if reply.over or (batch := next((each for each in self._batches if each.suits(reply)), None)) is None:
-            self._batches.append(batch := Batch(self.model))
-        return batch
+    def _decode(self) -> None:
+        replies = {work: work.reply for work in self._running() if work.reply and not (work.reply.over or work.failed)}
+        going = [work for work, reply in replies.items() if self._grow(work, reply.cache.length + 1)]
+        # Under these, the sequences of a step would change each other's results.
+        alone = self.model.config.decodes_sparsely or self.model.config.depends_on_call_length
+        for batch in [[work] for work in going] if alone or not going else [going]:
+            with _reporting_failure(batch):
+                decode_replies(self._runner, [replies[work] for work in batch])
+                self.totals.decoding_steps += 1
+                self.totals.generated_tokens += len(batch)
 
-    def _decode(self, batch: Batch) -> None:
-        self._retire(batch)
-        if not batch.replies:
-            return
-        with _reporting_failure(batch.replies):
-            batch.step()
-            self.totals.decoding_steps += 1
-            self.totals.generated_tokens += len(batch.replies)
-        self._retire(batch)
+    def _retire(self) -> None:
+        """Drop the jobs that have finished, failed or been cancelled."""
+        for request in list(self._requests):
+            while request.waiting and request.waiting[0].job.cancelled:
+                request.waiting.popleft()
+                self.totals.cancelled_jobs += 1
+            for work in list(request.running):
+                if work.failed or work.job.cancelled or (work.reply and work.reply.over):
+                    request.running.remove(work)
+                    self._caches.release(work)
+                    if not (work.failed or (work.reply and work.reply.failed)):
+                        self._finish(work)
+            if not (request.waiting or request.running):
+                self._requests.remove(request)
+                self._scores.release(request)
+        self.jobs_running = len(self._running())
+        self.jobs_waiting = sum(len(request.waiting) for request in self._requests)
 
-    def _retire(self, batch: Batch) -> None:
-        config = self.model.config
-        # Otherwise decoding has left another cache than reading the same tokens in a later prompt would.
-        reusable = not (config.decodes_sparsely or config.adapts_to_prompt)
-        for reply in batch.take_finished():
-            if not reply.failed:
-                with _reporting_failure([reply]):
-                    if reusable and not reply.job.score_prompt:
-                        reply.keep(self.prefixes)
-                    self.totals.cancelled_jobs += reply.completion.finish_reason is None
-                    reply.finish()
+    def _finish(self, work: _Work) -> None:
+        model, reply = self.model, work.reply
+        # For these models, a reply's cache differs from the one that its tokens would leave as part of a prompt.
+        is_reusable = not (model.config.decodes_sparsely or model.config.adapts_to_prompt or model.predicts_kv)
+        self.totals.cancelled_jobs += reply is None or reply.completion.finish_reason is None
+        with _reporting_failure([work]):
+            if work.prefill is not None:  # a client that has timed out is likely to ask again
+                work.prefill.keep()
+            if reply is not None:
+                if is_reusable and not work.job.score_prompt:
+                    reply.keep(self.prefixes)
+                reply.finish()
+
+
+def _longest(job: Job) -> int:
+    return len(job.prompt) + job.config.max_new_tokens
 
 
 @contextmanager
-def _reporting_failure(concerned: Sequence[_Prompt | Reply]) -> Iterator[None]:
+def _reporting_failure(concerned: Sequence[_Work]) -> Iterator[None]:
     """An error, such as running out of memory, ends the jobs that it concerns and no others."""
     try:
         yield
     except Exception as error:
         message = str(error) if isinstance(error, LongctxError) else f"The model failed with {error!r}."
         log.error("%s", message)
-        for each in concerned:
-            if isinstance(each, Reply):
-                each.failed = True
-            each.listener(Failed(message))
+        for work in concerned:
+            work.failed = True
+            work.listener(Failed(message))

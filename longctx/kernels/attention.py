@@ -16,7 +16,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from longctx.kernels.backend import (
     Backend,
     choose,
-    decoding_kernels,
     inference_kernels,
     sdpa_takes_groups,
     widened_for_decoding,
@@ -25,7 +24,7 @@ from longctx.kernels.dtypes import matmul_dtype
 from longctx.kernels.ops import attention_op
 from longctx.kernels.quantized import unpack_entries
 from longctx.kernels.reference import reference_attention
-from longctx.kernels.rows import Row, by_document, step_spans
+from longctx.kernels.rows import Row, by_document
 from longctx.kernels.transfer import constant_on
 
 # A small block wastes less work on masked scores, and a large one launches fewer kernels.
@@ -55,13 +54,9 @@ def attention(
         window: how many keys a query sees, its own included.
     """
     chosen = choose("attention", backend, q, matmul_dtype(q), (q.shape[3], q.shape[3]), dropout=dropout)
-    one_step = chosen == "torch" and q.shape[1] == 1 and not dropout
-    cpu = decoding_kernels(wide := widened_for_decoding(q)) if one_step else None
-    if cpu and (out := cpu.attention_step(wide, k, v, step_spans(k, rows, window))) is not None:
-        return out.to(q.dtype)
-    cpu = inference_kernels(q) if chosen == "torch" and q.shape[1] >= _FEWEST_PREFILL_QUERIES and not dropout else None
-    if cpu and cpu.reads_in_place(q, k, v):
-        return by_document(partial(cpu.causal_attention, window=window), q, k, v, rows)
+    suits_kernels = chosen == "torch" and not dropout and not 1 < q.shape[1] < _FEWEST_PREFILL_QUERIES
+    if suits_kernels and (out := cpu_attention(q, k, v, rows, window)) is not None:
+        return out
     if k.dtype == torch.uint8 or not (k.dtype == q.dtype or torch.is_autocast_enabled(q.device.type)):
         k, v = (unpack_entries(x, q.shape[3], q.dtype) for x in (k, v))
     if chosen == "flash":
@@ -71,6 +66,20 @@ def attention(
     if chosen == "reference":
         return reference_attention(q, k, v, rows, window=window, dropout=dropout)
     return pytorch_attention(q, k, v, rows, window=window, dropout=dropout)
+
+
+def cpu_attention(
+    q: Tensor, k: Tensor, v: Tensor, rows: Sequence[Row] | None, window: int | None, sinks: int = 0
+) -> Tensor | None:
+    """`attention` through the CPU kernels, or None if they cannot read these tensors in place."""
+    cpu = inference_kernels(wide := widened_for_decoding(q) if q.shape[1] == 1 else q)
+    if cpu is None or len(q) != len(k) or q.shape[2] % k.shape[2] or not cpu.reads_in_place(k, v, q.shape[3]):
+        return None
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return cpu.paged_attention(q, cpu.as_pages(k, v, q.shape[3], window, sinks), [q.shape[1]] * len(q))
+
+    return by_document(attend, wide, k, v, rows).to(q.dtype)
 
 
 def span_attention(q: Tensor, k: Tensor, v: Tensor, spans: Tensor) -> Tensor:

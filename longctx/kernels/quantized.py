@@ -43,13 +43,6 @@ def from_blocks(blocks: Tensor, width: int) -> Tensor:
     return rotate_blocks(blocks).flatten(-2)[..., :width]
 
 
-def round_activations(x: Tensor) -> Tensor:
-    """`x` as the integer kernels see it: in 8 bits, with an fp32 scale for each block."""
-    blocks = to_blocks(x)
-    scales = blocks.abs().amax(-1, keepdim=True) / 127
-    return from_blocks((blocks * _inverse(scales)).round() * scales, x.shape[-1]).to(x.dtype)
-
-
 class QuantizedMatrix(NamedTuple):
     """A matrix [N, K], padded to whole groups of rows and whole blocks of columns.
 

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from longctx.kernels.attention import masked_attention
-from longctx.kernels.backend import Backend, inference_kernels, use_reference
+from longctx.kernels.attention import cpu_attention, masked_attention
+from longctx.kernels.backend import Backend, use_reference
 from longctx.kernels.quantized import unpack_entries
 from longctx.kernels.rows import Row, by_document
 
@@ -18,9 +18,8 @@ def sink_attention(
     q: Tensor, k: Tensor, v: Tensor, rows: Sequence[Row] | None, window: int, sinks: int, backend: Backend = "auto"
 ) -> Tensor:
     """As `attention` with a window, but every query also sees the first `sinks` keys of its document."""
-    cpu = None if use_reference(backend, q) else inference_kernels(q)
-    if cpu and cpu.reads_in_place(q, k, v):
-        return by_document(partial(cpu.causal_attention, window=window, sinks=sinks), q, k, v, rows)
+    if not use_reference(backend, q) and (out := cpu_attention(q, k, v, rows, window, sinks)) is not None:
+        return out
     k, v = (unpack_entries(x, q.shape[3], q.dtype) for x in (k, v))
     return by_document(partial(_in_blocks, window=window, sinks=sinks), q, k, v, rows)
 

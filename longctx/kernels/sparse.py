@@ -63,8 +63,10 @@ def selected_attention(
         spans = int32_like(q, step_spans(k, rows))
         return attention_op(q.to(k.dtype), k, v.to(k.dtype), spans, heads, triton_choice(autotune))
     cpu = None if chosen == "reference" else decoding_kernels(q[:1])  # memory is the limit at any batch size
-    if cpu and (out := cpu.selected_attention(q, k, v, step_spans(k, rows), heads)) is not None:
-        return out
+    if cpu and rows is None and cpu.reads_in_place(k, v, q.shape[3]):
+        out = cpu.selected_attention(q, cpu.as_pages(k, v, q.shape[3]), heads)
+        if out is not None:
+            return out
     return mask_heads(attention(q, k, v, rows, backend=backend), heads)
 
 

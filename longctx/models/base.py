@@ -2,10 +2,9 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import chain
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -14,23 +13,21 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from longctx import kernels
-from longctx.config.arithmetic import ceil_div
+from longctx.cache import Cache, CacheSize, SequenceCache
 from longctx.errors import ConfigError
 from longctx.kernels.transfer import to_device, to_host
+from longctx.layout import Layout, Phase
 from longctx.models import head_losses
-from longctx.models.cache import Cache, CacheSize, LayerCache
-from longctx.models.config import CacheDtype, ModelConfig
+from longctx.models.config import ModelConfig
 from longctx.models.costs import Costs, StepReads
-from longctx.models.decoding import decode
-from longctx.models.inputs import check_inputs, check_shapes, check_vocabulary
-from longctx.models.layers import LMHead
-from longctx.models.layout import Layout, Phase, count_real
-from longctx.models.sampling import Sampling
-from longctx.models.splits import FlashAttnFormat, Splits
+from longctx.models.layers import LMHead, Part, Rotations
+from longctx.models.splits import FlashAttnFormat, ParallelStyle, Split, Splits
+from longctx.runtime.generation import generate
+from longctx.runtime.inputs import check_inputs, check_shapes, check_vocabulary
+from longctx.runtime.prefill import advance, prefill
+from longctx.runtime.runners import runner_for
+from longctx.runtime.sampling import Sampling
 from longctx.system.hardware import DTYPES
-
-# In a smaller chunk of a prompt, a GPU would be done with a layer before the host has launched the next.
-_FEWEST_TOKENS_FOR_A_GPU = 8192
 
 
 class LengthWarning(UserWarning):
@@ -46,8 +43,10 @@ class LanguageModel(nn.Module, ABC):
 
     # Tokens that `prefill` reads at a time on a CPU; a GPU takes a multiple. This bounds its activations.
     prefill_chunk_size = 4096
-    # The last tokens of a prompt that have to run every layer, where `fill_cache` only approximates a cache.
-    exact_tail = 0
+    # With a tail, a prompt goes through `write_cache` but for its last tokens, and for its document's first ones.
+    exact_start = exact_tail = 0
+    tail_phase: ClassVar = Phase.PREFILL
+    predicts_kv = False  # whether `write_cache` leaves another cache than `hidden_states` would
     # For the random choices of a training step that all ranks must make alike. The trainer sets it before each step.
     training_seed = 0
     # If decoding passes this length, all cached keys are out of date, and the sequence is read again.
@@ -61,51 +60,32 @@ class LanguageModel(nn.Module, ABC):
 
     @abstractmethod
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
-        """From `ids` [B, T], arranged as `layout` says, to the input of the head [B, T, D]. It advances `caches`."""
-
-    @abstractmethod
-    def layer_caches(self, dtype: CacheDtype = "auto") -> list[LayerCache]:
-        """Empty caches, which keep keys and values in `dtype`. `hidden_states` gets them back in this order."""
+        """Return the head's input [B, T, D] for `ids` [B, T], which stand as `layout` says, and advance `caches`."""
 
     @abstractmethod
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        """The untrained parameter of this `name` and `shape`, drawn from `generator`."""
-
-    @abstractmethod
-    def costs(self, context: int) -> Costs:
-        """The FLOPs and activations of a sequence of `context` tokens."""
-
-    @abstractmethod
-    def splits(self) -> Splits:
-        """How the modules divide under tensor parallelism."""
+        """Return the untrained parameter of this `name` and `shape`, drawn from `generator`."""
 
     def flash_attn_format(self) -> FlashAttnFormat | None:
-        """The model's names in flash-attn's GPT classes, if they can hold it."""
+        """Return the model's names in flash-attn's GPT classes, if they can hold it."""
         return None
 
     def step_reads(self, batch: int) -> StepReads:
-        """The shares of the weights and the cache that a decoding step of `batch` rows reads."""
+        """Return the shares of the weights and the cache that a decoding step of `batch` rows reads."""
         return StepReads()
 
     def mask_targets(
         self, targets: Tensor, attention_mask: Tensor | None = None, document_ids: Tensor | None = None
     ) -> Tensor:
-        """`targets`, with -100 where this model scores none. They, `attention_mask` and `document_ids` are [B, T]."""
+        """Return `targets` with -100 where this model scores none, given `attention_mask` and `document_ids`."""
         return targets
 
-    def fill_cache(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
+    def write_cache(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
         """Advance `caches` over `ids` [B, T] in `layout`, for tokens whose logits nobody wants."""
         self.hidden_states(ids, layout, caches)
 
-    def prefill_boundaries(self, length: int) -> list[int]:
-        """Where `prefill` cuts a prompt of this `length`. Every chunk but the last only fills the cache."""
-        size = self.prefill_chunk_size
-        if self.device.type == "cuda":
-            size *= ceil_div(_FEWEST_TOKENS_FOR_A_GPU, size)
-        return [] if self.config.depends_on_call_length else list(range(size, length, size))
-
-    def adaptation_to(self, length: int) -> int:
-        """What a prompt's length decides about its cache. Two prompts may share a prefix only if they agree in it."""
+    def cache_key_salt(self, length: int) -> int:
+        """Return what a prompt's `length` decides about its cache. Only prompts that agree in it share a prefix."""
         return length if self.config.adapts_to_prompt else 0
 
     # What every family gets.
@@ -134,26 +114,60 @@ class LanguageModel(nn.Module, ABC):
         if self.config.tie_embeddings and isinstance(self.head, nn.Linear):  # a quantized head is tied as it is filled
             self.head.weight = self.embedding.weight
 
-    def layers_in_order(self) -> list[nn.Module]:
-        """The layers of all stacks, as a token passes them."""
-        return [layer for module in self.modules() if isinstance(module, nn.ModuleList) for layer in module]
+    def stacks(self) -> dict[str, nn.ModuleList]:
+        """Return the lists of layers by name, as a token passes them."""
+        return {name: module for name, module in self.named_modules() if isinstance(module, nn.ModuleList)}
 
-    def run_layers(self, layers: nn.ModuleList, x: Tensor, *shared: Any, caches: Sequence[Any] | None = None) -> Tensor:
-        """Pass x [B, T, D] through `layers`. Each also gets the `shared` arguments, and its own of the `caches`."""
+    def layers_in_order(self) -> list[nn.Module]:
+        """Return the layers of all stacks."""
+        return [layer for stack in self.stacks().values() for layer in stack]
+
+    def run_layers(
+        self, layers: nn.ModuleList, x: Tensor, layout: Layout, rotations: Rotations, caches: Sequence[Any] | None
+    ) -> Tensor:
+        """Pass x [B, T, D] through `layers`. Each gets `layout`, `rotations` and its item of `caches`."""
+        if layout.run_fused and (out := layout.run_fused(layers, x, layout, rotations, caches)) is not None:
+            return out
         recompute = self.config.activation_checkpointing and torch.is_grad_enabled()
         for index, layer in enumerate(layers):
-            arguments = shared if caches is None else (*shared, caches[index])
-            x = checkpoint(layer, x, *arguments, use_reentrant=False) if recompute else layer(x, *arguments)
+            arguments = x, layout, rotations, None if caches is None else caches[index]
+            x = checkpoint(layer, *arguments, use_reentrant=False) if recompute else layer(*arguments)
         return x
 
+    def splits(self) -> Splits:
+        """Return how the modules divide under tensor parallelism."""
+        modules = dict(self.named_modules(remove_duplicate=False))
+        parts = {name: module for name, module in modules.items() if isinstance(module, Part)}
+        named = {f"{path}.{name}": split for path, part in parts.items() for name, split in part.splits().items()}
+        by_token = Split(ParallelStyle.VOCAB, self.config.vocab, "tokens")
+        named |= dict.fromkeys((self.embedding_name, self.head_name), by_token)
+        return {name: named[name] for name in modules if name in named}
+
+    def costs(self, context: int) -> Costs:
+        """Return the FLOPs and activations of a sequence of `context` tokens."""
+        layers = [[each.costs(context) for each in _parts(layer)] for layer in self.layers_in_order()]
+        return Costs(
+            mixing_flops=sum(part.mixing_flops for parts in layers for part in parts),
+            activations=tuple(sum(part.activations for part in parts) for parts in layers),
+            dropout_scores=max(part.dropout_scores for parts in layers for part in parts),
+        )
+
+    def new_sequence(self) -> SequenceCache:
+        """Return the empty cache of one sequence. `hidden_states` gets its layers in the order of their parts."""
+        caches = (part.new_cache(self.config.resolved_cache_dtype) for part in _parts(self))
+        return SequenceCache([cache for cache in caches if cache is not None])
+
     def new_cache(self, capacity: int | None = None) -> Cache:
-        """An empty cache. With a `capacity` in tokens it allocates once; without, it grows."""
-        return Cache(self.layer_caches(self.config.resolved_cache_dtype), capacity, self.config)
+        """Return an empty cache for a batch. A `capacity` is the most tokens of a row, and is allocated at once."""
+        return Cache(self.new_sequence(), capacity, self.config)
 
     def cache_size(self, context: int, dtype: torch.dtype) -> CacheSize:
-        """The bytes that one sequence of `context` tokens keeps, if the model computes in `dtype`."""
-        sizes = (layer.size(context, dtype) for layer in self.new_cache().layers)
-        return CacheSize(*map(sum, zip(*sizes, strict=True)))
+        """Return the bytes that one sequence of `context` tokens keeps, if the model computes in `dtype`."""
+        return CacheSize.sum_of(layer.size(context, dtype) for layer in self.new_sequence().layers)
+
+    def explain(self) -> str:
+        """Say how a decoding step runs, and name each part that falls back to a slower way, with the reason."""
+        return runner_for(self).explain()
 
     def forward(
         self,
@@ -170,10 +184,15 @@ class LanguageModel(nn.Module, ABC):
             document_ids: [B, T]. A document ends where this changes.
             cache: what came before. The call advances it, and then records no gradient.
         """
-        decoding = cache is not None and any(cache.lengths) and input_ids.shape[-1:] == (1,)
-        phase = Phase.DECODE if decoding else Phase.PREFILL
-        with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None), self._using(cache):
-            return self.head(self._hidden(input_ids, attention_mask, document_ids, cache, phase))
+        if cache is None:
+            return self.head(self._hidden(input_ids, attention_mask, document_ids))
+        # A caller of this method cannot name the phase, so one token a row after a prompt counts as decoded.
+        phase = Phase.DECODE if any(cache.lengths) and input_ids.shape[-1:] == (1,) else Phase.PREFILL
+        if phase is Phase.DECODE:
+            self.config.check_decodable()
+        with torch.no_grad(), cache.used_by(self.config):
+            runner = runner_for(self, repeats=False)
+            return self.head(advance(runner, cache, input_ids, attention_mask, document_ids, phase))
 
     def loss(
         self,
@@ -182,20 +201,20 @@ class LanguageModel(nn.Module, ABC):
         attention_mask: Tensor | None = None,
         document_ids: Tensor | None = None,
         *,
-        cache: Cache | None = None,
+        pasts: Sequence[int] = (),
+        caches: Sequence[Any] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the summed cross-entropy and the number of its terms, without ever holding all logits.
 
         Args:
             input_ids, attention_mask, document_ids: [B, T], as in `forward`.
             targets: [B, T], already shifted: position t predicts targets[t]. -100 skips it.
-            cache: for context parallelism, whose caches pass gradients on.
+            pasts, caches: for context parallelism: the tokens before each row, and each layer's way to them.
         """
         targets, attention_mask, document_ids = self._scored(input_ids, targets, attention_mask, document_ids)
         count = to_device((targets != kernels.IGNORE).sum(), input_ids.device)
-        with self._using(cache):
-            hidden = self._hidden(input_ids, attention_mask, document_ids, cache, targets=targets).flatten(0, 1)
-            return head_losses.loss_sum(self.head, hidden, targets, self.config.vocab), count
+        hidden = self._hidden(input_ids, attention_mask, document_ids, Phase.PREFILL, targets, pasts, caches)
+        return head_losses.loss_sum(self.head, hidden.flatten(0, 1), targets, self.config.vocab), count
 
     def token_losses(
         self,
@@ -214,20 +233,18 @@ class LanguageModel(nn.Module, ABC):
         """
         targets, attention_mask, document_ids = self._scored(input_ids, targets, attention_mask, document_ids)
         phase = Phase.TEACHER_FORCED if as_decoded else Phase.PREFILL
-        needs_cache = as_decoded and self.config.resolved_cache_dtype != "auto"
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not needs_cache):
-            hidden = self._hidden(input_ids, attention_mask, document_ids, None, phase).flatten(0, 1)
+        hidden = self._hidden(input_ids, attention_mask, document_ids, phase).flatten(0, 1)
         return head_losses.token_losses(self.head, hidden, targets, self.config.vocab).view(input_ids.shape)
 
     def teacher_forced_states(
         self, input_ids: Tensor, targets: Tensor, attention_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The head's inputs [B * T, D] as if each row's targets were decoded, and the targets [B * T] that count.
+        """Return the head's inputs [B * T, D] as if the targets were decoded, and the targets [B * T] that count.
 
         `input_ids`, `targets` and `attention_mask` are [B, T], as in `loss`.
         """
         targets, attention_mask, _ = self._scored(input_ids, targets, attention_mask, None)
-        hidden = self._hidden(input_ids, attention_mask, None, None, Phase.TEACHER_FORCED, targets)
+        hidden = self._hidden(input_ids, attention_mask, None, Phase.TEACHER_FORCED, targets)
         return hidden.flatten(0, 1), to_device(targets, hidden.device)
 
     @torch.no_grad()
@@ -248,63 +265,9 @@ class LanguageModel(nn.Module, ABC):
             progress: called with the size of each chunk once that is read.
         """
         cache = self.new_cache() if cache is None else cache
-        with self._using(cache):
-            for size, hidden in self.prefill_chunks(input_ids, attention_mask, document_ids, cache=cache):
-                last = None if hidden is None else hidden[:, -1]
-                if progress is not None:
-                    progress(size)
-            return self.head(last)
-
-    @torch.no_grad()
-    def prefill_chunks(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None = None,
-        document_ids: Tensor | None = None,
-        *,
-        cache: Cache,
-        cuts: Iterable[int] = (),
-        all_layers: bool = False,
-    ) -> Iterator[tuple[int, Tensor | None]]:
-        """`prefill`, a chunk at a time. Yield its size, and the head's input [B, size, D] unless it was only filled.
-
-        Args:
-            input_ids, attention_mask, document_ids, cache: as in `prefill`.
-            cuts: columns at which to pause as well. They change nothing but the rounding, so they are not taken if
-                the model depends on a call's length.
-            all_layers: give the head's input for every chunk.
-        """
-        check_inputs(input_ids, attention_mask, document_ids, self.config.vocab)
-        counts = count_real(input_ids, attention_mask)
-        width = max(*counts, 1)
-        longest = max(cache.lengths_after(counts))
-        if document_ids is None:  # refuse now, not halfway through
-            reach = max(past + count for past, count in zip(cache.positions or [0] * len(counts), counts, strict=True))
-            self._check_positions(reach, f"{reach:,} tokens")
-        cache.reserve(longest)
-
-        inputs = [input_ids, attention_mask, document_ids]
-        if attention_mask is not None:  # with the padding in front, every row ends in the last column
-            order = attention_mask.bool().argsort(dim=1, stable=True)[:, -width:]
-            inputs = [None if x is None else x.gather(1, order) for x in inputs]
-        boundaries = self.prefill_boundaries(width)
-        filled = 0 if all_layers else max(boundaries, default=0)
-        pauses = () if self.config.depends_on_call_length else (cut for cut in cuts if 0 < cut < width)
-        for start, stop in pairwise(sorted({0, *boundaries, *pauses, width})):
-            ids, mask, documents = (None if x is None else x[:, start:stop] for x in inputs)
-            assert ids is not None
-            upcoming, hidden = [width - stop] * len(ids), None
-            if (names := inputs[2]) is not None:
-                upcoming = (names[:, stop:] == names[:, stop - 1, None]).cumprod(1).sum(1).tolist()
-            with self._using(cache):
-                layout = self._layout(ids, mask, documents, cache, Phase.PREFILL)
-                layout = replace(layout, upcoming=upcoming if stop < width else ())
-                if stop <= filled:
-                    self.fill_cache(_real_ids(ids, layout), layout, cache.layers)
-                else:
-                    hidden = layout.restore(self.hidden_states(_real_ids(ids, layout), layout, cache.layers))
-                layout.advance(cache, documents)
-            yield stop - start, hidden
+        with cache.used_by(self.config):
+            runner = runner_for(self, repeats=False)
+            return self.head(prefill(runner, cache, input_ids, attention_mask, document_ids, progress))
 
     def generate(
         self,
@@ -332,71 +295,54 @@ class LanguageModel(nn.Module, ABC):
                 it has stopped. So begin the next call with the last column of the result.
         """
         sampling = Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed})
-        stops = input_ids.new_tensor([*stop_ids, *(self.config.eos_token_ids if stop_at_eos else ())])
-        tokens: list[Tensor] = []
-        kept = None if cache is None else stops  # masking costs time, and only a cache that outlasts the call needs it
-        steps = decode(self, input_ids, attention_mask, max_new_tokens, sampling=sampling, cache=cache, stops=kept)
-        with self._using(cache):
-            for token in steps:
-                tokens.append(tokens[-1].where(torch.isin(tokens[-1], stops), token) if tokens else token)
-                if kept is None and torch.isin(tokens[-1], stops).all():  # with them, `decode` ends by itself
-                    break
-        return torch.stack(tokens, 1) if tokens else input_ids[:, :0]
+        stops = [*stop_ids, *(self.config.eos_token_ids if stop_at_eos else ())]
+        cache = self.new_cache() if cache is None else cache
+        return generate(self, cache, input_ids, attention_mask, max_new_tokens, sampling, stops)
 
     def check_length(self, length: int, new_tokens: int = 0) -> None:
         """Refuse a prompt's `length` and `new_tokens` beyond the model's positions. Warn beyond its trained length."""
         needed, trained = length + max(new_tokens - 1, 0), self.config.trained_length  # the last new token is not read
         what = f"{length:,} tokens" + (f" of prompt and {new_tokens:,} new ones" if new_tokens else "")
-        self._check_positions(needed, what)
+        self.check_positions(needed, what)
         if trained is not None and needed > trained:
             message = f"{what} exceed the {trained:,} that this model was trained on. {self.config.ways_to_extend}"
             warnings.warn(message, LengthWarning, stacklevel=2)
 
-    def _check_positions(self, needed: int, what: str) -> None:
-        limit = self.config.position_limit
-        if limit is not None and needed > limit:
+    def check_positions(self, needed: int, what: str = "") -> None:
+        """Refuse more positions than the model has. `what` names the `needed` tokens for the message."""
+        if (limit := self.config.position_limit) is not None and needed > limit:
+            what = what or f"{needed:,} tokens"
             raise ConfigError(f"{what} exceed this model's table of {limit:,} positions. {self.config.ways_to_extend}")
-
-    def _using(self, cache: Cache | None) -> AbstractContextManager[None]:
-        return nullcontext() if cache is None else cache.used_by(self.config)
 
     def _hidden(
         self,
         ids: Tensor,
         attention_mask: Tensor | None,
         document_ids: Tensor | None,
-        cache: Cache | None = None,
         phase: Phase = Phase.PREFILL,
         targets: Tensor | None = None,
+        pasts: Sequence[int] = (),
+        caches: Sequence[Any] | None = None,
     ) -> Tensor:
-        check_inputs(ids, attention_mask, document_ids, self.config.vocab)
-        attention_mask, document_ids = to_host(attention_mask, document_ids)
-        if phase is not Phase.PREFILL:
+        """Return the head's input [B, T, D] of a call that keeps no cache."""
+        scored = None if targets is None else targets.view(ids.shape) != kernels.IGNORE
+        if phase is Phase.TEACHER_FORCED:
             self.config.check_decodable()
-        if phase is Phase.TEACHER_FORCED and self.config.resolved_cache_dtype != "auto":
-            cache = self.new_cache()  # its rounding is part of decoding
-        layout = self._layout(ids, attention_mask, document_ids, cache, phase)
-        if targets is not None:
-            scored = layout.arrange(targets.view(ids.shape) != kernels.IGNORE)
-            layout = replace(layout, first_targets=scored.byte().argmax(1, keepdim=True))
-        hidden = self.hidden_states(_real_ids(ids, layout), layout, None if cache is None else cache.layers)
-        if cache is not None:
-            layout.advance(cache, document_ids)
-        return layout.restore(hidden)
-
-    def _layout(
-        self, ids: Tensor, mask: Tensor | None, documents: Tensor | None, cache: Cache | None, phase: Phase
-    ) -> Layout:
-        layout = Layout.of(ids, mask, documents, cache, phase)
-        self._check_positions(layout.longest, f"{layout.longest:,} tokens")
-        if cache is not None:  # every check has passed, and the layers come next
-            cache.begin_write()
-        return layout
+            if self.config.resolved_cache_dtype != "auto":  # its rounding is part of decoding
+                runner = runner_for(self, repeats=False)
+                return advance(runner, self.new_cache(), ids, attention_mask, document_ids, phase, scored)
+        check_inputs(ids, attention_mask, document_ids, self.config.vocab)
+        layout = Layout.of(ids, attention_mask, document_ids, phase, pasts)
+        self.check_positions(layout.longest)
+        if scored is not None:
+            layout = replace(layout, first_targets=layout.first_of(scored))
+        ids = ids if layout.real is None else layout.arrange(ids) * layout.real  # padding may hold any number
+        return layout.restore(self.hidden_states(ids, layout, caches))
 
     def _scored(
         self, ids: Tensor, targets: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The targets [B * T] that count, the mask and the documents, on the host. One copy fetches all three."""
+        """Return the targets [B * T] that count, the mask and the documents, fetched to the host in one copy."""
         check_shapes(ids, targets=targets, attention_mask=attention_mask, document_ids=document_ids)
         given, attention_mask, document_ids = to_host(targets, attention_mask, document_ids)
         assert given is not None
@@ -407,6 +353,5 @@ class LanguageModel(nn.Module, ABC):
         return targets.flatten().long(), attention_mask, document_ids
 
 
-def _real_ids(ids: Tensor, layout: Layout) -> Tensor:
-    """Padding may hold any number, so it is read as id 0."""
-    return ids if layout.real is None else layout.arrange(ids) * layout.real
+def _parts(module: nn.Module) -> list[Part]:
+    return [each for each in module.modules() if isinstance(each, Part)]

@@ -5,12 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, model_validator
 
+from longctx.cache import CacheDtype
 from longctx.config.settings import Settings
 from longctx.errors import ConfigError
 from longctx.kernels import Backend
 
 Dtype = Literal["auto", "fp32", "bf16", "fp16"]
-CacheDtype = Literal["auto", "fp32", "bf16", "int8", "int4"]
 # Even a meta model takes time for each layer, and the count may come from a stranger's file.
 MAX_LAYERS = 1024
 
@@ -130,7 +130,7 @@ class ModelConfig(Settings):
         return self.depends_on_call_length
 
     def in_place_of(self, before: "ModelConfig") -> Self:
-        """These settings for weights that had other ones, less any record of training that no longer holds."""
+        """Return these settings, without any note on past training that the change from `before` makes untrue."""
         return self
 
     def starting_values(self) -> dict[str, tuple[str, slice]]:

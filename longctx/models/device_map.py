@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from longctx.kernels.kv import PagedKVView
 from longctx.models.base import LanguageModel
 
 CPU = torch.device("cpu")
@@ -53,7 +54,7 @@ def _move_output(device: torch.device, layer: nn.Module, inputs: tuple[Any, ...]
 
 def _moved(value: Any, device: torch.device) -> Any:
     """Tensors, alone or in a record such as a layout. A cache is no record: it is made where its layer is."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | PagedKVView):
         return value.to(device)
     if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **{field.name: _moved(getattr(value, field.name), device) for field in fields(value)})

@@ -8,17 +8,18 @@ from torch.utils.checkpoint import checkpoint
 from longctx.kernels import IGNORE
 from longctx.kernels.cross_entropy import logit_rows
 from longctx.kernels.transfer import to_device
-from longctx.models.layers import LMHead, is_altered
+from longctx.models.layers import LMHead
+from longctx.runtime.fusion import why_altered
 
 
 def loss_sum(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Tensor:
     """The summed cross-entropy of `targets` [N], from the head's input `hidden` [N, D]."""
-    return _by_calling(head, hidden, targets, vocab).sum() if is_altered(head) else head.loss_sum(hidden, targets)
+    return _by_calling(head, hidden, targets, vocab).sum() if why_altered(head) else head.loss_sum(hidden, targets)
 
 
 def token_losses(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Tensor:
     """The terms [N] of `loss_sum`."""
-    return _by_calling(head, hidden, targets, vocab) if is_altered(head) else head.token_losses(hidden, targets)
+    return _by_calling(head, hidden, targets, vocab) if why_altered(head) else head.token_losses(hidden, targets)
 
 
 def _by_calling(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Tensor:

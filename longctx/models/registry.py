@@ -13,7 +13,6 @@ from longctx.models.base import LanguageModel
 from longctx.models.beacon.model import BeaconLlama
 from longctx.models.config import ModelConfig
 from longctx.models.keys import HfFormat
-from longctx.models.llama.compressed import CompressedLlama
 from longctx.models.yoco import export
 from longctx.system.hardware import DTYPES
 
@@ -25,7 +24,7 @@ class Family(NamedTuple):
 
 
 def _llama(config: llama.LlamaConfig) -> LanguageModel:
-    return (CompressedLlama if config.compression else BeaconLlama if config.beacon else llama.Llama)(config)
+    return BeaconLlama(config) if config.beacon else llama.Llama(config)
 
 
 FAMILIES = {

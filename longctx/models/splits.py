@@ -1,4 +1,4 @@
-"""How a family's modules divide among ranks, as plain data for `sharding/` to interpret.
+"""How a model's modules divide among ranks, as plain data for `sharding/` to interpret.
 
 A module that no rule names is replicated.
 """
@@ -32,28 +32,25 @@ class Split:
         return self.units % ranks == 0 or (self.shareable and ranks % self.units == 0)
 
 
-# By a pattern of module names, in which * stands for anything.
+# By module name.
 Splits = dict[str, Split]
 
 
-def attention_splits(prefix: str, heads: int, kv_heads: int, out: str) -> Splits:
-    shared = Split(ParallelStyle.COLWISE, kv_heads, "key/value heads", shareable=True)
-    own = {
-        f"{prefix}.q_proj": Split(ParallelStyle.COLWISE, heads, "heads"),
-        f"{prefix}.{out}": Split(ParallelStyle.ROWWISE, heads, "heads"),
+def attention_splits(heads: int, kv_heads: int, out: str) -> Splits:
+    return {
+        "q_proj": Split(ParallelStyle.COLWISE, heads, "heads"),
+        out: Split(ParallelStyle.ROWWISE, heads, "heads"),
+        **dict.fromkeys(("q_norm", "k_norm"), Split(ParallelStyle.HEADWISE, heads, "heads")),
+        **dict.fromkeys(
+            ("k_proj", "v_proj"), Split(ParallelStyle.COLWISE, kv_heads, "key/value heads", shareable=True)
+        ),
     }
-    own |= {f"{prefix}.{norm}": Split(ParallelStyle.HEADWISE, heads, "heads") for norm in ("q_norm", "k_norm")}
-    return own | {f"{prefix}.k_proj": shared, f"{prefix}.v_proj": shared}
 
 
 def mlp_splits(neurons: int, *, into: tuple[str, ...], out: str) -> Splits:
     return dict.fromkeys(into, Split(ParallelStyle.COLWISE, neurons, "neurons")) | {
         out: Split(ParallelStyle.ROWWISE, neurons, "neurons")
     }
-
-
-def vocabulary_splits(size: int, *names: str) -> Splits:
-    return dict.fromkeys(names, Split(ParallelStyle.VOCAB, size, "tokens"))
 
 
 class TensorParallelGroup:

@@ -2,7 +2,7 @@
 
 import torch
 
-from longctx.config.serving import CACHE_MEMORY, PREFILL_CHUNK_SIZE, TOKENS_RESERVED
+from longctx.config.serving import CACHE_MEMORY, PREFILL_CHUNK_SIZE
 from longctx.display.units import format_bytes, parse_bytes
 from longctx.errors import ResourceError
 from longctx.models.base import LanguageModel
@@ -13,6 +13,7 @@ from longctx.system.hardware import DTYPES, available_memory
 
 # On a CPU: Python, PyTorch, Numba and the HTTP server.
 _RUNTIME_BYTES = {"cpu": 420 * 2**20, "cuda": CUDA_RUNTIME_BYTES}
+_REPLY_TOKENS = 256  # most replies are shorter
 # A prompt leaves a snapshot at every power of four before its end, from 32 tokens on, and a few more.
 _SNAPSHOTS = 8
 # A layer's activations, and the freed ones of the layers before it that the allocator has kept.
@@ -28,12 +29,13 @@ def serving_memory(
 ) -> dict[str, int]:
     """Peak bytes, by use, of a server that answers `requests` different prompts of `context` tokens at once."""
     dtype, on_cpu = inference_dtype(model.config, weights, device), device.type == "cpu"
-    size, row = model.cache_size(context, dtype), cache_bytes(model, context + TOKENS_RESERVED, dtype)
-    kept = size.per_token * context + _SNAPSHOTS * (size.in_windows + size.in_states)
+    size, row = model.cache_size(context, dtype), cache_bytes(model, context + _REPLY_TOKENS, dtype)
+    # The prefix cache shares a running request's history, and adds its snapshots.
+    kept = _SNAPSHOTS * (size.in_windows + size.in_states)
     chunk = context if model.config.depends_on_call_length else min(context, PREFILL_CHUNK_SIZE)
     memory = {
         "weights": weight_bytes(model, weights),
-        "caches": row * (2 * requests if requests > 1 else 1),  # a batch is copied whenever its members change
+        "caches": row * requests,
         "prefix_cache": min(requests * kept, parse_bytes(CACHE_MEMORY)) * on_cpu,
         "activations": prefill_bytes(model, chunk, weights, dtype),
     }

@@ -74,6 +74,7 @@ class _Routes:
         asked, tokenizer = kind.parse(body), self._service.tokenizer
         self._check_name(asked.model)
         jobs = asked.jobs(self._service)
+        self._service.scheduler.check_fits(jobs)
         if isinstance(asked, CompletionRequest):
             return asked, jobs, CompletionAnswer(self._name, tokenizer, jobs, asked)
         return asked, jobs, ChatAnswer(self._name, tokenizer, jobs)
@@ -107,8 +108,7 @@ class _Routes:
         watcher, began = asyncio.create_task(watch_client()), time.monotonic()
         unstarted, unfinished = set(range(len(jobs))), len(jobs)
         try:
-            for index, job in enumerate(jobs):
-                self._service.scheduler.submit(job, partial(post, index))
+            self._service.scheduler.submit(jobs, [partial(post, index) for index in range(len(jobs))])
             while unfinished:
                 try:
                     async with asyncio.timeout(KEEP_ALIVE_SECONDS):

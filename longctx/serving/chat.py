@@ -14,7 +14,7 @@ from longctx.display.progress import progress_bar
 from longctx.errors import DataError, LongctxError, ResourceError
 from longctx.files import read_text
 from longctx.inference.jobs import Event, Failed, Job, NewToken, Progress
-from longctx.models.sampling import Sampling
+from longctx.runtime.sampling import Sampling
 from longctx.serving.service import Service, ServiceConfig, open_service
 from longctx.serving.signals import handling
 from longctx.tokenizers.chat import Message
@@ -80,7 +80,7 @@ class Conversation:
 
     def _events(self, job: Job) -> Iterator[Event]:
         events, scheduler, busy = deque[Event](), self._service.scheduler, True
-        scheduler.submit(job, events.append)
+        scheduler.submit([job], [events.append])
         while busy:
             busy = scheduler.step()
             while events:

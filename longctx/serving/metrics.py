@@ -25,7 +25,7 @@ class Metrics(Collector):
         self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        scheduler, totals, prefixes = self._scheduler, self._scheduler.totals, self._scheduler.prefixes
+        scheduler, totals, store = self._scheduler, self._scheduler.totals, self._scheduler.prefixes.store
         yield CounterMetricFamily("longctx_prompt_tokens", "Tokens read or restored.", totals.prompt_tokens)
         yield CounterMetricFamily("longctx_cached_tokens", "Tokens restored.", totals.cached_tokens)
         yield CounterMetricFamily("longctx_generated_tokens", "New tokens.", totals.generated_tokens)
@@ -33,5 +33,5 @@ class Metrics(Collector):
         yield CounterMetricFamily("longctx_cancelled_jobs", "Prompts whose client left.", totals.cancelled_jobs)
         yield GaugeMetricFamily("longctx_jobs_running", "Prompts being read or answered.", scheduler.jobs_running)
         yield GaugeMetricFamily("longctx_jobs_waiting", "Prompts that wait for a place.", scheduler.jobs_waiting)
-        yield GaugeMetricFamily("longctx_cache_memory_bytes", "The prefix cache in memory.", prefixes.memory_bytes)
-        yield GaugeMetricFamily("longctx_cache_disk_bytes", "The prefix cache on disk.", prefixes.disk_bytes)
+        yield GaugeMetricFamily("longctx_cache_memory_bytes", "The prefix cache in memory.", store.memory_bytes)
+        yield GaugeMetricFamily("longctx_cache_disk_bytes", "The prefix cache on disk.", store.disk_bytes)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 
 from longctx.inference import Stops
 from longctx.inference.jobs import Job
-from longctx.models.sampling import Sampling
+from longctx.runtime.sampling import Sampling
 from longctx.serving.service import Service
 
 MAX_PROMPTS, MAX_STOPS, MAX_STOP_CHARS, MAX_LOGPROBS = 256, 64, 256, 20

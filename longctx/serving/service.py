@@ -24,8 +24,8 @@ from longctx.inference.prefix_files import open_folder
 from longctx.inference.scheduler import Scheduler
 from longctx.loading.distributed import build_on_ranks
 from longctx.models.base import LanguageModel
-from longctx.models.sampling import Sampling
 from longctx.planning.work import cache_bytes
+from longctx.runtime.sampling import Sampling
 from longctx.system.hardware import available_memory, pick_device
 from longctx.tasks.selection import select
 from longctx.tokenizers.chat import Message
@@ -33,7 +33,8 @@ from longctx.tokenizers.streaming import encode_in_chunks
 
 log = logging.getLogger(__name__)
 
-_CACHE_COPIES = 3  # while a batch changes, its rows are held twice, and padded
+# Of the memory for running requests. Activations take the rest, and on a GPU so does a cache while it grows.
+_SHARE_FOR_CACHES, _SHARE_FOR_SCORES = 1 / 2, 1 / 8
 
 
 class ServiceConfig(Settings):
@@ -141,7 +142,8 @@ def open_service(checkpoint: str | None, overrides: Sequence[str], config: Servi
             PrefixCache(model, prefix_bytes, folder, config.cache_disk),
             max_batch_size=config.max_batch_size,
             chunk_size=config.prefill_chunk_size,
-            max_cache_bytes=batch_bytes / _CACHE_COPIES,
+            max_cache_bytes=batch_bytes * _SHARE_FOR_CACHES,
+            max_score_bytes=batch_bytes * _SHARE_FOR_SCORES,
         )
         yield Service(chosen, scheduler, _context_that_fits(model, max_context, batch_bytes), config.parse_special)
 

@@ -3,9 +3,9 @@
 Of 2N slices, rank r has slice r and slice 2N - 1 - r. An early slice sees few keys and a late one many, so all ranks
 attend to as many. The model takes the two as rows of one batch: the early slices of all sequences, then the late ones.
 
-To a slice, the slices before it are what a cache is to a chunk: the past. So the model runs as it always does, on
-caches that fetch that past from the other ranks, with gradients. A late slice always has a past, so every rank uses
-the result of every collective, and joins it again in the backward pass.
+To a slice, the slices before it are what a cache is to a chunk: the past. So the model runs as it always does, with
+stand-ins for `KVBatch` and `StateBatch` that fetch that past from the other ranks, with gradients. A late slice always
+has a past, so every rank uses the result of every collective, and joins it again in the backward pass.
 """
 
 from typing import Any
@@ -16,14 +16,15 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from longctx import kernels
+from longctx.cache import KVCache
+from longctx.cache.state import Recurrence
 from longctx.config.arithmetic import ceil_div
 from longctx.data.batches import Batch
-from longctx.kernels import Backend
+from longctx.kernels.kv import DenseKVView
+from longctx.kernels.pages import HeadGroup
 from longctx.kernels.transfer import to_host
-from longctx.models.attention_spec import AttentionSpec
+from longctx.layout import Layout
 from longctx.models.base import LanguageModel
-from longctx.models.cache import Cache, KVCache, KVView, RecurrentState
-from longctx.models.layout import Layout
 from longctx.sharding.collectives import all_gather_with_partial_grad
 
 
@@ -37,14 +38,13 @@ def _all_slices(x: Tensor, mesh: DeviceMesh) -> list[Tensor]:
     return [*early, *reversed(late)]
 
 
-class _ContextParallelKV(KVCache):
+class _ContextParallelKV:
     """Gathers the keys and values of the other slices or, under a window, only their edges."""
 
-    def __init__(self, spec: AttentionSpec, mesh: DeviceMesh) -> None:
-        super().__init__(spec)
-        self._mesh = mesh
+    def __init__(self, group: HeadGroup, mesh: DeviceMesh) -> None:
+        self._group, self._mesh, self.window = group, mesh, group.window
 
-    def update(self, k: Tensor, v: Tensor, layout: Layout) -> KVView:
+    def update(self, k: Tensor, v: Tensor, layout: Layout) -> DenseKVView:
         own, places, (rows, size) = torch.stack([k, v], 2), _own_slices(self._mesh), k.shape[:2]
         edges = _all_slices(own[:, -(self.window or size) :], self._mesh)
         if self.window is None:  # the two slices of a single sequence read one copy
@@ -57,20 +57,18 @@ class _ContextParallelKV(KVCache):
             starts = [each.shape[1] - size for each in seen]
             entries = torch.cat([F.pad(seen[0], (0, 0, 0, 0, 0, 0, 0, starts[1] - starts[0])), seen[1]])
         keys, values = entries.unbind(2)
-        return KVView(keys, values, layout.rows([start for start in starts for _ in range(rows // 2)]), self.window)
+        seen_by_row = layout.rows([start for start in starts for _ in range(rows // 2)])
+        return DenseKVView(keys, values, seen_by_row, [self._group])
 
 
-class _ContextParallelState(RecurrentState):
+class _ContextParallelState:
     """Retention is linear in its incoming state, so all slices start from zero and add that state's part later."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
-        super().__init__()
         self._mesh = mesh
 
-    def retain(
-        self, q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, backend: Backend, autotune: bool = False
-    ) -> Tensor:
-        out, state = kernels.gated_retention(q, k, v, log_gate, None, backend, autotune)
+    def scan(self, retention: Recurrence, layout: Layout, q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor) -> Tensor:
+        out, state = retention(q, k, v, log_gate, None)
         decay, places = log_gate.cumsum(1).exp(), _own_slices(self._mesh)
         summaries = _all_slices(torch.cat([state.flatten(2), decay[:, -1, :, None]], 2), self._mesh)
         entering = [torch.zeros_like(summaries[0][..., :-1])]
@@ -100,17 +98,15 @@ def local_slices(model: LanguageModel, batch: Batch, mesh: DeviceMesh) -> dict[s
         padded = F.pad(documents, (0, padding), value=-1)
         return (padded[:, :start] == padded[:, start, None]).flip(1).cumprod(1).sum(1).tolist()
 
-    cache = Cache(
-        [
-            _ContextParallelKV(each.spec, mesh) if isinstance(each, KVCache) else _ContextParallelState(mesh)
-            for each in model.layer_caches()
-        ]
-    )
-    cache.positions = [position for start in starts for position in positions(start)]
+    caches = [
+        _ContextParallelKV(each.groups[0], mesh) if isinstance(each, KVCache) else _ContextParallelState(mesh)
+        for each in model.new_sequence().layers
+    ]
     assert targets is not None
     return {
         "input_ids": own(batch["input_ids"], 0),
         "targets": own(targets, kernels.IGNORE),
         "document_ids": None if documents is None else own(documents, -1),
-        "cache": cache,
+        "pasts": [position for start in starts for position in positions(start)],
+        "caches": caches,
     }

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -59,15 +58,9 @@ class ShardSpec(NamedTuple):
         return full
 
 
-def declared_splits(model: LanguageModel) -> dict[str, Split]:
-    """The family's split of each module that has one."""
-    rules = model.splits().items()
-    return {name: split for name, _ in model.named_modules() for pattern, split in rules if fnmatchcase(name, pattern)}
-
-
 def module_splits(model: LanguageModel) -> dict[str, Split]:
     """The split of each module that holds a weight. Of an adapter's factors, one is split as its base is."""
-    splits = declared_splits(model)
+    splits = model.splits()
     for name in lora_modules(model):
         if (split := splits.pop(name, None)) is not None:
             a, b = (factor.removesuffix(".weight") for factor in factor_names(name))

@@ -24,7 +24,7 @@ from longctx.models.layers import Embedding, Linear, LMHead, RMSNorm
 from longctx.models.lora import lora_modules
 from longctx.models.splits import ParallelStyle, Split, TensorParallelGroup
 from longctx.sharding.collectives import all_gather, all_reduce, copy_to_tp_region, to_local
-from longctx.sharding.state_dict import declared_splits, module_splits, tensor_parallel_specs
+from longctx.sharding.state_dict import module_splits, tensor_parallel_specs
 
 
 class _MeshGroup(TensorParallelGroup):
@@ -162,7 +162,7 @@ def sum_input_gradients(model: LanguageModel, mesh: DeviceMesh) -> None:
         return _copy_input(inputs[0], mesh), *inputs[1:]
 
     children: defaultdict[tuple[str, ParallelStyle], list[str]] = defaultdict(list)
-    for name, split in declared_splits(model).items():
+    for name, split in model.splits().items():
         children[name.rpartition(".")[0], split.style].append(name)
     for (parent, style), names in children.items():
         if style is ParallelStyle.COLWISE:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, SupportsInt
 from longctx.errors import DataError
 from longctx.files import write_json
 from longctx.tokenizers.chat import TEMPLATE_FILE, Message, Tool, render_chat
-from longctx.tokenizers.hf_settings import CLASS_OPTION, HfSettings
+from longctx.tokenizers.settings import CLASS_OPTION, TokenizerSettings
 
 MANIFEST = "longctx_tokenizer.json"
 FORMAT_VERSION = 1
@@ -32,7 +32,8 @@ class Tokenizer(ABC):
 
     def __init__(self, files: Mapping[str, bytes], options: Mapping[str, Any]) -> None:
         self.files, self.options = dict(files), dict(options)
-        self.hf_settings = HfSettings(self.files, self.options.get(CLASS_OPTION))
+        self.hf_settings = TokenizerSettings(self.files)
+        self._named_special = self.hf_settings.special_tokens
 
     def encode(self, text: str, *, parse_special: bool = False) -> list[int]:
         """The ids of `text`, with nothing added. A special token's spelling stays text, unless `parse_special`."""
@@ -118,7 +119,7 @@ class Tokenizer(ABC):
         """By the names that chat templates know them by."""
         ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id}
         own = {name: self.spelling(token) for name, token in ids.items() if token is not None}
-        return self.hf_settings.special_tokens | own
+        return self._named_special | own
 
     def hf_files(self) -> dict[str, bytes]:
         """The files with which transformers gives the same ids."""
@@ -134,7 +135,7 @@ class Tokenizer(ABC):
     @cached_property
     def fingerprint(self) -> str:
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
-        # Saved caches of a folder's model stay valid, though they are older than this option.
+        # The class follows from the files, and need not have been recorded.
         options = {name: value for name, value in self.options.items() if name != CLASS_OPTION}
         return hashlib.sha256(json.dumps([self.kind, digests, options], sort_keys=True).encode()).hexdigest()
 

@@ -10,8 +10,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from longctx.errors import DataError
 from longctx.tokenizers.base import Tokenizer
 from longctx.tokenizers.chat import TEMPLATE_FILE
-from longctx.tokenizers.hf_classes import SPACE, piece_decoder
 
+_SPACE = "\u2581"
 _PROBE = "It was 1897;  the caf\u00e9's \ufb01rst guests\n\n\tdidn't  leave... \u4e16\u754c \U0001f987 f(x)**2\n"
 
 
@@ -21,19 +21,20 @@ def sentencepiece_as_hf(tokenizer: Tokenizer, model: Any) -> dict[str, bytes]:
     scores = {piece: model.get_score(token) for piece, token in vocab.items() if not model.is_byte(token)}
     ranks = {piece: -score for piece, score in scores.items() if piece not in special}
     unknown, in_bytes = model.unk_id(), "<0x00>" in vocab
-    prefixed = model.encode("a", out_type=str)[0].startswith(SPACE)
+    prefixed = model.encode("a", out_type=str)[0].startswith(_SPACE)
 
     def candidates() -> Iterator[Any]:
         """The library does not say which algorithm a model uses, so we keep the one that gives its ids."""
         bpe = models.BPE(
-            vocab, merges_by_rank(ranks), unk_token=model.id_to_piece(unknown), fuse_unk=True, byte_fallback=in_bytes
+            vocab, _merges_by_rank(ranks), unk_token=model.id_to_piece(unknown), fuse_unk=True, byte_fallback=in_bytes
         )
         unigram = models.Unigram([(piece, scores.get(piece, 0.0)) for piece in vocab], unknown, in_bytes)
         for algorithm in (bpe, unigram):
             backend = tokenizers.Tokenizer(algorithm)
-            prefix = [normalizers.Prepend(SPACE)] if prefixed else []
-            backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
-            backend.decoder = piece_decoder(strips_space=prefixed)
+            prefix = [normalizers.Prepend(_SPACE)] if prefixed else []
+            backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+            steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+            backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if prefixed else steps)
             backend.add_special_tokens(special)
             yield backend
 
@@ -52,7 +53,7 @@ def tiktoken_as_hf(
     printable = {byte: 256 + index for index, byte in enumerate(unprintable)}
     vocab = {token.decode("latin-1").translate(printable): rank for token, rank in ranks.items()}
     backend = tokenizers.Tokenizer(
-        models.BPE({**vocab, **specials, **markers}, merges_by_rank(vocab), ignore_merges=True)
+        models.BPE({**vocab, **specials, **markers}, _merges_by_rank(vocab), ignore_merges=True)
     )
     split = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence(
@@ -64,7 +65,7 @@ def tiktoken_as_hf(
     return _files_of_faithful(tokenizer, iter([backend]))
 
 
-def merges_by_rank(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
+def _merges_by_rank(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
     """Both libraries join whichever two neighbours make the best piece, so every split of a piece is a merge."""
     splits = (
         (piece[:cut], piece[cut:]) for piece in sorted(ranks, key=ranks.__getitem__) for cut in range(1, len(piece))

@@ -11,10 +11,10 @@ from longctx.files import interpreting, plain_names, read_json_object, read_text
 from longctx.files.hub import Hub, looks_like_hub_id
 from longctx.tokenizers.base import FORMAT_VERSION, MANIFEST, Tokenizer
 from longctx.tokenizers.chat import TEMPLATE_FILE
-from longctx.tokenizers.hf_classes import class_for
-from longctx.tokenizers.hf_settings import CLASS_OPTION, MODEL_FILE, SETTINGS_FILE, HfSettings
 from longctx.tokenizers.huggingface import HuggingFaceTokenizer
+from longctx.tokenizers.resolving import class_for
 from longctx.tokenizers.sentencepiece import SentencePieceTokenizer
+from longctx.tokenizers.settings import CLASS_OPTION, MODEL_FILE, SETTINGS_FILE, TokenizerSettings
 from longctx.tokenizers.tiktoken import NAMES, TiktokenTokenizer, is_ranks_file
 
 _KINDS = {kind.kind: kind for kind in (HuggingFaceTokenizer, SentencePieceTokenizer, TiktokenTokenizer)}
@@ -67,8 +67,8 @@ def tokenizer_in(folder: Path, **options: Any) -> Tokenizer | None:
         if (folder / _TOOL_TEMPLATE).is_file():
             files = _with_tool_template(files, read_text(folder / _TOOL_TEMPLATE))
         model_config = read_json_object(folder / "config.json") if (folder / "config.json").is_file() else {}
-        byte_level = b'"ByteLevel"' in files.get("tokenizer.json", b"")
-        if class_name := class_for(HfSettings(files).values, model_config, byte_level=byte_level):
+        named = TokenizerSettings(files).values.get("tokenizer_class") or model_config.get("tokenizer_class")
+        if class_name := class_for(files, named, model_config.get("model_type")):
             return HuggingFaceTokenizer(files, options | {CLASS_OPTION: class_name})
         return (HuggingFaceTokenizer if has_vocabulary else SentencePieceTokenizer)(files, options)
 
@@ -91,7 +91,7 @@ def _with_tool_template(files: dict[str, bytes], template: str) -> dict[str, byt
     others = {name: content for name, content in files.items() if name != TEMPLATE_FILE}
     templates = {"tool_use": template} | ({"default": files[TEMPLATE_FILE].decode()} if TEMPLATE_FILE in files else {})
     listed = [{"name": name, "template": text} for name, text in templates.items()]
-    settings = HfSettings(files).read_json(SETTINGS_FILE) | {"chat_template": listed}
+    settings = TokenizerSettings(files).read_json(SETTINGS_FILE) | {"chat_template": listed}
     return others | {SETTINGS_FILE: json.dumps(settings, indent=2).encode()}
 
 

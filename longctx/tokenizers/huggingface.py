@@ -1,4 +1,4 @@
-"""Hugging Face tokenizers, through the `tokenizers` library alone."""
+"""Hugging Face tokenizers. transformers says what a folder's is, and the `tokenizers` library runs it."""
 
 import json
 import logging
@@ -6,17 +6,18 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+import tokenizers
 from tokenizers.models import BPE
 
 from longctx.errors import DataError
 from longctx.tokenizers.base import Tokenizer
 from longctx.tokenizers.export import files_of_backend
-from longctx.tokenizers.hf_backend import build_backend
-from longctx.tokenizers.hf_classes import END_OF_TEXT, GENERIC
-from longctx.tokenizers.hf_settings import SETTINGS_FILE
+from longctx.tokenizers.resolving import GENERIC, resolve
+from longctx.tokenizers.settings import CLASS_OPTION, SETTINGS_FILE
 
 log = logging.getLogger(__name__)
 
+_END_OF_TEXT = "<|endoftext|>"  # BOS and EOS, for files that name neither a class nor those
 _CLEANS_UP_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 _LOSES_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
@@ -26,23 +27,29 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def __init__(self, files: Mapping[str, bytes], options: Mapping[str, Any]) -> None:
         super().__init__(files, options)
-        settings, has_class = self.hf_settings.values, self.hf_settings.class_name is not None
+        settings, has_class = self.hf_settings.values, CLASS_OPTION in options
+        if has_class:
+            resolved = resolve(files, options[CLASS_OPTION])
+            self._json, self._named_special = resolved.backend.encode(), resolved.special_tokens
+        elif "tokenizer.json" in files:
+            self._json = files["tokenizer.json"]
+        else:  # a vocabulary and merges, to which GPT-2's class must add no token
+            end = _END_OF_TEXT if _END_OF_TEXT in self.hf_settings.read_json("vocab.json") else None
+            unnamed = {f"{name}_token": end for name in ("bos", "eos", "unk") if f"{name}_token" not in settings}
+            self._json = resolve(files, "GPT2Tokenizer", **unnamed).backend.encode()
         self._plain = self._build()
         self._plain.encode_special_tokens = True  # which means: treat their spellings as text
         self.vocab_size = max(self._plain.get_vocab().values()) + 1
-        unnamed = None if has_class else END_OF_TEXT
-        self.bos_id = self._special_id("bos_token", unnamed)
-        self.eos_id = self._special_id("eos_token", unnamed)
-        self.pad_id = self._special_id("pad_token", self._padding_token)
+        default = None if has_class else _END_OF_TEXT
+        self.bos_id, self.eos_id = self._special_id("bos_token", default), self._special_id("eos_token", default)
+        self.pad_id = self._special_id("pad_token", None)
 
-        # Beside a tokenizer.json, transformers goes by that file's post-processor alone.
-        stated = {} if has_class and "tokenizer.json" in files else settings
         probe = self._plain.encode("a")
         before = probe.ids[: (*probe.special_tokens_mask, 0).index(0)]
-        adds_bos = stated.get("add_bos_token", before[:1] == [self.bos_id])
+        adds_bos = ({} if has_class else settings).get("add_bos_token", before[:1] == [self.bos_id])
         self._prefix = before if has_class else []
         self.starts_with_bos = bool(options.get("starts_with_bos") or (adds_bos and self.bos_id is not None))
-        if has_class and (stated.get("add_eos_token") or sum(probe.special_tokens_mask) > len(before)):
+        if has_class and sum(probe.special_tokens_mask) > len(before):
             log.warning("In transformers, this tokenizer adds a token after each text. A prompt here gets none.")
         cleans_up = not isinstance(self._plain.model, BPE) or settings.get(_CLEANS_UP_BPE)
         self._cleans_up = has_class and cleans_up and settings.get("clean_up_tokenization_spaces")
@@ -75,8 +82,8 @@ class HuggingFaceTokenizer(Tokenizer):
         settings = self.hf_settings
         if settings.values.get("tokenizer_class"):
             return self.files
-        if settings.class_name not in (None, GENERIC):
-            named = settings.read_json(SETTINGS_FILE) | {"tokenizer_class": settings.class_name}
+        if (class_name := self.options.get(CLASS_OPTION, GENERIC)) != GENERIC:
+            named = settings.read_json(SETTINGS_FILE) | {"tokenizer_class": class_name}
             return self.files | {SETTINGS_FILE: json.dumps(named, indent=2).encode()}
         return self.files | files_of_backend(self, self._build(), settings.read_json(SETTINGS_FILE))
 
@@ -85,15 +92,14 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._plain if self.hf_settings.values.get("split_special_tokens") else self._build()
 
     def _special_id(self, name: str, default: str | None) -> int | None:
-        spelling = self.hf_settings.special_tokens.get(name) if name in self.hf_settings.values else default
+        spelling = self._named_special.get(name, None if name in self.hf_settings.values else default)
         return None if spelling is None else self._plain.token_to_id(spelling)
 
     def _build(self) -> Any:
         try:
-            backend = build_backend(self.files, self.hf_settings)
+            backend = tokenizers.Tokenizer.from_buffer(self._json)
         except Exception as error:  # the library raises nothing narrower
             raise DataError(f"The tokenizer's files cannot be read ({error}). Fetch them again.") from error
-        self._padding_token = (backend.padding or {}).get("pad_token") if self.hf_settings.class_name else None
         backend.no_truncation()
         backend.no_padding()
         return backend

@@ -12,7 +12,7 @@ import sentencepiece
 from longctx.errors import ConfigError, DataError
 from longctx.tokenizers.base import Tokenizer, any_of
 from longctx.tokenizers.export import sentencepiece_as_hf
-from longctx.tokenizers.hf_settings import MODEL_FILE
+from longctx.tokenizers.settings import MODEL_FILE
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -76,7 +76,7 @@ class SentencePieceTokenizer(Tokenizer):
         return {self.spelling(token): token for token in tokens if self.spelling(token) not in self._words}
 
     def _special_id(self, name: str, own: int) -> int | None:
-        return self._controls.get(self.hf_settings.special_tokens.get(f"{name}_token", ""), own if own >= 0 else None)
+        return self._controls.get(self._named_special.get(f"{name}_token", ""), own if own >= 0 else None)
 
 
 def train_sentencepiece(texts: Sequence[str], vocab_size: int) -> bytes:

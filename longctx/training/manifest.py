@@ -50,7 +50,7 @@ class RunManifest(Settings):
     train: list[_Source]
     validation: list[_Source]
     train_tokens: int
-    base: int | None = None  # a checksum of the weights under an adapter. The first release kept none
+    base: int | None = None  # a checksum of the weights under an adapter
     accelerator: str | None = None  # on which the run last trained
 
     @classmethod

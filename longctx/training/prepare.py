@@ -6,8 +6,7 @@ from pathlib import Path
 from longctx.config.schema import Experiment
 from longctx.conversion import Written, save_checkpoint
 from longctx.data.record_corpus import corpus_for
-from longctx.data.sources import cache_root
-from longctx.files import check_writable
+from longctx.files import cache_root, check_writable
 from longctx.tasks import task_for
 from longctx.training.run_folder import inputs_of
 

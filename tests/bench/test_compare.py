@@ -113,5 +113,5 @@ def test_the_methods_side_by_side(cli):
     ).json
     held = {row["method"]: row["cache_bytes"] / 4 for row in rows["results"] if row["length"] == 2016}
     assert held["dense Llama"] == 2048 * 8 * 32 == held["sparse OPT"] / 2
-    assert (held["Beacon"], held["YOCO"]) == ((128 + 1152) * 8 * 32, 2048 * 32 + 4 * 32 * 8)
+    assert (held["Beacon"], held["YOCO"]) == ((128 + 1152 + 63) * 8 * 32, 2048 * 32 + 4 * 32 * 8)
     assert Path(rows["plot"]).is_file()

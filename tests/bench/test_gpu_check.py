@@ -94,7 +94,7 @@ def test_a_kernel_that_is_wrong_in_its_last_row_fails(stand_ins, monkeypatch, ca
 def test_a_model_whose_window_is_off_by_one_fails(stand_ins, monkeypatch, capsys):
     module = import_module("longctx.kernels.attention")
     right = module._tuned
-    monkeypatch.setattr(module, "_tuned", lambda *x, window, dropout: right(*x, window + 1, dropout))
+    monkeypatch.setattr(module, "_tuned", lambda *x, window, dropout: right(*x, window and window + 1, dropout))
     assert run_all(check for check in checks_of(SMALL) if check.name == "Mistral trains and decodes in fp32") == 1
     assert "decoding is off by" in capsys.readouterr().out
 

@@ -16,7 +16,7 @@ from longctx.checkpoints.key_tables import export_weights
 from longctx.checkpoints.weights import LazyTensor
 from longctx.errors import CheckpointError
 from longctx.inference import GenerationConfig, NativeEngine, Stops
-from longctx.models.sampling import Sampling
+from longctx.runtime.sampling import Sampling
 from tests.helpers import assert_close, prose, random_ids, shaken
 from tests.inference.scheduling import ask, scheduler_for
 from tests.tuning import chat_tokenizer
@@ -38,6 +38,9 @@ _GEMMA_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
 }
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 2.0}
+_GRANITE_4 = _LLAMA | _GRANITE | {"layer_types": ["attention"] * 2, "shared_intermediate_size": 40}
+_GRANITE_4 |= {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_heads": 4}
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 9.0]}
 
 
@@ -74,6 +77,9 @@ CASES = {
         "phi3",
         _LLAMA | _SHORT | {"partial_rotary_factor": 0.75, "rope_parameters": _LONGROPE, "tie_word_embeddings": True},
     ),
+    "granite": ("granite", _LLAMA | _GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite_4": ("granitemoehybrid", _GRANITE_4 | {"position_embedding_type": "rope", "tie_word_embeddings": True}),
+    "granite_4_nope": ("granitemoehybrid", _GRANITE_4),
     "linear": _scaled("linear"),
     "dynamic": ("llama", _scaled("dynamic")[1] | {"max_position_embeddings": 16}),
     "yarn": _scaled("yarn", **_SHORT),
@@ -120,6 +126,18 @@ def test_logits_and_greedy_tokens_match(case):
 
 
 RECENT = ["ministral", "qwen3", "qwen3_mixed", "smollm3", "smollm3_window", "gemma3", "phi3", "phi4_mini"]
+RECENT += ["granite", "granite_4", "granite_4_nope"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"num_local_experts": 4}, "4 experts"), ({"layer_types": ["attention", "mamba"]}, "mamba layers")],
+)
+def test_a_granite_with_experts_or_mamba_is_refused_by_name(changes, words):
+    saved("granite_4")
+    edit_config(**changes)
+    with pytest.raises(CheckpointError, match=words):
+        longctx.load("hf")
 
 
 @pytest.mark.parametrize("case", RECENT)

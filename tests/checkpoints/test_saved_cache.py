@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import longctx
-from longctx.checkpoints.saved_cache import differences, identity
+from longctx.checkpoints.migrations import differences_v1, identity_v1
 from longctx.errors import CheckpointError, ConfigError
 from longctx.loading import build
 from longctx.loading.sources import open_with
@@ -31,6 +31,10 @@ def test_the_file_refuses_another_model_and_shows_damage():
     longctx.save_cache(model, cache, "file")
     nudged = tiny_model("llama")
     nudged.lm_head.weight.data[5, 7] += 1e-6
+    swapped = tiny_model("llama")
+    swapped.embedding.weight.data[[2, 3]] = swapped.embedding.weight.data[[3, 2]]
+    with pytest.raises(CheckpointError, match="differ in weights"):
+        longctx.load_cache(swapped, "file")
     others = {
         "weights": nudged,
         "rope_theta": tiny_model("llama", rope_theta=9),
@@ -48,7 +52,7 @@ def test_the_file_refuses_another_model_and_shows_damage():
     damaged = {
         "fails its checksum": whole[:-3000] + bytes([whole[-3000] ^ 1]) + whole[-2999:],
         "is damaged, or not": whole[:-9],
-        "format version 2": whole.replace(b'format_version\\": 1', b'format_version\\": 2'),
+        "format version 3": whole.replace(b'format_version\\": 2', b'format_version\\": 3'),
     }
     for message, content in damaged.items():
         Path("file").write_bytes(content)
@@ -99,7 +103,7 @@ def test_a_change_in_the_header_is_damage_too():
     model.prefill(random_ids(1, 8), cache=(cache := model.new_cache()))
     longctx.save_cache(model, cache, "file", notes={"unread": "the whale"})
     whole = Path("file").read_bytes()
-    for old, new in ((b"the whale", b"the shale"), (b"[1,8,2,8]", b"[1,2,8,8]"), (b"layers.1.", b"layers.3.")):
+    for old, new in ((b"the whale", b"the shale"), (b"[2,2,8,8]", b"[2,8,2,8]"), (b"layers.1.", b"layers.3.")):
         Path("file").write_bytes(whole.replace(old, new))
         with pytest.raises(CheckpointError, match="fails its checksum"):
             longctx.load_cache(model, "file")
@@ -117,8 +121,8 @@ def test_the_file_knows_an_adapters_alpha_and_the_scales_of_four_bits():
     longctx.save_cache(model, cache, "file")
     assert longctx.load_cache(rescaled, "file").lengths == [8]
     rescaled.model.layers[0].mlp.up_proj.absmax[0] ^= 1
-    for cause, other in {"lora_alpha": with_alpha(32), "nf4_scales": rescaled}.items():
+    for cause, other in {"lora_alpha": with_alpha(32), "weights": rescaled}.items():
         with pytest.raises(CheckpointError, match=f"differ in {cause}"):
             longctx.load_cache(other, "file")
-    released = {name: value for name, value in identity(model).items() if name not in ("lora_alpha", "nf4_scales")}
-    assert differences(released, identity(model)) == []
+    released = {name: value for name, value in identity_v1(model).items() if name not in ("lora_alpha", "nf4_scales")}
+    assert differences_v1(released, identity_v1(model)) == []

@@ -76,12 +76,12 @@ def test_the_prefix_cache_of_a_compressed_model_is_found(expected):
 
 
 def test_a_measurement_is_read(expected, monkeypatch):
-    """A file is named after all that it depends on, so one that is new takes the place of today's."""
     monkeypatch.setenv("LONGCTX_CACHE", "cache")
-    monkeypatch.setattr(gates, "head_scores", lambda *_: torch.zeros(2, 2))
-    assert not calibration().scores.any()
-    (own,) = Path("cache/compress").iterdir()
-    shutil.copyfile("measurement.safetensors", own)
+    monkeypatch.delattr(gates, "head_scores")
+    Path("cache/compress").mkdir(parents=True)
+    shutil.copyfile(
+        "measurement.safetensors", "cache/compress/2e25c01a7eef044cc18b015e0335a667.safetensors"
+    )  # as it was named
     assert calibration().scores.equal(expected["measurement"])
 
 

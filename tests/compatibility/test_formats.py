@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import longctx
-from longctx.checkpoints.saved_cache import differences, identity
+from longctx.checkpoints.migrations import differences_v1, identity_v1
 from longctx.errors import CheckpointError
 from tests.helpers import assert_close
 
@@ -65,8 +65,8 @@ def test_a_newer_run_is_not_resumed_and_a_newer_cache_not_read(cli):
     Path("run/run.json").write_text('{"format_version": 2}')
     assert "run.json has format version 2" in cli("train", "--resume", "run").error
     cache = Path("text.cache")
-    cache.write_bytes(cache.read_bytes().replace(b'format_version\\": 1', b'format_version\\": 2'))
-    assert "text.cache has format version 2" in cli("generate", "--checkpoint", "checkpoint", "--cache", cache).error
+    cache.write_bytes(cache.read_bytes().replace(b'format_version\\": 1', b'format_version\\": 9'))
+    assert "text.cache has format version 9" in cli("generate", "--checkpoint", "checkpoint", "--cache", cache).error
 
 
 @pytest.mark.parametrize("name", ["yoco", "yoco_window", "mistral", "beacon", "beacon_append", "gpt2"])
@@ -78,9 +78,9 @@ def test_each_kind_of_cache_goes_on(name):
 
 def test_a_setting_that_is_newer_than_a_cache_counts_as_its_default():
     model = longctx.load("caches/mistral")
-    stored = {name: value for name, value in identity(model).items() if name != "rope_truncate"}
-    assert differences(stored, identity(model)) == []
-    assert differences(stored, identity(model) | {"rope_truncate": False}) == ["rope_truncate"]
+    stored = {name: value for name, value in identity_v1(model).items() if name != "rope_truncate"}
+    assert differences_v1(stored, identity_v1(model)) == []
+    assert differences_v1(stored, identity_v1(model) | {"rope_truncate": False}) == ["rope_truncate"]
 
 
 @pytest.mark.parametrize("run", ["beacon_run", "four_bit_run", "routers_run"])

@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -240,3 +241,15 @@ def test_what_is_not_followed_gets_a_warning(settings, warning, logged):
     write("opt from merges", lambda size: settings)
     assert open_tokenizer(".").encode_prompt("the sea") == open_tokenizer(".").encode("the sea")
     assert warning in logged.text
+
+
+def test_a_folder_is_resolved_once_and_again_if_the_kept_result_is_damaged(monkeypatch):
+    monkeypatch.setenv("LONGCTX_CACHE", "cache")
+    write("llama", listed)
+    expected = open_tokenizer(".").encode(TEXTS[1])
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        assert open_tokenizer(".").encode(TEXTS[1]) == expected
+    for kept in Path("cache/tokenizers").iterdir():
+        kept.write_bytes(kept.read_bytes().replace(b"plan", b"plot"))
+    assert open_tokenizer(".").encode(TEXTS[1]) == expected

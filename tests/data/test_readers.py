@@ -53,12 +53,11 @@ def test_a_text_file_is_one_document(encoding):
         (b'"a string"', "not an object"),
         (b'{"TEXT": "a", "Text": "b"}', "both TEXT and Text"),
         (b'{"text": "\\ud800"}', "surrogate"),
-        (b'{"text": "caf\xe9"}', "not valid UTF-8"),
         (b'{"a":' * 100_000, "nested too deeply"),
         (b'{"text": "a", "text": "b"}', "'text' is given twice"),
         (b'{"text": "a", "id": ' + b"1" * 5000 + b"}", "not valid JSON"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_a_bad_record_gets_its_file_and_line(bad, cause):
     with pytest.raises(DataError, match=rf"data\.jsonl:4: .*{cause}"):
@@ -70,7 +69,23 @@ def test_a_bad_item_of_an_array_gets_its_line():
         read("data.json", json.dumps([*RECORDS, {"title": "x"}], indent=1))
 
 
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ('{"text": "\\ud800"}', "surrogate"),
+        ('{"text": "a", "text": "b"}', "given twice"),
+        ('{"text": NaN}', "not valid JSON"),
+    ],
+)
+def test_a_bad_item_of_an_array_is_refused_as_a_bad_line_is(bad, cause):
+    with pytest.raises(DataError, match=rf"data\.json:3: .*{cause}"):
+        read("data.json", f'[\n{{"text": "a"}},\n{bad}\n]')
+
+
 def test_damaged_and_binary_files_are_named():
+    for content in (b"caf\xe9", "no mark".encode("utf-16-le"), b"\0\0\1\0"):
+        with pytest.raises(DataError, match=r"other\.txt is not valid UTF-8 text"):
+            read("other.txt", content)
     with pytest.raises(DataError, match=r"cut\.jsonl\.gz is a damaged gzip"):
         read("cut.jsonl.gz", gzip.compress(LINES.encode())[:-9])
     with pytest.raises(DataError, match=r"image\.txt:2: a NUL"):

@@ -19,14 +19,15 @@ SMALL = ["eval", "needle", "--checkpoint", "model", "--depth", 0, "--depth", 1, 
 def reader(monkeypatch):
     """A stand-in that looks up the number asked for in the last 400 tokens. It lists the prompts that it has read."""
     saved(tiny_model("yoco", vocab_size=BYTES.vocab_size), "model", BYTES)
-    prompts, reply = [], []
+    prompts, reply, real_prefill = [], [], LanguageModel.prefill
 
     def speak(*_, **__):
         logits = torch.zeros(1, 1, BYTES.vocab_size)
         logits[..., BYTES.pad_id], logits[..., reply.pop(0)] = 2, 1  # PAD is banned
         return logits
 
-    def prefill(_, ids, *__, **___):
+    def prefill(model, ids, *_, cache, **__):
+        real_prefill(model, ids[:, :1], cache=cache)
         prompts.append(ids[0].tolist())
         seen, _, start = BYTES.decode(ids[0, -400:]).rpartition("\n")
         found = re.search(rf"{start}( \d+)", seen)

@@ -1,4 +1,4 @@
-"""Decoding steps that are captured and replayed, on the simulated GPU. `make gpu-check` does the same on a real one."""
+"""The steps that a CUDA graph would replay, on the simulated GPU. Only `make gpu-check` captures them."""
 
 from contextlib import chdir
 
@@ -9,9 +9,9 @@ from longctx.bench.gpu_check.format_checks import CAPTURED, FORMATS, IN_A_GRAPH,
 from longctx.bench.gpu_check.model_checks import MODELS, small_batch
 from longctx.bench.gpu_check.plan import Plan
 from longctx.errors import ConfigError
-from longctx.models import decoding_step
-from longctx.models.decoding_step import DecodingStep
-from tests.simulated_gpu import CPU, GPU, capture, on_simulated_gpu, record
+from longctx.runtime.generation import decode_step
+from longctx.runtime.runners import cuda_graph, runner_for
+from tests.simulated_gpu import CPU, GPU, on_simulated_gpu, record
 
 PLAN = Plan(GPU, backend="auto", width=32)
 CASES = MODELS | FORMATS | {"dynamic RoPE": MODELS["Llama"] | {"rope_method": "dynamic", "rope_factor": 2.0}}
@@ -25,53 +25,54 @@ def masked_by_spans(q, k, v, spans):
     slots = torch.arange(k.shape[1], device=GPU)
     hidden = (slots < spans[:, :1]) | (slots >= spans[:, 1:])
     scores = (q * k).sum(-1) * q.shape[-1] ** -0.5
-    return (scores.masked_fill(hidden[..., None], -torch.inf).softmax(1)[..., None] * v).sum(1, keepdim=True)
+    weights = scores.masked_fill(hidden[..., None], -torch.inf).softmax(1)
+    return (weights[..., None] * v.masked_fill(hidden[..., None, None], 0)).sum(1, keepdim=True)
 
 
-def step_after(model, prompt, steps, capacity=None):
+def step_after(model, prompt, steps):
     ids = small_batch(GPU)[0]
-    model.eval().prefill(ids[:, :prompt], cache=(cache := model.new_cache(capacity)))
-    cache.reserve(200)
-    step = DecodingStep(model, cache)
+    model.eval().prefill(ids[:, :prompt], cache=(cache := model.new_cache(200)))
+    runner, token = runner_for(model), ids[:, 0].contiguous()
     for _ in range(steps):
-        step(ids[:, :1])
-    return step, cache, ids[:, :1]
+        decode_step(runner, cache.sequences, token)
+    return runner, cache, token
 
 
-def refusal_of_a_step(model, capacity):
-    step, cache, token = step_after(model, 76, 4, capacity)
-    assert step.is_captured
+def refusal_at_the_last_position(model):
+    runner, cache, token = step_after(model, 76, 4)
+    assert runner.is_captured
     with pytest.raises(ConfigError) as refusal:
-        step(token)
-    assert cache.state_dict()["lengths"].tolist() == [80, 80]
+        decode_step(runner, cache.sequences, token)
+    assert cache.lengths == [80, 80]
     return str(refusal.value)
 
 
 def observe():
-    decoding_step.capture, decoding_step.has_span_kernel = capture, lambda *_: True
-    pytest.MonkeyPatch().setattr("longctx.models.cache.kv.span_attention", masked_by_spans)
+    cuda_graph.capture, cuda_graph.has_span_kernel = lambda function, _: function, lambda *_: True
+    cuda_graph.span_attention = masked_by_spans
     found = {name: graph_error(model_in_format(PLAN, CASES[name])) for name in ONE_OF_EACH_CACHE}
-    steps = {name: step_after(model_in_format(PLAN, settings), 10, 2, 20)[0] for name, settings in CASES.items()}
-    found["captured"] = {name for name, step in steps.items() if step.is_captured}
-    found["unasked"] = step_after(model_in_format(PLAN, MODELS["YOCO"]), 10, 2, 20)[0].is_captured
-    found["unexplained"] = {name for name, step in steps.items() if step._can_capture} - found["captured"]
+    runners = {name: step_after(model_in_format(PLAN, settings), 40, 2)[0] for name, settings in CASES.items()}
+    found["captured"] = {name for name, runner in runners.items() if getattr(runner, "is_captured", False)}
+    found["unasked"] = type(runner_for(model_in_format(PLAN, MODELS["YOCO"]))) is cuda_graph.CudaGraphRunner
+    found["unexplained"] = {name for name, runner in runners.items() if "replays" in runner.explain()} - found[
+        "captured"
+    ]
+    found["refusal"] = refusal_at_the_last_position(model_in_format(PLAN, CASES["GPT-2"]))
 
     yoco = model_in_format(PLAN, CASES["YOCO"])
-    found["refusals"] = refusal_of_a_step(yoco, 80), refusal_of_a_step(model_in_format(PLAN, CASES["GPT-2"]), None)
-
-    step, _, token = step_after(yoco, 10, 1, 20)
+    runner, cache, token = step_after(yoco, 10, 1)
     record.reset()
-    step(token), step(token)
+    for _ in range(2):
+        decode_step(runner, cache.sequences, token)
     found["syncs"] = list(record.syncs)
 
-    (step, cache, token), (_, plain, _) = step_after(yoco, 10, 3, 20), step_after(yoco, 10, 3, 20)
-    for each in (cache, plain):
-        yoco.prefill(token.expand(-1, 3), cache=each)  # which gives retention a new state
-    found["after another call"] = step(token).cpu(), yoco(token, cache=plain)[:, 0].cpu()
+    yoco.prefill(token[:, None].expand(-1, 3), cache=cache)  # which gives retention a new state
+    expected = yoco(token[:, None], cache=cache.fork())[:, 0]
+    found["after another call"] = decode_step(runner, cache.sequences, token).cpu(), expected.cpu()
 
     calls = []
     yoco.layer_norm.register_forward_hook(lambda *_: calls.append(1))
-    step_after(yoco, 10, 5, 20)
+    step_after(yoco, 10, 5)
     return found | {"hook calls": len(calls)}
 
 
@@ -95,7 +96,7 @@ def test_only_steps_that_repeat_their_launches_are_captured(observed):
 
 
 def test_a_model_that_cannot_be_captured_says_why_once_and_decodes_as_usual(caplog):
-    decoding_step._warn_once.cache_clear()
+    cuda_graph._warn_once.cache_clear()
     asking, plain = (model_in_format(Plan(CPU, width=32), each["Llama"]).eval() for each in (CASES, MODELS))
     ids = small_batch(CPU)[0][:, :9]
     for _ in range(2):
@@ -105,16 +106,15 @@ def test_a_model_that_cannot_be_captured_says_why_once_and_decodes_as_usual(capl
     ]
 
 
-def test_a_replay_stops_at_the_caches_capacity_and_the_last_position(observed):
-    assert "capacity 80" in observed["refusals"][0]
-    assert "80 positions" in observed["refusals"][1]
+def test_a_replay_stops_at_the_last_position(observed):
+    assert "80 positions" in observed["refusal"]
 
 
 def test_capturing_and_replaying_make_no_host_sync(observed):
     assert observed["syncs"] == []
 
 
-def test_another_call_with_the_cache_ends_the_graph(observed):
+def test_a_graph_follows_another_call_with_the_cache(observed):
     torch.testing.assert_close(*observed["after another call"])
 
 

@@ -12,7 +12,7 @@ from longctx.bench.gpu_check.model_checks import MODELS, decoded_logits, model_c
 from longctx.bench.gpu_check.plan import Plan
 from longctx.inference import GenerationConfig, NativeEngine, Stops
 from longctx.kernels.checks import error
-from longctx.models.sampling import Sampling
+from longctx.runtime.sampling import Sampling
 from tests.simulated_gpu import CPU, GPU, on_simulated_gpu, record
 
 PLAN = Plan(GPU, backend="auto", width=32, train_steps=2)
@@ -98,7 +98,7 @@ def kv_heads_read_by_a_token():
 
 
 def test_a_token_in_fp32_does_not_copy_the_cache_for_each_head_of_a_group():
-    assert on_simulated_gpu(kv_heads_read_by_a_token) == [1, 1]
+    assert on_simulated_gpu(kv_heads_read_by_a_token) == [1] * 4  # two layers of two sequences
 
 
 def failed_checks():

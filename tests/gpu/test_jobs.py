@@ -13,13 +13,14 @@ from longctx.config.mesh import Mesh
 from longctx.conversion import save_checkpoint
 from longctx.display.console import show_messages
 from longctx.inference import EngineConfig, GenerationConfig, Stops
-from longctx.inference.batching import Reply, choose
 from longctx.inference.jobs import Job
+from longctx.inference.replies import Reply, choose
 from longctx.lit_modules import LanguageModelModule, SparseOPTModule
 from longctx.loading import load_tokenizer
 from longctx.loading.distributed import build_on_ranks
 from longctx.loading.sources import open_with
-from longctx.models.sampling import Sampling
+from longctx.runtime.prefill import plan_chunks
+from longctx.runtime.sampling import Sampling
 from longctx.sharding.strategy import new_strategy
 from tests.helpers import random_ids, saved, tiny_model
 from tests.simulated_gpu import GPU, on_simulated_gpu, record
@@ -61,7 +62,10 @@ def test_a_fit_syncs_once_a_micro_batch_and_leaves_the_model_on_the_gpu(module_c
 def loaded(cases):
     torch.cuda.device_count = lambda: 1
     models = [build_on_ranks(open_with(source, overrides), "cuda") for source, *overrides in cases]
-    sizes = models[0].prefill_boundaries(20_000), EngineConfig(device="cuda").tokens_per_batch
+    sizes = (
+        [chunk.start for chunk in plan_chunks(models[0], 0, 20_000)[1:]],
+        EngineConfig(device="cuda").tokens_per_batch,
+    )
     return [model.compute_dtype for model in models], sizes
 
 

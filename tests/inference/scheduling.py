@@ -8,7 +8,7 @@ from longctx.inference import GenerationConfig, Stops
 from longctx.inference.jobs import Finished, Job, NewToken
 from longctx.inference.prefix_cache import PrefixCache
 from longctx.inference.scheduler import Scheduler
-from longctx.models.sampling import Sampling
+from longctx.runtime.sampling import Sampling
 from tests.helpers import VOCAB, tiny_model
 from tests.tuning import chat_tokenizer
 
@@ -51,7 +51,7 @@ def job_for(prompt, new=5, stop_ids=(), **sampling):
 
 
 def submitted(scheduler, job):
-    scheduler.submit(job, (events := []).append)
+    scheduler.submit([job], [(events := []).append])
     return events
 
 

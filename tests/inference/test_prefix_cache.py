@@ -19,14 +19,11 @@ from longctx.inference.prefix_files import open_folder
 from longctx.loading import build
 from longctx.loading.sources import open_with
 from longctx.models.device_map import CPU
-from longctx.models.llama.model import Llama
 from tests.helpers import VARIANTS, saved, tiny_model
 from tests.inference.scheduling import (
     KINDS,
     PLENTY,
-    answered,
     ask,
-    drain,
     job_for,
     model_of,
     scheduler_for,
@@ -87,7 +84,7 @@ def test_conversations_with_edits_evictions_and_restarts(kind, actions, memory, 
                 job.cancelled = True
             answer = ask(scheduler, prompt, 3, [END])
             assert_fresh(model, prompt, answer)
-            assert scheduler.prefixes.memory_bytes <= memory
+            assert scheduler.prefixes.store.memory_bytes <= memory
             conversations[which] = prompt if action == "again" else prompt + answer.tokens
 
 
@@ -117,7 +114,7 @@ def test_a_model_that_adapts_to_a_length_does_not_take_a_shorter_prompts_cache(k
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "int8", "int4"])
-def test_a_narrow_cache_is_restored_as_it_was(dtype):
+def test_a_quantized_cache_is_restored_as_it_was(dtype):
     model, answers = tiny_model("qwen2", head_dim=32, cache_dtype=dtype).eval(), []
     for _ in range(2):
         with open_folder(Path("cache")) as folder:
@@ -128,9 +125,9 @@ def test_a_narrow_cache_is_restored_as_it_was(dtype):
 @pytest.mark.parametrize("kind", ["llama", "yoco"])
 def test_a_new_turn_reads_and_stores_only_itself(kind):
     scheduler, prompt = scheduler_for(model_of(kind)), text(400)
-    reply, before = ask(scheduler, prompt).tokens, scheduler.prefixes.memory_bytes
+    reply, before = ask(scheduler, prompt).tokens, scheduler.prefixes.store.memory_bytes
     assert ask(scheduler, prompt + reply + text(10)).cached == len(prompt) + len(reply) - 1
-    assert scheduler.prefixes.memory_bytes < 1.4 * before
+    assert scheduler.prefixes.store.memory_bytes < 1.4 * before
 
 
 @given(st.integers(1, 10**6), st.integers(0, 10**6))
@@ -142,12 +139,12 @@ def test_snapshots_are_few_and_near_any_edit(length, distance):
 
 
 def test_the_least_recently_used_goes_first_and_its_end_before_its_start():
-    model, (a, b, c) = model_of("llama"), (text(100, seed) for seed in range(3))
-    scheduler = scheduler_for(model, memory=80_000)
+    model, (a, b, c) = model_of("llama"), (text(240, seed) for seed in range(3))
+    scheduler = scheduler_for(model, memory=180_000)
     for prompt in (a, b, a, c):
         ask(scheduler, prompt, 1)
-    assert ask(scheduler, a, 1).cached == 99
-    assert 0 < ask(scheduler, b, 1).cached < 80
+    assert ask(scheduler, a, 1).cached == 239
+    assert 0 < ask(scheduler, b, 1).cached < 200
 
 
 def test_a_folder_remembers_the_order_of_use_and_shrinks_to_a_lower_bound():
@@ -203,13 +200,12 @@ def test_a_folder_that_is_emptied_meanwhile_is_a_miss():
 
 
 def test_a_full_disk_is_reported_once_and_leaves_the_memory_working(monkeypatch, logged):
-    def full(path, data):
-        with path.open("wb") as file:
-            file.write(data[:100])
+    def full(path, *_):
+        path.write_bytes(b"a part")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     model, prompt = model_of("yoco"), text(200)
-    monkeypatch.setattr(Path, "write_bytes", full)
+    monkeypatch.setattr("longctx.checkpoints.cache_file.write_weights", full)
     with open_folder(Path("cache")) as folder:
         ask(scheduler := scheduler_for(model, folder=folder), prompt)
         assert_fresh(model, prompt, answer := ask(scheduler, prompt))
@@ -236,38 +232,23 @@ def test_the_first_format_still_opens():
     assert_fresh(model, prompt, answer)
 
 
-class Filled(Llama):
-    """Fills its caches as if every token were 1, but for an exact tail, so a reply shows which were filled."""
-
-    exact_tail = 12
-
-    def prefill_boundaries(self, length):
-        return [length - self.exact_tail] if length > self.exact_tail else []
-
-    def fill_cache(self, ids, layout, caches):
-        super().fill_cache(torch.ones_like(ids), layout, caches)
-
-
-def test_filled_layers_differ_from_a_fresh_server_only_by_earlier_tails_and_replies_being_exact():
-    plain = model_of("llama")
-    (model := Filled(plain.config)).load_state_dict(plain.state_dict())
-    scheduler, prompt, exact, rng = scheduler_for(model), text(50), set(), random.Random(0)
-    for turn in range(8):
-        events = submitted(scheduler, job_for(prompt, 4))
-        drain(scheduler)
-        answer = answered(events)
-        assert answer.cached <= len(prompt) - 12
-        # What was exact and has been restored stays so. All else is as on a fresh server.
-        exact = {place for place in exact if place < answer.cached} | set(range(len(prompt) - 12, len(prompt) + 3))
-        assert len(exact) <= (turn + 1) * (12 + 3)
-        assert_fresh(plain, [token if place in exact else 1 for place, token in enumerate(prompt)], answer)
-        prompt = prompt + answer.tokens + text(rng.randrange(9, 30), turn)
+@pytest.mark.parametrize("full_heads", [None, [[1], [], [0, 1], [0]]])
+def test_a_compressed_models_reply_is_that_of_a_fresh_server_whatever_came_before(full_heads):
+    settings = {"full_heads": full_heads, "window": 5, "sinks": 2, "split": 2, "tail": 12}
+    model = tiny_model("llama", n_layers=4, compression=settings).eval()
+    scheduler, prompt, rng = scheduler_for(model), text(100), random.Random(0)
+    for length in (8, 50):
+        ask(scheduler, prompt[:length])
+    for turn in range(5):
+        assert_fresh(model, prompt, answer := ask(scheduler, prompt, 4))
+        assert 0 < answer.cached <= len(prompt) - 12
+        prompt = prompt + answer.tokens + text(rng.randrange(1, 30), turn)
 
 
 def test_a_file_of_the_users_in_the_folder_is_left_alone():
     Path("notes.prefix").write_text("mine")
     with open_folder(Path.cwd()) as folder:
-        assert list(folder.entries()) == []
+        assert folder.entries(lambda _: False) == []
     assert Path("notes.prefix").read_text() == "mine"
 
 

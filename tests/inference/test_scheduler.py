@@ -37,12 +37,12 @@ def test_a_long_prompt_lets_a_short_one_pass_and_a_reply_go_on():
     assert 0 < sum(event.tokens for event in long) < 100
 
 
-def test_a_short_prompt_is_not_padded_to_a_long_one():
-    scheduler = scheduler_for(model_of("yoco"), chunk_size=8192)
-    for length in (5000, 4, 6):
-        submitted(scheduler, job_for(text(length, length), 11))
+def test_sequences_of_20_and_of_7000_tokens_share_a_step():
+    scheduler, prompts = scheduler_for(model := model_of("llama"), chunk_size=8192), [text(7000), text(20, 1)]
+    jobs = [submitted(scheduler, job_for(prompt, 11)) for prompt in prompts]
     drain(scheduler)
-    assert 20 < scheduler.totals.decoding_steps < 30  # two batches
+    assert scheduler.totals.decoding_steps == 11  # the second begins a step later
+    assert answered(jobs[1]).tokens == model.generate(torch.tensor(prompts[1:]), None, 11)[0].tolist()
 
 
 def test_a_document_that_two_jobs_bring_at_once_is_read_once():

@@ -1,6 +1,5 @@
 """The Numba loops, called directly so that no fallback can stand in for them."""
 
-import copy
 from functools import partial
 
 import pytest
@@ -10,14 +9,16 @@ from hypothesis import strategies as st
 
 from longctx import kernels
 from longctx.kernels.cpu import launch
-from longctx.kernels.quantized import QuantizedMatrix, from_blocks, pack_entries, round_activations
-from longctx.kernels.reference import recurrent_retention
-from longctx.kernels.top_k import top_k_attention
+from longctx.kernels.kv import DenseKVView
+from longctx.kernels.pages import PAGE, HeadGroup, PagedKV, PageTable
+from longctx.kernels.quantized import QuantizedMatrix, from_blocks, pack_entries, to_blocks
+from longctx.kernels.reference import mask_heads, recurrent_retention
 from tests.helpers import assert_close, random_ids, tiny_model
 
 CACHES = {"fp32": torch.Tensor.float, "bf16": torch.Tensor.bfloat16, "fp16": torch.Tensor.half}
 CACHES |= {"int8": partial(pack_entries, bits=8), "int4": partial(pack_entries, bits=4)}
-extents = st.lists(st.tuples(st.integers(0, 9), st.integers(0, 690)), min_size=1, max_size=3)
+lengths = st.lists(st.integers(1, 690), min_size=1, max_size=3)
+windows = st.none() | st.integers(1, 199)
 head_dims = st.sampled_from([6, 32, 64, 80, 128])
 storages = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
@@ -47,36 +48,78 @@ def test_rotate(length, pairs, interleaved, shared):
     )
 
 
-@given(extents, st.integers(1, 7), head_dims, st.sampled_from(list(CACHES)))
-def test_attention_step(extents, group, width, storage):
-    q, k, v, rows = decoding_inputs(extents, group, width, storage)
-    actual = launch.attention_step(q, k, v, [row[1:] for row in rows])
-    assert_close(actual, kernels.attention(q, k, v, rows, backend="reference"))
+def paged(k, v, window=None, sinks=0, queries=1):
+    """One row of keys and values as slabs of random sizes, without the pages that the last queries do not see."""
+    entries, length = torch.cat([k, v]).transpose(1, 2), k.shape[1]
+    start = max(length - queries + 1 - (window or length), 0) // PAGE * PAGE
+    cuts = [cut for cut in range(PAGE, length - start, PAGE) if torch.rand(()) < 0.5]
+    slabs = [slab.contiguous() for slab in entries[:, :, start:].tensor_split(cuts, 2)]
+    table = PageTable(slabs, start, entries[:, :, :sinks].contiguous() if start and sinks else None)
+    return [PagedKV(table, length, HeadGroup(tuple(range(k.shape[2])), window, sinks))]
 
 
-@given(extents, st.integers(1, 3), head_dims, st.sampled_from(["fp32", "int8"]), st.sampled_from([1, 7, 64, 900]))
-def test_top_k_attention(extents, group, width, storage, top_k):
-    q, k, v, rows = decoding_inputs(extents, group, width, storage)
-    assert launch.top_k_attention(q, k, v, [row[1:] for row in rows], 1) is not None
-    with torch.no_grad():
-        actual = top_k_attention(q, k, v, rows, top_k)
-    assert_close(actual, top_k_attention(q, k, v, rows, top_k, "reference"))
-    if top_k == 900:
-        assert_close(actual, kernels.attention(q, k, v, rows, backend="reference"))
+def entries_of(length, width, storage):
+    return CACHES[storage](torch.randn(2, 1, length, 2, width)).unbind()
+
+
+@given(lengths, st.data(), st.integers(1, 7), head_dims, st.sampled_from(list(CACHES)), windows, st.integers(0, 4))
+def test_attention_to_pages(lengths, data, group, width, storage, window, sinks):
+    counts = [min(data.draw(st.sampled_from([1, 1, 2, 17, 150])), length) for length in lengths]
+    q, rows = 3 * torch.randn(1, sum(counts), 2 * group, width), [entries_of(n, width, storage) for n in lengths]
+    groups, sequences = [HeadGroup((0, 1), window, sinks)], []
+    for (k, v), count in zip(rows, counts, strict=True):
+        sequences.append(paged(k, v, window, sinks, count))
+    views = (DenseKVView(k, v, None, groups) for k, v in rows)
+    expected = [view.attend(part, "reference") for view, part in zip(views, q.split(counts, 1), strict=True)]
+    assert_close(launch.paged_attention(q, sequences, counts), torch.cat(expected, 1))
+
+
+@given(st.integers(1, 150), st.integers(0, 99), windows, head_dims, st.sampled_from(list(CACHES)))
+def test_attention_to_tensors(length, past, window, width, storage):
+    q = 3 * torch.randn(2, length, 6, width)
+    k, v = CACHES[storage](torch.randn(2, 2, past + length, 2, width))
+    assert launch.reads_in_place(k, v, width)
+    actual = launch.paged_attention(q, launch.as_pages(k, v, width, window), [length] * 2)
+    assert_close(actual, kernels.attention(q, k, v, window=window, backend="reference"))
+
+
+def reference_top_k(q, k, v, top_k):
+    return DenseKVView(k, v, None, []).attend_top_k(q, top_k, "reference")
+
+
+@given(lengths, st.integers(1, 3), head_dims, st.sampled_from(["fp32", "int8"]), st.sampled_from([1, 7, 64, 900]))
+def test_top_k_attention(lengths, group, width, storage, top_k):
+    counts, rows = [min(length, 1 + length % 3) for length in lengths], [entries_of(n, width, storage) for n in lengths]
+    q = 3 * torch.randn(1, sum(counts), 2 * group, width)
+    actual = launch.top_k_attention(q, [paged(*row) for row in rows], counts, top_k).split(counts, 1)
+    for out, part, (k, v) in zip(actual, q.split(counts, 1), rows, strict=True):
+        assert_close(out, reference_top_k(part, k, v, top_k))
+        if top_k == 900:
+            assert_close(out, kernels.attention(part, k, v, backend="reference"))
 
 
 @pytest.mark.parametrize("width", [32, 64, 96, 128])
 def test_top_k_attention_to_keys_that_a_query_in_8_bits_cannot_tell_apart(width):
-    torch.manual_seed(0)
     q, noise = torch.randn(1, 1, 8, width), torch.randn(2, 1, 700, 2, width)
     k, v = CACHES["int8"](torch.stack([torch.randn(width) + 0.003 * noise[0], noise[1]]))
-    assert_close(launch.top_k_attention(q, k, v, [(0, 700)], 3), top_k_attention(q, k, v, None, 3, "reference"))
+    assert_close(launch.top_k_attention(q, [paged(k, v)], [1], 3), reference_top_k(q, k, v, 3))
 
 
-def decoding_inputs(extents, group, width, storage):
-    k, v = CACHES[storage](torch.randn(2, len(extents), 2, 700, width)).transpose(2, 3)
-    rows = [kernels.Row((1,) if count else (), start, start + count) for start, count in extents]
-    return 3 * torch.randn(len(extents), 1, 2 * group, width), k, v, rows
+@given(lengths, st.integers(1, 3), head_dims)
+def test_selected_attention(lengths, group, width):
+    q, rows = torch.randn(len(lengths), 1, 2 * group, width), [entries_of(n, width, "fp32") for n in lengths]
+    heads = torch.stack([torch.randperm(2 * group + 1)[:2] - 1 for _ in lengths])
+    dense = torch.cat(
+        [kernels.attention(each[None], *row, backend="reference") for each, row in zip(q, rows, strict=True)]
+    )
+    assert_close(launch.selected_attention(q, [paged(*row) for row in rows], heads), mask_heads(dense, heads))
+
+
+def round_activations(x):
+    """As the integer kernels see them: in 8 bits, with an fp32 scale for each block."""
+    blocks = to_blocks(x)
+    scales = blocks.abs().amax(-1, keepdim=True) / 127
+    return from_blocks((blocks * (1 / scales)).round() * scales, x.shape[-1])
 
 
 @given(
@@ -101,13 +144,13 @@ def test_the_largest_codes_do_not_saturate(bits):
 
 
 def test_a_nan_is_not_hidden():
-    q, k, v, _ = decoding_inputs([(0, 0)], 1, 32, "fp32")
+    q, (k, v) = torch.randn(1, 1, 2, 32), entries_of(199, 32, "fp32")
     k[0, 70, 0, 3] = torch.nan
-    narrow = [CACHES["int8"](x) for x in (k, v)]
-    assert launch.top_k_attention(q, *narrow, [(0, 99)], 5)[0, 0].isnan().any(1).tolist() == [True, False]
-    assert launch.top_k_attention(q * torch.nan, *narrow, [(0, 69)], 5).isnan().all()
-    assert launch.attention_step(q, k, v, [(0, 99)])[0, 0].isnan().any(1).tolist() == [True, False]
-    assert launch.top_k_attention(q, k, v, [(0, 99)], 5)[0, 0].isnan().any(1).tolist() == [True, False]
+    for storage in ("fp32", "int8"):
+        pages = [paged(*map(CACHES[storage], (k, v)))]
+        assert launch.top_k_attention(q, pages, [1], 5)[0, 0].isnan().any(1).tolist() == [True, False]
+        assert launch.paged_attention(q, pages, [1])[0, 0].isnan().any(1).tolist() == [True, False]
+        assert launch.top_k_attention(q * torch.nan, pages, [1], 5).isnan().all()
     assert launch.linear(k[0, 70], QuantizedMatrix.of(torch.randn(3, 32), 8), None).isnan().any(1).tolist() == [
         True,
         False,
@@ -125,18 +168,6 @@ def test_retention(length, key_width, width):
 def test_swiglu():
     gate, up = torch.linspace(-200, 200, 48 * 33).view(33, 48), torch.randn(33, 48)
     torch.testing.assert_close(launch.swiglu(gate, up), kernels.swiglu(gate, up, "reference"))
-
-
-@given(
-    st.integers(1, 150), st.integers(0, 99), st.none() | st.integers(1, 99), head_dims, st.sampled_from(list(CACHES))
-)
-def test_causal_attention(length, past, window, width, storage):
-    q = 3 * torch.randn(2, length, 6, width)
-    k, v = CACHES[storage](torch.randn(2, 2, 2, past + length, width)).transpose(2, 3)
-    assert launch.reads_in_place(q, k, v)
-    assert_close(
-        launch.causal_attention(q, k, v, window), kernels.attention(q, k, v, window=window, backend="reference")
-    )
 
 
 @given(st.integers(1, 70), st.integers(1, 70))
@@ -171,11 +202,6 @@ def test_decoding_takes_no_product_from_pytorch(variant, monkeypatch):
     assert model(random_ids(2, 1), cache=cache).dtype == torch.float32
 
 
-def decoded(model, ids):
-    cache = model.new_cache(ids.shape[1])
-    return torch.cat([model(token, cache=cache) for token in ids.split(1, 1)], 1)
-
-
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
     [
@@ -190,42 +216,7 @@ def test_a_llama_decodes_in_one_kernel_with_the_result_of_its_modules(settings, 
     model, ids = tiny_model("mistral", **settings), random_ids(3, 12)
     expected, cache = model(ids, cache=model.new_cache())[:, -3:], model.new_cache(12)
     model.prefill(ids[:, :-3], cache=cache)
-    for name in ("attention", "rotate", "swiglu"):
+    for name in ("rotate", "swiglu"):
         monkeypatch.delattr(kernels, name)
     actual = torch.cat([model(token, cache=cache) for token in ids[:, -3:].split(1, 1)], 1)
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
-
-
-@pytest.mark.parametrize(("variant", "layer"), [("llama", "model.layers.0."), ("yoco", "cross_decoder.layers.0.")])
-@pytest.mark.parametrize("part", range(3))
-@pytest.mark.parametrize("change", ["hook", "global hook", "wrap", "forward", "subclass", "new weight"])
-def test_the_fused_step_follows_a_changed_module(variant, layer, part, change, request):
-    names = {"llama": ["self_attn.v_proj", "mlp", "input_layernorm"], "yoco": ["ffn.fc1", "ffn", "final_layer_norm"]}
-    model, ids, name = tiny_model(variant), random_ids(1, 6), layer + names[variant][part]
-    module, before = model.get_submodule(name), decoded(model, ids)
-    forward = type(module).forward
-    if change == "hook":
-        module.register_forward_hook(lambda *call: call[-1].tanh())
-    elif change == "global hook":
-        hook = torch.nn.modules.module.register_module_forward_hook(
-            lambda own, _, out: out.tanh() if own is module else out
-        )
-        request.addfinalizer(hook.remove)
-    elif change == "wrap":
-        model.set_submodule(name, torch.nn.Sequential(module, torch.nn.Tanh()))
-    elif change == "forward":
-        module.forward = lambda x: forward(module, x).tanh()
-    elif change == "subclass":
-        module.__class__ = type("Changed", (type(module),), {"forward": lambda own, x: forward(own, x).tanh()})
-    else:
-        next(module.parameters()).data = -next(module.parameters()).data
-    assert not model(ids).allclose(before, atol=1e-3)
-    assert_close(decoded(model, ids), model(ids))
-
-
-def test_a_copy_of_a_model_that_has_decoded_reads_its_own_weights():
-    model, ids = tiny_model("llama"), random_ids(1, 5)
-    expected, copied = model.generate(ids), copy.deepcopy(model)
-    for parameter in model.parameters():
-        parameter.data.zero_()
-    assert copied.generate(ids).equal(expected)

@@ -65,10 +65,12 @@ def test_a_model_reads_padded_documents_in_pieces_and_decodes(variant, flash_cal
     expected = tiny_model(variant)(ids, mask, documents)
     model = tiny_model(variant, backend="flash", compute_dtype="fp16")
     cache = model.new_cache()
-    pieces = zip(*(x.split([9, 4, 8, 1, 1, 1], 1) for x in (ids, mask, documents)), strict=True)
+    pieces = zip(*(x.split([13, 8, 1, 1, 1], 1) for x in (ids, mask, documents)), strict=True)
     logits = torch.cat([model(*piece, cache=cache) for piece in pieces], 1)
     assert error(logits[mask], expected[mask]) < 1e-2  # fp16 through a few layers
-    assert {"varlen", "kvcache"} <= set(flash_calls)
+    assert "func" in flash_calls
+    assert error(model(ids, mask, documents)[mask], expected[mask]) < 1e-2
+    assert "varlen" in flash_calls
 
 
 @pytest.mark.parametrize(

@@ -121,4 +121,4 @@ def test_all_that_a_layer_reads_follows_it_to_its_device(variant, monkeypatch):
     with _OneDeviceAtATime():
         model.prefill(random_ids(2, 30), mask, cache=cache)
         assert model(random_ids(2, 1), cache=cache).is_cpu
-    assert [next(iter(layer.state_dict().values())).device for layer in cache.layers[:2]] == [CPU, meta]
+    assert [layer.pages[0].table.slabs[0].device for layer in cache.sequences[0].layers[:2]] == [CPU, meta]

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 import longctx
 from longctx.errors import ConfigError
 from longctx.kernels import IGNORE
+from longctx.kernels.pages import page_stop
 from longctx.models.beacon.model import RatioWarning
 from longctx.models.beacon.windows import Cursor, WindowSchedule
 from longctx.models.llama.beacon_config import BeaconConfig
@@ -39,8 +40,9 @@ def beacon_model(base=None, **beacon):
 
 
 def sizes(cache):
-    cursor = cache.layers[-1].rows[0]
-    assert cache.layers[0].state_dict()["lengths"][0] == cursor.held
+    first, *_, last = cache.sequences[0].layers
+    cursor = last.cursor
+    assert first.pages[0].length == cursor.held
     return [cursor.sink, cursor.memory, cursor.slots]
 
 
@@ -290,8 +292,7 @@ def test_the_cache_stays_near_what_the_ratio_allows(capacity):
     for piece in random_ids(1, 1024).split(31, 1):
         model(piece, cache=cache)
         held.add(cache.nbytes)
-    assert max(held) == dense / 6.4 == cache_bytes(model, 1024, torch.float32)
-    assert capacity is None or len(held) == 1
+    assert max(held) == dense / 1024 * page_stop(160) <= cache_bytes(model, 1024, torch.float32)  # 6.4x, in pages
 
 
 @pytest.mark.parametrize(

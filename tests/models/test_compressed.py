@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import longctx
 from longctx import kernels
-from longctx.models.layout import Layout
+from longctx.layout import Layout
 from tests.helpers import assert_close, random_ids, tiny_model
 
 SETTINGS = {"full_heads": [[1], [], [0, 1], [0]], "window": 5, "sinks": 2, "split": 2, "tail": 3}
@@ -25,14 +25,17 @@ class Masked:
     def __init__(self, model, index, stream, exact):
         self.model, self.index, self.stream, self.exact = model, index, stream, exact
 
-    def attend(self, q, k, v, layout, *_):
+    def update(self, k, v, layout):
+        self.given = k, v, layout
+        return self
+
+    def attend(self, q, *_):
+        k, v, layout = self.given
         attention, places = self.model.model.layers[self.index].self_attn, torch.arange(q.shape[1])
         if self.index >= SETTINGS["split"]:
             normed = kernels.rms_norm(self.stream[0], None, self.model.config.norm_eps)
             keys, values = (each(normed).view(k.shape) for each in (attention.fill_k_proj, attention.fill_v_proj))
-            keys = attention.encode_positions(q, keys, self.model.rotations(layout, q).get(attention.spec.rope_theta))[
-                1
-            ]
+            keys = attention.encode_keys(keys, self.model.rotations(layout, q))
             k, v = k.where(self.exact[:, None, None], keys), v.where(self.exact[:, None, None], values)
         distance = places[:, None] - places
         near = (distance < SETTINGS["window"]) | (places < SETTINGS["sinks"])
@@ -50,7 +53,7 @@ def reference(model, ids, calls):
         exact[max(start, stop - SETTINGS["tail"]) : stop] = True
     with model.model.layers[SETTINGS["split"]].register_forward_pre_hook(lambda _, inputs: stream.append(inputs[0])):
         stand_ins = [Masked(model, index, stream, exact) for index in range(4)]
-        return model.head(model.hidden_states(ids, Layout.of(ids, None, None, None), stand_ins))
+        return model.head(model.hidden_states(ids, Layout.of(ids), stand_ins))
 
 
 @pytest.mark.parametrize("variant", ["llama", "qwen3", "smollm3"])

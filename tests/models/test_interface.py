@@ -109,7 +109,17 @@ def test_a_capacity_allocates_once_and_is_what_the_plan_says(variant):
     cache, planned = model.new_cache(50), cache_bytes(model, 50, torch.float32)
     model.prefill(random_ids(1, 30), cache=cache)
     allocated = cache.nbytes
-    assert allocated == pytest.approx(planned, rel=0.1 * ("beacon" in variant))  # whose plan has the mean ratio
+    in_pages = variant in (
+        "yoco_window",
+        "yoco_recall",
+        "mistral",
+        "qwen2",
+        "gemma3",
+        "windowed_heads",
+        "beacon",
+        "beacon_append",
+    )
+    assert planned / 2 < allocated <= planned if in_pages else allocated == planned
     for _ in range(20):
         assert cache.nbytes == allocated
         model(random_ids(1, 1), cache=cache)

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from longctx.errors import ConfigError
+from longctx.kernels.pages import PAGE
+from longctx.layout import Layout
 from longctx.models.base import LengthWarning
-from longctx.models.layout import Layout
 from longctx.models.llama import LlamaConfig
 from longctx.models.llama.frequencies import rotary_frequencies
 from tests.helpers import assert_close, random_ids, tiny_config, tiny_model
@@ -15,7 +16,7 @@ from tests.helpers import assert_close, random_ids, tiny_config, tiny_model
 def test_angles_stay_accurate_far_out(dtype, tolerance):
     model, positions = tiny_model("llama").to(dtype), torch.tensor([[2_000, 131_071, 1_000_000]])
     unit = torch.tensor([1, 1, 1, 1, 0, 0, 0, 0], dtype=dtype).expand(1, 3, 1, 8)
-    turned = model.rotations(Layout(positions, [(3,)], [0], [3]), unit)[10_000](unit)
+    turned = model.rotations(Layout(positions, [(3,)], [0], [3]), unit)[10_000, 8](unit)
     angles = positions[..., None, None] * 10_000 ** -(torch.arange(4).double() / 4)
     assert (turned - torch.cat([angles.cos(), angles.sin()], -1)).abs().max() < tolerance
 
@@ -72,9 +73,9 @@ def test_a_windowed_layers_cache_stops_growing_beside_a_full_ones():
     cache, sizes = model.new_cache(), []
     for _ in range(2):
         model.generate(random_ids(1, 20), max_new_tokens=100, cache=cache)
-        sizes.append([layer.nbytes for layer in cache.layers])
+        sizes.append([layer.nbytes for layer in cache.sequences[0].layers])
     spec = model.config.attention_specs[0]
-    assert sizes[0][0] == sizes[1][0] <= 2 * spec.window * 2 * spec.kv_dim * 4  # room for a window, and as much again
+    assert sizes[0][0] == sizes[1][0] <= 2 * PAGE * 2 * spec.kv_dim * 4  # a window may lie in two pages
     assert sizes[0][1] < sizes[1][1]
 
 

@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader
 
 import longctx
 from longctx import lit_modules
+from longctx.cache import Cache
 from longctx.errors import ConfigError
 from longctx.inference import TextGenerator
 from longctx.models.base import LanguageModel
-from longctx.models.cache import Cache
 from longctx.system.numba_cache import ensure_cache_folder
 from longctx.tokenizers import Tokenizer
 from tests.helpers import assert_close, random_ids, saved, shaken, tiny_model

@@ -43,11 +43,11 @@ def test_a_quantized_model_is_its_dequantized_weights_with_rounded_activations(v
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(("name", "most"), [("bf16", 0.02), ("int8", 0.03), ("int4", 0.4)])
-def test_a_narrow_cache_decodes_scores_and_is_saved_as_it_is(variant, name, most):
+def test_a_quantized_cache_decodes_scores_and_is_saved_as_it_is(variant, name, most):
     model, ids = tiny_model(variant, cache_dtype=name), random_ids(1, 24)
     cache = model.new_cache(24)
     model.prefill(ids[:, :21], cache=cache)
-    assert "beacon" in variant or cache.nbytes == cache_bytes(model, 24, torch.float32)
+    assert 0.7 < cache.nbytes / cache_bytes(model, 24, torch.float32) <= 1
     longctx.save_cache(model, cache, "cache")
     tokens, reopened = ids[:, 21:].split(1, 1), longctx.load_cache(model, "cache", 24)
     decoded, again = (torch.cat([model(token, cache=each) for token in tokens], 1) for each in (cache, reopened))

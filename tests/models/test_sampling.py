@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from longctx.errors import ConfigError
-from longctx.models.sampling import Sampler, Sampling
+from longctx.runtime.sampling import Sampler, Sampling
 from tests.helpers import random_ids, tiny_model
 
 LOGITS = torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log()

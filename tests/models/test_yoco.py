@@ -72,7 +72,7 @@ def test_cross_scores_are_cosines_times_the_log_of_the_position_and_know_no_dist
     model, ids = tiny_model("yoco", cross_rope=False, cross_qk_norm=True, scalable_softmax=True), random_ids(1, 30)
     mixer = model.cross_decoder.layers[0].mixer
     _, k = inputs_and_output(model, model.cross_decoder.k_proj, ids)
-    (x, shared, *_), out = inputs_and_output(model, mixer, ids)
+    (x, *_, shared), out = inputs_and_output(model, mixer, ids)
     q, k = mixer.q_proj(x).view(30, 4, 8), k.view(30, 2, 8).repeat_interleave(2, 1)
     cosines = torch.einsum("qhd,khd->hqk", F.normalize(q, dim=-1), F.normalize(k, dim=-1))
     scores = 8**0.5 * cosines * mixer.softmax_scale[:, None, None] * torch.arange(2, 32).log()[:, None]

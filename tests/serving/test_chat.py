@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from longctx.inference.prefill import ChunkedPrefill
-from longctx.models.sampling import Sampling
+from longctx.runtime.sampling import Sampling
 from longctx.serving.chat import ChatConfig, Conversation
 from longctx.serving.service import ServiceConfig, open_service
 from tests.helpers import prose
@@ -45,7 +45,7 @@ def test_sampling_follows_the_flags_then_the_model_then_a_default(published, giv
     with open_service(base_model(), [], ServiceConfig()) as service:
         jobs, submit = [], service.scheduler.submit
         monkeypatch.setattr(service, "_published", published)
-        monkeypatch.setattr(service.scheduler, "submit", lambda job, notify: jobs.append(job) or submit(job, notify))
+        monkeypatch.setattr(service.scheduler, "submit", lambda new, notify: jobs.extend(new) or submit(new, notify))
         Conversation(service, "", ChatConfig((), None, 1, Sampling(**given))).ask("Who?", lambda _: None)
     assert [(job.config.sampling.temperature, job.config.sampling.top_p) for job in jobs] == [used]
 

@@ -19,6 +19,7 @@ import pytest
 import requests
 import torch
 
+from longctx.checkpoints import cache_file
 from longctx.planning.work import cache_bytes
 from longctx.serving import service
 from longctx.tokenizers import open_tokenizer
@@ -173,15 +174,15 @@ def test_a_signal_ends_running_requests_clearly_and_a_restart_finds_the_cache():
 
 
 def killed_in_its_third_write(*arguments):
-    writes, whole = iter([False, False, True]), Path.write_bytes
+    writes, whole = iter([False, False, True]), cache_file.write_weights
 
-    def write(path, data):
+    def write(path, *content):
+        whole(path, *content)
         if next(writes):
-            whole(path, data[: len(data) // 2])
+            os.truncate(path, path.stat().st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
-        whole(path, data)
 
-    Path.write_bytes = write
+    cache_file.write_weights = write
     run_command(*arguments)
 
 
@@ -222,13 +223,13 @@ def test_mistakes_on_the_command_line(cli):
 
 
 def test_short_of_memory_it_still_batches_within_a_context_that_fits(monkeypatch):
-    saved(model := tiny_model("llama", vocab_size=264), "short", open_tokenizer("bytes"))
+    saved(model := tiny_model("llama", vocab_size=264, max_position_embeddings=4096), "short", open_tokenizer("bytes"))
     warned = []
-    weights, row = sum(each.nbytes for each in model.parameters()), cache_bytes(model, 400, torch.float32)
+    weights, row = sum(each.nbytes for each in model.parameters()), cache_bytes(model, 4000, torch.float32)
     monkeypatch.setattr(service.log, "warning", lambda message, *_: warned.append(message.split()[0]))
     monkeypatch.setattr(service, "available_memory", lambda _: weights + 2 * row)
     with service.open_service("short", [], service.ServiceConfig()) as opened:
-        assert (opened.max_context, warned) == (400, ["--cache-memory", "--max-context"])
+        assert (opened.max_context, warned) == (4000, ["--cache-memory", "--max-context"])
         for seed in range(4):
             submitted(opened.scheduler, job_for(text(10, seed)))
         opened.scheduler.step()

@@ -35,7 +35,7 @@ def with_fault(fault, stuck, *arguments):
     watchdog._PATIENCE_SECONDS = 1
 
     def strike(module, _):
-        if type(module).__name__ != "Mlp":
+        if type(module).__name__ != "GatedMlp":
             return
         if ranks.rank() == 0:
             time.sleep(600 * stuck)

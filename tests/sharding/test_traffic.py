@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from longctx import kernels
 from longctx.checkpoints.adapter import new_adapter
 from longctx.config.schema import LoraConfig
 from longctx.kernels.rows import by_document
@@ -101,7 +100,7 @@ def test_the_busiest_context_rank_has_at_most_15_percent_more_attention_than_the
 
         return by_document(document, q, k, v, rows)
 
-    monkeypatch.setattr(kernels, "attention", count)
+    monkeypatch.setattr("longctx.kernels.kv.attention", count)
     monkeypatch.setattr(context_parallel, "all_gather_with_partial_grad", lambda x, _: x.expand(size, *x.shape))
     for rank in range(size):
         mesh = SimpleNamespace(size=lambda: size, get_local_rank=lambda rank=rank: rank)

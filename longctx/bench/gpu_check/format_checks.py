@@ -13,8 +13,9 @@ from longctx.bench.gpu_check.model_checks import MODELS, decoded_logits, small_b
 from longctx.bench.gpu_check.plan import Check, Plan, Skipped
 from longctx.kernels.checks import error
 from longctx.models.base import LanguageModel
-from longctx.models.decoding_step import DecodingStep
 from longctx.models.quantization import quantized_weights
+from longctx.runtime.generation import decode_step
+from longctx.runtime.runners import CudaGraphRunner, Runner, runner_for
 from longctx.system.hardware import DTYPE_NAMES
 
 _LLAMA = MODELS["Llama"] | {"n_heads": 4, "n_kv_heads": 2}
@@ -79,16 +80,17 @@ def _graphs(plan: Plan, dtype: torch.dtype) -> str:
 def graph_error(model: LanguageModel) -> tuple[float, int]:
     """The worst step's error beside the model's own call, and how many steps were replays.
 
-    The rows are of unequal lengths. On the way the caches grow, their windows move, and one step is padded.
+    The rows are of unequal lengths. On the way their windows move, and one step has only the first of them.
     """
     (ids, mask, _), caches = small_batch(model.device), (model.eval().new_cache(), model.new_cache())
     for cache in caches:
         model.prefill(ids[:, :20], mask[:, :20], cache=cache)
-    step, errors, replays = DecodingStep(model, caches[0]), [], 0
-    for index, token in enumerate(ids[:, 20:-1].split(1, 1)):
-        real = torch.tensor([[True], [index != 30]])
-        errors.append(error(step(token, real), model(token, real, cache=caches[1])[:, 0]))
-        replays += step.is_captured
+    runner, errors, replays = CudaGraphRunner(model), [], 0
+    for index, token in enumerate(ids[:, 20:-1].T):
+        token = token[: 1 if index == 30 else 2].contiguous()
+        actual, expected = (cache.sequences[: len(token)] for cache in caches)
+        errors.append(error(decode_step(runner, actual, token), decode_step(Runner(model), expected, token)))
+        replays += runner.is_captured
     return max(errors), replays
 
 
@@ -110,8 +112,8 @@ def _waits(plan: Plan) -> str:
 
 def _waits_of_a_step(model: LanguageModel, ids: Tensor, mask: Tensor) -> int:
     model.eval().prefill(ids[:, 1:61], mask[:, :60], cache=(cache := model.new_cache(64)))
-    step = DecodingStep(model, cache)
-    return _count_waits(lambda: step(ids[:, :1]).argmax(-1).tolist())
+    runner, token = runner_for(model), ids[:, 0].contiguous()
+    return _count_waits(lambda: decode_step(runner, cache.sequences, token).argmax(-1).tolist())
 
 
 def _micro_batch(model: LanguageModel, ids: Tensor, mask: Tensor, documents: Tensor) -> None:

@@ -23,7 +23,7 @@ from longctx.evaluation.replies import greedy_reply, model_setup
 from longctx.evaluation.ruler.prompts import Prompts
 from longctx.evaluation.ruler.tasks import TASKS
 from longctx.evaluation.ruler.texts import read_hotpotqa, read_prose, read_squad
-from longctx.evaluation.trial_log import RESULTS_FILE, LogFormat, TrialLog, default_folder
+from longctx.evaluation.trial_log import RESULTS_FILE, LogFormat, Setup, TrialLog, default_folder
 from longctx.files import write_json
 from longctx.loading.distributed import build_on_ranks
 from longctx.models.base import LanguageModel
@@ -136,7 +136,8 @@ def _run(
 ) -> tuple[Path, Mapping[tuple[Any, ...], Trial]]:
     """Run what the model's folder lacks. A sample that was made from another text is run again."""
     asking = {"chat": prompts.chat and prompts.tokenizer.chat_frame(), "remove_haystack": prompts.remove_haystack}
-    setup = json.loads(json.dumps(model_setup(model, prompts.tokenizer) | asking | {"seed": prompts.seed}))
+    values = model_setup(model, prompts.tokenizer) | asking | {"seed": prompts.seed}
+    setup = Setup(model, json.loads(json.dumps(values)))
     digests = {name: hashlib.sha256(json.dumps(text).encode()).hexdigest()[:16] for name, text in prompts.texts.items()}
     text_of = {name: task.needs and digests.get(task.needs) for name, task in TASKS.items()}
     folder = ranks.on_rank_zero(lambda: default_folder(out, _LOG, setup))

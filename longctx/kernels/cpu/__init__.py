@@ -1,5 +1,5 @@
-"""Numba kernels for decoding, and for quantized weights. They are compiled on first use and cached on disk.
+"""Numba kernels for decoding, for attention and for quantized weights. They are compiled on first use, and cached.
 
-Decoding reads every weight once for each token, so its limit is the speed of memory. `launch` takes tensors and checks
-them. The compiled loops take addresses, since wrapping a tensor as an array would cost more than many of them.
+The `launch` modules take tensors and check them. The compiled loops take addresses and records, since wrapping a
+tensor as an array would cost more than many of them. docs/cpu-kernels.md says how one is written.
 """

@@ -1,121 +1,182 @@
-"""Attention for one query a row, over a cache in any storage.
+"""Attention for one query a sequence, over pages in any storage.
 
-A tile of the cache is read once for all the query heads that share it. Each thread takes its share of every head's
-keys, so few heads or unequal rows still balance.
+A page is read once for all the query heads that share it. Each thread takes its share of every head's pages, so few
+heads or unequal sequences still balance.
 """
 
 import math
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
-from numba import int64, prange
+from numba import prange
 
-from longctx.kernels.cpu.entries import TILE, aligned, from_row, padded, to_row
+from longctx.kernels.cpu.entries import TILE, from_row, padded, to_row
 from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
-from longctx.kernels.cpu.scores import round_queries, score_tile, scratch_size
-from longctx.kernels.cpu.simd import FP32, LANES, exp, largest, load, pointer, store, total
+from longctx.kernels.cpu.records import Address
+from longctx.kernels.cpu.scores import TileScratch, carve_tile_scratch, round_queries, score_tile
+from longctx.kernels.cpu.scratch import MEASURE, THREAD_GAP, allocate, carve
+from longctx.kernels.cpu.simd import FP32, exp, largest, load, pointer, store, total
+from longctx.kernels.cpu.spans import Span, end_of_page, entries_at, share_of, span_at
 from longctx.kernels.cpu.values import add_values
 
-# The kernels take a table with these columns, and a row for each key/value head of each sequence.
-KEYS, VALUES, START, STOP, SLOT = range(5)
+
+class _Softmax(NamedTuple):
+    """The online softmax of some query heads, over the keys that one thread has read."""
+
+    sums: Address  # [heads, width]: the weighted values
+    maxima: Address  # [heads]: the running maximum of the scores
+    denominators: Address  # [heads]; 0 before the first key
 
 
-def _attend_span(
-    queries: int,
-    group: int,
-    head_dim: int,
-    keys: int,
-    values: int,
-    stride: int,
-    length: int,
-    storage: int,
-    state: int,
-    tile: int,
-) -> None:
-    """Attend with one group of query heads to `length` entries. A head's state is its sums, its peak and its mass."""
-    width = padded(head_dim)
-    scores = pointer(tile + 4 * TILE * width, FP32)
-    round_queries(queries, group, width, tile)
-    for first in range(0, length, TILE):
-        count = min(TILE, length - first)
-        score_tile(queries, group, head_dim, keys + first * stride, stride, count, storage, tile)
+class _Task(NamedTuple):
+    """One group of query heads, and the slots [start, stop) of their KV head."""
+
+    span: Span
+    start: int
+    stop: int
+    queries: Address  # [group, width], scaled
+    group: int
+    head_dim: int
+    softmax: _Softmax
+    scratch: TileScratch
+
+
+def _attend_slots(task: _Task) -> None:
+    span, group, scratch, width = task.span, task.group, task.scratch, padded(task.head_dim)
+    scores, sums = pointer(scratch.scores, FP32), pointer(task.softmax.sums, FP32)
+    maxima, denominators = pointer(task.softmax.maxima, FP32), pointer(task.softmax.denominators, FP32)
+    round_queries(task.queries, group, width, scratch)
+    slot = task.start
+    while slot < task.stop:
+        stop = min(end_of_page(slot), task.stop)
+        keys, values = entries_at(span, slot)
+        next_keys, next_values = entries_at(span, min(stop, task.stop - 1))
+        score_tile(task.queries, group, task.head_dim, span, keys, next_keys, stop - slot, scratch)
         for g in range(group):
-            sums = pointer(state + 4 * g * (width + LANES), FP32)
-            own = load(scores, g * TILE, TILE)
-            peak = largest(own)
-            if first == 0 or peak > sums[width]:
-                shrink = np.float32(math.exp(sums[width] - peak) if first else 0)
-                for d in range(width + 2):
-                    sums[d] *= shrink
-                sums[width] = peak
-            weights = exp(own - sums[width])
+            tile_scores = load(scores, g * TILE, TILE)
+            maximum = largest(tile_scores)
+            if denominators[g] == 0:
+                maxima[g] = maximum
+            elif maximum > maxima[g]:
+                shrink = np.float32(math.exp(maxima[g] - maximum))
+                for d in range(width):
+                    sums[g * width + d] *= shrink
+                maxima[g], denominators[g] = maximum, denominators[g] * shrink
+            weights = exp(tile_scores - maxima[g])
             store(scores, g * TILE, weights)
-            sums[width + 1] += total(weights)
-        add_values(state, group, head_dim, values + first * stride, stride, count, storage, tile)
+            denominators[g] += total(weights)
+        add_values(task.softmax.sums, group, task.head_dim, span, values, next_values, stop - slot, scratch)
+        slot = stop
 
 
 @cache
-def span_loop() -> int:
-    return address_of(_attend_span)
-
-
-@helper
-def _merge(state: int, part_stride: int, parts: int, head_dim: int, storage: int, row: int, out: int) -> None:
-    """Join the threads' states of one query head. A head that saw no key gives zeros."""
-    width, states, merged = padded(head_dim), pointer(state, FP32), pointer(row, FP32)
-    peak, mass = np.float32(-np.inf), np.float32(0)
-    for at in range(0, parts * part_stride, part_stride):
-        if states[at + width + 1]:
-            peak = max(peak, states[at + width])
-    for d in range(width):
-        merged[d] = 0
-    for at in range(0, parts * part_stride, part_stride):
-        if states[at + width + 1]:
-            share = np.float32(math.exp(states[at + width] - peak))
-            mass += share * states[at + width + 1]
-            for d in range(width):
-                merged[d] += share * states[at + d]
-    from_row(row, head_dim, 1 / mass if mass else 0.0, storage, out)
+def slots_loop() -> Address:
+    return address_of(_attend_slots)
 
 
 @inline
-def thread_share(table: int, head: int, stride: int, part: int, parts: int) -> tuple[int, int, int, int]:
-    """A thread's share of one head: the addresses of its keys and values, its first slot and its length."""
-    own = pointer(table + 8 * head * (SLOT + 1), int64)
-    length = own[STOP] - own[START]
-    first, last = own[START] + length * part // parts, own[START] + length * (part + 1) // parts
-    return own[KEYS] + first * stride, own[VALUES] + first * stride, first, last - first
+def _carve_thread(start: Address, heads: int, group: int, width: int) -> tuple[_Softmax, TileScratch, Address]:
+    sums, start = carve(start, heads * width)
+    maxima, start = carve(start, heads)
+    denominators, start = carve(start, heads)
+    scratch, start = carve_tile_scratch(start, group, width)
+    return _Softmax(sums, maxima, denominators), scratch, start + THREAD_GAP
+
+
+@inline
+def _from_head(softmax: _Softmax, head: int, width: int) -> _Softmax:
+    return _Softmax(softmax.sums + 4 * head * width, softmax.maxima + 4 * head, softmax.denominators + 4 * head)
+
+
+@helper
+def _thread_bytes(heads: int, group: int, width: int) -> int:
+    return _carve_thread(MEASURE, heads, group, width)[2] - MEASURE
+
+
+@helper
+def scale_queries(
+    q: Address, spans: Address, count: int, group: int, head_dim: int, scale: float, out: Address
+) -> None:
+    """Write the spans' queries to out [count * group, width], as their storage needs them."""
+    for h in range(count * group):
+        span = span_at(spans, h // group)
+        to_row(
+            q + 4 * (span.query + h % group) * head_dim, head_dim, scale, span.storage, out + 4 * h * padded(head_dim)
+        )
+
+
+@helper
+def _attend_share(
+    spans: Address,
+    count: int,
+    queries: Address,
+    group: int,
+    head_dim: int,
+    loop: Address,
+    memory: Address,
+    thread: int,
+    threads: int,
+) -> None:
+    width = padded(head_dim)
+    softmaxes, scratch, _ = _carve_thread(memory, count * group, group, width)
+    for n in range(count):
+        span, part = span_at(spans, n), (thread + n) % threads  # so that the short last page goes round
+        query, softmax = queries + 4 * n * group * width, _from_head(softmaxes, n * group, width)
+        first = max(span.length - span.window, 0)
+        if part == 0 and min(span.sinks, first):
+            call_at(loop, _Task(span, 0, min(span.sinks, first), query, group, head_dim, softmax, scratch))
+        start, stop = share_of(first, span.length, part, threads)
+        if start < stop:
+            call_at(loop, _Task(span, start, stop, query, group, head_dim, softmax, scratch))
+
+
+@helper
+def _merge(
+    out: Address, spans: Address, count: int, group: int, head_dim: int, memory: Address, spacing: int, threads: int
+) -> None:
+    """Join the threads' softmaxes, which lie `spacing` bytes apart."""
+    width = padded(head_dim)
+    softmaxes, scratch, _ = _carve_thread(memory, count * group, group, width)
+    merged = pointer(scratch.tile, FP32)
+    for h in range(count * group):
+        span, softmax = span_at(spans, h // group), _from_head(softmaxes, h, width)
+        maximum, denominator = np.float32(-np.inf), np.float32(0)
+        for at in range(0, threads * spacing, spacing):
+            if pointer(softmax.denominators + at, FP32)[0]:
+                maximum = max(maximum, pointer(softmax.maxima + at, FP32)[0])
+        for d in range(width):
+            merged[d] = 0
+        for at in range(0, threads * spacing, spacing):
+            part = pointer(softmax.denominators + at, FP32)[0]
+            if part:
+                share = np.float32(math.exp(pointer(softmax.maxima + at, FP32)[0] - maximum))
+                denominator += share * part
+                for d in range(width):
+                    merged[d] += share * pointer(softmax.sums + at, FP32)[d]
+        from_row(scratch.tile, head_dim, 1 / denominator, span.storage, out + 4 * (span.query + h % group) * head_dim)
 
 
 @kernel(parallel=True)
 def attend(
-    q: int,
-    table: int,
-    kv_heads: int,
+    q: Address,
+    out: Address,
+    spans: Address,
+    count: int,
     group: int,
     head_dim: int,
     scale: float,
-    loop: int,
-    storage: int,
-    stride: int,
-    out: int,
+    loop: Address,
     threads: int,
 ) -> None:
-    """q and out are [kv_heads, group, head_dim], where `kv_heads` counts those of all sequences. They may be one."""
-    width, heads = padded(head_dim), kv_heads * group
-    state_size = heads * (width + LANES)
-    own_size = state_size + scratch_size(group, width)
-    buffer = np.zeros(heads * width + threads * own_size + 16, np.float32)
-    queries = aligned(buffer)
-    states = queries + 4 * heads * width
-    for h in range(heads):
-        to_row(q + 4 * h * head_dim, head_dim, scale, storage, queries + 4 * h * width)
+    """Attend with `group` query heads for each of `count` spans. q and out are [heads, head_dim], and may be one."""
+    width, heads = padded(head_dim), count * group
+    spacing = _thread_bytes(heads, group, width)
+    buffer, memory = allocate(4 * heads * width + threads * spacing)
+    queries, start = carve(memory, heads * width)
+    scale_queries(q, spans, count, group, head_dim, scale, queries)
     for thread in prange(threads):
-        own = states + 4 * np.intp(thread) * own_size
-        for j in range(kv_heads):
-            keys, values, _, length = thread_share(table, j, stride, np.intp(thread), threads)
-            query, state = queries + 4 * j * group * width, own + 4 * j * group * (width + LANES)
-            call_at(loop, (query, group, head_dim, keys, values, stride, length, storage, state, own + 4 * state_size))
-    for h in range(heads):
-        _merge(states + 4 * h * (width + LANES), own_size, threads, head_dim, storage, queries, out + 4 * h * head_dim)
+        index = np.intp(thread)
+        _attend_share(spans, count, queries, group, head_dim, loop, start + index * spacing, index, threads)
+    _merge(out, spans, count, group, head_dim, start, spacing, threads)
     keep_alive(buffer)

@@ -8,13 +8,16 @@ from numba import prange
 
 from longctx.kernels.cpu.jit import helper, inline, kernel
 from longctx.kernels.cpu.matmul import element
+from longctx.kernels.cpu.records import Address
 from longctx.kernels.cpu.simd import FP32, LANES, exp, fma, interleave, load, pointer, splat, store, unzip
 
 _TWO_VECTORS, _FOUR_VECTORS = 2 * LANES, 4 * LANES
 
 
 @helper
-def normalize(x: int, rows: int, width: int, weight: int, storage: int, offset: float, eps: float, out: int) -> None:
+def normalize(
+    x: Address, rows: int, width: int, weight: Address, storage: int, offset: float, eps: float, out: Address
+) -> None:
     """The gain is `offset` plus the weight, or 1 if its address is 0."""
     for r in range(rows):
         inputs, outputs = pointer(x + 4 * r * width, FP32), pointer(out + 4 * r * width, FP32)
@@ -30,14 +33,18 @@ def normalize(x: int, rows: int, width: int, weight: int, storage: int, offset: 
 
 
 @kernel(parallel=True)
-def rms_norm(x: int, rows: int, width: int, weight: int, storage: int, eps: float, out: int, threads: int) -> None:
+def rms_norm(
+    x: Address, rows: int, width: int, weight: Address, storage: int, eps: float, out: Address, threads: int
+) -> None:
     for thread in prange(threads):
         first, last = rows * np.intp(thread) // threads, rows * (np.intp(thread) + 1) // threads
         normalize(x + 4 * first * width, last - first, width, weight, storage, 0.0, eps, out + 4 * first * width)
 
 
 @helper
-def rotate_heads(x: int, heads: int, head_dim: int, freqs_cis: int, pairs: int, interleaved: bool, out: int) -> None:
+def rotate_heads(
+    x: Address, heads: int, head_dim: int, freqs_cis: Address, pairs: int, interleaved: bool, out: Address
+) -> None:
     """Rotate the first 2 * `pairs` features of each head of one token. `out` may be `x`."""
     angles, body = pointer(freqs_cis, FP32), pairs - pairs % LANES
     step, gap = (2, 1) if interleaved else (1, pairs)
@@ -64,7 +71,14 @@ def rotate_heads(x: int, heads: int, head_dim: int, freqs_cis: int, pairs: int, 
 
 @kernel(parallel=True)
 def rotate(
-    x: int, tokens: int, heads: int, head_dim: int, freqs_cis: int, freqs_rows: int, interleaved: bool, out: int
+    x: Address,
+    tokens: int,
+    heads: int,
+    head_dim: int,
+    freqs_cis: Address,
+    freqs_rows: int,
+    interleaved: bool,
+    out: Address,
 ) -> None:
     for token in prange(tokens):
         at, angles = 4 * np.intp(token) * heads * head_dim, freqs_cis + 4 * (np.intp(token) % freqs_rows) * head_dim
@@ -72,7 +86,7 @@ def rotate(
 
 
 @helper
-def gated_activation(gate: int, up: int, size: int, gelu: bool, out: int) -> None:
+def gated_activation(gate: Address, up: Address, size: int, gelu: bool, out: Address) -> None:
     """silu(gate) * up or, with `gelu`, GELU's tanh form. All three have room for whole vectors."""
     gates, ups, outputs = pointer(gate, FP32), pointer(up, FP32), pointer(out, FP32)
     for k in range(0, size, LANES):
@@ -83,7 +97,7 @@ def gated_activation(gate: int, up: int, size: int, gelu: bool, out: int) -> Non
 
 
 @kernel(parallel=True)
-def swiglu(gate: int, up: int, vectors: int, out: int, threads: int) -> None:
+def swiglu(gate: Address, up: Address, vectors: int, out: Address, threads: int) -> None:
     for thread in prange(threads):
         first, last = vectors * np.intp(thread) // threads, vectors * (np.intp(thread) + 1) // threads
         at = 4 * first * LANES
@@ -103,7 +117,9 @@ def _advance(
 
 
 @helper
-def _retain_token(q: int, k: int, v: int, gate: float, state: int, out: int, key_width: int, width: int) -> None:
+def _retain_token(
+    q: Address, k: Address, v: Address, gate: float, state: Address, out: Address, key_width: int, width: int
+) -> None:
     queries, keys, values = pointer(q, FP32), pointer(k, FP32), pointer(v, FP32)
     held, outputs = pointer(state, FP32), pointer(out, FP32)
     wide, body = width - width % _FOUR_VECTORS, width - width % LANES
@@ -116,11 +132,20 @@ def _retain_token(q: int, k: int, v: int, gate: float, state: int, out: int, key
 
 
 @kernel(parallel=True)
-def retention(q: int, k: int, v: int, log_gate: int, state: int, shape: tuple[int, ...], width: int, out: int) -> None:
+def retention(
+    q: Address,
+    k: Address,
+    v: Address,
+    log_gate: Address,
+    state: Address,
+    shape: tuple[int, ...],
+    width: int,
+    out: Address,
+) -> None:
     """The recurrence, in place on `state`. A head's state stays in the first-level cache, so this beats chunks."""
     batch, length, heads, key_width = shape
     for task in prange(batch * heads):
-        own = state + 4 * np.intp(task) * key_width * width
+        head_state = state + 4 * np.intp(task) * key_width * width
         for t in range(length):
             at = (np.intp(task) // heads * length + t) * heads + np.intp(task) % heads
             gate, keys_at, values_at = (
@@ -128,4 +153,4 @@ def retention(q: int, k: int, v: int, log_gate: int, state: int, shape: tuple[in
                 4 * at * key_width,
                 4 * at * width,
             )
-            _retain_token(q + keys_at, k + keys_at, v + values_at, gate, own, out + values_at, key_width, width)
+            _retain_token(q + keys_at, k + keys_at, v + values_at, gate, head_state, out + values_at, key_width, width)

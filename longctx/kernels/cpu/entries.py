@@ -6,6 +6,7 @@ import numpy as np
 
 from longctx.kernels.cpu.integer_simd import load_nibbles, store_nibbles
 from longctx.kernels.cpu.jit import helper, inline
+from longctx.kernels.cpu.records import Address
 from longctx.kernels.cpu.simd import (
     BF16,
     FP16,
@@ -25,22 +26,15 @@ from longctx.kernels.cpu.simd import (
     prefetch,
     store,
 )
+from longctx.kernels.pages import PAGE
 from longctx.kernels.quantized import BLOCK
 
-TILE = 64  # entries that are widened at a time
-# A page of fp32 numbers. Any closer, and one thread's hardware prefetcher keeps taking the next thread's scratch.
-SCRATCH_GAP = 1024
+TILE = PAGE  # entries that are widened at a time
 
 
 @inline
 def padded(head_dim: int) -> int:
     return (head_dim + BLOCK - 1) // BLOCK * BLOCK
-
-
-@inline
-def aligned(buffer: Any) -> int:
-    address: Any = np.intp(buffer.ctypes.data)
-    return (address + 63) // 64 * 64
 
 
 @inline
@@ -53,20 +47,25 @@ def _widen_floats(entry: Any, head_dim: int, tile: Any, at: int) -> None:
 
 
 @helper
-def widen(source: int, stride: int, count: int, head_dim: int, storage: int, out: int) -> None:
-    """Put `count` entries, `stride` bytes apart, into a tile of fp32 rows. Quantized ones stay rotated."""
+def widen(
+    source: Address, upcoming: Address, stride: int, count: int, head_dim: int, storage: int, out: Address
+) -> None:
+    """Put `count` entries, `stride` bytes apart, into a tile of fp32 rows. Quantized ones stay rotated.
+
+    As many entries are prefetched from `upcoming`, since the next page may lie anywhere.
+    """
     width, tile = padded(head_dim), pointer(out, FP32)
     if storage == IN_INT8:
         for t in range(count):
             codes, scales = pointer(source + t * stride, INT8), pointer(source + t * stride + width, BF16)
-            prefetch(codes, TILE * stride)
+            prefetch(codes, upcoming - source)
             for d in range(0, width, BLOCK):
                 store(tile, t * width + d, load(codes, d, BLOCK) * load_one(scales, d >> 5))
         return
     for t in range(count):
         entry = source + t * stride
         for line in range(0, min(stride, 4 * head_dim), 64):
-            prefetch(pointer(entry, INT8), TILE * stride + line)
+            prefetch(pointer(entry, INT8), upcoming - source + line)
         if storage == IN_INT4:
             for block in range(width // BLOCK):
                 steps = load_nibbles(pointer(entry, INT8), block * BLOCK // 2) - 7.5
@@ -80,7 +79,7 @@ def widen(source: int, stride: int, count: int, head_dim: int, storage: int, out
 
 
 @helper
-def to_row(x: int, head_dim: int, scale: float, storage: int, out: int) -> None:
+def to_row(x: Address, head_dim: int, scale: float, storage: int, out: Address) -> None:
     """Copy one head, scaled and padded to whole blocks. For a quantized cache it is also rotated."""
     inputs, row = pointer(x, FP32), pointer(out, FP32)
     for d in range(padded(head_dim)):
@@ -91,7 +90,7 @@ def to_row(x: int, head_dim: int, scale: float, storage: int, out: int) -> None:
 
 
 @helper
-def write_entry(x: int, head_dim: int, storage: int, entry: int, spare: int) -> None:
+def write_entry(x: Address, head_dim: int, storage: int, entry: Address, spare: Address) -> None:
     """Store one head's key or value, as `pack_entries` does. `spare` has room for it in whole blocks of fp32."""
     to_row(x, head_dim, 1.0, storage, spare)
     row, width = pointer(spare, FP32), padded(head_dim)
@@ -118,7 +117,7 @@ def write_entry(x: int, head_dim: int, storage: int, entry: int, spare: int) -> 
 
 
 @helper
-def from_row(row: int, head_dim: int, scale: float, storage: int, out: int) -> None:
+def from_row(row: Address, head_dim: int, scale: float, storage: int, out: Address) -> None:
     """The inverse of `to_row`. It overwrites the row."""
     values = pointer(row, FP32)
     if storage >= IN_INT8:

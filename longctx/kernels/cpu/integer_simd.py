@@ -87,7 +87,8 @@ def block_dots(typing: Any, weight: Any, at: Any, x: Any, x_at: Any, bits: Any) 
         weight, at, x, x_at, _ = args
 
         def x_word(index: int) -> Any:
-            return broadcast(builder, builder.load(builder.gep(x, [builder.add(x_at, x_at.type(index))])), _LANES)
+            word = read(builder, x, builder.add(x_at, x_at.type(index)), I32, 1)
+            return broadcast(builder, builder.extract_element(word, I32(0)), _LANES)
 
         parts = [x_word(_OFFSET_WORDS[width])] * (GROUP // _LANES)
         for step in range(BLOCK // 4):
@@ -111,9 +112,8 @@ def store_activations(typing: Any, x: Any, at: Any, values: Any) -> Typed:
         write(builder, x, at, builder.trunc(codes, ir.VectorType(I8, BLOCK)))
         code_sum = call(builder, f"llvm.vector.reduce.add.v{BLOCK}i32", I32, codes)
         for bits, word in _OFFSET_WORDS.items():
-            builder.store(
-                builder.mul(code_sum, I32(-(2 ** (bits - 1)))), builder.gep(x, [builder.add(at, at.type(word))])
-            )
+            offset = builder.mul(code_sum, I32(-(2 ** (bits - 1))))
+            write(builder, x, builder.add(at, at.type(word)), broadcast(builder, offset, 1))
 
     return types.void(x, types.intp, values), emit
 

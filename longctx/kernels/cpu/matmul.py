@@ -1,13 +1,15 @@
 """Activations in fp32 times weights in any storage. The loops take addresses and sizes, which their callers check."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import int32, int64, prange, uint8
 
 from longctx.kernels.cpu.integer_simd import BLOCK_WORDS, SCALE_WORD, block_dots, store_activations
 from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
+from longctx.kernels.cpu.records import Address, reader_of
+from longctx.kernels.cpu.scratch import carve
 from longctx.kernels.cpu.simd import (
     BF16,
     FP16,
@@ -30,8 +32,6 @@ from longctx.kernels.cpu.simd import (
 )
 from longctx.kernels.quantized import BLOCK, GROUP
 
-# A projection is a row of addresses and sizes with these columns. Only quantized weights have scales.
-WEIGHT, SCALES, PRODUCTS, BIAS, BIAS_STORAGE, SIZE = range(6)
 ALL_ROWS = np.intp(0)  # in place of a list of picks. A plain 0 would have each callee compiled a second time
 _PREFETCH_DISTANCE = 384
 _PREFETCH_WORDS = 1024
@@ -39,14 +39,46 @@ _ROWS_IN_CACHE = 128
 _MANY_REGISTERS = LANES == 16
 
 
+class Projection(NamedTuple):
+    weight: Address
+    scales: Address  # 0 unless the weight is quantized
+    loop: Address  # what `products_for` gives
+    bias: Address  # 0 for none
+    bias_storage: int
+    size: int  # of the output
+
+
+class _Task(NamedTuple):
+    """The outputs [start, stop) of one projection."""
+
+    projection: Projection
+    start: int
+    stop: int
+    x: Address  # [rows, width]
+    codes: Address  # x in 8-bit blocks, [rows, `_code_words(width)`], if a weight is quantized
+    rows: int
+    width: int
+    out: Address
+    out_stride: int  # in numbers
+
+
+projection_at = reader_of(Projection)
+
+
 @inline
-def picked(picks: int, index: int) -> int:
+def _code_words(width: int) -> int:
+    """Return the 32-bit words of a row of rounded activations, which has room for a block of floats after them."""
+    return (width + BLOCK - 1) // BLOCK * BLOCK_WORDS + BLOCK
+
+
+@inline
+def picked(picks: Address, index: int) -> int:
     """`picks` is the address of a list of indices, or 0 for all indices in order."""
     return pointer(picks, int64)[index] if picks else index
 
 
 @inline
-def _ahead(picks: int, n: int, last: int, stride: int) -> int:
+def _ahead(picks: Address, n: int, last: int, stride: int) -> int:
     """Where to prefetch from while reading row n. The hardware's own prefetcher stops at the end of each page."""
     return picked(picks, min(n + 1, last)) * stride if picks else n * stride + _PREFETCH_DISTANCE
 
@@ -58,7 +90,7 @@ def row_products(
     width: int,
     weight: Any,
     stride: int,
-    picks: int,
+    picks: Address,
     start: int,
     stop: int,
     out: Any,
@@ -103,14 +135,14 @@ def row_products(
 
 
 @inline
-def element(address: int, storage: int, index: int) -> float:
+def element(address: Address, storage: int, index: int) -> float:
     if storage == IN_FP32:
         return load_one(pointer(address, FP32), index)
     return load_one(pointer(address, BF16), index) if storage == IN_BF16 else load_one(pointer(address, FP16), index)
 
 
 @helper
-def _quantize_row(x: int, width: int, out: int) -> None:
+def _quantize_row(x: Address, width: int, out: Address) -> None:
     inputs, words, floats = pointer(x, FP32), pointer(out, int32), pointer(out, FP32)
     for block in range((width + BLOCK - 1) // BLOCK):
         at = block * BLOCK_WORDS
@@ -142,7 +174,7 @@ def _put(out: Any, at: int, values: Any, count: int, spare: Any) -> None:
 
 @inline
 def _group_products(
-    x: int,
+    x: Address,
     x_stride: int,
     first: int,
     last: int,
@@ -161,15 +193,15 @@ def _group_products(
         r1, r2, r3 = r + 1, min(r + 2, last - 1), min(r + 3, last - 1)
         a = b = c = d = splat(0, GROUP)
         for block in range(blocks):
-            at, x_at, own = block * bits * GROUP, block * BLOCK_WORDS, load(scales, block * GROUP, GROUP)
+            at, x_at, scale = block * bits * GROUP, block * BLOCK_WORDS, load(scales, block * GROUP, GROUP)
             if r == first:
                 for line in range(0, bits * GROUP, 16):
                     prefetch(weight, at + line + _PREFETCH_WORDS)
             x0, x1, x2, x3 = r * x_stride + x_at, r1 * x_stride + x_at, r2 * x_stride + x_at, r3 * x_stride + x_at
-            a = fma(block_dots(weight, at, words, x0, bits), own * floats[x0 + SCALE_WORD], a)
-            b = fma(block_dots(weight, at, words, x1, bits), own * floats[x1 + SCALE_WORD], b)
-            c = fma(block_dots(weight, at, words, x2, bits), own * floats[x2 + SCALE_WORD], c)
-            d = fma(block_dots(weight, at, words, x3, bits), own * floats[x3 + SCALE_WORD], d)
+            a = fma(block_dots(weight, at, words, x0, bits), scale * floats[x0 + SCALE_WORD], a)
+            b = fma(block_dots(weight, at, words, x1, bits), scale * floats[x1 + SCALE_WORD], b)
+            c = fma(block_dots(weight, at, words, x2, bits), scale * floats[x2 + SCALE_WORD], c)
+            d = fma(block_dots(weight, at, words, x3, bits), scale * floats[x3 + SCALE_WORD], d)
         _put(out, r * out_stride, a, count, spare)
         _put(out, r1 * out_stride, b, count, spare)
         _put(out, r2 * out_stride, c, count, spare)
@@ -182,83 +214,90 @@ def _group_products(
             for line in range(0, bits * GROUP, 16):
                 prefetch(weight, at + line + _PREFETCH_WORDS)
             prefetch(scales, (block + 8) * GROUP)
-            own = load(scales, block * GROUP, GROUP) * floats[x0 + SCALE_WORD]
-            sums = fma(block_dots(weight, at, words, x0, bits), own, sums)
+            scale = load(scales, block * GROUP, GROUP) * floats[x0 + SCALE_WORD]
+            sums = fma(block_dots(weight, at, words, x0, bits), scale, sums)
         _put(out, row * out_stride, sums, count, spare)
 
 
 @cache
-def products_for(storage: int) -> int:
-    """The address of the loop for weights in this storage. Only the storages that are used get compiled."""
+def products_for(storage: int) -> Address:
+    """Return the loop for weights in this storage. Only the storages that are used get compiled."""
     dtype, bits = (FP32, BF16, FP16, None, None)[storage], 8 if storage == IN_INT8 else 4
 
-    def floats(
-        x: int, _: int, rows: int, width: int, weight: int, __: int, start: int, stop: int, out: int, out_stride: int
-    ) -> None:
-        inputs, outputs = pointer(x, FP32), pointer(out + 4 * start, FP32)
-        row_products(inputs, rows, width, pointer(weight, dtype), width, ALL_ROWS, start, stop, outputs, out_stride)
+    def floats(task: _Task) -> None:
+        x, weight, width = pointer(task.x, FP32), pointer(task.projection.weight, dtype), task.width
+        out = pointer(task.out + 4 * task.start, FP32)
+        row_products(x, task.rows, width, weight, width, ALL_ROWS, task.start, task.stop, out, task.out_stride)
 
-    def integers(
-        x: int,
-        stride: int,
-        rows: int,
-        width: int,
-        weight: int,
-        scales: int,
-        start: int,
-        stop: int,
-        out: int,
-        out_stride: int,
-    ) -> None:
+    def integers(task: _Task) -> None:
+        blocks, stride = (task.width + BLOCK - 1) // BLOCK, _code_words(task.width)
         # Only the last part has a short group, so it alone uses the spare block at the end of the first row.
-        blocks, spare = (width + BLOCK - 1) // BLOCK, pointer(x + 4 * (stride - BLOCK), FP32)
-        for first in range(0, rows, _ROWS_IN_CACHE):
-            last = min(first + _ROWS_IN_CACHE, rows)
-            for n in range(start, stop, GROUP):
-                codes, own = pointer(weight + 4 * n * blocks * bits, int32), pointer(scales + 2 * n * blocks, BF16)
-                outputs = pointer(out + 4 * n, FP32)
-                _group_products(x, stride, first, last, blocks, codes, own, bits, outputs, out_stride, stop - n, spare)
+        spare = pointer(task.codes + 4 * (stride - BLOCK), FP32)
+        for first in range(0, task.rows, _ROWS_IN_CACHE):
+            last = min(first + _ROWS_IN_CACHE, task.rows)
+            for n in range(task.start, task.stop, GROUP):
+                weight = pointer(task.projection.weight + 4 * n * blocks * bits, int32)
+                scales, out = pointer(task.projection.scales + 2 * n * blocks, BF16), pointer(task.out + 4 * n, FP32)
+                _group_products(
+                    task.codes,
+                    stride,
+                    first,
+                    last,
+                    blocks,
+                    weight,
+                    scales,
+                    bits,
+                    out,
+                    task.out_stride,
+                    task.stop - n,
+                    spare,
+                )
 
     return address_of(floats if dtype else integers, storage)
 
 
 @helper
-def _project_all(
-    x: int,
-    codes: int,
-    stride: int,
+def _project_share(
+    x: Address,
+    codes: Address,
     rows: int,
     width: int,
-    projections: int,
+    projections: Address,
     count: int,
-    out: int,
+    out: Address,
     out_stride: int,
     part: int,
     parts: int,
 ) -> None:
-    """One thread's share of the outputs of each projection."""
+    """Compute one thread's share of the outputs of each projection."""
     for index in range(count):
-        own = pointer(projections + 8 * index * (SIZE + 1), int64)
-        groups, inputs = (own[SIZE] + GROUP - 1) // GROUP, codes if own[SCALES] else x
-        start, stop = groups * part // parts * GROUP, min(groups * (part + 1) // parts * GROUP, own[SIZE])
-        call_at(own[PRODUCTS], (inputs, stride, rows, width, own[WEIGHT], own[SCALES], start, stop, out, out_stride))
-        if own[BIAS]:
+        projection = projection_at(projections, index)
+        groups = (projection.size + GROUP - 1) // GROUP
+        start, stop = groups * part // parts * GROUP, min(groups * (part + 1) // parts * GROUP, projection.size)
+        call_at(projection.loop, _Task(projection, start, stop, x, codes, rows, width, out, out_stride))
+        if projection.bias:
             for r in range(rows):
                 for n in range(start, stop):
-                    pointer(out, FP32)[r * out_stride + n] += element(own[BIAS], own[BIAS_STORAGE], n)
-        out += 4 * own[SIZE]
+                    pointer(out, FP32)[r * out_stride + n] += element(projection.bias, projection.bias_storage, n)
+        out += 4 * projection.size
+
+
+@helper
+def _any_quantized(projections: Address, count: int) -> bool:
+    scales = 0
+    for index in range(count):
+        scales |= projection_at(projections, index).scales
+    return scales != 0
 
 
 @kernel(parallel=True)
 def project(
-    x: int, rows: int, width: int, projections: int, count: int, out: int, out_stride: int, threads: int
+    x: Address, rows: int, width: int, projections: Address, count: int, out: Address, out_stride: int, threads: int
 ) -> None:
     """Apply `count` projections to x [rows, width], and put their outputs side by side in each row of `out`."""
-    quantized, stride = False, (width + BLOCK - 1) // BLOCK * BLOCK_WORDS + BLOCK
-    for index in range(count):
-        quantized |= pointer(projections, int64)[index * (SIZE + 1) + SCALES] != 0
+    quantized, stride = _any_quantized(projections, count), _code_words(width)
     buffer = np.empty(rows * stride if quantized else 0, np.int32)
-    codes = np.intp(buffer.ctypes.data)
+    codes = carve(np.intp(buffer.ctypes.data), len(buffer))[0]
     if quantized and rows > _ROWS_IN_CACHE:
         for row in prange(rows):
             _quantize_row(x + 4 * np.intp(row) * width, width, codes + 4 * np.intp(row) * stride)
@@ -266,19 +305,21 @@ def project(
         for r in range(rows):
             _quantize_row(x + 4 * r * width, width, codes + 4 * r * stride)
     for thread in prange(threads):
-        _project_all(x, codes, stride, rows, width, projections, count, out, out_stride, np.intp(thread), threads)
+        _project_share(x, codes, rows, width, projections, count, out, out_stride, np.intp(thread), threads)
     keep_alive(buffer)
 
 
 @kernel()
-def gather_rows(codes: int, scales: int, blocks: int, index: int, count: int, out: int) -> None:
+def gather_rows(codes: Address, scales: Address, blocks: int, index: Address, count: int, out: Address) -> None:
     """Dequantize some rows of an 8-bit matrix, to out [count, blocks * BLOCK]."""
     outputs = pointer(out, FP32)
     for n in range(count):
         group, row = divmod(pointer(index, int64)[n], GROUP)
         for block in range(blocks):
-            own, at = group * blocks + block, (n * blocks + block) * BLOCK
-            stored = pointer(codes + own * BLOCK * GROUP + 4 * row, uint8)
+            place, at = group * blocks + block, (n * blocks + block) * BLOCK
+            stored = pointer(codes + place * BLOCK * GROUP + 4 * row, uint8)
             for k in range(BLOCK):
                 outputs[at + k] = np.intp(stored[k // 4 * 4 * GROUP + k % 4]) - 128
-            store(outputs, at, hadamard(load(outputs, at, BLOCK) * load_one(pointer(scales, BF16), own * GROUP + row)))
+            store(
+                outputs, at, hadamard(load(outputs, at, BLOCK) * load_one(pointer(scales, BF16), place * GROUP + row))
+            )

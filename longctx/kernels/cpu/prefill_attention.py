@@ -1,19 +1,59 @@
-"""Causal attention for many queries, with an online softmax, over a cache in any storage.
+"""Causal attention for many queries, with an online softmax, over pages in any storage.
 
-Each lane of a vector is one query, so the softmax needs no sum across lanes. Tiles that the mask hides are skipped.
+Each lane of a vector is one query, so the softmax needs no sum across lanes. Pages that the mask hides are skipped.
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
 
-from longctx.kernels.cpu.entries import SCRATCH_GAP, TILE, aligned, from_row, padded, to_row, widen
+from longctx.kernels.cpu.entries import TILE, from_row, padded, to_row, widen
 from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
+from longctx.kernels.cpu.records import Address
+from longctx.kernels.cpu.scratch import MEASURE, THREAD_GAP, allocate, carve
 from longctx.kernels.cpu.simd import FP32, LANES, clamp, exp, fma, load, pointer, splat, store
+from longctx.kernels.cpu.spans import Span, end_of_page, entries_at, span_at
 
 QUERIES = 64 if LANES == 16 else 16  # in a block. Four such vectors of sums fill half of the registers
+
+
+class _Scratch(NamedTuple):
+    row: Address  # [width]
+    keys: Address  # [TILE, width]
+    values: Address  # [TILE, width]
+    scores: Address  # [TILE, QUERIES]
+    queries: Address  # [group, width, QUERIES]
+    sums: Address  # [group, width, QUERIES]: the weighted values
+    maxima: Address  # [group, QUERIES]: the running maximum of the scores
+    denominators: Address  # [group, QUERIES]
+
+
+class _Task(NamedTuple):
+    """A block of a span's queries, from its token `first` on."""
+
+    span: Span
+    first: int
+    q: Address  # [tokens, heads, head_dim], as `out` is
+    out: Address
+    heads: int
+    group: int
+    head_dim: int
+    scratch: _Scratch
+
+
+@inline
+def _carve_thread(start: Address, group: int, width: int) -> tuple[_Scratch, Address]:
+    row, start = carve(start, width)
+    keys, start = carve(start, TILE * width)
+    values, start = carve(start, TILE * width)
+    scores, start = carve(start, TILE * QUERIES)
+    queries, start = carve(start, group * width * QUERIES)
+    sums, start = carve(start, group * width * QUERIES)
+    maxima, start = carve(start, group * QUERIES)
+    denominators, start = carve(start, group * QUERIES)
+    return _Scratch(row, keys, values, scores, queries, sums, maxima, denominators), start + THREAD_GAP
 
 
 @inline
@@ -34,151 +74,123 @@ def _four_rows(a: Any, a_stride: int, a_step: int, b: Any, count: int, out: Any,
 
 
 @helper
-def _attend_tile(state: int, tiles: int, width: int, count: int, ahead: int, window: int) -> None:
-    """One head's block of queries and one tile, whose first key is `ahead` positions after the first query.
-
-    `state` is rows of QUERIES: the queries, the sums, the peaks and the masses. `tiles` is keys, values and scores.
-    """
-    queries, at_scores = pointer(state, FP32), tiles + 8 * TILE * width
-    scores, peaks_at = pointer(at_scores, FP32), 2 * width * QUERIES
-    before = peaks = load(queries, peaks_at, QUERIES)
+def _attend_tile(scratch: _Scratch, head: int, width: int, count: int, ahead: int, window: int) -> None:
+    """Attend with one head's block of queries to a tile, whose first key is `ahead` slots after the first query."""
+    queries, scores = pointer(scratch.queries + 4 * head * width * QUERIES, FP32), pointer(scratch.scores, FP32)
+    before = maxima = load(pointer(scratch.maxima, FP32), head * QUERIES, QUERIES)
     for t in range(0, count, 4):
-        _four_rows(
-            pointer(tiles + 4 * t * width, FP32),
-            width,
-            1,
-            queries,
-            width,
-            pointer(at_scores + 4 * t * QUERIES, FP32),
-            before,
-            False,
-        )
+        keys, out = pointer(scratch.keys + 4 * t * width, FP32), pointer(scratch.scores + 4 * t * QUERIES, FP32)
+        _four_rows(keys, width, 1, queries, width, out, before, False)
     for t in range(count):
         for lane in range(min(ahead + t, QUERIES)):
             scores[t * QUERIES + lane] = -np.inf
         for lane in range(max(ahead + t + window, 0), QUERIES):
             scores[t * QUERIES + lane] = -np.inf
-        peaks = clamp(peaks, load(scores, t * QUERIES, QUERIES), np.inf)
-    shrink = exp(before - peaks)
-    masses = load(queries, peaks_at + QUERIES, QUERIES) * shrink
+        maxima = clamp(maxima, load(scores, t * QUERIES, QUERIES), np.inf)
+    shrink = exp(before - maxima)
+    denominators = load(pointer(scratch.denominators, FP32), head * QUERIES, QUERIES) * shrink
     for t in range(count):
-        weights = exp(load(scores, t * QUERIES, QUERIES) - peaks)
+        weights = exp(load(scores, t * QUERIES, QUERIES) - maxima)
         store(scores, t * QUERIES, weights)
-        masses = masses + weights
-    store(queries, peaks_at, peaks)
-    store(queries, peaks_at + QUERIES, masses)
+        denominators = denominators + weights
+    store(pointer(scratch.maxima, FP32), head * QUERIES, maxima)
+    store(pointer(scratch.denominators, FP32), head * QUERIES, denominators)
     for d in range(0, width, 4):
-        values, sums = pointer(tiles + 4 * (TILE * width + d), FP32), pointer(state + 4 * (width + d) * QUERIES, FP32)
-        _four_rows(values, 1, width, scores, count, sums, shrink, True)
+        sums = pointer(scratch.sums + 4 * (head * width + d) * QUERIES, FP32)
+        _four_rows(pointer(scratch.values + 4 * d, FP32), 1, width, scores, count, sums, shrink, True)
 
 
-def _attend_block(
-    q: int,
-    out: int,
-    q_stride: int,
-    rows: int,
-    group: int,
-    head_dim: int,
-    keys: int,
-    values: int,
-    stride: int,
-    position: int,
-    window: int,
-    sinks: int,
-    storage: int,
-    scratch: int,
-) -> None:
-    """`rows` queries of one group of heads. The first of them is at `position` among the keys."""
-    width = padded(head_dim)
-    size, row = (2 * width + 2) * QUERIES, pointer(scratch, FP32)
-    tiles = scratch + 4 * width
-    states = tiles + 4 * TILE * (2 * width + QUERIES)
-    for g in range(group):
-        state = pointer(states + 4 * g * size, FP32)
-        for n in range(size):
-            state[n] = 0
-        store(state, 2 * width * QUERIES, splat(-1e30, QUERIES))  # finite, for a query that sees nothing of a tile
+@helper
+def _attend_slots(task: _Task, slot: int, end: int, position: int, window: int) -> None:
+    """Attend to the slots [slot, end), a page at a time. The block's first query is at `position`."""
+    span, scratch = task.span, task.scratch
+    while slot < end:
+        stop = min(end_of_page(slot), end)
+        keys, values = entries_at(span, slot)
+        next_keys, next_values = entries_at(span, min(stop, end - 1))
+        widen(keys, next_keys, span.stride, stop - slot, task.head_dim, span.storage, scratch.keys)
+        widen(values, next_values, span.stride, stop - slot, task.head_dim, span.storage, scratch.values)
+        for g in range(task.group):
+            _attend_tile(scratch, g, padded(task.head_dim), stop - slot, slot - position, window)
+        slot = stop
+
+
+def _attend_block(task: _Task) -> None:
+    span, scratch, head_dim, width = task.span, task.scratch, task.head_dim, padded(task.head_dim)
+    rows, position = min(QUERIES, span.tokens - task.first), span.length - span.tokens + task.first
+    row, queries, sums = pointer(scratch.row, FP32), pointer(scratch.queries, FP32), pointer(scratch.sums, FP32)
+    denominators, first_head = pointer(scratch.denominators, FP32), span.query + task.first * task.heads
+    for n in range(task.group * width * QUERIES):
+        queries[n] = sums[n] = 0
+    for g in range(task.group):
+        # The maximum is finite, for a query that sees nothing of a tile.
+        store(pointer(scratch.maxima, FP32), g * QUERIES, splat(-1e30, QUERIES))
+        store(denominators, g * QUERIES, splat(0, QUERIES))
         for r in range(rows):
-            to_row(q + r * q_stride + 4 * g * head_dim, head_dim, head_dim**-0.5, storage, scratch)
+            query = task.q + 4 * (first_head + r * task.heads + g) * head_dim
+            to_row(query, head_dim, head_dim**-0.5, span.storage, scratch.row)
             for d in range(width):
-                state[d * QUERIES + r] = row[d]
-    # The sinks, if there are any, are one more tile before the window, and no query is too far from them.
-    start = max(position - window + 1, sinks)
-    for tile in range(-1 if sinks else 0, max(position + rows - start + TILE - 1, 0) // TILE):
-        first, reach = (0, position + rows) if tile < 0 else (start + tile * TILE, window)
-        count = min(sinks if tile < 0 else TILE, position + rows - first)
-        widen(keys + first * stride, stride, count, head_dim, storage, tiles)
-        widen(values + first * stride, stride, count, head_dim, storage, tiles + 4 * TILE * width)
-        for g in range(group):
-            _attend_tile(states + 4 * g * size, tiles, width, count, first - position, reach)
-    for g in range(group):
-        sums = pointer(states + 4 * (g * size + width * QUERIES), FP32)
+                queries[(g * width + d) * QUERIES + r] = row[d]
+    end = position + rows
+    _attend_slots(task, np.intp(0), min(span.sinks, end), position, end)  # no query is too far from a sink
+    _attend_slots(task, max(position - span.window + 1, span.sinks), end, position, span.window)
+    for g in range(task.group):
         for r in range(rows):
             for d in range(width):
-                row[d] = sums[d * QUERIES + r]
-            from_row(
-                scratch, head_dim, 1 / sums[(width + 1) * QUERIES + r], storage, out + r * q_stride + 4 * g * head_dim
-            )
+                row[d] = sums[(g * width + d) * QUERIES + r]
+            out = task.out + 4 * (first_head + r * task.heads + g) * head_dim
+            from_row(scratch.row, head_dim, 1 / denominators[g * QUERIES + r], span.storage, out)
 
 
 @cache
-def block_loop() -> int:
+def block_loop() -> Address:
     return address_of(_attend_block)
+
+
+@helper
+def _thread_bytes(group: int, head_dim: int) -> int:
+    return _carve_thread(MEASURE, group, padded(head_dim))[1] - MEASURE
+
+
+@helper
+def _attend_share(
+    q: Address,
+    out: Address,
+    spans: Address,
+    count: int,
+    heads: int,
+    group: int,
+    head_dim: int,
+    loop: Address,
+    memory: Address,
+    thread: int,
+    threads: int,
+) -> None:
+    scratch, turn = _carve_thread(memory, group, padded(head_dim))[0], 0
+    for n in range(count):
+        span = span_at(spans, n)
+        for first in range(0, span.tokens, QUERIES):
+            if turn == thread:
+                call_at(loop, _Task(span, first, q, out, heads, group, head_dim, scratch))
+            turn = (turn + 1) % threads
 
 
 @kernel(parallel=True)
 def attend(
-    q: int,
-    out: int,
-    shape: tuple[int, ...],
-    keys: int,
-    values: int,
-    cache_shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    window: int,
-    sinks: int,
-    loop: int,
-    storage: int,
+    q: Address,
+    out: Address,
+    spans: Address,
+    count: int,
+    heads: int,
+    group: int,
+    head_dim: int,
+    loop: Address,
     threads: int,
 ) -> None:
-    """q and out are contiguous [B, T, H, D]. The cache is [B, keys, Hkv], with these strides in bytes."""
-    batch, length, heads, head_dim = shape
-    past, kv_heads, row_stride, stride, head_stride = (
-        cache_shape[1] - length,
-        cache_shape[2],
-        strides[0],
-        strides[1],
-        strides[2],
-    )
-    width, group, blocks = padded(head_dim), heads // kv_heads, (length + QUERIES - 1) // QUERIES
-    own_size = width + TILE * (2 * width + QUERIES) + group * (2 * width + 2) * QUERIES + SCRATCH_GAP
-    buffer = np.zeros(threads * own_size + 16, np.float32)
-    scratch = aligned(buffer)
+    """Attend with all the queries of `count` spans. q and out are [tokens, heads, head_dim]."""
+    spacing = _thread_bytes(group, head_dim)
+    buffer, start = allocate(threads * spacing)
     for thread in prange(threads):
-        for task in range(np.intp(thread), batch * kv_heads * blocks, threads):
-            row, head, first = task // blocks // kv_heads, task // blocks % kv_heads, task % blocks * QUERIES
-            at, held = (
-                4 * ((row * length + first) * heads + head * group) * head_dim,
-                row * row_stride + head * head_stride,
-            )
-            own = scratch + 4 * np.intp(thread) * own_size
-            call_at(
-                loop,
-                (
-                    q + at,
-                    out + at,
-                    4 * heads * head_dim,
-                    min(QUERIES, length - first),
-                    group,
-                    head_dim,
-                    keys + held,
-                    values + held,
-                    stride,
-                    past + first,
-                    window,
-                    sinks,
-                    storage,
-                    own,
-                ),
-            )
+        memory = start + np.intp(thread) * spacing
+        _attend_share(q, out, spans, count, heads, group, head_dim, loop, memory, np.intp(thread), threads)
     keep_alive(buffer)

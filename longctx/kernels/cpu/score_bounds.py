@@ -4,7 +4,7 @@ The query is rounded to 8 bits, and a bound adds the most that this rounding can
 transposed only within 16 bytes, and stay in registers for all the heads of their group.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -13,6 +13,8 @@ from numba.extending import intrinsic
 
 from longctx.kernels.cpu.integer_simd import dot_words, load_scales
 from longctx.kernels.cpu.jit import helper, inline, specialized
+from longctx.kernels.cpu.records import Address
+from longctx.kernels.cpu.scratch import carve
 from longctx.kernels.cpu.simd import (
     F32,
     FP32,
@@ -86,19 +88,25 @@ def _pair_dots(typing: Any, pairs: Any, query: Any) -> Typed:
     return types.UniTuple(Vector(KEYS_AT_ONCE), 2)(pairs, query), emit
 
 
-@inline
-def bounds_scratch_size(group: int, width: int) -> int:
-    """In fp32 numbers. It holds the bounds [group, KEYS_AT_ONCE], and then the rounded queries."""
-    return group * (KEYS_AT_ONCE + (width + BLOCK) // _PAIR * _PAIR_WORDS)
+class BoundsScratch(NamedTuple):
+    bounds: Address  # [group, KEYS_AT_ONCE]
+    rounded: Address  # [pairs of blocks, group, _PAIR_WORDS]
 
 
 @inline
-def _rounded_pair(group: int, head: int, d: int, scratch: int) -> int:
-    return scratch + 4 * (group * KEYS_AT_ONCE + (d // _PAIR * group + head) * _PAIR_WORDS)
+def carve_bounds_scratch(start: Address, group: int, width: int) -> tuple[BoundsScratch, Address]:
+    bounds, start = carve(start, group * KEYS_AT_ONCE)
+    rounded, start = carve(start, (width + BLOCK) // _PAIR * group * _PAIR_WORDS)
+    return BoundsScratch(bounds, rounded), start
+
+
+@inline
+def _rounded_pair(group: int, head: int, d: int, scratch: BoundsScratch) -> Address:
+    return scratch.rounded + 4 * (d // _PAIR * group + head) * _PAIR_WORDS
 
 
 @helper
-def round_for_bounds(queries: int, group: int, width: int, scratch: int) -> None:
+def round_for_bounds(queries: Address, group: int, width: int, scratch: BoundsScratch) -> None:
     for g in range(group):
         for d in range(0, width, BLOCK):
             pair, block = _rounded_pair(group, g, d, scratch), d // BLOCK % 2
@@ -116,9 +124,9 @@ def round_for_bounds(queries: int, group: int, width: int, scratch: int) -> None
 
 
 @specialized
-def bound_scores(group: int, width: int, keys: int, stride: int, scratch: int) -> None:
+def bound_scores(group: int, width: int, keys: Address, stride: int, scratch: BoundsScratch) -> None:
     """Write the bounds of KEYS_AT_ONCE keys into the scratch. It may read a part of the next key, too."""
-    bounds = pointer(scratch, FP32)
+    bounds = pointer(scratch.bounds, FP32)
     for d in range(0, width, _PAIR):
         pairs = _load_pairs(pointer(keys + d, INT8), stride)
         first, second = load_scales(pointer(keys + width + 2 * d // BLOCK, INT8), stride, KEYS_AT_ONCE)
@@ -126,9 +134,9 @@ def bound_scores(group: int, width: int, keys: int, stride: int, scratch: int) -
             prefetch(pointer(keys, INT8), _BYTES_AHEAD + (KEYS_AT_ONCE + 1) * d + 64 * line)
         for g in range(group):
             pair = _rounded_pair(group, g, d, scratch)
-            dots, own = _pair_dots(pairs, pointer(pair, int32)), pointer(pair, FP32)
+            dots, words = _pair_dots(pairs, pointer(pair, int32)), pointer(pair, FP32)
             sums = load(bounds, g * KEYS_AT_ONCE, KEYS_AT_ONCE) if d else splat(0, KEYS_AT_ONCE)
-            sums = fma(fma(dots[0], own[_SCALE_WORD], own[_MARGIN_WORD]), first, sums)
+            sums = fma(fma(dots[0], words[_SCALE_WORD], words[_MARGIN_WORD]), first, sums)
             if d + BLOCK < width:
-                sums = fma(fma(dots[1], own[_SCALE_WORD + 1], own[_MARGIN_WORD + 1]), second, sums)
+                sums = fma(fma(dots[1], words[_SCALE_WORD + 1], words[_MARGIN_WORD + 1]), second, sums)
             store(bounds, g * KEYS_AT_ONCE, sums)

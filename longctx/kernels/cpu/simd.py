@@ -11,6 +11,8 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from longctx.kernels.cpu import bounds
+
 # NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another instruction set than the host's.
 _ENABLED = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 FEATURES = {name[1:] for name in _ENABLED.split(",") if name.startswith("+")}
@@ -39,6 +41,24 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, ir.VectorType(F32, numba_type.size))
 
 
+class CheckedPointer(types.CPointer):
+    """A pointer whose indexing goes through the bounds check."""
+
+
+register_model(CheckedPointer)(models.PointerModel)
+
+
+@lower_builtin(operator.getitem, CheckedPointer, types.Integer)
+def _checked_get(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    element = context.get_value_type(signature.return_type)
+    return builder.extract_element(read(builder, args[0], args[1], element, 1), I32(0))
+
+
+@lower_builtin(operator.setitem, CheckedPointer, types.Integer, types.Any)
+def _checked_set(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    write(builder, args[0], args[1], broadcast(builder, args[2], 1))
+
+
 # Functions that write LLVM's instructions.
 
 
@@ -65,13 +85,18 @@ def broadcast(builder: Any, value: Any, size: int) -> Any:
     return shuffle(builder, first, first, [0] * size)
 
 
+def _vector_at(builder: Any, base: Any, index: Any, vector: Any) -> Any:
+    bits = getattr(vector.element, "width", 32 if vector.element == F32 else 16)
+    place = builder.bitcast(builder.gep(base, [index]), vector.as_pointer())
+    return bounds.emit_check(builder, base, place, vector.count * bits // 8)
+
+
 def read(builder: Any, base: Any, index: Any, element: Any, size: int) -> Any:
-    address = builder.bitcast(builder.gep(base, [index]), ir.VectorType(element, size).as_pointer())
-    return builder.load(address, align=1)
+    return builder.load(_vector_at(builder, base, index, ir.VectorType(element, size)), align=1)
 
 
 def write(builder: Any, base: Any, index: Any, values: Any) -> None:
-    builder.store(values, builder.bitcast(builder.gep(base, [index]), values.type.as_pointer()), align=1)
+    builder.store(values, _vector_at(builder, base, index, values.type), align=1)
 
 
 def rounded(builder: Any, values: Any) -> Any:
@@ -107,7 +132,7 @@ def _narrowed(builder: Any, values: Any, dtype: Any) -> Any:
 
 @intrinsic
 def pointer(typing: Any, address: Any, dtype: Any) -> Typed:
-    result = types.CPointer(dtype.dtype)
+    result = (CheckedPointer if bounds.ENABLED else types.CPointer)(dtype.dtype)
     return result(types.intp, dtype), lambda context, builder, _, args: builder.inttoptr(
         args[0], context.get_value_type(result)
     )

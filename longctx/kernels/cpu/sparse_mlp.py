@@ -7,6 +7,8 @@ from numba import prange
 
 from longctx.kernels.cpu.jit import helper, kernel
 from longctx.kernels.cpu.matmul import row_products
+from longctx.kernels.cpu.records import Address
+from longctx.kernels.cpu.scratch import carve
 from longctx.kernels.cpu.simd import (
     BF16,
     FP16,
@@ -57,10 +59,11 @@ def _add_rows(hidden: Any, neurons: Any, count: int, weight: Any, out: Any) -> N
 
 
 @kernel()
-def _mlp_part(x: int, into: Any, bias: Any, back: Any, neurons: Any, out: Any) -> None:
+def _mlp_part(x: Address, into: Any, bias: Any, back: Any, neurons: Any, out: Any) -> None:
     (rows, width), count = out.shape, len(neurons)
     hidden, firing = np.empty((rows, count), np.float32), np.empty_like(neurons)
-    picks, products = np.intp(neurons.ctypes.data), pointer(hidden.ctypes.data, FP32)
+    picks = np.intp(neurons.ctypes.data)
+    products = pointer(carve(np.intp(hidden.ctypes.data), hidden.size)[0], FP32)
     row_products(pointer(x, FP32), rows, width, into, width, picks, np.intp(0), count, products, count)
     kept = 0
     for n in range(count):  # the second matrix's row of a neuron that ReLU zeroes is not read
@@ -75,15 +78,15 @@ def _mlp_part(x: int, into: Any, bias: Any, back: Any, neurons: Any, out: Any) -
 
 
 @kernel(parallel=True)
-def selected_mlp(x: int, into: int, bias: int, back: int, storage: int, neurons: Any, out: Any) -> None:
+def selected_mlp(x: Address, into: Address, bias: Address, back: Address, storage: int, neurons: Any, out: Any) -> None:
     """Both matrices hold one neuron to a row. Thread t adds the part of its share of `neurons` to out[t]."""
     threads = len(out)
     for thread in prange(threads):
         part = np.intp(thread)
-        own = neurons[len(neurons) * part // threads : len(neurons) * (part + 1) // threads]
+        share = neurons[len(neurons) * part // threads : len(neurons) * (part + 1) // threads]
         if storage == IN_FP32:
-            _mlp_part(x, pointer(into, FP32), pointer(bias, FP32), pointer(back, FP32), own, out[part])
+            _mlp_part(x, pointer(into, FP32), pointer(bias, FP32), pointer(back, FP32), share, out[part])
         elif storage == IN_BF16:
-            _mlp_part(x, pointer(into, BF16), pointer(bias, BF16), pointer(back, BF16), own, out[part])
+            _mlp_part(x, pointer(into, BF16), pointer(bias, BF16), pointer(back, BF16), share, out[part])
         else:
-            _mlp_part(x, pointer(into, FP16), pointer(bias, FP16), pointer(back, FP16), own, out[part])
+            _mlp_part(x, pointer(into, FP16), pointer(bias, FP16), pointer(back, FP16), share, out[part])

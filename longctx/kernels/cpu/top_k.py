@@ -1,17 +1,32 @@
-"""Attention for one query a row, over its best keys alone. Each thread keeps the best of its share in a heap."""
+"""Attention for one query a sequence, over its best keys alone. Each thread keeps the best of its share in a heap."""
 
 import math
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import int64, prange
 
-from longctx.kernels.cpu.attention import SLOT, VALUES, thread_share
-from longctx.kernels.cpu.entries import TILE, aligned, from_row, padded, to_row, widen
+from longctx.kernels.cpu.attention import scale_queries
+from longctx.kernels.cpu.entries import TILE, from_row, padded, widen
 from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
-from longctx.kernels.cpu.score_bounds import KEYS_AT_ONCE, bound_scores, bounds_scratch_size, round_for_bounds
-from longctx.kernels.cpu.scores import COMMON_STRIDE, COMMON_WIDTH, round_queries, score_tile, scratch_size
+from longctx.kernels.cpu.records import Address
+from longctx.kernels.cpu.score_bounds import (
+    KEYS_AT_ONCE,
+    BoundsScratch,
+    bound_scores,
+    carve_bounds_scratch,
+    round_for_bounds,
+)
+from longctx.kernels.cpu.scores import (
+    COMMON_STRIDE,
+    COMMON_WIDTH,
+    TileScratch,
+    carve_tile_scratch,
+    round_queries,
+    score_tile,
+)
+from longctx.kernels.cpu.scratch import MEASURE, THREAD_GAP, allocate, carve
 from longctx.kernels.cpu.simd import (
     BF16,
     FP32,
@@ -27,7 +42,35 @@ from longctx.kernels.cpu.simd import (
     splat,
     total,
 )
+from longctx.kernels.cpu.spans import Span, entries_at, share_of, span_at
 from longctx.kernels.quantized import BLOCK
+
+
+class _Heaps(NamedTuple):
+    """A min-heap of `k` scores for each query head."""
+
+    scores: Address  # [heads, k]
+    slots: Address  # [heads, k] in 64 bits
+    k: int
+
+
+class _Task(NamedTuple):
+    """One group of query heads, and the slots [start, stop) of their KV head. `start` is at a page's edge."""
+
+    span: Span
+    start: int
+    stop: int
+    queries: Address  # [group, width], scaled
+    group: int
+    head_dim: int
+    heaps: _Heaps
+    scratch: TileScratch
+    bounds: BoundsScratch
+
+
+@inline
+def _from_head(heaps: _Heaps, head: int) -> _Heaps:
+    return _Heaps(heaps.scores + 4 * head * heaps.k, heaps.slots + 8 * head * heaps.k, heaps.k)
 
 
 @inline
@@ -45,14 +88,15 @@ def _replace_least(scores: Any, slots: Any, size: int, score: float, slot: int) 
 
 
 @helper
-def _offer(heap: int, slots: int, size: int, score: float, slot: int) -> None:
+def _offer(heap: _Heaps, score: float, slot: int) -> None:
     """Keep a score that is among the best. A heap cannot order a NaN, so that goes in as +inf, whose softmax is NaN."""
-    if not score <= pointer(heap, FP32)[0]:
-        _replace_least(pointer(heap, FP32), pointer(slots, int64), size, score if score == score else np.inf, slot)
+    scores = pointer(heap.scores, FP32)
+    if not score <= scores[0]:
+        _replace_least(scores, pointer(heap.slots, int64), heap.k, score if score == score else np.inf, slot)
 
 
 @inline
-def _exact_score(query: int, width: int, key: int) -> float:
+def _exact_score(query: Address, width: int, key: Address) -> float:
     """The score of one 8-bit key, in fp32."""
     sums = splat(0, BLOCK)
     for d in range(0, width, BLOCK):
@@ -61,116 +105,143 @@ def _exact_score(query: int, width: int, key: int) -> float:
     return total(sums)
 
 
-def _scan_span(
-    queries: int,
-    group: int,
-    head_dim: int,
-    keys: int,
-    stride: int,
-    start: int,
-    length: int,
-    storage: int,
-    k: int,
-    best: int,
-    slots: int,
-    tile: int,
-) -> None:
-    width, bounded, scores = padded(head_dim), 0, pointer(tile, FP32)
-    if storage == IN_INT8:
-        bounded = max(length - 1, 0) // KEYS_AT_ONCE * KEYS_AT_ONCE  # never the last key, since bounds read ahead
-        round_for_bounds(queries, group, width, tile)
-    for first in range(0, bounded, KEYS_AT_ONCE):
-        if width == COMMON_WIDTH and stride == COMMON_STRIDE:
-            bound_scores(group, np.intp(COMMON_WIDTH), keys + first * stride, np.intp(COMMON_STRIDE), tile)
-        else:
-            bound_scores(group, width, keys + first * stride, stride, tile)
-        for g in range(group):
-            candidates = above(load(scores, g * KEYS_AT_ONCE, KEYS_AT_ONCE), pointer(best, FP32)[g * k])
-            while candidates != 0:
-                t, candidates = first + lowest_bit(candidates), candidates & (candidates - 1)
-                score = _exact_score(queries + 4 * g * width, width, keys + t * stride)
-                _offer(best + 4 * g * k, slots + 8 * g * k, k, score, start + t)
+def _scan_slots(task: _Task) -> None:
+    span, group, width, stride = task.span, task.group, padded(task.head_dim), task.span.stride
+    bounded, least = task.start, pointer(task.heaps.scores, FP32)
+    if span.storage == IN_INT8:
+        bounded += (task.stop - task.start - 1) // TILE * TILE  # never the last key, since bounds read ahead
+        round_for_bounds(task.queries, group, width, task.bounds)
+    scores = pointer(task.bounds.bounds, FP32)
+    for page in range(task.start, bounded, TILE):
+        keys = entries_at(span, page)[0]
+        for first in range(0, TILE, KEYS_AT_ONCE):
+            if width == COMMON_WIDTH and stride == COMMON_STRIDE:
+                bound_scores(group, np.intp(COMMON_WIDTH), keys + first * stride, np.intp(COMMON_STRIDE), task.bounds)
+            else:
+                bound_scores(group, width, keys + first * stride, stride, task.bounds)
+            for g in range(group):
+                candidates = above(load(scores, g * KEYS_AT_ONCE, KEYS_AT_ONCE), least[g * task.heaps.k])
+                while candidates != 0:
+                    t, candidates = first + lowest_bit(candidates), candidates & (candidates - 1)
+                    score = _exact_score(task.queries + 4 * g * width, width, keys + t * stride)
+                    _offer(_from_head(task.heaps, g), score, page + t)
 
-    scores = pointer(tile + 4 * TILE * width, FP32)
-    round_queries(queries, group, width, tile)
-    for first in range(bounded, length, TILE):
-        score_tile(queries, group, head_dim, keys + first * stride, stride, min(TILE, length - first), storage, tile)
+    scores = pointer(task.scratch.scores, FP32)
+    round_queries(task.queries, group, width, task.scratch)
+    for page in range(bounded, task.stop, TILE):
+        keys, upcoming = entries_at(span, page)[0], entries_at(span, min(page + TILE, task.stop - 1))[0]
+        score_tile(task.queries, group, task.head_dim, span, keys, upcoming, min(TILE, task.stop - page), task.scratch)
         for g in range(group):
-            candidates = above(load(scores, g * TILE, TILE), pointer(best, FP32)[g * k])
+            candidates = above(load(scores, g * TILE, TILE), least[g * task.heaps.k])
             while candidates != 0:
                 t, candidates = lowest_bit(candidates), candidates & (candidates - 1)
-                _offer(best + 4 * g * k, slots + 8 * g * k, k, scores[g * TILE + t], start + first + t)
+                _offer(_from_head(task.heaps, g), scores[g * TILE + t], page + t)
 
 
 @cache
-def scan_loop() -> int:
-    return address_of(_scan_span)
+def scan_loop() -> Address:
+    return address_of(_scan_slots)
 
 
 @helper
-def _weigh_values(
-    best: int, slots: int, k: int, values: int, stride: int, head_dim: int, storage: int, scratch: int, out: int
-) -> None:
-    """The softmax of one head's k scores, times the values in their slots. A head that saw no key gives zeros."""
-    scores, places, width = pointer(best, FP32), pointer(slots, int64), padded(head_dim)
-    value, sums = pointer(scratch, FP32), pointer(scratch + 4 * width, FP32)
-    peak, mass = np.float32(-np.inf), np.float32(0)
-    for n in range(k):
-        peak = max(peak, scores[n])
-        prefetch(pointer(values, INT8), places[n] * stride)
+def _weigh_values(heap: _Heaps, span: Span, head_dim: int, tile: Address, out: Address) -> None:
+    """Write the softmax of one head's best scores, times the values in their slots."""
+    scores, slots, width = pointer(heap.scores, FP32), pointer(heap.slots, int64), padded(head_dim)
+    value, sums = pointer(tile, FP32), pointer(tile + 4 * width, FP32)
+    maximum, denominator = np.float32(-np.inf), np.float32(0)
+    for n in range(heap.k):
+        maximum = max(maximum, scores[n])
+        prefetch(pointer(entries_at(span, slots[n])[1], INT8), 0)
     for d in range(width):
         value[d] = sums[d] = 0
-    for n in range(k):
+    for n in range(heap.k):
         if scores[n] > -np.inf:
-            weight = np.float32(math.exp(scores[n] - peak))
-            mass += weight
-            widen(values + places[n] * stride, stride, np.intp(1), head_dim, storage, scratch)
+            weight, entry = np.float32(math.exp(scores[n] - maximum)), entries_at(span, slots[n])[1]
+            denominator += weight
+            widen(entry, entry, span.stride, np.intp(1), head_dim, span.storage, tile)
             for d in range(width):
                 sums[d] += weight * value[d]
-    from_row(scratch + 4 * width, head_dim, 1 / mass if mass else 0.0, storage, out)
+    from_row(tile + 4 * width, head_dim, 1 / denominator, span.storage, out)
+
+
+@inline
+def _carve_thread(
+    start: Address, heads: int, k: int, group: int, width: int
+) -> tuple[_Heaps, TileScratch, BoundsScratch, Address]:
+    scores, start = carve(start, heads * k)
+    slots, start = carve(start, 2 * heads * k)
+    scratch, start = carve_tile_scratch(start, group, width)
+    bounds, start = carve_bounds_scratch(start, group, width)
+    return _Heaps(scores, slots, k), scratch, bounds, start + THREAD_GAP
+
+
+@helper
+def _thread_bytes(heads: int, k: int, group: int, width: int) -> int:
+    return _carve_thread(MEASURE, heads, k, group, width)[3] - MEASURE
+
+
+@helper
+def _merge(
+    out: Address,
+    spans: Address,
+    count: int,
+    group: int,
+    head_dim: int,
+    k: int,
+    memory: Address,
+    spacing: int,
+    threads: int,
+) -> None:
+    """Join the threads' heaps, which lie `spacing` bytes apart, and write each head's output."""
+    heaps, scratch, _, _ = _carve_thread(memory, count * group, k, group, padded(head_dim))
+    for h in range(count * group):
+        span, heap = span_at(spans, h // group), _from_head(heaps, h)
+        for other in range(spacing, threads * spacing, spacing):
+            for n in range(k):
+                _offer(heap, pointer(heap.scores + other, FP32)[n], pointer(heap.slots + other, int64)[n])
+        _weigh_values(heap, span, head_dim, scratch.tile, out + 4 * (span.query + h % group) * head_dim)
+
+
+@helper
+def _scan_share(
+    spans: Address,
+    count: int,
+    queries: Address,
+    group: int,
+    head_dim: int,
+    k: int,
+    loop: Address,
+    memory: Address,
+    thread: int,
+    threads: int,
+) -> None:
+    width = padded(head_dim)
+    heaps, scratch, bounds, _ = _carve_thread(memory, count * group, k, group, width)
+    for n in range(count * group * k):
+        pointer(heaps.scores, FP32)[n] = -np.inf
+    # A head is split over as few threads as keeps their shares equal, since a fuller heap admits fewer keys.
+    parts = threads // math.gcd(count, threads)
+    for n in range(thread // parts, count, threads // parts):
+        span, query = span_at(spans, n), queries + 4 * n * group * width
+        start, stop = share_of(0, span.length, thread % parts, parts)
+        if start < stop:
+            call_at(
+                loop, _Task(span, start, stop, query, group, head_dim, _from_head(heaps, n * group), scratch, bounds)
+            )
 
 
 @kernel(parallel=True)
 def attend(
-    q: int,
-    table: int,
-    kv_heads: int,
-    group: int,
-    head_dim: int,
-    loop: int,
-    storage: int,
-    stride: int,
-    k: int,
-    out: int,
-    threads: int,
+    q: Address, out: Address, spans: Address, count: int, group: int, head_dim: int, k: int, loop: Address, threads: int
 ) -> None:
-    """The arguments are those of `attention.attend`, with the address that `scan_loop` gives."""
-    width, heads = padded(head_dim), kv_heads * group
-    scores, places = np.full((threads, heads, k), -np.inf, np.float32), np.zeros((threads, heads, k), np.int64)
-    best, slots = np.intp(scores.ctypes.data), np.intp(places.ctypes.data)
-    room = max(scratch_size(group, width), bounds_scratch_size(group, width))
-    buffer = np.zeros(heads * width + threads * room + 16, np.float32)
-    queries = aligned(buffer)
-    scratch = queries + 4 * heads * width
-    for h in range(heads):
-        to_row(q + 4 * h * head_dim, head_dim, head_dim**-0.5, storage, queries + 4 * h * width)
-    # A head is split over as few threads as keeps their shares equal, since a fuller heap admits fewer keys.
-    parts = threads // math.gcd(kv_heads, threads)
+    """Attend as `attention.attend` does, to each head's `k` best keys. The spans have no window."""
+    width, heads = padded(head_dim), count * group
+    spacing = _thread_bytes(heads, k, group, width)
+    buffer, memory = allocate(4 * heads * width + threads * spacing)
+    queries, start = carve(memory, heads * width)
+    scale_queries(q, spans, count, group, head_dim, head_dim**-0.5, queries)
     for thread in prange(threads):
-        tile = scratch + 4 * np.intp(thread) * room
-        for j in range(np.intp(thread) // parts, kv_heads, threads // parts):
-            keys, _, start, length = thread_share(table, j, stride, np.intp(thread) % parts, parts)
-            at, query = (np.intp(thread) * heads + j * group) * k, queries + 4 * j * group * width
-            call_at(
-                loop,
-                (query, group, head_dim, keys, stride, start, length, storage, k, best + 4 * at, slots + 8 * at, tile),
-            )
-    for h in range(heads):
-        heap, heap_slots = best + 4 * h * k, slots + 8 * h * k
-        for other in range(1, threads):
-            for n in range(k):
-                if scores[other, h, n] > scores[0, h, 0]:
-                    _replace_least(scores[0, h], places[0, h], k, scores[other, h, n], places[other, h, n])
-        values = pointer(table, int64)[h // group * (SLOT + 1) + VALUES]
-        _weigh_values(heap, heap_slots, k, values, stride, head_dim, storage, scratch, out + 4 * h * head_dim)
-    keep_alive((buffer, scores, places))
+        index = np.intp(thread)
+        _scan_share(spans, count, queries, group, head_dim, k, loop, start + index * spacing, index, threads)
+    _merge(out, spans, count, group, head_dim, k, start, spacing, threads)
+    keep_alive(buffer)

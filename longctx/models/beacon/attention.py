@@ -1,47 +1,53 @@
 """Attention over a compressed past. The windows are a loop in here, so that a layer is called once for all of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from longctx import kernels
+from longctx.cache import CacheDtype, KVBatch
 from longctx.kernels.attention import masked_attention
 from longctx.kernels.dtypes import int32_like
-from longctx.models.attention_spec import AttentionSpec
-from longctx.models.beacon.cache import CompressedCache
-from longctx.models.beacon.plan import SlotLayout, Step
-from longctx.models.cache import KVCache
-from longctx.models.layers import Linear, split_heads
-from longctx.models.layout import Layout
-from longctx.models.llama.config import LlamaConfig
-from longctx.models.llama.model import Attention
-from longctx.models.rope import Rotation
+from longctx.layout import Layout, pack_rows, pad_rows
+from longctx.models.beacon.cache import BeaconBatch, BeaconCache
+from longctx.models.beacon.plan import SlotLayout, WindowStep
+from longctx.models.layers import Attention, Linear, Rotations, split_heads
+from longctx.models.llama.beacon_config import BEACON
+from longctx.models.splits import Splits
 
 _Rounding = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class BeaconAttention(Attention):
-    def __init__(self, config: LlamaConfig, spec: AttentionSpec) -> None:
-        super().__init__(config, spec)
-        assert config.beacon is not None
-        for name in config.beacon.param:
-            base = getattr(self, f"{name}_proj")
-            beacon_proj = Linear(base.in_features, base.out_features, config.backend, base.bias is not None)
-            self.add_module(f"beacon_{name}_proj", beacon_proj)
+    fused_form = Attention.fused_form  # the model offers the kernel only the steps without a beacon
 
-    def forward(self, x: Tensor, layout: Layout, rotation: Rotation | None, cache: KVCache | None) -> Tensor:
+    def add_beacon_projections(self, names: Sequence[str]) -> None:
+        for name in names:
+            base = getattr(self, f"{name}_proj")
+            beacon_proj = Linear(base.in_features, base.out_features, self.backend, base.bias is not None)
+            self.add_module(f"{BEACON}{name}_proj", beacon_proj)
+
+    def forward(self, x: Tensor, layout: Layout, rotations: Rotations, cache: KVBatch | None = None) -> Tensor:
         assert isinstance(layout, SlotLayout)
         q, k, v = (split_heads(self._project(name, x, layout), self.spec.head_dim) for name in "qkv")
-        q, k = self.encode_positions(q, k, rotation)
+        q, k = self.encode_queries(q, rotations), self.encode_keys(k, rotations)
         if layout.groups:
-            assert cache is None or isinstance(cache, CompressedCache)
+            assert cache is None or isinstance(cache, BeaconBatch)
             out = self._by_window(q, k, v, layout, cache)
-        elif cache is not None:
-            out = cache.attend(q, k, v, layout, self.backend)
-        else:
+        elif cache is None:
             out = kernels.attention(q, k, v, layout.rows(), backend=self.backend)
+        else:
+            q, k, v = (pack_rows(each, layout.counts)[None] for each in (q, k, v))
+            out = pad_rows(cache.update(k, v, layout).attend(q, self.backend)[0], layout.counts, x.shape[1])
         return self._project("o", out.flatten(2), layout)
+
+    def new_cache(self, dtype: CacheDtype) -> BeaconCache:
+        return BeaconCache(self.spec.head_groups(self.tp_group), self.spec.head_dim, dtype)
+
+    def splits(self) -> Splits:
+        splits = super().splits()
+        return splits | {f"{BEACON}{name}_proj": splits[f"{name}_proj"] for name in "qkvo"}
 
     def _project(self, name: str, x: Tensor, layout: SlotLayout) -> Tensor:
         out, beacon_proj = getattr(self, f"{name}_proj")(x), getattr(self, f"beacon_{name}_proj", None)
@@ -51,27 +57,27 @@ class BeaconAttention(Attention):
         put = out.index_put if torch.is_grad_enabled() else out.index_put_
         return put(layout.beacons, beacon_proj(x[layout.beacons]))
 
-    def _by_window(self, q: Tensor, k: Tensor, v: Tensor, layout: SlotLayout, cache: CompressedCache | None) -> Tensor:
-        # A narrow cache rounds what one window leaves to the next, whether or not a call ends between them.
+    def _by_window(self, q: Tensor, k: Tensor, v: Tensor, layout: SlotLayout, cache: BeaconBatch | None) -> Tensor:
+        # A quantized cache rounds what one window leaves to the next, whether or not a call ends between them.
         outputs, rounded = {}, _unchanged if cache is None else cache.rounded
         k, v = rounded(k, v)
         for rows, steps in layout.groups.items():
-            own = [x if len(rows) == len(x) else x[int32_like(x, list(rows))] for x in (q, k, v)]
+            inputs = [x if len(rows) == len(x) else x[int32_like(x, list(rows))] for x in (q, k, v)]
             sizes = [step.slots for step in steps]
-            *parts, (padding, *_) = zip(*(x.split([*sizes, q.shape[1] - sum(sizes)], 1) for x in own), strict=True)
-            held = cache.read(rows, steps[0].held, q.dtype) if cache and steps and steps[0].held else (own[1], own[2])
+            *parts, (padding, *_) = zip(*(x.split([*sizes, q.shape[1] - sum(sizes)], 1) for x in inputs), strict=True)
+            held = cache.read(rows, q.dtype) if cache and steps and steps[0].held else (inputs[1], inputs[2])
             attended = []
             for step, (queries, keys, values) in zip(steps, parts, strict=True):
                 out, held = self._window(step, queries, keys, values, held, rounded)
                 attended.append(out)
             if cache and steps:
-                cache.write(rows, *held, batch=len(q))
+                cache.replace(rows, *held)
             outputs[rows] = torch.cat([*attended, torch.zeros_like(padding)], 1)
         joined = torch.cat(list(outputs.values()))
         return joined if len(outputs) == 1 else joined[int32_like(q, list(sum(outputs, ()))).argsort()]
 
     def _window(
-        self, step: Step, q: Tensor, k: Tensor, v: Tensor, held: tuple[Tensor, Tensor], rounded: _Rounding
+        self, step: WindowStep, q: Tensor, k: Tensor, v: Tensor, held: tuple[Tensor, Tensor], rounded: _Rounding
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         if step.held:
             keys, values = rounded(*step.opening(*held)) if step.opening else held

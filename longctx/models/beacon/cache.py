@@ -1,63 +1,69 @@
 """The memory of a model with beacons."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from longctx.cache import KVBatch, KVCache, LayerCache, Parts
+from longctx.cache.pages import pack
+from longctx.kernels.pages import SLOTS, join_slots
 from longctx.kernels.quantized import unpack_entries
-from longctx.models.beacon.windows import Cursor, WindowSchedule
-from longctx.models.cache import KVCache, LayerCache, RowState
+from longctx.models.beacon.windows import Cursor
 
 
-class CompressedCache(KVCache):
-    """One layer's sink, memory and open window, end to end."""
+class BeaconCache(KVCache):
+    """One layer's sink, memory and open window, end to end. A slot is no token's, so all of it is snapshot."""
+
+    def batch(self, caches: Sequence[Self]) -> "BeaconBatch":
+        return BeaconBatch(caches)
+
+    def history(self) -> Parts:
+        return {}
+
+    def snapshot(self) -> Parts:
+        return {"memory": self.pages[0].slabs()}
+
+    def load(self, parts: Parts, length: int) -> None:
+        slabs = parts.get("memory", ())
+        super().load({"entries": slabs}, sum(slab.shape[SLOTS] for slab in slabs))
 
     def reserve(self, length: int) -> None:
-        """How many entries a length needs depends on its ratios, which `Cursors` works out."""
+        """Do nothing, as a length does not say how many slots it will take."""
 
-    def reserve_entries(self, entries: int) -> None:
-        super().reserve(entries)
 
-    def rounded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """What `read` would give after `write`."""
-        keys, values = (unpack_entries(self._pack(x), self.spec.head_dim, x.dtype) for x in (keys, values))
+class BeaconBatch(KVBatch):
+    def read(self, rows: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return the keys and values [rows, slots, Hkv, D] of sequences that hold equally many."""
+        held = torch.stack([join_slots(self.caches[row].pages[0].slabs()) for row in rows], 1).transpose(2, 3)
+        keys, values = unpack_entries(held, self.caches[0].head_dim, dtype)
         return keys, values
 
-    @property
-    def _keeps_every_token(self) -> bool:
-        return False
+    def replace(self, rows: Sequence[int], keys: Tensor, values: Tensor) -> None:
+        """Replace all that these sequences hold."""
+        entries = pack(torch.stack([keys, values], 1), self.caches[0].dtype).transpose(2, 3)
+        for row, held in zip(rows, entries, strict=True):
+            self.caches[row].load({}, 0)
+            self.caches[row].pages[0].append(held, keys)
+
+    def rounded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what `read` would give after `replace`."""
+        cache = self.caches[0]
+        keys, values = (unpack_entries(pack(x, cache.dtype), cache.head_dim, x.dtype) for x in (keys, values))
+        return keys, values
 
 
-class Cursors(LayerCache):
-    """The `Cursor` of each row, kept in the cache as one more layer."""
+class CursorCache(LayerCache):
+    """A sequence's `Cursor`, kept in its cache as one more layer."""
 
-    def __init__(self) -> None:
-        self.rows: list[Cursor] = []
-        self._expected = self._planned = self._entries = 0
+    cursor = Cursor()
 
-    def reserve(self, length: int) -> None:
-        self._expected = max(self._expected, length)
+    def batch(self, caches: Sequence[Self]) -> Sequence[Self]:
+        return caches
 
-    def entries_needed(self, schedule: WindowSchedule, lengths: Sequence[int]) -> int:
-        """The most that a row will hold up to the expected length or, past that, until its window closes."""
-        window = schedule.config.window
-        if max(lengths) > self._planned or self._expected > self._planned:
-            self._planned = self._expected if self._expected >= max(lengths) else max(lengths) + -max(lengths) % window
-            for cursor, length in set(zip(self.rows, lengths, strict=True)):
-                ahead = list(schedule.segments(cursor, self._planned - length, self._planned))
-                peaks = (max(segment.before.held + segment.slots, segment.after.held) for segment in ahead)
-                self._entries = max(self._entries, cursor.held, *peaks)
-        return self._entries
+    def snapshot(self) -> Parts:
+        return {} if self.cursor == Cursor() else {"cursor": [torch.tensor(self.cursor)]}
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return {"cursors": torch.tensor(self.rows)} if self.rows else {}
-
-    def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
-        self.rows = [Cursor(*row) for row in state["cursors"].tolist()]
-
-    def snapshot(self, row: int) -> dict[str, Tensor]:
-        return {"cursor": torch.tensor(self.rows[row])}
-
-    def load_rows(self, rows: Sequence[RowState], device: torch.device) -> None:
-        self.rows = [Cursor(*row.snapshot["cursor"].tolist()) for row in rows]
+    def load(self, parts: Parts, length: int) -> None:
+        self.cursor = Cursor(*parts["cursor"][0].tolist()) if parts else Cursor()

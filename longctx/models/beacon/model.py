@@ -10,22 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from longctx.cache import CacheSize, SequenceCache
 from longctx.config.arithmetic import ceil_div
 from longctx.kernels import IGNORE
+from longctx.kernels.pages import PAGE
+from longctx.layout import Layout, pack_rows, pad_rows
 from longctx.models.beacon.attention import BeaconAttention
-from longctx.models.beacon.cache import CompressedCache, Cursors
+from longctx.models.beacon.cache import CursorCache
 from longctx.models.beacon.plan import plan_call
 from longctx.models.beacon.windows import Cursor, Segment, WindowSchedule
-from longctx.models.cache import CacheSize, LayerCache
-from longctx.models.config import CacheDtype
 from longctx.models.costs import Costs, StepReads
 from longctx.models.layers import Embedding
-from longctx.models.layout import Layout
 from longctx.models.llama.beacon_config import BEACON
 from longctx.models.llama.config import LlamaConfig
-from longctx.models.llama.model import Layer, Llama
-from longctx.models.rope import Rotations
-from longctx.models.splits import Splits
+from longctx.models.llama.model import Llama
 
 _MIN_PREFILL_CHUNK = 1024
 
@@ -34,44 +32,39 @@ class RatioWarning(UserWarning):
     """A window is compressed at a ratio that the beacons were not trained for."""
 
 
-class BeaconLayer(Layer):
+class BeaconLlama(Llama):
     attention_class = BeaconAttention
 
-
-class BeaconLlama(Llama):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__(config)
         assert config.beacon is not None
         self.beacon = config.beacon
         self.eval_config = config.beacon  # a run may validate at other ratios than it trains at
         self.ratios_drawn: set[int] = set()  # in training, for the checkpoint to record
-        self.model.layers = nn.ModuleList(BeaconLayer(config, spec) for spec in config.attention_specs)
+        for attention in [each for each in self.modules() if isinstance(each, BeaconAttention)]:
+            attention.add_beacon_projections(config.beacon.param)
         self.model.beacon_embed_tokens = Embedding(1, config.dim)
         windows = max(self.beacon.parallel_window, ceil_div(_MIN_PREFILL_CHUNK, self.beacon.window))
         self.prefill_chunk_size = windows * self.beacon.window
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
-        schedule, cursors = self._schedule(self.training and caches is None), caches[-1] if caches else Cursors()
-        before = cursors.rows or [Cursor()] * len(ids)
-        rows = [self._segments(schedule, cursor, layout, row) for row, cursor in enumerate(before)]
-        plan = plan_call(self.config, rows, [cursor.held for cursor in before], ids, self.compute_dtype)
-        if caches:
-            cursors.rows = [
-                segments[-1].after if segments else cursor for segments, cursor in zip(rows, before, strict=True)
-            ]
-            entries = cursors.entries_needed(schedule, layout.reached)
-            for cache in caches[:-1]:
-                cache.reserve_entries(entries)
+        if layout.is_packed:  # the windows are planned by row
+            ids = pad_rows(ids[0], layout.counts, max(layout.counts))
+        schedule = self._schedule(self.training and caches is None)
+        cursors: Sequence[CursorCache] = caches[-1] if caches else [CursorCache() for _ in layout.counts]
+        rows = [self._segments(schedule, each.cursor, layout, row) for row, each in enumerate(cursors)]
+        plan = plan_call(self.config, rows, [each.cursor.held for each in cursors], ids, self.compute_dtype)
+        for each, segments in zip(cursors, rows, strict=True):
+            each.cursor = segments[-1].after if segments else each.cursor
 
         x = self.model.embed_tokens(ids.gather(1, plan.sources)).to(self.compute_dtype)
         beacon = self.model.get_submodule("beacon_embed_tokens")(ids.new_zeros(1)).to(x.dtype)
-        x = x.index_put(plan.layout.beacons, beacon)
-        rotations: Rotations = {self.config.rope_theta: plan.rotation}
-        if plan.layout.groups:  # the fused step knows nothing of a window that closes
-            x = self.run_layers(self.model.layers, x, plan.layout, rotations, caches=caches)
-        else:
-            x = self.run_decoder(x, plan.layout, rotations, caches)
-        return self.model.norm(x.take_along_dim(plan.places[..., None], 1))
+        x, slots = self.scale_input(x.index_put(plan.layout.beacons, beacon)), plan.layout
+        if not (slots.groups or len(slots.beacons[0]) or layout.is_packed):  # an ordinary step, which can be fused
+            slots = replace(slots, run_fused=layout.run_fused)
+        x = self.run_layers(self.model.layers, x, slots, dict.fromkeys(self._ropes, plan.rotation), caches)
+        x = self.head_input(x.take_along_dim(plan.places[..., None], 1))
+        return pack_rows(x, layout.counts)[None] if layout.is_packed else x
 
     def mask_targets(
         self, targets: Tensor, attention_mask: Tensor | None = None, document_ids: Tensor | None = None
@@ -79,25 +72,21 @@ class BeaconLlama(Llama):
         """Appended beacons have no part in a document's first window, so training does not score it."""
         if not self.training or self.beacon.interleaves:
             return targets
-        layout = Layout.of(targets, attention_mask, document_ids, None)
+        layout = Layout.of(targets, attention_mask, document_ids)
         first = layout.restore((layout.positions < self.beacon.window).expand_as(targets)[..., None])
         return targets.masked_fill(first[..., 0], IGNORE)
 
-    def adaptation_to(self, length: int) -> int:
+    def cache_key_salt(self, length: int) -> int:
         return 0 if self.eval_config.headroom is None else self._schedule(False).ratio_for(Cursor(), length)
 
-    def layer_caches(self, dtype: CacheDtype = "auto") -> list[LayerCache]:
-        return [*(CompressedCache(spec, dtype) for spec in self.config.attention_specs), Cursors()]
-
-    def splits(self) -> Splits:
-        base = super().splits()
-        return base | {f"*.{BEACON}{name}_proj": base[f"*.self_attn.{name}_proj"] for name in self.beacon.param}
+    def new_sequence(self) -> SequenceCache:
+        return SequenceCache([*super().new_sequence().layers, CursorCache()])
 
     def cache_size(self, context: int, dtype: torch.dtype) -> CacheSize:
         beacon, (kept, added) = self.beacon, self._mean_rates(context)
         entry = super().cache_size(context, dtype).per_token
         open_window = min(beacon.window, context) * (1 + added) + beacon.sink_size - min(beacon.step, context) * kept
-        return CacheSize(math.ceil(entry * kept), entry * math.ceil(open_window))
+        return CacheSize(math.ceil(entry * kept), entry * (math.ceil(open_window) + PAGE - 1))
 
     def costs(self, context: int) -> Costs:
         config, beacon, (kept, added) = self.config, self.beacon, self._mean_rates(context)

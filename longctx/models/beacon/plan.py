@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from longctx.kernels.transfer import to_device
+from longctx.layout import Layout
 from longctx.models.beacon.windows import Segment
-from longctx.models.layout import Layout
+from longctx.models.layers import Rotation, rotation_at
 from longctx.models.llama.config import LlamaConfig
 from longctx.models.llama.frequencies import rotary_frequencies
-from longctx.models.rope import Rotation, rotation_at
 
 _AUTHORS_YARN = {"rope_beta_fast": 128.0, "rope_beta_slow": 2.0}
 _AUTHORS_YARN_SLOPE = 0.07
@@ -36,7 +36,7 @@ class KVMove(NamedTuple):
         return torch.cat([keys[:, : self.kept], moved[0]], 1), torch.cat([values[:, : self.kept], moved[1]], 1)
 
 
-class Step(NamedTuple):
+class WindowStep(NamedTuple):
     """A segment, as attention takes it."""
 
     held: int  # entries before it; 0 starts a document
@@ -52,7 +52,7 @@ class SlotLayout(Layout):
 
     beacons: tuple[Tensor, ...] = ()  # the rows and the columns of the beacons
     # The steps of each set of like rows. Empty if every row just adds to what it holds, as in ordinary attention.
-    groups: dict[tuple[int, ...], list[Step]] = field(default_factory=dict)
+    groups: dict[tuple[int, ...], list[WindowStep]] = field(default_factory=dict)
 
 
 class Plan(NamedTuple):
@@ -89,7 +89,7 @@ def plan_call(
         [(count,) if count else () for count in counts],
         list(held),
         counts,
-        None if real.all() else to_device(real, ids.device),
+        real=None if real.all() else to_device(real, ids.device),
         beacons=tuple(to_device(index, ids.device) for index in is_beacon.nonzero(as_tuple=True)),
         groups={} if only_adds else groups,
     )
@@ -97,7 +97,7 @@ def plan_call(
     return Plan(layout, rotation, to_device(sources, ids.device), to_device(places, ids.device))
 
 
-def _only_adds(steps: list[Step], held: int) -> bool:
+def _only_adds(steps: list[WindowStep], held: int) -> bool:
     return len(steps) <= 1 and all(step.held == held and not (step.opening or step.closing) for step in steps)
 
 
@@ -115,13 +115,13 @@ class _SlotGeometry:
         freqs_cis = [self._freqs_cis(own, segment.reach) for own, segment in zip(positions, segments, strict=True)]
         return torch.cat(kinds), torch.cat(positions), torch.cat(freqs_cis)
 
-    def step(self, segment: Segment) -> Step:
+    def step(self, segment: Segment) -> WindowStep:
         before, opening = segment.before, None
         if before.held and self._scaled_length(before.reach) != self._scaled_length(segment.reach):
             everything = torch.arange(before.held)
             opening = self._move(0, everything, self._freqs_cis(everything, before.reach), segment.reach)
         closing = self._closing(segment) if segment.closes else None
-        return Step(before.held, segment.slots, opening, self._mask(segment), closing)
+        return WindowStep(before.held, segment.slots, opening, self._mask(segment), closing)
 
     # The next three cover the window from its first slot to the segment's last.
 

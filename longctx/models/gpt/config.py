@@ -6,8 +6,8 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from longctx.config.schema import Fraction
 from longctx.errors import ConfigError
-from longctx.models.attention_spec import AttentionSpec
 from longctx.models.config import ModelConfig
+from longctx.models.layers import AttentionSpec
 from longctx.models.sparse.config import ROUTER, SparseConfig
 
 # The row of the position table that a document's first token reads.

@@ -3,49 +3,50 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from longctx.models.attention import SelfAttention
-from longctx.models.cache import KVCache
 from longctx.models.gpt.config import GptConfig
-from longctx.models.layers import LayerNorm, Linear
-from longctx.models.layout import Layout
+from longctx.models.layers import Attention, Branch, DecoderLayer, LayerNorm, Linear, PartCosts
+from longctx.models.splits import Splits, mlp_splits
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "gelu": F.gelu,
     "relu": F.relu,
 }
+_NORMS_AND_PARTS = ("self_attn_layer_norm", "self_attn"), ("final_layer_norm", "mlp")
 
 
-class Attention(SelfAttention):
+class GptLayer(DecoderLayer):
+    """The checkpoints have the MLP's projections directly in the layer, so the feed-forward is a method."""
+
+    self_attn: Attention
+    fc1: Linear
+    fc2: Linear
+
     def __init__(self, config: GptConfig) -> None:
-        dim = config.dim
-        super().__init__(dim, config.attention_spec, config.backend, bias=True, dropout=config.attention_dropout)
-        self.out_proj = Linear(dim, dim, config.backend, bias=True)
+        dim, backend, dropout = config.dim, config.backend, config.attention_dropout
+        modules = {
+            "self_attn_layer_norm": LayerNorm(dim, config.eps),
+            "self_attn": Attention(dim, config.attention_spec, backend, bias=True, out_bias=True, dropout=dropout),
+            "final_layer_norm": LayerNorm(dim, config.eps),
+            "fc1": Linear(dim, config.mlp_dim, backend, bias=True),
+            "fc2": Linear(config.mlp_dim, dim, backend, bias=True),
+        }
+        mixer, feed_forward = (
+            Branch(norm, part) if config.norm_first else Branch(None, part, norm_sum=norm)
+            for norm, part in _NORMS_AND_PARTS
+        )
+        super().__init__(dim, modules, mixer, feed_forward, dropout=config.dropout)
+        self.hidden_dim, self.activation = config.mlp_dim, _ACTIVATIONS[config.nonlinearity]
 
-    def forward(self, x: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
-        return self.out_proj(self.attend(x, layout, None, cache))
+    def mlp(self, x: Tensor) -> Tensor:
+        return self.fc2(self.activation(self.fc1(x)))
 
+    def splits(self) -> Splits:
+        return mlp_splits(self.hidden_dim, into=("fc1",), out="fc2")
 
-class Layer(nn.Module):
-    def __init__(self, config: GptConfig) -> None:
-        super().__init__()
-        self.norm_first, self.dropout = config.norm_first, config.dropout
-        self.activation = _ACTIVATIONS[config.nonlinearity]
-        self.self_attn_layer_norm = LayerNorm(config.dim, config.eps)
-        self.self_attn = Attention(config)
-        self.final_layer_norm = LayerNorm(config.dim, config.eps)
-        self.fc1 = Linear(config.dim, config.mlp_dim, config.backend, bias=True)
-        self.fc2 = Linear(config.mlp_dim, config.dim, config.backend, bias=True)
-
-    def forward(self, x: Tensor, layout: Layout, dtype: torch.dtype, cache: KVCache | None = None) -> Tensor:
-        """The branches compute in `dtype`. The residual stream `x` may be wider."""
-        x = self._residual(x, self.self_attn_layer_norm, lambda u: self.self_attn(u.to(dtype), layout, cache))
-        return self._residual(x, self.final_layer_norm, lambda u: self.fc2(self.activation(self.fc1(u.to(dtype)))))
-
-    def _residual(self, x: Tensor, norm: LayerNorm, branch: Callable[[Tensor], Tensor]) -> Tensor:
-        x = x + F.dropout(branch(norm(x) if self.norm_first else x), self.dropout, self.training)
-        return x if self.norm_first else norm(x)
+    def costs(self, context: int) -> PartCosts:
+        # The MLP after its activation and, unless that is ReLU, before it.
+        return PartCosts(super().costs(context).activations + (1 + (self.activation is not F.relu)) * self.hidden_dim)

@@ -1,25 +1,23 @@
 """One decoder for GPT-2 and OPT."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from longctx.models import splits
+from longctx.layout import Layout
 from longctx.models.base import LanguageModel
-from longctx.models.cache import KVCache, LayerCache
-from longctx.models.config import CacheDtype
-from longctx.models.costs import Costs, StepReads, attention_flops
+from longctx.models.costs import Costs, StepReads
 from longctx.models.gpt.config import GptConfig
 from longctx.models.gpt.flash_attn import flash_attn_format
-from longctx.models.gpt.layer import Layer
+from longctx.models.gpt.layer import GptLayer
 from longctx.models.gpt.sparse_layer import SparseLayer
 from longctx.models.layers import Embedding, LayerNorm, Linear, LMHead
-from longctx.models.layout import Layout
 from longctx.models.sparse.config import ROUTER
-from longctx.models.splits import FlashAttnFormat, ParallelStyle, Split, Splits
+from longctx.models.splits import FlashAttnFormat
 
 _INIT_STD = 0.02
 
@@ -36,7 +34,8 @@ class Gpt(LanguageModel):
         self.embed_positions = Embedding(config.first_position + config.position_limit, dim)
         self.project_in = nn.Identity() if word_dim == dim else Linear(word_dim, dim, backend)
         self.layers = nn.ModuleList(
-            SparseLayer(config, index) if config.decodes_sparsely else Layer(config) for index in range(config.n_layers)
+            SparseLayer(config, index) if config.decodes_sparsely else GptLayer(config)
+            for index in range(config.n_layers)
         )
         self.final_layer_norm = LayerNorm(dim, config.eps) if config.norm_first else nn.Identity()
         self.project_out = nn.Identity() if word_dim == dim else Linear(dim, word_dim, backend)
@@ -50,11 +49,8 @@ class Gpt(LanguageModel):
         x = x + self.embed_positions(layout.positions + config.first_position).to(stream)
         if config.variant != "opt":
             x = F.dropout(x, config.dropout, self.training)
-        x = self.run_layers(self.layers, x, layout, dtype, caches=caches)
+        x = self.run_layers(self.layers, x, replace(layout, branch_dtype=dtype), {}, caches)
         return self.project_out(self.final_layer_norm(x).to(dtype))
-
-    def layer_caches(self, dtype: CacheDtype = "auto") -> list[LayerCache]:
-        return [KVCache(self.config.attention_spec, dtype) for _ in self.layers]
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         config = self.config
@@ -73,15 +69,6 @@ class Gpt(LanguageModel):
             weight[config.pad_token_id] = 0
         return weight
 
-    def splits(self) -> Splits:
-        config = self.config
-        return (
-            splits.attention_splits("*.self_attn", config.n_heads, config.n_heads, out="out_proj")
-            | splits.mlp_splits(config.mlp_dim, into=("*[0-9].fc1", "*.mlp_router.fc2"), out="*[0-9].fc2")
-            | {"*.mha_router.linear1": Split(ParallelStyle.COLWISE, config.n_heads, "heads")}
-            | splits.vocabulary_splits(config.vocab, self.embedding_name, self.head_name)
-        )
-
     def flash_attn_format(self) -> FlashAttnFormat:
         return flash_attn_format(self.config)
 
@@ -91,14 +78,5 @@ class Gpt(LanguageModel):
         return StepReads(matrices, sum(own.cache for own in reads) / len(reads))
 
     def costs(self, context: int) -> Costs:
-        config = self.config
-        # Two norms' inputs and outputs, q, k, v, the attention's output, and the MLP before and after its activation.
-        activations = 8 * config.dim + (1 if config.nonlinearity == "relu" else 2) * config.mlp_dim
-        if config.dropout:
-            activations += 2 * config.dim
-        return Costs(
-            mixing_flops=config.n_layers * attention_flops(config.dim, context),
-            activations=(activations,) * config.n_layers,
-            dropout_scores=3 * config.n_heads * context if config.attention_dropout else 0,  # weights, mask, product
-            prefill_skips=tuple(name for name, _ in self.named_modules() if name.endswith("_router")),
-        )
+        routers = tuple(name for name, _ in self.named_modules() if name.endswith("_router"))
+        return replace(super().costs(context), prefill_skips=routers)

@@ -4,8 +4,9 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from longctx.cache import CacheDtype
 from longctx.config.settings import Settings
-from longctx.models.config import CacheDtype, ModelConfig
+from longctx.models.config import ModelConfig
 
 FILL = "fill_"  # in the name of every parameter that compression adds
 

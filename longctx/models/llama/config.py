@@ -2,13 +2,15 @@
 
 import math
 import warnings
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from longctx.cache import CacheDtype
 from longctx.errors import ConfigError
-from longctx.models.attention_spec import AttentionSpec
-from longctx.models.config import CacheDtype, ModelConfig
+from longctx.models.config import ModelConfig
+from longctx.models.layers import AttentionSpec
 from longctx.models.llama.beacon_config import BEACON, BeaconConfig, beacon_of
 from longctx.models.llama.compression_config import FILL, CompressionConfig
 
@@ -16,6 +18,9 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 _OWN_ORIGINAL_LENGTH = ("yarn", "llama3", "longrope")  # the methods that read rope_original_length
 # Beacons rotate every layer's keys alike as they move, and their embedding starts as a plain row of the table.
 _WITHOUT_BEACONS = ("layers_without_rope", "window_rope_theta", "post_norms", "scale_embeddings")
+_HfType = Literal[
+    "llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3", "gemma3_text", "phi3", "granite", "granitemoehybrid"
+]
 
 
 class LlamaConfig(ModelConfig):
@@ -39,10 +44,12 @@ class LlamaConfig(ModelConfig):
     post_norms: bool = False  # a norm on the output of the attention and of the MLP too
     unit_offset_norms: bool = False  # norms multiply by 1 + weight
     scale_embeddings: bool = False  # by the root of dim
+    embedding_multiplier: PositiveFloat = 1.0
+    residual_multiplier: PositiveFloat = 1.0  # on the output of the attention and of the MLP
+    attention_multiplier: PositiveFloat | None = None  # on the scores; None follows from query_pre_attn_scalar
+    logits_scaling: PositiveFloat = 1.0  # divides the logits
     # The type to export as, where several could hold the model.
-    hf_model_type: (
-        Literal["llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3", "gemma3_text", "phi3"] | None
-    ) = None
+    hf_model_type: _HfType | None = None
 
     rope_theta: Annotated[float, Field(gt=1)] = 10_000.0
     window_rope_theta: Annotated[float, Field(gt=1)] | None = None  # the windowed layers' own base, never scaled
@@ -101,8 +108,8 @@ class LlamaConfig(ModelConfig):
     @property
     def attention_specs(self) -> list[AttentionSpec]:
         """One for each layer. With beacons, their window takes the place of a sliding one."""
-        head_dim, scalar = self.resolved_head_dim, self.query_pre_attn_scalar
-        return [
+        head_dim = self.resolved_head_dim
+        specs = [
             AttentionSpec(
                 self.n_heads,
                 self.kv_heads,
@@ -110,10 +117,20 @@ class LlamaConfig(ModelConfig):
                 window=None if self.beacon else window,
                 rope_theta=None if layer in self.layers_without_rope else self._theta_for(window),
                 qk_norm_eps=self.norm_eps if self.qk_norm else None,
-                scale=None if scalar is None or scalar == head_dim else scalar**-0.5,
+                scale=None if self.attention_scale == head_dim**-0.5 else self.attention_scale,
             )
             for layer, window in enumerate(self.windows)
         ]
+        if (compression := self.compression) is None or compression.full_heads is None:
+            return specs
+        return [  # a sliding layer is left as it is
+            spec if spec.window else replace(spec, window=compression.window, sinks=compression.sinks, full_heads=heads)
+            for spec, heads in zip(specs, compression.full_heads, strict=True)
+        ]
+
+    @property
+    def attention_scale(self) -> float:
+        return self.attention_multiplier or (self.query_pre_attn_scalar or self.resolved_head_dim) ** -0.5
 
     def _theta_for(self, window: int | None) -> float:
         return self.window_rope_theta if window and self.window_rope_theta else self.rope_theta
@@ -205,6 +222,8 @@ class LlamaConfig(ModelConfig):
                 raise ValueError("model.device_map cannot spread filled layers. Use --world-size.")
             if self.beacon is not None:
                 raise ValueError("model.beacon and model.compression both change the cache. Set one of them to null.")
+        if self.attention_multiplier and self.query_pre_attn_scalar:
+            raise ValueError("model.attention_multiplier and model.query_pre_attn_scalar both set one scale. Drop one.")
         self._require_multiple("n_heads", of="n_kv_heads")
         if self.head_dim is None:
             self._require_multiple("dim", of="n_heads")
@@ -258,7 +277,7 @@ class LlamaConfig(ModelConfig):
         if misfits := misfits + ["model.rope_method=longrope"] * (self.rope_method == "longrope"):
             raise ValueError(
                 f"Beacons do not work on this {self.hf_model_type or self.family} model, which has "
-                f"{', '.join(misfits)}. They work on Llama, Mistral, Qwen2, Qwen3, and Phi without LongRoPE."
+                f"{', '.join(misfits)}. They work on Llama, Mistral, Qwen2, Qwen3, Granite, and Phi without LongRoPE."
             )
         if any(self.windows):
             warnings.warn(

@@ -2,13 +2,9 @@
 
 from collections.abc import Collection
 
-from torch import Tensor, nn
-
-from longctx.kernels.quantized import QuantizedMatrix
 from longctx.models.base import LanguageModel
 from longctx.models.config import ModelConfig
-from longctx.models.layers import Linear
-from longctx.models.quantization.integer import Integer, IntegerLinear
+from longctx.models.quantization.integer import Integer
 from longctx.models.quantization.nf4 import NF4
 from longctx.models.quantization.quantizer import QuantizedModule, Quantizer
 
@@ -22,11 +18,6 @@ def quantizer_for(config: ModelConfig) -> Quantizer | None:
 def is_storable(config: ModelConfig) -> bool:
     """Whether the model is quantized in a format that a checkpoint can hold."""
     return (quantizer := quantizer_for(config)) is not None and quantizer.storable
-
-
-def kernel_weight(module: nn.Module) -> Tensor | QuantizedMatrix | None:
-    """The matrix of a projection as the CPU kernels read it in place. None if the module has to be called."""
-    return module.weight if type(module) is Linear else module.matrix if type(module) is IntegerLinear else None
 
 
 def quantized_weights(model: LanguageModel, trained: Collection[str] = ()) -> dict[str, Quantizer]:

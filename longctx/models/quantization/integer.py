@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from longctx import kernels
+from longctx.kernels.blocks import FusedLinear
 from longctx.kernels.linear import quantized_embedding, quantized_linear
 from longctx.kernels.quantized import QuantizedMatrix
 from longctx.models.base import LanguageModel
@@ -51,6 +52,9 @@ class IntegerLinear(IntegerModule):
 
     def forward(self, x: Tensor) -> Tensor:
         return quantized_linear(x, self.matrix, self.bias, self.backend)
+
+    def fused_form(self) -> FusedLinear:
+        return FusedLinear(self.matrix, self.bias)
 
 
 class IntegerHead(IntegerLinear):

@@ -2,7 +2,7 @@
 
 import math
 from copy import copy
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,13 +27,12 @@ class NF4Linear(QuantizedModule):
     absmax: Tensor  # the quantized scales
     nested_absmax: Tensor  # the scales of those, in fp32
     absmax_offset: Tensor
-    checksummed_apart: ClassVar = ("absmax", "nested_absmax", "absmax_offset")
 
     def __init__(self, like: nn.Linear) -> None:
         super().__init__()
         self.in_features, self.out_features, self.bias = like.in_features, like.out_features, like.bias
         self.shape = like.out_features, like.in_features
-        for name in ("codes", *self.checksummed_apart):
+        for name in ("codes", "absmax", "nested_absmax", "absmax_offset"):
             self.register_buffer(name, None)
 
     def fill(self, weight: Tensor) -> None:

@@ -15,7 +15,6 @@ class QuantizedModule(nn.Module, ABC):
     """Stands in for a module with one frozen matrix, and computes in the dtype of its input."""
 
     shape: tuple[int, int]  # of the matrix
-    checksummed_apart: ClassVar[tuple[str, ...]] = ()  # buffers that the first release's saved caches knew nothing of
 
     @abstractmethod
     def fill(self, weight: Tensor) -> None:

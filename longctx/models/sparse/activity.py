@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from longctx.kernels.transfer import to_device, to_host
+from longctx.layout import Layout
 from longctx.models.base import LanguageModel
 from longctx.models.layers import Linear
-from longctx.models.layout import Layout
 from longctx.models.sparse.routers import HeadRouter, NeuronRouter
 
 
@@ -70,7 +70,7 @@ def observe(
     found: list[Activity] = []
     chosen, attention_mask, document_ids = to_host(tokens, attention_mask, document_ids)
     assert chosen is not None
-    layout = Layout.of(ids, attention_mask, document_ids, None)
+    layout = Layout.of(ids, attention_mask, document_ids)
     places = to_device(layout.arrange(chosen).flatten().nonzero()[:, 0], ids.device)
     with ExitStack() as stack:
         for layer in routed_layers(model):

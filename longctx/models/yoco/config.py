@@ -4,8 +4,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from longctx.models.attention_spec import AttentionSpec
 from longctx.models.config import ModelConfig
+from longctx.models.layers import AttentionSpec
 
 
 class YocoConfig(ModelConfig):

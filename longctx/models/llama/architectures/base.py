@@ -31,7 +31,7 @@ HF_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_pytorch_tanh"}
 # The settings that only some types can express.
 _OPTIONAL = (
     *("qkv_bias", "out_bias", "mlp_bias", "qk_norm", "post_norms", "unit_offset_norms", "scale_embeddings"),
-    *("partial_rotary_factor", "layers_without_rope"),
+    *("partial_rotary_factor", "layers_without_rope", "embedding_multiplier", "residual_multiplier", "logits_scaling"),
 )
 
 

@@ -1,0 +1,14 @@
+"""From tensors to the compiled loops. Inputs are fp32 on the CPU, and nothing here has a gradient.
+
+The loops trust their sizes, so each function checks them, and returns None for a case that the loops do not cover.
+"""
+
+from longctx.kernels.cpu.launch.attention import (
+    as_pages,
+    paged_attention,
+    reads_in_place,
+    selected_attention,
+    top_k_attention,
+)
+from longctx.kernels.cpu.launch.decoder import Program, can_fuse
+from longctx.kernels.cpu.launch.operations import linear, matrix_rows, retention, rms_norm, rotate, selected_mlp, swiglu

@@ -1,0 +1,179 @@
+"""The launchers of attention. Queries are [B, T, H, D], with the tokens of one sequence after another."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from longctx.kernels.cpu import attention, prefill_attention, top_k
+from longctx.kernels.cpu.launch.operations import QUANTIZED, STORAGE
+from longctx.kernels.cpu.launch.threads import thread_count
+from longctx.kernels.cpu.records import Address, Table, address
+from longctx.kernels.cpu.spans import Span
+from longctx.kernels.pages import PAGE, HeadGroup, PagedKV, PageTable
+from longctx.kernels.quantized import entry_bytes
+
+Sequences = Sequence[Sequence[PagedKV]]
+_SPANS_IN_A_SCAN = 256  # bounds the memory of the heaps
+
+
+class _Run(NamedTuple):
+    """Consecutive pages. The first three fields are the `Page` of the first of them."""
+
+    keys: Address
+    values: Address
+    head_stride: int
+    slots: int
+
+
+class _Addresses(NamedTuple):
+    """A `PageTable` as the kernels take it."""
+
+    records: NDArray[np.int64]  # of `Page`
+    pages: Address
+    dropped: int
+    stride: int
+    storage: int
+    heads: int
+    head_dim: int
+    slots: int
+
+
+def reads_in_place(k: Tensor, v: Tensor, head_dim: int) -> bool:
+    """Return whether `as_pages` takes these keys and values."""
+    alike = (k.shape, k.dtype, k.stride()) == (v.shape, v.dtype, v.stride())
+    return alike and k.is_cpu and k.stride(3) == 1 and _storage(k, head_dim) is not None
+
+
+def as_pages(k: Tensor, v: Tensor, head_dim: int, window: int | None = None, sinks: int = 0) -> Sequences:
+    """Describe each row of k and v [B, Tk, Hkv, entry] as pages, for the launchers here while both tensors live."""
+    storage = _storage(k, head_dim)
+    assert storage is not None
+    (_, length, heads, _), (row_stride, stride, head_stride, _) = k.shape, (n * k.itemsize for n in k.stride())
+    sequences, group = [], HeadGroup(tuple(range(heads)), window, sinks)
+    for row in range(len(k)):
+        table, offset = PageTable(), row * row_stride
+        records = _page_records([_Run(address(k) + offset, address(v) + offset, head_stride, length)], stride)
+        table.addresses = _Addresses(records, address(records), 0, stride, storage, heads, head_dim, length)
+        sequences.append([PagedKV(table, length, group)])
+    return sequences
+
+
+def spans_of(
+    sequences: Sequences, counts: Sequence[int], heads: int, head_dim: int, *, by_token: bool = False
+) -> list[Span] | None:
+    """Return a span for each KV head of each sequence or, with `by_token`, of each token."""
+    spans, first = [], 0
+    for groups, count in zip(sequences, counts, strict=True):
+        kv_heads = sum(len(kv.group.heads) for kv in groups)
+        calls = [(first + n, count - 1 - n, 1) for n in range(count)] if by_token else [(first, 0, count)]
+        for table, length, (members, window, sinks) in groups:
+            found = table.addresses or _addresses(table, head_dim)
+            if found is None or heads % kv_heads or (found.heads, found.head_dim) != (len(members), head_dim):
+                return None
+            assert count <= length <= found.slots
+            assert table.start <= max(length - count + 1 - (window or length), 0)
+            pages, dropped, stride, storage = found[1:5]
+            for token, later, tokens in calls:
+                for index, head in enumerate(members):
+                    query = token * heads + head * heads // kv_heads
+                    spans.append(
+                        Span(
+                            pages,
+                            dropped,
+                            index,
+                            stride,
+                            storage,
+                            length - later,
+                            window or length,
+                            sinks,
+                            query,
+                            tokens,
+                        )
+                    )
+        first += count
+    return spans
+
+
+def paged_attention(q: Tensor, sequences: Sequences, counts: Sequence[int]) -> Tensor | None:
+    (batch, length, heads, head_dim), q = q.shape, q.contiguous()
+    if sum(counts) != batch * length or (spans := spans_of(sequences, counts, heads, head_dim)) is None:
+        return None
+    out, group = torch.empty_like(q), heads * len(counts) // len(spans)
+    if single := [span for span in spans if span.tokens == 1]:
+        _attend_single(q, out, single, group)
+    if len(single) < len(spans):
+        table, loop = Table([span for span in spans if span.tokens > 1]), prefill_attention.block_loop()
+        prefill_attention.attend(
+            address(q), address(out), table.address, table.count, heads, group, head_dim, loop, thread_count()
+        )
+    return out
+
+
+def top_k_attention(q: Tensor, sequences: Sequences, counts: Sequence[int], k: int) -> Tensor | None:
+    """Attend to each head's `k` best keys."""
+    (batch, length, heads, head_dim), q = q.shape, q.contiguous()
+    spans = spans_of(sequences, counts, heads, head_dim, by_token=True)
+    if sum(counts) != batch * length or spans is None or any(span.window < span.length for span in spans):
+        return None
+    out, group, k = torch.empty_like(q), heads * sum(counts) // len(spans), min(k, max(each.length for each in spans))
+    for first in range(0, len(spans), _SPANS_IN_A_SCAN):
+        table, loop = Table(spans[first : first + _SPANS_IN_A_SCAN]), top_k.scan_loop()
+        top_k.attend(address(q), address(out), table.address, table.count, group, head_dim, k, loop, thread_count())
+    return out
+
+
+def selected_attention(q: Tensor, sequences: Sequences, chosen: Tensor) -> Tensor | None:
+    """Attend with one query a sequence, and only with the heads that `chosen` [B, K] lists. -1 lists none."""
+    (batch, length, heads, head_dim), q = q.shape, q.contiguous()
+    if length > 1 or (spans := spans_of(sequences, [1] * batch, heads, head_dim)) is None:
+        return None
+    listed, group = chosen.tolist(), heads * batch // len(spans)
+    if len(listed) != batch or not all(-1 <= head < heads for row in listed for head in row):
+        return None
+    by_query, out = {span.query: span for span in spans}, torch.zeros_like(q)
+    queries = [row * heads + head for row in range(batch) for head in listed[row] if head >= 0]
+    _attend_single(q, out, [by_query[query - query % group]._replace(query=query) for query in queries], 1)
+    return out
+
+
+def _attend_single(q: Tensor, out: Tensor, spans: Sequence[Span], group: int) -> None:
+    table, head_dim, loop = Table(spans), q.shape[3], attention.slots_loop()
+    attention.attend(
+        address(q), address(out), table.address, table.count, group, head_dim, head_dim**-0.5, loop, thread_count()
+    )
+
+
+def _addresses(table: PageTable, head_dim: int) -> _Addresses | None:
+    slabs, first = [*([] if table.sinks is None else [table.sinks]), *table.slabs], table.slabs[0]
+    (_, heads, _, width), item, runs = first.shape, first.itemsize, []
+    if (storage := _storage(first, head_dim)) is None:
+        return None
+    for slab in slabs:
+        shape, strides = slab.shape, slab.stride()
+        fits = slab.is_cpu and (slab.dtype, shape[0], shape[1], shape[3]) == (first.dtype, 2, heads, width)
+        if not (fits and strides[3] == 1 and (strides[2] == width or shape[2] == 1)):
+            return None
+        runs.append(_Run(address(slab), slab.data_ptr() + strides[0] * item, strides[1] * item, shape[2]))
+    records = _page_records(runs, width * item)
+    dropped = table.start // PAGE - (table.sinks is not None)
+    slots = (dropped + len(records) - 1) * PAGE + (runs[-1].slots - 1) % PAGE + 1
+    table.addresses = _Addresses(records, address(records), dropped, width * item, storage, heads, head_dim, slots)
+    return table.addresses
+
+
+def _page_records(runs: Sequence[_Run], stride: int) -> NDArray[np.int64]:
+    columns = np.array(runs, np.int64)
+    pages = -(-columns[:, 3] // PAGE)
+    records = columns[:, :3].repeat(pages, 0)
+    records[:, :2] += ((np.arange(len(records)) - (pages.cumsum() - pages).repeat(pages)) * PAGE * stride)[:, None]
+    return records
+
+
+def _storage(entries: Tensor, head_dim: int) -> int | None:
+    if entries.dtype == torch.uint8:
+        return next((QUANTIZED[n] for n in QUANTIZED if entries.shape[-1] == entry_bytes(head_dim, n)), None)
+    return STORAGE.get(entries.dtype) if entries.shape[-1] == head_dim else None

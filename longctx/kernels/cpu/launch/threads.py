@@ -1,0 +1,39 @@
+"""Numba's threads, and the notice that it is compiling."""
+
+import logging
+import threading
+
+import numba
+import torch
+from numba.core import event
+
+log = logging.getLogger(__name__)
+
+# With OpenMP, Numba shares PyTorch's threads. A second pool would fight them for the cores, and halve the speed.
+numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+_told = threading.local()
+
+
+class _FirstCompilation(event.Listener):
+    """Explains the wait. Loading a kernel from the disk cache raises no such event."""
+
+    announced = False
+
+    def on_start(self, _: object) -> None:
+        if not self.announced:
+            self.announced = True
+            log.info("Compiling CPU kernels that have not been used here before. They are kept for later runs.")
+
+    def on_end(self, _: object) -> None: ...
+
+
+event.register("numba:compile", _FirstCompilation())
+
+
+def thread_count() -> int:
+    threads = torch.get_num_threads()
+    if getattr(_told, "threads", None) != threads:
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        torch.set_num_threads(threads)  # starting Numba's pool resets OpenMP's count
+        _told.threads = threads
+    return threads

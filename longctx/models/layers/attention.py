@@ -1,0 +1,95 @@
+"""Causal self-attention, as an `AttentionSpec` describes it."""
+
+from torch import Tensor
+
+from longctx.cache import CacheDtype, KVBatch, KVCache
+from longctx.kernels import Backend
+from longctx.kernels.blocks import FusedAttention
+from longctx.kernels.kv import DenseKVView, KVView
+from longctx.layout import Layout
+from longctx.models.costs import attention_flops
+from longctx.models.layers.attention_spec import AttentionSpec
+from longctx.models.layers.basic import Linear, RMSNorm, split_heads
+from longctx.models.layers.part import Part, PartCosts
+from longctx.models.layers.rope import Rotations
+from longctx.models.splits import Splits, TensorParallelGroup, attention_splits
+from longctx.runtime.fusion import NotFusable, fused_form
+
+
+class Attention(Part):
+    def __init__(
+        self,
+        dim: int,
+        spec: AttentionSpec,
+        backend: Backend,
+        *,
+        out_name: str = "out_proj",
+        bias: bool = False,
+        out_bias: bool = False,
+        dropout: float = 0.0,
+        norm_offset: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.spec, self.backend, self.out_name, self.dropout = spec, backend, out_name, dropout
+        self.tp_group = TensorParallelGroup()
+        self.q_proj = Linear(dim, spec.q_dim, backend, bias)
+        self.k_proj = Linear(dim, spec.kv_dim, backend, bias)
+        self.v_proj = Linear(dim, spec.kv_dim, backend, bias)
+        if spec.qk_norm_eps is not None:
+            self.q_norm = RMSNorm(spec.head_dim, spec.qk_norm_eps, backend, norm_offset)
+            self.k_norm = RMSNorm(spec.head_dim, spec.qk_norm_eps, backend, norm_offset)
+        self.add_module(out_name, Linear(spec.q_dim, dim, backend, out_bias))
+
+    def forward(self, x: Tensor, layout: Layout, rotations: Rotations, cache: KVBatch | None = None) -> Tensor:
+        (q, k, v), dropout = self.project(x, rotations), self.dropout if self.training else 0.0
+        return self.output(self.visible(k, v, layout, cache).attend(q, self.backend, dropout))
+
+    def project(self, x: Tensor, rotations: Rotations) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the queries, keys and values [B, T, heads, head_dim] of x [B, T, dim], ready to attend."""
+        q, k, v = (split_heads(each(x), self.spec.head_dim) for each in (self.q_proj, self.k_proj, self.v_proj))
+        return self.encode_queries(q, rotations), self.encode_keys(k, rotations), v
+
+    def encode_queries(self, q: Tensor, rotations: Rotations) -> Tensor:
+        """Apply the QK-norm and RoPE. The kernels scale scores by head_dim ** -0.5, so any other scale goes into q."""
+        spec = self.spec
+        q = q if spec.qk_norm_eps is None else self.q_norm(q)
+        q = q if spec.rope is None else rotations[spec.rope](q)
+        return q if spec.scale is None else q * (spec.scale * spec.head_dim**0.5)
+
+    def encode_keys(self, k: Tensor, rotations: Rotations) -> Tensor:
+        k = k if self.spec.qk_norm_eps is None else self.k_norm(k)
+        return k if self.spec.rope is None else rotations[self.spec.rope](k)
+
+    def visible(self, k: Tensor, v: Tensor, layout: Layout, cache: KVBatch | None) -> KVView:
+        """Add k and v to the cache, if there is one, and return all that this call's queries may see."""
+        if cache is None:
+            return DenseKVView(k, v, layout.rows(), self.spec.head_groups(self.tp_group))
+        return cache.update(k, v, layout)
+
+    def output(self, heads: Tensor) -> Tensor:
+        return getattr(self, self.out_name)(heads.flatten(2))
+
+    def fused_form(self) -> FusedAttention:
+        if self.dropout and self.training:
+            raise NotFusable(self, "has dropout")
+        spec, names = self.spec, ("q_proj", "k_proj", "v_proj", self.out_name)
+        q, k, v, out = (fused_form(getattr(self, name)) for name in names)
+        q_norm, k_norm = (None, None) if spec.qk_norm_eps is None else map(fused_form, (self.q_norm, self.k_norm))
+        scale = spec.scale or spec.head_dim**-0.5
+        return FusedAttention(q, k, v, out, q_norm, k_norm, spec.head_dim, spec.n_kv_heads, spec.rope, scale)
+
+    def new_cache(self, dtype: CacheDtype) -> KVCache:
+        return KVCache(self.spec.head_groups(self.tp_group), self.spec.head_dim, dtype)
+
+    def splits(self) -> Splits:
+        return attention_splits(self.spec.n_heads, self.spec.n_kv_heads, out=self.out_name)
+
+    def costs(self, context: int) -> PartCosts:
+        spec, flops = self.spec, 0.0
+        for heads, window, sinks in spec.head_groups(TensorParallelGroup()):
+            flops += attention_flops(spec.q_dim, context, window and window + sinks) * len(heads) / spec.n_kv_heads
+        # q, k, v and the output. A QK-norm keeps its inputs, and a window the edge of the block before.
+        activations = (2 + (spec.qk_norm_eps is not None)) * (spec.q_dim + spec.kv_dim)
+        if spec.window is not None and context > spec.window:
+            activations += spec.q_dim + 2 * spec.kv_dim
+        return PartCosts(activations, flops, 3 * spec.n_heads * context * bool(self.dropout))  # weights, mask, product

@@ -1,0 +1,71 @@
+"""Projections, embeddings and norms. Each computes in the dtype of its input, whatever its weights are stored in."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from longctx import kernels
+from longctx.kernels import Backend
+from longctx.kernels.blocks import FusedLinear, FusedNorm
+
+
+class Linear(nn.Linear):
+    def __init__(self, in_features: int, out_features: int, backend: Backend, bias: bool = False) -> None:
+        super().__init__(in_features, out_features, bias)
+        self.backend = backend
+
+    def reset_parameters(self) -> None:
+        """`initial_weight` does this. On the meta device it would be most of the time that building a model takes."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.linear(x, self.weight, self.bias, self.backend)
+
+    def fused_form(self) -> FusedLinear:
+        return FusedLinear(self.weight, self.bias)
+
+
+class LMHead(Linear):
+    """The output projection. Its losses take hidden states [N, D] and targets [N], and never hold all logits."""
+
+    def loss_sum(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return kernels.cross_entropy_sum(hidden, self.weight, targets, self.backend)
+
+    def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return kernels.token_cross_entropy(hidden, self.weight, targets, self.backend)
+
+
+class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        """`initial_weight` does this. Drawing normals on the meta device would import PyTorch's whole compiler."""
+
+
+class RMSNorm(nn.RMSNorm):
+    """Multiplies by `offset + weight`. Gemma's offset is 1."""
+
+    eps: float
+
+    def __init__(self, dim: int, eps: float, backend: Backend, offset: float = 0.0) -> None:
+        super().__init__(dim, eps)
+        self.backend, self.offset = backend, offset
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.normalize(x, self.weight)
+
+    def fused_form(self) -> FusedNorm:
+        return FusedNorm(self.weight, self.offset, self.eps)
+
+    def normalize(self, x: Tensor, weight: Tensor) -> Tensor:
+        if not self.offset:
+            return kernels.rms_norm(x, weight, self.eps, self.backend)
+        wide = torch.promote_types(x.dtype, torch.float32)  # in bf16, the sum would lose a small weight
+        return kernels.rms_norm(x.to(wide), weight.to(wide) + self.offset, self.eps, self.backend).to(x.dtype)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
+
+
+def split_heads(x: Tensor, head_dim: int) -> Tensor:
+    """[B, T, H * D] to [B, T, H, D]. The head count comes from the tensor, so a shard of the heads works too."""
+    return x.view(*x.shape[:-1], -1, head_dim)

@@ -1,0 +1,132 @@
+"""The runner that takes a few tokens through each run of fusable parts in one CPU kernel, and calls the others."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import groupby
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from longctx.kernels.backend import FEW_TOKENS, decoding_kernels, widened_for_decoding
+from longctx.kernels.blocks import FusedAttention, FusedBlock
+from longctx.layout import Layout
+from longctx.runtime.fusion import ModuleWatch, NotFusable, fused_form, why_altered
+from longctx.runtime.runners.eager import Runner
+from longctx.runtime.step import Step
+
+log = logging.getLogger(__name__)
+
+
+class _Call(NamedTuple):
+    """One branch of a layer, or with None the whole layer, called as a module."""
+
+    layer: int
+    branch: int | None
+
+
+class _Fused(NamedTuple):
+    program: Any
+    attention_layers: list[int]
+
+
+class _Plan:
+    """How one stack of layers runs. It is kept on the stack, since hooks can lead from here back to the model."""
+
+    def __init__(self, name: str, layers: nn.ModuleList, width: int, cpu: ModuleType) -> None:
+        self.watch, self.pieces, self.fallbacks = ModuleWatch(layers), list[_Call | _Fused](), dict[str, str]()
+        self._names = {id(module): path for path, module in layers.named_modules(prefix=name)}
+        found = [each for index, layer in enumerate(layers) for each in self._blocks(index, layer, width, cpu)]
+        for is_fused, run in groupby(found, lambda each: each[1] is not None):
+            calls, blocks = zip(*run, strict=True)
+            if is_fused:
+                attending = (n for n, block in enumerate(blocks) if isinstance(block.part, FusedAttention))
+                self.pieces.append(_Fused(cpu.Program(blocks, width), [calls[n].layer for n in attending]))
+            else:
+                self.pieces += calls
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the stack has its weights elsewhere, and makes its own plan
+
+    def _blocks(self, index: int, layer: Any, width: int, cpu: ModuleType) -> list[tuple[_Call, FusedBlock | None]]:
+        blocks: list[tuple[_Call, FusedBlock | None]] = []
+        for branch in range(len(getattr(layer, "branches", [None]))):
+            try:
+                block = fused_form(layer, branch)
+                if not cpu.can_fuse(block, width):
+                    part = layer.get_submodule(layer.branches[branch].part)
+                    raise NotFusable(part, "has weights of a shape or a layout that the kernel cannot read")
+            except NotFusable as refusal:
+                self.fallbacks[self._names[id(refusal.module)]], block = refusal.reason, None
+                if refusal.module is layer or why_altered(layer):
+                    return [(_Call(index, None), None)]
+            blocks.append((_Call(index, branch), block))
+        return blocks
+
+
+class FusedCpuRunner(Runner):
+    def explain(self) -> str:
+        with torch.no_grad():
+            cpu = decoding_kernels(widened_for_decoding(torch.empty(1, 1, 1, dtype=self.model.compute_dtype)))
+        if cpu is None:
+            return "Decoding calls every module: the CPU kernels take no fp64, no autocast and no forked process."
+        plans = [self._plan(layers, self.model.config.dim, cpu) for layers in self.model.stacks().values()]
+        if fallbacks := {name: reason for plan in plans for name, reason in plan.fallbacks.items()}:
+            return _describe(fallbacks)
+        return f"Decoding runs every layer in the fused kernel, for up to {FEW_TOKENS} tokens a step."
+
+    def _hidden_states(self, step: Step, layout: Layout) -> Tensor:
+        offered = replace(layout, run_fused=self._run_stack) if len(step.ids) <= FEW_TOKENS else layout
+        return super()._hidden_states(step, offered)
+
+    def _run_stack(
+        self, layers: nn.ModuleList, x: Tensor, layout: Layout, rotations: Mapping[Any, Any], caches: Sequence[Any]
+    ) -> Tensor | None:
+        """Return the result of calling the layers, or None if the caller has to do that."""
+        if (cpu := decoding_kernels(widened_for_decoding(x))) is None:
+            return None
+        for piece in self._plan(layers, x.shape[-1], cpu).pieces:
+            if isinstance(piece, _Fused):
+                angles = [(rotations[rope].freqs_cis, rotations[rope].interleaved) for rope in piece.program.ropes]
+                pages = [caches[index].extend(layout.counts, x) for index in piece.attention_layers]
+                x = piece.program.run(x.float(), angles, pages, layout.counts).to(x.dtype)
+            elif piece.branch is None:
+                x = layers[piece.layer](x, layout, rotations, caches[piece.layer])
+            else:
+                layer: Any = layers[piece.layer]
+                x = layer.run_branch(piece.branch, x, layout, rotations, caches[piece.layer])
+        return x
+
+    def _plan(self, layers: nn.ModuleList, width: int, cpu: ModuleType) -> _Plan:
+        plan = vars(layers).get("_fusion_plan")
+        if plan is None or plan.watch.sees_a_change():
+            name = next(name for name, stack in self.model.stacks().items() if stack is layers)
+            plan = vars(layers)["_fusion_plan"] = _Plan(name, layers, width, cpu)
+            if plan.fallbacks:
+                _log_once(_describe(plan.fallbacks))
+        return plan
+
+
+def _describe(fallbacks: Mapping[str, str]) -> str:
+    """Name each reason once, with the layers in which it holds."""
+    alike: defaultdict[tuple[str, str, str], list[int]] = defaultdict(list)
+    for name, reason in fallbacks.items():
+        stack, index, part = re.split(r"\.(\d+)", name, maxsplit=1)
+        alike[stack, part, reason].append(int(index))
+    causes = (f"{stack}.{_ranges(indices)}{part} {reason}" for (stack, part, reason), indices in alike.items())
+    return f"Decoding calls these parts as modules, and fuses any others: {'; '.join(causes)}."
+
+
+def _ranges(indices: Iterable[int]) -> str:
+    runs = ([index for _, index in run] for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+@lru_cache
+def _log_once(message: str) -> None:
+    log.info("%s", message)

@@ -1,0 +1,49 @@
+"""Changes to the logits before a token is drawn."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from longctx.kernels.transfer import to_device
+
+
+class LogitsProcessor(Protocol):
+    def apply(self, logits: Tensor) -> Tensor:
+        """Return the logits [B, V] to draw from, and leave the given ones as they are."""
+
+    def accept(self, tokens: Tensor) -> None:
+        """Note the tokens [B] that were drawn."""
+
+
+class RepetitionPenalty:
+    """Lowers the logit of each token of the `prompts` [B, T], in which -1 is padding, and of the reply so far."""
+
+    def __init__(self, penalty: float, prompts: Tensor | None) -> None:
+        self._penalty, self._prompts = penalty, prompts
+        self._seen: Tensor | None = None  # [B, V]
+
+    def apply(self, logits: Tensor) -> Tensor:
+        if self._seen is None:
+            with_padding = logits.new_zeros(len(logits), 1 + logits.shape[1], dtype=torch.bool)
+            if self._prompts is not None:
+                with_padding.scatter_(1, self._prompts.long() + 1, True)
+            self._seen = with_padding[:, 1:]
+        logits = logits.float()
+        return torch.where(logits < 0, logits * self._penalty, logits / self._penalty).where(self._seen, logits)
+
+    def accept(self, tokens: Tensor) -> None:
+        assert self._seen is not None
+        self._seen.scatter_(1, tokens[:, None], True)
+
+
+class SuppressTokens:
+    def __init__(self, tokens: Sequence[int], device: torch.device) -> None:
+        self._tokens = to_device(torch.tensor(tokens), device)
+
+    def apply(self, logits: Tensor) -> Tensor:
+        return logits.index_fill(-1, self._tokens, -torch.inf)
+
+    def accept(self, tokens: Tensor) -> None:
+        pass

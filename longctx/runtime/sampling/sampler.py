@@ -1,0 +1,84 @@
+"""The sampling settings, and drawing a token by them."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from longctx.config.schema import Seed
+from longctx.config.settings import Settings
+from longctx.runtime.sampling.processors import LogitsProcessor, RepetitionPenalty, SuppressTokens
+
+
+class Sampling(Settings):
+    """Greedy, unless one of the first three settings is given. A temperature of 0 is greedy too."""
+
+    temperature: NonNegativeFloat | None = None
+    top_k: PositiveInt | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    seed: Seed | None = None
+    repetition_penalty: PositiveFloat | None = None  # on each token of the prompt and of the reply so far
+    suppress_tokens: tuple[int, ...] = ()  # never chosen
+
+    @property
+    def is_unset(self) -> bool:
+        return (self.temperature, self.top_k, self.top_p) == (None, None, None)
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0 or self.is_unset
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Apply the temperature, then top-k, then top-p to logits [B, V]."""
+        logits = logits.double()
+        logits = (logits - logits.amax(-1, keepdim=True)) / (self.temperature or 1.0)
+        if self.top_k is not None and self.top_k < logits.shape[-1]:
+            best, tokens = logits.topk(self.top_k)
+            logits = torch.full_like(logits, -torch.inf).scatter(-1, tokens, best)
+        probabilities = logits.softmax(-1)
+        if self.top_p is not None and self.top_p < 1:
+            ranked, tokens = probabilities.sort(descending=True)
+            share_before = ranked.cumsum(-1) - ranked
+            probabilities = probabilities.scatter(-1, tokens, ranked * (share_before < self.top_p))
+        return probabilities / probabilities.sum(-1, keepdim=True)
+
+
+class Sampler:
+    """Draws tokens by the settings, after their logits processors and any further ones.
+
+    `prompts` [B, T], with -1 for padding, are what a repetition penalty starts from.
+    """
+
+    def __init__(
+        self,
+        sampling: Sampling,
+        device: torch.device,
+        prompts: Tensor | None = None,
+        processors: Sequence[LogitsProcessor] = (),
+    ) -> None:
+        self._sampling, self._processors = sampling, list[LogitsProcessor]()
+        if sampling.repetition_penalty is not None and sampling.repetition_penalty != 1:
+            self._processors.append(RepetitionPenalty(sampling.repetition_penalty, prompts))
+        if sampling.suppress_tokens:
+            self._processors.append(SuppressTokens(sampling.suppress_tokens, device))
+        self._processors += processors
+        self._generator = None if sampling.seed is None else torch.Generator(device).manual_seed(sampling.seed)
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """Choose a token [B] for each row of logits [B, V]."""
+        for processor in self._processors:
+            logits = processor.apply(logits)
+        tokens = self._draw(logits)
+        for processor in self._processors:
+            processor.accept(tokens)
+        return tokens
+
+    def _draw(self, logits: Tensor) -> Tensor:
+        if self._sampling.greedy:
+            return logits.argmax(-1)
+        probabilities = self._sampling.probabilities(logits)
+        # All rows share one draw of noise, so that a row's tokens do not depend on the rest of its batch.
+        noise = torch.empty_like(probabilities[0]).exponential_(generator=self._generator)
+        return (probabilities / noise).argmax(-1)
