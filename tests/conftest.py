@@ -12,9 +12,7 @@ from hypothesis import settings
 from tests.helpers import prose
 from tests.shortcuts import take_shortcuts
 
-settings.register_profile(
-    "seeded", derandomize=True, max_examples=40, deadline=None, database=None, phases=["explicit", "generate"]
-)
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 
 

@@ -180,6 +180,7 @@ class Scheduler:
             if not self._grow(work, len(work.tokens)):
                 break  # letting smaller prompts pass could starve this one
             request.running.append(request.waiting.popleft())
+            self._runner = runner_for(self.model)  # which sees any change of the modules since the last job
             if not request.waiting:
                 candidates.remove(request)
 

@@ -72,6 +72,16 @@ def test_decoding_follows_a_hook_on_the_model_itself():
     assert model.generate(random_ids(2, 5), max_new_tokens=4)[:, 1:].tolist() == [[7] * 3] * 2
 
 
+def test_a_change_that_a_hook_makes_during_generate_is_followed():
+    def generated(**settings):
+        model, calls = tiny_model("llama", **settings), iter(range(99))
+        norm = model.model.layers[0].input_layernorm
+        model.embedding.register_forward_hook(lambda *_: setattr(norm, "eps", 9.0) if next(calls) == 4 else None)
+        return model.generate(torch.arange(5)[None]).tolist()
+
+    assert generated() == generated(backend="reference") != tiny_model("llama").generate(torch.arange(5)[None]).tolist()
+
+
 def prune_neurons(layer):
     for weight in (layer.mlp.gate_proj.weight, layer.mlp.up_proj.weight):
         weight.data = weight.data[:16]

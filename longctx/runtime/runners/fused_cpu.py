@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import groupby
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from longctx.kernels.backend import FEW_TOKENS, decoding_kernels, widened_for_de
 from longctx.kernels.blocks import FusedAttention, FusedBlock
 from longctx.layout import Layout
 from longctx.runtime.fusion import ModuleWatch, NotFusable, fused_form, why_altered
+from longctx.runtime.interface import CausalModel
 from longctx.runtime.runners.eager import Runner
 from longctx.runtime.step import Step
 
@@ -70,6 +71,20 @@ class _Plan:
 
 
 class FusedCpuRunner(Runner):
+    """Looking for changes in the modules takes a tenth of a small model's step.
+
+    So it looks at its first use of a stack, and again only if the model runs a user's code, which could change them.
+    Whoever lets such code run between two steps takes a new runner.
+    """
+
+    def __init__(self, model: CausalModel) -> None:
+        super().__init__(model)
+        self._plans: dict[nn.ModuleList, _Plan] = {}
+
+    @cached_property
+    def _runs_users_code(self) -> bool:
+        return any(why_altered(module) for module in self.model.modules())
+
     def explain(self) -> str:
         with torch.no_grad():
             cpu = decoding_kernels(widened_for_decoding(torch.empty(1, 1, 1, dtype=self.model.compute_dtype)))
@@ -103,12 +118,15 @@ class FusedCpuRunner(Runner):
         return x
 
     def _plan(self, layers: nn.ModuleList, width: int, cpu: ModuleType) -> _Plan:
+        if layers in self._plans and not self._runs_users_code:
+            return self._plans[layers]
         plan = vars(layers).get("_fusion_plan")
         if plan is None or plan.watch.sees_a_change():
             name = next(name for name, stack in self.model.stacks().items() if stack is layers)
             plan = vars(layers)["_fusion_plan"] = _Plan(name, layers, width, cpu)
             if plan.fallbacks:
                 _log_once(_describe(plan.fallbacks))
+        self._plans[layers] = plan
         return plan
 
 
