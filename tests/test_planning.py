@@ -101,3 +101,8 @@ def test_a_run_that_trained_in_bf16_is_planned_with_the_cache_that_a_cpu_keeps(c
     monkeypatch.setattr("longctx.system.hardware.has_fast_bf16", lambda _: True)
     assert cli("train", *quick, "trainer.max_steps=1", "trainer.precision=auto", "trainer.accelerator=cpu").status == 0
     assert (plan([]).dtype, plan([]).cache_dtype) == ("bf16", "fp32")
+
+
+@pytest.mark.parametrize(("text", "size"), [("24Gi", 24 << 30), ("512mi", 512 << 20), ("80G", 8e10), ("2", 2 << 30)])
+def test_sizes_as_people_write_them(text, size):
+    assert parse_bytes(text) == size

@@ -39,6 +39,7 @@ def write_cache_file(path: Path, model: Identity, parts: Parts, notes: Mapping[s
     tensors = {
         name: LazyTensor(_joined_shape(each), each[0].dtype, partial(_joined, each)) for name, each in parts.items()
     }
+    notes = json.loads(json.dumps(notes))  # as a reader gets them
     checksum = digest(((name, tensors[name].read()) for name in sorted(tensors)), [model, notes])
     header = json.dumps(Header(FORMAT_VERSION, model, notes, checksum)._asdict())
     with new_file(path, force=force) as unfinished:

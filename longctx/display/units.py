@@ -12,7 +12,7 @@ def parse_bytes(text: str) -> int:
 
     with suppress(ValidationError):
         if found := re.fullmatch(r"(\d*\.?\d+) ?([a-zA-Z]*)", text.strip()):  # ByteSize ignores what follows a unit
-            return int(TypeAdapter(ByteSize).validate_python(found[1] + (found[2] or "GiB")))
+            return int(TypeAdapter(ByteSize).validate_python(found[1] + re.sub("(?i)i$", "iB", found[2] or "Gi")))
     raise ConfigError(f"{text!r} is not a size. Write it as 80GB or 24GiB.")
 
 

@@ -40,8 +40,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
     """Open a text file, compressed or not, in UTF-8 or an encoding that its byte-order mark names. Lines end in LF."""
     try:
         with _open_bytes(path) as raw:
-            encoding = json.detect_encoding(raw.peek(4)[:4])
-            if encoding.endswith(("-le", "-be")):  # it has no byte-order mark, and a NUL among its first bytes
+            encoding = json.detect_encoding(head := raw.peek(4)[:4])
+            if b"\0" in head and encoding not in ("utf-16", "utf-32"):  # which are those with a byte-order mark
                 raise UnicodeError
             yield io.TextIOWrapper(raw, encoding)
     except UnicodeError as error:

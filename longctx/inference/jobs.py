@@ -70,7 +70,11 @@ class Job:
     def score_bytes(self) -> int:
         """The most memory that its log-probabilities take, as events and then in a response."""
         tokens = self.config.max_new_tokens + len(self.prompt) * self.score_prompt
-        return 0 if self.top_logprobs is None else tokens * (_SCORE_BYTES + self.top_logprobs * _ALTERNATIVE_BYTES)
+        return 0 if self.top_logprobs is None else tokens * bytes_of_a_score(self.top_logprobs)
+
+
+def bytes_of_a_score(top_logprobs: int) -> int:
+    return _SCORE_BYTES + top_logprobs * _ALTERNATIVE_BYTES
 
 
 Listener = Callable[[Event], object]

@@ -28,13 +28,14 @@ class PrefixStore:
         self._model, self._header_bytes, self._forget = model, 512 + 2 * len(json.dumps(model)), forget
         self._in_memory, self._on_disk = OrderedDict[Entry, set[tuple[int, int]]](), OrderedDict[Entry, None]()
         self._users = Counter[tuple[int, int]]()  # of each allocation, by its address and its size
+        self._owners: dict[str, Entry] = {}  # of the files
         self.memory_bytes = self.disk_bytes = self._now = 0
         self.capacity = max(self._max_memory, self._max_disk)
 
     def adopt(self, entries: Iterable[Entry]) -> None:
         """Take over the folder's entries."""
         for entry in entries:
-            self._on_disk[entry], self.disk_bytes = None, self.disk_bytes + entry.file_bytes
+            self._count_file(entry)
         self._trim_disk()
 
     def file_bytes(self, entry: Entry) -> int:
@@ -59,7 +60,7 @@ class PrefixStore:
         for entry in new:
             self._hold(entry)
             if entry.file_bytes <= self._max_disk:
-                self._on_disk[entry], self.disk_bytes = None, self.disk_bytes + entry.file_bytes
+                self._count_file(entry)
         for entry in sorted(entries, key=lambda entry: (entry.start, len(entry.tokens)), reverse=True):
             for order in (self._in_memory, self._on_disk):
                 if entry in order:
@@ -95,13 +96,19 @@ class PrefixStore:
         if entry not in self._on_disk:
             self._forget(entry)
 
+    def _count_file(self, entry: Entry) -> None:
+        if entry.name in self._owners:  # a block before it was lost, so its text has been read again
+            self._drop_file(self._owners[entry.name])
+        self._owners[entry.name], self._on_disk[entry] = entry, None
+        self.disk_bytes += entry.file_bytes
+
     def _trim_disk(self) -> None:
         while self.disk_bytes > self._max_disk:
             self._drop_file(next(iter(self._on_disk)))
 
     def _drop_file(self, entry: Entry) -> None:
         assert self._folder is not None
-        del self._on_disk[entry]
+        del self._on_disk[entry], self._owners[entry.name]
         self.disk_bytes -= entry.file_bytes
         self._folder.remove(entry)
         if entry not in self._in_memory:

@@ -61,6 +61,7 @@ class _Request:
     waiting: deque[_Work]
     score_bytes: int
     running: list[_Work] = field(default_factory=list)
+    may_score: bool = False
 
 
 class Scheduler:
@@ -73,6 +74,7 @@ class Scheduler:
         max_batch_size: the jobs that are worked on at once. Further ones wait.
         chunk_size: the most tokens in a chunk of a prompt.
         max_cache_bytes: prompts also wait, and replies pause, so that their caches together stay within this.
+            One cache counts as at most three quarters of it.
         max_score_bytes: the same for log-probabilities, which a request holds until it ends.
     """
 
@@ -88,11 +90,9 @@ class Scheduler:
         max_score_bytes: float = float("inf"),
     ) -> None:
         self.model, self.tokenizer, self.prefixes, self.totals = model, tokenizer, prefixes, Totals()
-        self._max_batch_size, self._chunk_size, self._max_score_bytes = max_batch_size, chunk_size, max_score_bytes
-        self._runner, self._caches, self._scores = (
-            runner_for(model),
-            *map(MemoryBudget, (max_cache_bytes, max_score_bytes)),
-        )
+        self._max_batch_size, self._chunk_size, self.max_score_bytes = max_batch_size, chunk_size, max_score_bytes
+        self._caches, self._scores = MemoryBudget(max_cache_bytes, largest=3 / 4), MemoryBudget(max_score_bytes)
+        self._runner = runner_for(model)
         # Unlike an Event, a SimpleQueue may be used in a signal's handler.
         self._inbox: SimpleQueue[_Request | None] = SimpleQueue()
         self._closing, self._stopped, self._closed = threading.Lock(), False, False
@@ -102,10 +102,10 @@ class Scheduler:
 
     def check_fits(self, jobs: Sequence[Job]) -> None:
         """Refuse a request whose log-probabilities could never be held."""
-        if (needed := sum(job.score_bytes for job in jobs)) > self._max_score_bytes:
+        if (needed := sum(job.score_bytes for job in jobs)) > self.max_score_bytes:
             raise ConfigError(
                 f"The log-probabilities of this request may take {format_bytes(needed)}, and the server has "
-                f"{format_bytes(self._max_score_bytes)} for them. Send fewer prompts, or lower max_tokens or logprobs."
+                f"{format_bytes(self.max_score_bytes)} for them. Send fewer prompts, or lower max_tokens or logprobs."
             )
 
     def submit(self, jobs: Sequence[Job], listeners: Sequence[Listener]) -> None:
@@ -163,16 +163,16 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Start prompts, each from the request that has the fewest running."""
-        candidates = [request for request in self._requests if request.waiting]
+        for request in self._requests:  # in the order of their arrival, so that small ones cannot starve a large one
+            if request.score_bytes and not self._scores.grant(request, request.score_bytes, request.score_bytes):
+                break
+            request.may_score = True
+        candidates = [each for each in self._requests if each.waiting and (each.may_score or not each.score_bytes)]
         while candidates and (free := self._max_batch_size - len(self._running())):
             request = min(candidates, key=lambda request: len(request.running))
             work = request.waiting[0]
-            # The last place is left for a request that has none, and scores wait only for other scores.
-            if (
-                (request.running and free == 1)
-                or any(self._will_be_cached(work, other) for other in self._running())
-                or not self._scores.grant(request, request.score_bytes, request.score_bytes)
-            ):
+            takes_last_place = request.running and free == 1  # which is left for a request that has none
+            if takes_last_place or any(self._will_be_cached(work, other) for other in self._running()):
                 candidates.remove(request)
                 continue
             if not any(work.size):

@@ -116,7 +116,8 @@ class LanguageModel(nn.Module, ABC):
 
     def stacks(self) -> dict[str, nn.ModuleList]:
         """Return the lists of layers by name, as a token passes them."""
-        return {name: module for name, module in self.named_modules() if isinstance(module, nn.ModuleList)}
+        lists = {name: module for name, module in self.named_modules() if isinstance(module, nn.ModuleList)}
+        return {name: each for name, each in lists.items() if not any(name.startswith(f"{x}.") for x in lists)}
 
     def layers_in_order(self) -> list[nn.Module]:
         """Return the layers of all stacks."""
@@ -354,4 +355,4 @@ class LanguageModel(nn.Module, ABC):
 
 
 def _parts(module: nn.Module) -> list[Part]:
-    return [each for each in module.modules() if isinstance(each, Part)]
+    return [each for _, each in module.named_modules(remove_duplicate=False) if isinstance(each, Part)]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator, model_validator
 
 from longctx.inference import Stops
-from longctx.inference.jobs import Job
+from longctx.inference.jobs import Job, bytes_of_a_score
 from longctx.runtime.sampling import Sampling
 from longctx.serving.service import Service
 
@@ -150,8 +150,11 @@ class ChatRequest(GenerationRequest):
 
     def jobs(self, service: Service) -> list[Job]:
         prompt = service.encode_chat([message.for_template() for message in self.messages])
-        top = self.top_logprobs if self.logprobs else None
-        return [self._job(service, prompt, service.chat_stops, None, top_logprobs=top)]
+        top, length = self.top_logprobs if self.logprobs else None, None
+        fitting = service.scheduler.max_score_bytes // bytes_of_a_score(self.top_logprobs)
+        if self.logprobs and fitting <= service.max_context - len(prompt):
+            length = max(int(fitting), 1)
+        return [self._job(service, prompt, service.chat_stops, length, top_logprobs=top)]
 
 
 class CompletionRequest(GenerationRequest):

@@ -25,6 +25,13 @@ def test_a_saved_cache_goes_on_as_a_fresh_prefill_does(variant):
         assert model.generate(question, cache=longctx.load_cache(tiny_model(variant), "file")).equal(fresh)
 
 
+def test_notes_that_json_changes_pass_the_checksum():
+    model = tiny_model("llama")
+    model.prefill(random_ids(1, 30), cache=(cache := model.new_cache()))
+    longctx.save_cache(model, cache, "file", notes={"pages": {2: "a", 10: "b"}})
+    torch.testing.assert_close(longctx.load_cache(model, "file").state_dict(), cache.state_dict())
+
+
 def test_the_file_refuses_another_model_and_shows_damage():
     model = tiny_model("llama")
     model.prefill(random_ids(1, 30), cache=(cache := model.new_cache()))

@@ -128,6 +128,7 @@ def test_json_lines_named_as_text_get_a_warning(logged):
         *((f"a.jsonl.{kind}", LINES, f"is a damaged {kind}") for kind in ("bz2", "xz", "zst")),
         ("a.parquet", FILES["a.parquet"][:-20], "not a Parquet file"),
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", r"is not valid UTF-8 text"),
+        ("a.txt", b"ab\0\0\0\1\2", "is not valid UTF-8"),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "is not valid UTF-8"),
         ("a.csv", 'text,id\n"two\nlines",1\nthree,cells,2\n', "4: the row has 3 cells and the header 2"),
         ("a.csv", 'text,id\nfine,1\n"open,2\nmore,3\n', "3: a cell's quotes do not match"),

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import longctx
+from longctx.checkpoints.cache_file import read_header
 from longctx.errors import CheckpointError
 from longctx.inference.prefill import snapshot_lengths
 from longctx.inference.prefix_files import open_folder
@@ -187,6 +188,16 @@ def test_a_damaged_file_is_a_miss_and_is_written_again():
         with open_folder(path) as folder:
             assert ask(scheduler_for(model, folder=folder), prompt, 1).cached == 59
     assert misses
+
+
+def test_the_blocks_after_a_lost_one_are_counted_once_when_they_are_read_again():
+    model, prompt = model_of("llama"), text(400)
+    with open_folder(Path("cache")) as folder:
+        ask(scheduler := scheduler_for(model, 0, folder, 10**6), prompt, 1)
+        counted, files = scheduler.prefixes.store.disk_bytes, stored("cache")
+        next(file for file in files if read_header(file).notes["start"] == 0).unlink()
+        assert [ask(scheduler, prompt, 1).cached for _ in range(2)] == [0, 399]
+    assert (scheduler.prefixes.store.disk_bytes, stored("cache")) == (counted, files)
 
 
 def test_a_folder_that_is_emptied_meanwhile_is_a_miss():

@@ -3,6 +3,7 @@
 import gc
 import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from longctx.cache import SequenceState
 from longctx.errors import ConfigError
-from longctx.inference.jobs import Finished, NewToken
+from longctx.inference.jobs import Finished, NewToken, bytes_of_a_score
 from longctx.kernels.pages import PAGE
-from longctx.serving.protocol import CompletionRequest
+from longctx.serving.protocol import ChatRequest, CompletionRequest
 from longctx.serving.responses import CompletionAnswer
+from longctx.serving.service import Service
 from tests.helpers import tiny_model
 from tests.inference.scheduling import answered, ask, drain, job_for, model_of, scheduler_for, submitted, text
 from tests.tuning import chat_tokenizer
@@ -125,6 +127,17 @@ def test_long_replies_keep_to_the_memory_budget_and_all_finish():
     assert [sum(isinstance(event, NewToken) for event in each) for each in events] == [1500] * 16
 
 
+def test_a_reply_that_might_take_the_whole_budget_lets_others_run():
+    model = tiny_model("llama", n_layers=1, max_position_embeddings=4096).eval()
+    scheduler = scheduler_for(model, 0, max_cache_bytes=model.cache_size(2048, torch.float32).total(2048))
+    for seed in range(3):
+        submitted(scheduler, job_for(text(20, seed), 4076))
+    short = submitted(scheduler, job_for(text(2), 2))
+    while scheduler.totals.decoding_steps < 500 and not (short and isinstance(short[-1], Finished)):
+        scheduler.step()
+    assert (type(short[-1]), scheduler.jobs_running) == (Finished, 3)
+
+
 def echoing(length, top):
     job = job_for(text(length), 0)
     job.score_prompt, job.top_logprobs = True, top
@@ -141,6 +154,23 @@ def test_log_probabilities_count_against_their_budget():
     while scheduler.step():
         assert scheduler.jobs_running <= 2
     assert sum(isinstance(event, Finished) for event in events) == 4
+
+
+def test_small_requests_for_log_probabilities_wait_behind_a_large_one():
+    scheduler, order = scheduler_for(model_of("llama"), max_score_bytes=echoing(100, 0).score_bytes), []
+    for length in (10, 95, 11, 12):
+        scheduler.submit([echoing(length, 0)], [lambda event, length=length: order.append(length)])
+    drain(scheduler)
+    assert list(dict.fromkeys(order)) == [10, 95, 11, 12]
+
+
+def test_a_chat_without_a_limit_gets_the_one_that_its_log_probabilities_fit():
+    scheduler = scheduler_for(model_of("llama"), max_score_bytes=50 * bytes_of_a_score(20))
+    scheduler.tokenizer = chat_tokenizer()
+    service = Service(SimpleNamespace(name="", generation={}), scheduler, 400, parse_special=False)
+    request = ChatRequest(messages=[{"role": "user", "content": "a"}], logprobs=True, top_logprobs=20)
+    scheduler.check_fits(jobs := request.jobs(service))
+    assert jobs[0].config.max_new_tokens == 50
 
 
 @pytest.mark.parametrize("top", [0, 20])

@@ -148,3 +148,18 @@ def test_a_hook_on_one_layer_leaves_the_others_fused_and_is_named(monkeypatch, l
 )
 def test_explain(variant, settings, words):
     assert words in tiny_model(variant, **settings).explain()
+
+
+def test_a_layer_that_stands_twice_has_two_caches():
+    model, ids = tiny_model("llama"), random_ids(1, 6)
+    model.model.layers[1] = model.model.layers[0]
+    with torch.no_grad():
+        assert_close(decoded(model, ids), model(ids))
+
+
+def test_a_list_inside_a_part_is_not_a_stack_of_layers():
+    model = tiny_model("llama")
+    mlp = model.model.layers[0].mlp
+    model.model.layers[0].mlp = wrapper = torch.nn.Module()
+    wrapper.experts, wrapper.forward = torch.nn.ModuleList([mlp]), mlp.forward
+    assert "model.layers.0.mlp " in model.explain()

@@ -4,6 +4,7 @@ A record is a `NamedTuple` of `int`, `float` and other records. Every number tak
 """
 
 import struct
+from array import array
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import starmap
@@ -38,8 +39,10 @@ class Table:
         self.count, self.address = len(records), 0
         if records:
             layout, is_nested = _layout(type(records[0]))
-            self._bytes = b"".join(starmap(layout.pack, map(_numbers, records) if is_nested else records))
-            self.address = address(np.frombuffer(self._bytes, np.uint8))
+            self._bytes = array("B", b"".join(starmap(layout.pack, map(_numbers, records) if is_nested else records)))
+            self.address, size = self._bytes.buffer_info()
+            if bounds.ENABLED:
+                bounds.allow(self.address, size)
 
 
 def reader_of(kind: type) -> Any:
