@@ -16,7 +16,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: Backe
     """x @ weight.T + bias, computed in the dtype of `x`."""
     cpu = None if use_reference(backend, x) else decoding_kernels(wide := widened_for_decoding(x))
     if cpu and (out := cpu.linear(wide, weight, bias)) is not None:
-        return out.to(x.dtype)
+        return out if wide is x else out.to(x.dtype)
     dtype = matmul_dtype(x)  # under autocast, a weight that is narrow already is not copied
     return F.linear(x, weight.to(dtype), None if bias is None else bias.to(dtype))
 
