@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -71,6 +72,9 @@ def _array_items(file: TextIO, path: Path, line: int) -> Iterator[tuple[int, Any
         parser.close()
     except (ijson.JSONError, json.JSONDecodeError) as error:
         raise DataError(f"{path}:{line}: not valid JSON ({error}). Fix or remove it.") from error
+    finally:
+        with suppress(ijson.JSONError, json.JSONDecodeError):  # left open, it prints a traceback when it is collected
+            parser.close()
 
 
 def _too_long(path: Path, line: int) -> DataError:

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from longctx.data.json_records import read_json_records
 from longctx.data.source_files import Source
 from longctx.errors import DataError
 
@@ -134,3 +135,10 @@ def test_any_damage_is_read_or_named_with_its_file(folder, start, junk, lost):
     except DataError as error:
         found = str(error)
     assert found.startswith(path) if isinstance(found, str) else len(found) == len(TEXTS)
+
+
+def test_an_array_that_is_left_half_read_closes_quietly(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.unraisablehook", (unraisable := []).append)
+    (path := tmp_path / "a.json").write_text('[{"text": "a"},\n{"text": "b"}]')
+    assert next(read_json_records(path)) == (1, {"text": "a"})
+    assert not unraisable
