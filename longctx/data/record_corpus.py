@@ -74,7 +74,7 @@ def corpus_for(
 ) -> Corpus:
     """Open the experiment's data, with the chat template that it names. Records under `shortest` tokens are dropped."""
     data, parse_special = experiment.data, experiment.tokenizer.parse_special
-    tokenizer = with_chat_template(tokenizer, data.chat_template)
+    tokenizer = with_chat_template(tokenizer, data.chat_template).with_fixed_date()
     if _takes_records(data, prefer_records):
         data = data.replace(min_length=max(data.min_length, shortest))
         return open_records(data, experiment.eval, tokenizer, experiment.seed, parse_special=parse_special)

@@ -1,18 +1,20 @@
 """What every tokenizer offers, and how one is stored."""
 
+import copy
 import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any, ClassVar, SupportsInt
+from typing import Any, ClassVar, Self, SupportsInt
 
 from longctx.errors import DataError
 from longctx.files import write_json
-from longctx.tokenizers.chat import TEMPLATE_FILE, Message, Tool, render_chat
+from longctx.tokenizers.chat import FIXED_DATE, TEMPLATE_FILE, Message, Tool, current_date, render_chat
 from longctx.tokenizers.settings import CLASS_OPTION, TokenizerSettings
 
 MANIFEST = "longctx_tokenizer.json"
@@ -29,6 +31,7 @@ class Tokenizer(ABC):
     eos_id: int | None
     pad_id: int | None
     starts_with_bos: bool = False  # whether its models expect BOS before a prompt
+    _date: datetime | None = None  # for the chat template, in place of the current one
 
     def __init__(self, files: Mapping[str, bytes], options: Mapping[str, Any]) -> None:
         self.files, self.options = dict(files), dict(options)
@@ -105,7 +108,19 @@ class Tokenizer(ABC):
                 "This tokenizer has no chat template. Name one, such as mistral or qwen: with data.chat_template "
                 "in training, and with --chat-template elsewhere."
             )
-        return render_chat(template, messages, self.special_spellings(), tools=tools, prompt=prompt)
+        now = self._date or current_date()
+        return render_chat(template, messages, self.special_spellings(), now=now, tools=tools, prompt=prompt)
+
+    @property
+    def prints_date(self) -> bool:
+        """Whether a chat template asks for the date, so that the same messages give other ids the next day."""
+        return any("strftime_now" in template for template in self._chat_templates.values())
+
+    def with_fixed_date(self, date: datetime = FIXED_DATE) -> Self:
+        """A copy whose chat template always prints this date. The date is not saved with the tokenizer."""
+        fixed = copy.copy(self)
+        fixed._date = date
+        return fixed
 
     def chat_frame(self, system: str | None = None) -> tuple[str, str]:
         """What the chat template puts before a user's one message, with any `system` one, and before the reply."""

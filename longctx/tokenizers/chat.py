@@ -1,19 +1,32 @@
 """Chat templates in the dialect of Jinja that Hugging Face tokenizers carry."""
 
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from longctx.errors import DataError
+from longctx.errors import ConfigError, DataError
 
 Message = Mapping[str, Any]  # a `role` and a `content`, and whatever else a template reads, such as `tool_calls`
 Tool = Mapping[str, Any]  # the JSON schema of a function
 
 TEMPLATE_FILE = "chat_template.jinja"
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+DATE_VARIABLE = "LONGCTX_DATE"
+FIXED_DATE = datetime(2026, 1, 1)  # in training and evaluation, whose results must not depend on the day
+
+
+def current_date() -> datetime:
+    """What a template is told that the time is. A date that stays the same keeps a prompt's prefix the same."""
+    if not (given := os.environ.get(DATE_VARIABLE)):
+        return datetime.now()
+    try:
+        return datetime.fromisoformat(given)
+    except ValueError:
+        raise ConfigError(f"{DATE_VARIABLE}={given} is not a date. Write it as 2026-01-31, or unset it.") from None
 
 
 def render_chat(
@@ -21,6 +34,7 @@ def render_chat(
     messages: Sequence[Message],
     special_tokens: Mapping[str, str],
     *,
+    now: datetime,
     tools: Sequence[Tool] | None = None,
     prompt: bool = True,
 ) -> str:
@@ -31,7 +45,7 @@ def render_chat(
             tools=tools,
             documents=None,
             add_generation_prompt=prompt,
-            strftime_now=datetime.now().strftime,
+            strftime_now=now.strftime,
             **special_tokens,
         )
     except Exception as error:  # a template is a program, and may fail in any way
