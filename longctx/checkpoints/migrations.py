@@ -40,11 +40,16 @@ _NF4_SCALES = (".absmax", ".nested_absmax", ".absmax_offset")
 _NOT_SETTINGS = ("compute_dtype", "cache_dtype", "weights")
 _NOT_ALWAYS_KEPT = ("nf4_scales", "lora_alpha")
 _NEWER_SETTINGS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")
+_INCLUDED_FACTOR = "rope_included_factor"  # newer, and without effect on what a model computes
+_GEMMA_3 = {"hf_model_type": "gemma3_text", "max_position_embeddings": 131_072, "rope_factor": 8}
 _SUMMED_TOGETHER = 256
 
 
 def checkpoint_header(header: dict[str, Any]) -> dict[str, Any]:
     """Complete the header of a checkpoint or an adapter. The earliest kept no checksums."""
+    # Nor did they say that Gemma 3's length includes its factor.
+    if isinstance(model := header.get("model"), dict) and _GEMMA_3.items() <= model.items():
+        header = header | {"model": {_INCLUDED_FACTOR: model["rope_factor"]} | model}
     return {"checksums": None} | header
 
 
@@ -53,6 +58,7 @@ def checkpoint_header(header: dict[str, Any]) -> dict[str, Any]:
 
 def identity_v1(model: LanguageModel) -> dict[str, Any]:
     settings = {name: value for name, value in model.config.stored().items() if value is not None}
+    settings.pop(_INCLUDED_FACTOR, None)
     if model.config.cache_dtype != "auto":
         settings["cache_dtype"] = model.config.cache_dtype
     weights = model.state_dict()
@@ -215,6 +221,7 @@ class PrefixesV1:
     def _identity(self) -> str:
         model = self._model
         settings = model.config.model_dump(mode="json", exclude_defaults=True, serialize_as_any=True)
+        settings.pop(_INCLUDED_FACTOR, None)
         scales = {name: module.scaling for name, module in lora_modules(model).items()}
         return json.dumps([settings, scales, str(model.compute_dtype), _checksum(model.state_dict())], sort_keys=True)
 

@@ -57,6 +57,7 @@ class LlamaConfig(ModelConfig):
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of each head that rotates
     rope_method: Literal["none", "linear", "dynamic", "yarn", "llama3", "longrope"] | None = None
     rope_factor: Annotated[float, Field(ge=1)] = 1.0
+    rope_included_factor: PositiveFloat | None = None  # linear: the factor that max_position_embeddings has in it
     rope_original_length: PositiveInt | None = None  # yarn, llama3, longrope; None is max_position_embeddings
     rope_beta_fast: PositiveFloat = 32.0  # yarn
     rope_beta_slow: PositiveFloat = 1.0  # yarn
@@ -158,7 +159,12 @@ class LlamaConfig(ModelConfig):
             return self.max_position_embeddings
         if self.rope_method == "llama3" and self.unscaled_length < self.max_position_embeddings:
             return self.max_position_embeddings  # Llama 3 states its final length, which is not this product
-        return max(self.max_position_embeddings, int(self.unscaled_length * self.rope_factor))
+        return int(max(self.max_position_embeddings, self.unscaled_length * self._further_factor))
+
+    @property
+    def _further_factor(self) -> float:
+        included = self.rope_included_factor if self.rope_method == "linear" else None
+        return max(self.rope_factor / (included or 1), 1)
 
     def after_training_at(self, length: int) -> dict[str, Any]:
         changes = super().after_training_at(length)
@@ -166,7 +172,7 @@ class LlamaConfig(ModelConfig):
         if not changes or self.rope_method == "dynamic" or self.beacon:
             return {}
         if self.rope_method == "linear":
-            return {"max_position_embeddings": math.ceil(length / self.rope_factor)}
+            return {"max_position_embeddings": math.ceil(length / self._further_factor)}
         return changes | (
             {"rope_original_length": self.unscaled_length} if self.rope_method in _OWN_ORIGINAL_LENGTH else {}
         )

@@ -7,7 +7,7 @@ from typing import Any
 from longctx.errors import CheckpointError, LongctxError
 from longctx.models.keys import HfFormat, KeyTable, read_fields, write_fields
 from longctx.models.llama.architectures.beacon_fields import read_beacon, write_beacon
-from longctx.models.llama.architectures.rope_fields import read_rope, write_scaling
+from longctx.models.llama.architectures.rope_fields import ORIGINAL_LENGTH, read_rope, write_scaling
 from longctx.models.llama.config import FULL, SLIDING, LlamaConfig
 
 Fields = Mapping[str, Any]
@@ -136,6 +136,8 @@ def _write_shared(config: LlamaConfig) -> dict[str, Any]:
     # These methods state the unscaled length apart, and vLLM stops at this one. Beacon's authors read it as unscaled.
     if config.rope_method in ("yarn", "llama3") and config.beacon is None:
         own["max_position_embeddings"] = config.scaled_length
+    if config.rope_method == "linear":  # publishers differ in whether their length includes the factor
+        own[ORIGINAL_LENGTH] = round(config.unscaled_length / (config.rope_included_factor or 1))
     return write_fields(config, _FIELDS) | own | write_beacon(config.beacon)
 
 

@@ -60,11 +60,15 @@ def _read(source: Fields) -> dict[str, Any]:
         "window_rope_theta": source["rope_local_base_freq"],
         "query_pre_attn_scalar": source["query_pre_attn_scalar"],
     }
+    if (rope := rope_parameters(source))["rope_type"] == "linear":  # Gemma 3 states its final length
+        own["rope_included_factor"] = rope["factor"]
     return _ALWAYS | read_attention_bias(source) | read_windows(source["sliding_window"], layer_types) | own
 
 
 def _write(config: LlamaConfig) -> dict[str, Any]:
+    final = {"max_position_embeddings": config.scaled_length, ORIGINAL_LENGTH: None}
     return write_windows(config) | {
+        **(final if config.rope_method == "linear" else {}),
         "sliding_window": config.sliding_window or _DEFAULTS["sliding_window"],  # it builds that mask in any case
         "hidden_activation": HF_ACTIVATIONS[config.activation],
         "attention_bias": config.qkv_bias,

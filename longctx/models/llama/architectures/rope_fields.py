@@ -8,6 +8,7 @@ from longctx.errors import CheckpointError
 from longctx.models.llama.config import LlamaConfig
 
 ORIGINAL_LENGTH = "original_max_position_embeddings"
+_LLAMA_2_LENGTH = 4096
 _SCALING_FIELDS = {
     "linear": {"factor": "rope_factor"},
     "dynamic": {"factor": "rope_factor"},
@@ -63,10 +64,22 @@ def read_rope(source: Mapping[str, Any]) -> dict[str, Any]:
         rope["factor"] = max(length / (rope[ORIGINAL_LENGTH] or length), 1.0)
     values["rope_method"] = method
     values |= {ours: rope[theirs] for theirs, ours in _SCALING_FIELDS[method].items() if rope.get(theirs) is not None}
+    if method == "linear":
+        values["rope_included_factor"] = _included_factor(source["max_position_embeddings"], rope)
     if method == "yarn" and "rope_attention_factor" not in values and rope.get("mscale") and rope.get("mscale_all_dim"):
         slope = 0.1 * math.log(values["rope_factor"])
         values["rope_attention_factor"] = (1 + slope * rope["mscale"]) / (1 + slope * rope["mscale_all_dim"])
     return values
+
+
+def _included_factor(length: int, rope: Mapping[str, Any]) -> float | None:
+    """Return how much of a linear factor the stated length includes.
+
+    Vicuna states the length before scaling, as transformers defines it. DeepSeek Coder and LLaMA-2-7B-32K state the
+    final one, which shows in its being Llama 2's length times the factor.
+    """
+    original = rope[ORIGINAL_LENGTH] or (_LLAMA_2_LENGTH if length == _LLAMA_2_LENGTH * rope["factor"] else length)
+    return length / original if length > original else None
 
 
 def write_scaling(config: LlamaConfig) -> dict[str, Any] | None:
