@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 RUNS = Path("runs")
 KEEP_FILE = "keep.txt"
 REPORT_FILE = "report.json"  # in a checkpoint, if its task has findings
+RESUME_FOLDER = "resume"  # in a checkpoint, for the optimizer's state
 
 
 class Run:

@@ -1,25 +1,23 @@
 """A run's checkpoints: a native checkpoint or an adapter, with the optimizer's state in a folder inside it."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import cast
 
 import torch
-import torch.distributed.checkpoint as dcp
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.checksums import write_checksums
 from longctx.checkpoints.native import write_native
+from longctx.checkpoints.optimizer_state import OptimizerState, read_optimizer_state, write_optimizer_state
 from longctx.checkpoints.peft_folder import write_adapter
-from longctx.checkpoints.runs import KEEP_FILE, REPORT_FILE, Run
+from longctx.checkpoints.runs import KEEP_FILE, REPORT_FILE, RESUME_FOLDER, Run
 from longctx.checkpoints.weights import LazyTensor, Weights
-from longctx.errors import LongctxError, NoRoomError
+from longctx.errors import LongctxError
 from longctx.files import new_folder, read_json_object, remove, write_json
 from longctx.lit_modules import LanguageModelModule
 from longctx.lit_modules.muon import adamw_state
@@ -31,7 +29,6 @@ from longctx.sharding.collectives import full_tensor, to_local
 from longctx.tasks import Stage
 from longctx.training.callbacks import RunCallback, check_finite
 
-RESUME_FOLDER = "resume"
 _SCALER_FILE = "loss_scale.json"
 
 
@@ -68,6 +65,7 @@ class Checkpoints(RunCallback):
     def _save(self, module: LanguageModelModule, optimizer: torch.optim.Optimizer) -> None:
         module.update_config()
         checkpoint, self._saved_step = _trained(self._start, module.model, module.step), module.step
+        state = _state_by_name(module.model, optimizer)
 
         def finish() -> None:
             if module.report:
@@ -80,7 +78,7 @@ class Checkpoints(RunCallback):
         with ExitStack() as stack:
             folder = ranks.on_rank_zero(lambda: stack.enter_context(new_folder(self.run.checkpoint(module.step))))
             ranks.on_every_rank(lambda: _write_model(checkpoint, folder))
-            ranks.on_every_rank(lambda: _save_optimizer(module.model, optimizer, folder / RESUME_FOLDER))
+            ranks.on_every_rank(lambda: write_optimizer_state(state, folder / RESUME_FOLDER))
             ranks.on_rank_zero(finish)
         self._needs_pruning = True
 
@@ -138,20 +136,7 @@ def _read_once(pending: Weights, name: str) -> Tensor:
     return pending.pop(name).read()
 
 
-def _save_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
-    try:
-        with _single_process_is_intended():
-            dcp.save(_state_by_name(model, optimizer), checkpoint_id=folder)
-    except dcp.CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
-        if isinstance(cause, OSError):
-            raise cause from None
-        if "unexpected pos" in str(cause):  # all that `torch.save` says of a write that fell short
-            raise NoRoomError(folder, "A write fell short") from error
-        raise
-
-
-def _state_by_name(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, dict[str, Tensor]]:
+def _state_by_name(model: nn.Module, optimizer: torch.optim.Optimizer) -> OptimizerState:
     """Keyed by parameter name, the state does not depend on how parameters are grouped or sharded."""
     return {name: optimizer.state[parameter] for name, parameter in model.named_parameters() if parameter.requires_grad}
 
@@ -160,12 +145,4 @@ def _load_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, folder: 
     for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
         if not optimizer.state[parameter]:  # PyTorch's AdamW makes its state in its first step
             optimizer.state[parameter] = adamw_state(parameter)
-    with _single_process_is_intended():
-        dcp.load(_state_by_name(model, optimizer), checkpoint_id=folder)
-
-
-@contextmanager
-def _single_process_is_intended() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-        yield
+    read_optimizer_state(_state_by_name(model, optimizer), folder)

@@ -6,7 +6,8 @@ from itertools import count
 from pathlib import Path
 
 from longctx.checkpoints.checksums import check_checksums
-from longctx.checkpoints.runs import Run, run_of
+from longctx.checkpoints.optimizer_state import read_metadata
+from longctx.checkpoints.runs import RESUME_FOLDER, Run, run_of
 from longctx.config.compose import recompose
 from longctx.config.overrides import Override, parse_overrides
 from longctx.config.schema import Experiment
@@ -15,6 +16,7 @@ from longctx.loading.sources import lasting_name
 from longctx.models.registry import parse_model_config
 from longctx.tasks import task_for
 from longctx.training.manifest import RunManifest
+from longctx.training.own_classes import check_own_classes
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ def resumed_experiment(run: Run, manifest: RunManifest, overrides: Sequence[Over
     start = experiment.checkpoint and lasting_name(experiment.checkpoint)
     experiment = experiment.anchored().replace(model=model.to_dict(), checkpoint=start, run_dir=str(run.folder))
     manifest.check_settings(run, experiment)
+    check_own_classes(run, experiment, (value for _, value in overrides))
     if experiment.trainer.max_steps != (before := Experiment.parse(manifest.settings)).trainer.max_steps:
         _check_new_end(run, before, experiment)
     return experiment
@@ -84,6 +87,7 @@ def step_to_resume(run: Run, named: Path) -> int:
 def _damage(run: Run, step: int) -> str:
     try:
         check_checksums(run.checkpoint(step))
+        read_metadata(run.checkpoint(step) / RESUME_FOLDER)
     except (LongctxError, OSError) as error:
         return str(error)
     return ""

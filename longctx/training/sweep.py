@@ -17,6 +17,7 @@ from longctx.errors import CheckpointError, ConfigError, LongctxError, TrainingE
 from longctx.files import read_versioned, remove, write_json
 from longctx.sharding import ranks
 from longctx.tasks import task_for
+from longctx.training.own_classes import note_own_classes
 from longctx.training.run_comparison import RunComparison, compare_runs, default_plot
 from longctx.training.train import Trained, resume, train
 
@@ -67,6 +68,7 @@ def _train_or_resume(run: Run, experiment: Experiment, force: bool) -> Trained:
         return train(experiment.replace(run_dir=str(run.folder)), force=force, before_folder=make_way)
     before, now = dict(flattened(Experiment.parse(noted[run.folder.name]).to_dict())), dict(flattened(asked))
     keys = [key for key in before | now if before.get(key) != now.get(key) or key.startswith("trainer.")]
+    note_own_classes(experiment)
     trained = resume(run.folder, [Override(key, now.get(key)) for key in keys])  # it refuses what may not change
     ranks.on_rank_zero(note)
     return trained

@@ -41,6 +41,7 @@ from longctx.tokenizers import Tokenizer, open_tokenizer
 from longctx.training import run_folder
 from longctx.training.advice import warn_of_likely_mistakes
 from longctx.training.manifest import RunManifest
+from longctx.training.own_classes import note_own_classes
 from longctx.training.resuming import resumed_experiment, run_to_resume, step_to_resume
 from longctx.training.validation_questions import qa_dataset_for
 
@@ -83,6 +84,7 @@ def train(experiment: Experiment, *, force: bool = False, before_folder: Callabl
         on_rank_zero(lambda: check_disk(task_for(resolved.replace(checkpoint=None))))
         qa = ranks.on_every_rank(lambda: qa_dataset_for(resolved, start, corpus))
         on_rank_zero(before_folder)
+        note_own_classes(resolved)
         run = on_rank_zero(lambda: run_folder.create(resolved, corpus, device.type, force=force))
         on_rank_zero(lambda: stack.enter_context(run_folder.claim(run)))
         return _run_stages(run, resolved.replace(run_dir=str(run.folder)), start, corpus, qa, 0, device, began)
