@@ -37,11 +37,11 @@ def dataset_files(folder: Path, files: Sequence[Path], split: str) -> list[Path]
             f"Name the files of one, such as {records[0]}, or a glob."
         )
 
-    by_split = {
-        name: [file for file in records if words & _words(file, folder)] for name, words in _SPLIT_WORDS.items()
-    }
+    words = {file: _words(file, folder) for file in records}
+    by_split = {name: [file for file in records if own & words[file]] for name, own in _SPLIT_WORDS.items()}
+    held_out = {*by_split["valid"], *by_split["test"]}
     chosen = by_split["train"] if split == "train" else by_split["valid"] or by_split["test"]
-    chosen = chosen or [file for file in records if file not in by_split["valid"] + by_split["test"]] or records
+    chosen = chosen or [file for file in records if file not in held_out] or records
     left_out = [str(file.relative_to(folder)) for file in set(files) - set(chosen)]
     log.warning(
         "%s is a data set: read %s, and left out %s", folder, abridge(f.name for f in chosen), abridge(left_out)

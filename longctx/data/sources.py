@@ -113,7 +113,8 @@ def _files_below(folder: Path) -> list[Path]:
         log.warning("%s: left out the hidden %s", folder, abridge(hidden))
     if runs := [entry.name for entry in entries if (entry / "run.json").is_file() and (entry / "tokenizer").is_dir()]:
         log.warning("%s: left out the run folders %s", folder, abridge(runs))
-    visible = (entry for entry in entries if not entry.name.startswith(".") and entry.name not in runs)
+    left_out = {*hidden, *runs}
+    visible = (entry for entry in entries if entry.name not in left_out)
     return [file for entry in visible for file in (_files_below(entry) if entry.is_dir() else [entry])]
 
 

@@ -7,7 +7,7 @@ import io
 import json
 import lzma
 import tracemalloc
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import pyarrow
 import pyarrow.feather
@@ -16,6 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from longctx.data.dataset_folder import dataset_files
 from longctx.data.readers import read_records
 from longctx.data.records import records_of
 from longctx.data.sources import find_sources
@@ -189,6 +190,17 @@ def test_a_downloaded_data_set_gives_the_records_of_one_split(logged):
     write("set/README.md", "---\r\nconfigs:\r\n- config_name: a\r\n- config_name: b\r\n---\r\n")
     with pytest.raises(DataError, match="lists 2 configurations"):
         records("set")
+
+
+def test_a_data_sets_files_are_not_compared_with_each_other(monkeypatch):
+    files = [
+        Path(write("set/README.md", "")),
+        *(Path(f"set/{name}-{n}.jsonl") for name in ("a", "test") for n in range(200)),
+    ]
+    compared, equals = [], Path.__eq__
+    monkeypatch.setattr(PurePath, "__eq__", lambda *pair: compared.append(pair) or equals(*pair))
+    assert dataset_files(Path("set"), files, "train") == files[1:201]
+    assert len(compared) < len(files)
 
 
 def test_a_folder_of_texts_keeps_its_readme():
