@@ -26,6 +26,12 @@ class Override(NamedTuple):
         return self.key.partition(".")[0]
 
     @property
+    def may_be_text(self) -> bool:
+        """Whether the value may be a name or a path, in which 1.10 is not 1.1."""
+        of_data = self.key in ("data.path", "data.val_path", "data.text_field", *_SINGLE_PATHS)
+        return of_data or self.picks_preset or self.section in ("logger", "callbacks", *user_groups())
+
+    @property
     def picks_preset(self) -> bool:
         return self.key in GROUPS or self.key in user_groups()
 

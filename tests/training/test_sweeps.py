@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from longctx.checkpoints.runs import Run
+from longctx.config.compose import compose
+from longctx.config.overrides import parse_overrides
 from longctx.config.sweep import expand_sweep
 from longctx.errors import ConfigError
 from longctx.training import run_folder
@@ -31,7 +33,38 @@ def test_what_a_sweep_expands_to(arguments, names):
     assert names != ["run"] or runs["run"] == arguments
 
 
-@pytest.mark.parametrize("argument", ["optim.lr=interval(0,1)", "run_dir=a,b", "model=glob(none*)", "data.path=é(,ü"])
+@pytest.mark.parametrize("form", ["{}", "choice({})"])
+@pytest.mark.parametrize(
+    ("typed", "paths"),
+    [
+        ("1.9,1.10,1.1", [["1.9"], ["1.10"], ["1.1"]]),
+        ("2024_01,2024_02", [["2024_01"], ["2024_02"]]),
+        ("my book.txt, it's é (1).txt,TRUE", [["my book.txt"], ["it's é (1).txt"], ["TRUE"]]),
+        ("'a,b',c\\,d,[1.10,1e3]", [["a,b"], ["c,d"], ["1.10", "1e3"]]),
+    ],
+)
+def test_a_swept_path_stays_as_typed(form, typed, paths):
+    runs = expand_sweep([f"data.path={form.format(typed)}"])
+    assert [compose(parse_overrides(each)).data.path for each in runs.values()] == paths
+    assert typed != "1.9,1.10,1.1" or list(runs) == ["data.path=1.9", "data.path=1.10", "data.path=1.1"]
+
+
+def test_swept_stages_stay_as_typed():
+    runs = expand_sweep(["stages=[{share: 1, seq_len: 32}],[{share: 1, seq_len: 64}]"])
+    assert [compose(parse_overrides(each)).stages[0].seq_len for each in runs.values()] == [32, 64]
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        "optim.lr=interval(0,1)",
+        "run_dir=a,b",
+        "model=glob(none*)",
+        "data.path=é(,ü",
+        "data.path=sort(1.10,1)",
+        "seed=1,",
+    ],
+)
 def test_what_cannot_be_swept(argument):
     with pytest.raises(ConfigError, match=r"sweep|swept|no run"):
         expand_sweep([argument])
