@@ -46,7 +46,7 @@ def make_sample(
     rng, encode, names = random.Random(key), tokenizer.encode, _NAMES.split()
     head, asking = tokenizer.encode_prompt("Read this text.\n"), encode(_QUESTION + "\n")
     if tokenizer.chat_template is not None:
-        before, after = tokenizer.chat_frame()
+        before, after = tokenizer.with_fixed_date().chat_frame()
         head, asking = (
             encode(before + "Read this text.\n", parse_special=True),
             encode(_QUESTION + after, parse_special=True),

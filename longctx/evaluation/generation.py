@@ -102,7 +102,7 @@ class Evaluation:
 
     def run(self, limit_names: tuple[str, str] = ("eval.min_length", "eval.max_length")) -> Evaluated:
         settings, paths = self.settings, self.paths
-        tokenizer = with_chat_template(self.model.tokenizer(), self.data.chat_template)
+        tokenizer = with_chat_template(self.model.tokenizer(), self.data.chat_template).with_fixed_date()
         self.check()
         spare = self.engine_config.engine == "vllm"  # it adds a token, even to score
         most = settings.max_length or (self.model.config.trained_length or sys.maxsize) - spare

@@ -68,7 +68,7 @@ def run_harness(
     from longctx.evaluation.harness_model import HarnessModel
 
     chosen = select(checkpoint, overrides)
-    tokenizer = with_chat_template(chosen.tokenizer(), chat_template or "hf")
+    tokenizer = with_chat_template(chosen.tokenizer(), chat_template or "hf").with_fixed_date()
     if samples is not None:
         check_result_file(samples, FileKind("a harness's samples", rb'\{"task": "[^"]*", "doc_id"'), force=force)
     length = max_length or chosen.config.trained_length or _LENGTH_OF_UNKNOWN_MODEL

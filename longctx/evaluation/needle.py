@@ -110,7 +110,7 @@ def needle_test(
     world_size: int,
     force: bool,
 ) -> Retrieval:
-    tokenizer = with_chat_template(chosen.tokenizer(), task.chat_template)
+    tokenizer = with_chat_template(chosen.tokenizer(), task.chat_template).with_fixed_date()
     task = task.replace(chat=tokenizer.chat_template is not None) if task.chat is None else task
     trials = _Trials(tokenizer, task, _haystack(haystack, tokenizer, task))
     lengths, depths, repeats = _with_defaults(grid, task, chosen.config.trained_length)

@@ -2,6 +2,7 @@
 
 import shutil
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 
@@ -50,3 +51,27 @@ def test_a_run_resumes_the_next_day_without_its_token_cache(cli, set_day, dated_
     assert cli("train", "--resume", "stopped").status == 0
     assert curve("stopped", "train_loss") == curve("straight", "train_loss")
     assert longctx.load_tokenizer("stopped").render_chat(chat("q")).startswith("10 March 2027")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["ruler", "--task", "niah_single_1", "--length", 500, "--samples", 1],
+        ["needle", "--length", 300, "--depth", 0, "--trials", 1],
+        ["generation", "--method", "perplexity", "--data", "chats.jsonl", "data.cache_dir=cache"],
+    ],
+    ids=lambda command: command[0],
+)
+@pytest.mark.filterwarnings("ignore::longctx.models.base.LengthWarning")
+def test_an_evaluation_is_the_same_the_next_day(cli, set_day, dated_model, command):
+    write_records("chats.jsonl", chats(2))
+
+    def outcome():
+        result = cli("eval", *command, "--checkpoint", dated_model, "--json").json
+        shutil.rmtree("cache", ignore_errors=True)
+        return result.get("metrics"), {path: path.read_text() for path in Path().rglob("trials.jsonl")}
+
+    first = outcome()
+    set_day(10)
+    assert any(first)
+    assert outcome() == first

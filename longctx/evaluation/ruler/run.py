@@ -188,7 +188,7 @@ def _default_lengths(chosen: Sequence[Checkpoint]) -> list[int]:
 
 
 def _prompts_for(checkpoint: Checkpoint, texts: Mapping[str, Any], settings: RulerSettings) -> Prompts:
-    tokenizer = with_chat_template(checkpoint.tokenizer(), settings.chat_template)
+    tokenizer = with_chat_template(checkpoint.tokenizer(), settings.chat_template).with_fixed_date()
     chat = tokenizer.chat_template is not None if settings.chat is None else settings.chat
     return Prompts(tokenizer, texts, chat, settings.seed, settings.remove_haystack)
 
