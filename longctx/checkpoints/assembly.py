@@ -44,7 +44,7 @@ class Assembly:
             module.fill(lazy.read().to(device))
         for tied in self.ties.get(name, ()):
             for key, buffer in module.named_buffers():
-                model.get_submodule(tied).register_buffer(key, buffer)
+                setattr(model.get_submodule(tied), key, buffer)
 
 
 def assemble(checkpoint: Checkpoint) -> Assembly:

@@ -13,6 +13,7 @@ from longctx.kernels.cross_entropy import logit_rows
 from longctx.models.base import LanguageModel
 from longctx.runtime.prefill import plan_chunks
 from longctx.runtime.runners import Runner
+from longctx.runtime.scoring import scoring_leaves_a_prompts_cache, teacher_force_sequence
 from longctx.runtime.step import Step
 
 _NEAREST_SNAPSHOT, _SNAPSHOT_SPACING = 32, 4
@@ -44,9 +45,16 @@ class ChunkedPrefill:
         self.cached = self.cache.length
         self._ids = torch.from_numpy(tokens[self.cached :]).to(model.device, torch.long)
         cuts = [*range(chunk_size, len(self._ids), chunk_size), *(length - self.cached for length in self._snapshots)]
-        self._chunks = iter(plan_chunks(model, self.cached, len(self._ids), cuts, all_logits=job.score_prompt))
+        self._chunks = iter(plan_chunks(model, self.cached, len(self._ids), cuts))
+        self._scoring: Iterator[tuple[int, Tensor]] = iter(())
+        self._reads_once = scoring_leaves_a_prompts_cache(model)
+        if job.score_prompt:
+            scored = self.cache if self._reads_once else model.new_sequence()
+            self._scoring = teacher_force_sequence(runner, scored, self._ids, cuts)
 
     def next_chunk(self) -> Progress:
+        if (scored := next(self._scoring, None)) is not None:
+            return self._scored_chunk(*scored)
         start, stop, phase = next(self._chunks)
         hidden = self._runner.run(
             Step([self.cache], self._ids[start:stop], [stop - start], phase, [len(self._ids) - stop])
@@ -55,8 +63,7 @@ class ChunkedPrefill:
             self.keep()
         if stop == len(self._ids):
             self.logits = self._model.head(hidden[-1:])
-        scores = self._scores(hidden, start, stop) if self._job.score_prompt else ()
-        return Progress(stop - start, list(scores))
+        return Progress(stop - start, [])
 
     def keep(self) -> None:
         """Add what has been read so far to the prefix cache.
@@ -69,6 +76,12 @@ class ChunkedPrefill:
         length = min(length, self._reusable) if self._model.predicts_kv else length
         if length > self.cached and not self._job.score_prompt:
             self._prefixes.add(self._tokens[:length], self.cache.state(), self._salt)
+
+    def _scored_chunk(self, start: int, hidden: Tensor) -> Progress:
+        stop = start + len(hidden)
+        if self._reads_once and stop == len(self._ids):
+            self.logits = self._model.head(hidden[-1:])
+        return Progress(len(hidden) if self._reads_once else 0, list(self._scores(hidden, start, stop)))
 
     def _scores(self, hidden: Tensor, start: int, stop: int) -> Iterator[TokenScore]:
         targets = self._ids[start + 1 : stop + 1]

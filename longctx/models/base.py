@@ -27,6 +27,7 @@ from longctx.runtime.inputs import check_inputs, check_shapes, check_vocabulary
 from longctx.runtime.prefill import advance, prefill
 from longctx.runtime.runners import runner_for
 from longctx.runtime.sampling import Sampling
+from longctx.runtime.scoring import fills_prompts, teacher_force
 from longctx.system.hardware import DTYPES
 
 
@@ -47,6 +48,7 @@ class LanguageModel(nn.Module, ABC):
     exact_start = exact_tail = 0
     tail_phase: ClassVar = Phase.PREFILL
     predicts_kv = False  # whether `write_cache` leaves another cache than `hidden_states` would
+    head_has_outliers: ClassVar = False  # whether a few of its input's features are too large to round with the rest
     # For the random choices of a training step that all ranks must make alike. The trainer sets it before each step.
     training_seed = 0
     # If decoding passes this length, all cached keys are out of date, and the sequence is read again.
@@ -230,22 +232,30 @@ class LanguageModel(nn.Module, ABC):
 
         Args:
             input_ids, targets, attention_mask, document_ids: [B, T], as in `loss`.
-            as_decoded: give what decoding each row alone would. It matters under sparsity or `cache_dtype`.
+            as_decoded: give what generation would for each row alone, with all that it approximates.
         """
+        if as_decoded:
+            hidden, targets = self.teacher_forced_states(input_ids, targets, attention_mask, document_ids)
+            # A quantized head rounds its input as well, which the kernel for the loss does not.
+            losses_of = head_losses.by_calling if self.config.is_quantized else head_losses.token_losses
+            return losses_of(self.head, hidden, targets, self.config.vocab).view(input_ids.shape)
         targets, attention_mask, document_ids = self._scored(input_ids, targets, attention_mask, document_ids)
-        phase = Phase.TEACHER_FORCED if as_decoded else Phase.PREFILL
-        hidden = self._hidden(input_ids, attention_mask, document_ids, phase).flatten(0, 1)
+        hidden = self._hidden(input_ids, attention_mask, document_ids).flatten(0, 1)
         return head_losses.token_losses(self.head, hidden, targets, self.config.vocab).view(input_ids.shape)
 
     def teacher_forced_states(
-        self, input_ids: Tensor, targets: Tensor, attention_mask: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        targets: Tensor,
+        attention_mask: Tensor | None = None,
+        document_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the head's inputs [B * T, D] as if the targets were decoded, and the targets [B * T] that count.
 
-        `input_ids`, `targets` and `attention_mask` are [B, T], as in `loss`.
+        `input_ids`, `targets`, `attention_mask` and `document_ids` are [B, T], as in `loss`.
         """
-        targets, attention_mask, _ = self._scored(input_ids, targets, attention_mask, None)
-        hidden = self._hidden(input_ids, attention_mask, None, Phase.TEACHER_FORCED, targets)
+        targets, attention_mask, document_ids = self._scored(input_ids, targets, attention_mask, document_ids)
+        hidden = self._hidden(input_ids, attention_mask, document_ids, Phase.TEACHER_FORCED, targets)
         return hidden.flatten(0, 1), to_device(targets, hidden.device)
 
     @torch.no_grad()
@@ -329,6 +339,8 @@ class LanguageModel(nn.Module, ABC):
         scored = None if targets is None else targets.view(ids.shape) != kernels.IGNORE
         if phase is Phase.TEACHER_FORCED:
             self.config.check_decodable()
+            if scored is not None and fills_prompts(self):
+                return teacher_force(runner_for(self, repeats=False), ids, attention_mask, document_ids, scored)
             if self.config.resolved_cache_dtype != "auto":  # its rounding is part of decoding
                 runner = runner_for(self, repeats=False)
                 return advance(runner, self.new_cache(), ids, attention_mask, document_ids, phase, scored)

@@ -86,6 +86,14 @@ class ModelConfig(Settings):
         return self.quantization != "none"
 
     @property
+    def approximations(self) -> list[str]:
+        """What is on that trades accuracy for speed or memory. A score is reported with these."""
+        dtypes = {"weights": self.quantization if self.is_quantized else self.dtype, "arithmetic": self.compute_dtype}
+        dtypes["cache"] = self.resolved_cache_dtype
+        rounded = [f"{dtype} {part}" for part, dtype in dtypes.items() if dtype not in ("auto", "fp32")]
+        return rounded + ["sparse decoding"] * self.decodes_sparsely
+
+    @property
     def vocab(self) -> int:
         if self.vocab_size is None:
             raise ConfigError("model.vocab_size is not set. Give the size that the weights have.")

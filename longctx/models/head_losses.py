@@ -14,16 +14,16 @@ from longctx.runtime.fusion import why_altered
 
 def loss_sum(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Tensor:
     """The summed cross-entropy of `targets` [N], from the head's input `hidden` [N, D]."""
-    return _by_calling(head, hidden, targets, vocab).sum() if why_altered(head) else head.loss_sum(hidden, targets)
+    return by_calling(head, hidden, targets, vocab).sum() if why_altered(head) else head.loss_sum(hidden, targets)
 
 
 def token_losses(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Tensor:
     """The terms [N] of `loss_sum`."""
-    return _by_calling(head, hidden, targets, vocab) if why_altered(head) else head.token_losses(hidden, targets)
+    return by_calling(head, hidden, targets, vocab) if why_altered(head) else head.token_losses(hidden, targets)
 
 
-def _by_calling(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Tensor:
-    """The kernels read the head's weight, and would skip a hook on it."""
+def by_calling(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Tensor:
+    """`token_losses` by calling the head. The kernels read its weight, and would skip a hook on it."""
 
     def losses(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = head(hidden)

@@ -15,6 +15,7 @@ class CausalModel(Protocol):
     prefill_chunk_size: int
     exact_start: int
     exact_tail: int
+    predicts_kv: bool
     tail_phase: ClassVar[Phase]
     reread_length: int | None
 

@@ -30,13 +30,11 @@ class Chunk(NamedTuple):
     phase: Phase
 
 
-def plan_chunks(
-    model: CausalModel, past: int, length: int, cuts: Iterable[int] = (), *, all_logits: bool = False
-) -> list[Chunk]:
+def plan_chunks(model: CausalModel, past: int, length: int, cuts: Iterable[int] = ()) -> list[Chunk]:
     """Cut `length` tokens that follow `past` cached ones into the chunks of their prefill.
 
     `cuts` are further places to pause at. They change nothing but the rounding, so a model whose results depend on a
-    call's length takes none. With `all_logits`, every chunk runs all layers.
+    call's length takes none.
     """
     if model.config.depends_on_call_length:
         return [Chunk(0, length, Phase.PREFILL)]
@@ -45,7 +43,7 @@ def plan_chunks(
         size *= ceil_div(_FEWEST_TOKENS_FOR_A_GPU, size)
     tail = max(length - model.exact_tail, 0) if model.exact_tail else length
     start = min(max(model.exact_start - past, 0), tail)
-    middle = Phase.CACHE_ONLY if model.exact_tail and not all_logits else Phase.PREFILL
+    middle = Phase.CACHE_ONLY if model.exact_tail else Phase.PREFILL
     edges = {0, start, *range(size, tail, size), tail, *(cut for cut in cuts if 0 < cut < length), length}
     return [
         Chunk(first, stop, model.tail_phase if first >= tail else Phase.PREFILL if first < start else middle)
@@ -80,6 +78,16 @@ def prefill_sequences(
     return [last[row] for row in range(len(prompts))]
 
 
+def prefill_before_tail(runner: Runner, sequence: SequenceCache, ids: Tensor, progress: Progress | None = None) -> None:
+    """Read `ids` [T] as a part of a prompt whose last `exact_tail` tokens are still to come."""
+    model = runner.model
+    for start, stop, phase in plan_chunks(model, sequence.length, len(ids) + model.exact_tail):
+        if stop <= len(ids):
+            runner.run(Step([sequence], ids[start:stop], [stop - start], phase, [len(ids) - stop]))
+            if progress is not None:
+                progress(stop - start)
+
+
 def prefill(
     runner: Runner,
     cache: Cache,
@@ -93,7 +101,7 @@ def prefill(
     Only a row's last document is computed, since nothing sees the others.
     """
     layout, sequences = _begin(runner.model, cache, ids, attention_mask, document_ids, Phase.PREFILL)
-    arranged, hidden = layout.arrange(ids), list(_no_states(runner.model, len(ids)))
+    arranged, hidden = layout.arrange(ids), list(no_states(runner.model, len(ids)))
     if rows := [row for row, count in enumerate(layout.counts) if count]:
         prompts = [arranged[row, : layout.counts[row]][-layout.documents[row][-1] :] for row in rows]
         reading = [sequences[row][-1] for row in rows]
@@ -114,7 +122,7 @@ def advance(
     """Read a batch [B, T] in one step, and return the head's input [B, T, D]. `scored` [B, T] marks its targets."""
     layout, rows = _begin(runner.model, cache, ids, attention_mask, document_ids, phase)
     if not any(layout.counts):
-        return _no_states(runner.model, *ids.shape)
+        return no_states(runner.model, *ids.shape)
     first_targets = None if scored is None else pack_rows(layout.first_of(scored).expand(ids.shape), layout.counts)
     sequences, counts = [each for row in rows for each in row], [size for row in layout.documents for size in row]
     step = Step(sequences, pack_rows(layout.arrange(ids), layout.counts).contiguous(), counts, phase, (), first_targets)
@@ -133,6 +141,6 @@ def _begin(
     return layout, cache.begin(layout, documents)
 
 
-def _no_states(model: CausalModel, *shape: int) -> Tensor:
+def no_states(model: CausalModel, *shape: int) -> Tensor:
     """Return what stands for the head's input at padding."""
     return torch.zeros(*shape, model.head.in_features, dtype=model.compute_dtype, device=model.device)

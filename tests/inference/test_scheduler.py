@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from longctx.inference.jobs import Failed, NewToken, Progress
-from tests.helpers import assert_close
+from tests.helpers import assert_close, tiny_model
 from tests.inference.scheduling import KINDS, answered, ask, drain, job_for, model_of, scheduler_for, submitted, text
 
 pytestmark = pytest.mark.filterwarnings("ignore::longctx.models.base.LengthWarning")
@@ -91,8 +91,22 @@ def test_a_prompts_scores_are_the_models_losses(kind):
         [each for event in events if isinstance(event, Progress) for each in event.scores],
         torch.tensor(job.prompt),
     )
-    expected = model.token_losses(ids[None], ids.roll(-1)[None])[0, :-1]
+    expected = model.token_losses(ids[None], ids.roll(-1)[None], as_decoded=True)[0, :-1]
     assert_close(-torch.tensor([score.logprob for score in scores]), expected)
+
+
+def test_filled_layers_show_in_a_prompts_scores_and_the_reply_is_the_usual_one():
+    model = tiny_model("llama", n_layers=4, compression={"split": 1, "tail": 6, "sinks": 2})
+    scheduler, job = scheduler_for(model), job_for(text(30))
+    job.score_prompt, ids = True, torch.tensor([job.prompt])
+    events = submitted(scheduler, job)
+    drain(scheduler)
+    progress = [event for event in events if isinstance(event, Progress)]
+    losses = -torch.tensor([score.logprob for event in progress for score in event.scores])
+    assert_close(losses, model.token_losses(ids, ids.roll(-1), as_decoded=True)[0, :-1])
+    assert (losses - model.token_losses(ids, ids.roll(-1))[0, :-1]).abs().max() > 0.05
+    assert sum(event.tokens for event in progress) == 30
+    assert answered(events).tokens == model.generate(ids, None, 5)[0].tolist()
 
 
 def test_a_failure_ends_only_its_own_job():

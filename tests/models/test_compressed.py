@@ -1,5 +1,6 @@
 """Windowed heads and filled layers, against a reference that masks all scores."""
 
+from functools import partial
 from itertools import accumulate, pairwise
 
 import pytest
@@ -77,8 +78,30 @@ def test_a_padded_batch_through_a_saved_cache(backend):
         assert_close(actual[row, 0], reference(model, own, [length, 1])[0, -1])
 
 
-def test_a_second_document_is_read_as_if_alone_and_scoring_runs_all_layers():
+def test_a_second_document_is_read_as_if_alone_and_a_plain_call_runs_all_layers():
     model, ids = compressed(), random_ids(1, 30)
     assert_close(model.prefill(ids, document_ids=(torch.arange(30) >= 11)[None].long()), model.prefill(ids[:, 11:]))
     assert_close(model(ids), reference(model, ids, [1] * 30))
     assert not model(ids)[:, -1].allclose(model.prefill(ids), atol=1e-2)
+
+
+@pytest.mark.parametrize("cache_dtype", ["auto", "bf16"])
+@pytest.mark.parametrize("first", [0, 11])
+def test_each_block_of_targets_is_scored_as_generation_would_give_it(first, cache_dtype):
+    model = tiny_model("llama", n_layers=4, compression=SETTINGS | {"tail": 6}, cache_dtype=cache_dtype)
+    ids, targets = random_ids(2, 25)[:, None]
+    expected, targets[:, :first] = torch.zeros(25), -100
+    for start in range(first, 25, 3):
+        cache = model.new_cache()
+        logits = [model.prefill(ids[:, : start + 1], cache=cache)]
+        logits += [model(ids[:, [place]], cache=cache)[0] for place in range(start + 1, min(start + 3, 25))]
+        block = slice(start, start + 3)
+        expected[block] = torch.nn.functional.cross_entropy(torch.cat(logits), targets[0, block], reduction="none")
+    # A bf16 entry may round the other way after a difference in fp32's last bit.
+    close = partial(torch.testing.assert_close, atol=1e-4 if cache_dtype == "auto" else 5e-3, rtol=0)
+    close(model.token_losses(ids, targets, as_decoded=True)[0], expected)
+    assert (model.token_losses(ids, targets)[0] - expected).abs().max() > 0.05
+
+    # After padding, and after another document.
+    longer, mask = (torch.cat([random_ids(1, 7), x], 1) for x in (ids, targets)), torch.arange(32)[None] >= 2
+    close(model.token_losses(*longer, mask, (torch.arange(32)[None] >= 7).long(), as_decoded=True)[0, 7:], expected)

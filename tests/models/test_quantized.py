@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import longctx
+from longctx.checkpoints.identity import identity
 from longctx.kernels.quantized import QuantizedMatrix, pack_entries, unpack_entries
+from longctx.models.gpt import Gpt
 from longctx.models.registry import meta_model
 from longctx.planning.work import cache_bytes, weight_bytes
 from tests.helpers import VARIANTS, assert_close, random_ids, saved, tiny_model
@@ -37,7 +39,7 @@ def test_a_quantized_model_is_its_dequantized_weights_with_rounded_activations(v
     assert_close(model.token_losses(ids, ids), rounded.token_losses(ids, ids))
     decoded = torch.cat([model(part, cache=cache) for part in ids.split([17, 1, 1, 1], 1)], 1)
     assert 0 < error(decoded, rounded(ids)) < 0.04 < error(rounded(ids), longctx.load(source)(ids))
-    held = {each.data_ptr(): each.nbytes for each in model.state_dict().values()}
+    held = {each.data_ptr(): each.nbytes for each in (*model.parameters(), *model.buffers())}
     assert sum(held.values()) == weight_bytes(meta_model(model.config), torch.float32)
 
 
@@ -91,3 +93,28 @@ def test_a_wider_format_cannot_undo_the_stored_rounding_and_says_so(cli):
     assert (
         "stored in int4, and keeps that rounding" in cli("convert", "quantize", "small", "model.quantization=int8").err
     )
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@torch.no_grad()
+def test_an_outlier_in_the_heads_input_costs_little_and_a_model_stored_without_its_columns_opens(
+    cli, monkeypatch, tied
+):
+    model, ids = tiny_model("gpt2", tie_embeddings=tied), random_ids(2, 20)
+    model.final_layer_norm.bias[5] = 294  # as in GPT-2, whose weights for such a feature hardly vary
+    model.head.weight[:, 5] = -0.2 + 1e-3 * torch.randn(len(model.head.weight))
+    source, exact = saved(model, "plain"), model(ids).log_softmax(-1)
+
+    def kl(quantized):
+        return (exact.exp() * (exact - quantized(ids).log_softmax(-1))).sum(-1).mean()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Gpt, "head_has_outliers", False)
+        assert cli("convert", "quantize", source, "older", "model.quantization=int8").status == 0
+        before = longctx.load("older")
+    assert cli("convert", "quantize", source, "newer", "model.quantization=int8").status == 0
+    made = longctx.load(source, ["model.quantization=int8"])
+    assert kl(made) < 0.004 < kl(before)
+    assert longctx.load("newer")(ids).equal(made(ids))
+    assert longctx.load("older")(ids).equal(before(ids))
+    assert identity(made) == identity(before)  # so its saved caches still open

@@ -121,9 +121,9 @@ def test_pages_that_leave_the_window_are_freed(variant):
 
 def test_a_prefill_may_pause_anywhere(model):
     text, sequence = random_ids(1, 30)[0], model.new_sequence()
-    chunks = plan_chunks(model, 0, 30, [0, 3, 17, 30, 99], all_logits=True)
+    chunks = plan_chunks(model, 0, 30, [0, 3, 17, 30, 99])
     assert [chunk.stop for chunk in chunks[:2]] == [3, 17]
-    found = [logits_of(model, [sequence], [text[start:stop]], phase)[0] for start, stop, phase in chunks]
+    found = [logits_of(model, [sequence], [text[start:stop]], Phase.PREFILL)[0] for start, stop, _ in chunks]
     assert_close(torch.cat(found), model(text[None])[0])
 
 

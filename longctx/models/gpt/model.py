@@ -24,6 +24,7 @@ _INIT_STD = 0.02
 
 class Gpt(LanguageModel):
     embedding_name, head_name = "embed_tokens", "lm_head"
+    head_has_outliers = True
     config: GptConfig
 
     def __init__(self, config: GptConfig) -> None:

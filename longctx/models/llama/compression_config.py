@@ -20,6 +20,11 @@ class CompressionConfig(Settings):
     tail: PositiveInt = 256  # a prompt's last tokens, which run all layers
     cache_dtype: CacheDtype = "auto"  # what `model.cache_dtype=auto` means for this model
 
+    def approximations(self, *, fills: bool) -> list[str]:
+        """The steps that are on. A model that reads each prompt in one call `fills` no layer."""
+        windowed = [f"heads with a window of {self.window}"] * (self.full_heads is not None)
+        return windowed + [f"filled layers from {self.split}"] * (fills and self.split is not None)
+
     def check_fits(self, layers: int, kv_heads: int) -> None:
         if self.split is not None and self.split >= layers:
             raise ValueError(

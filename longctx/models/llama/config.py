@@ -182,6 +182,11 @@ class LlamaConfig(ModelConfig):
         return self.rope_method in ("dynamic", "longrope") and not self.beacon  # whose frequencies change by the window
 
     @property
+    def approximations(self) -> list[str]:
+        compressed = self.compression.approximations(fills=not self.depends_on_call_length) if self.compression else []
+        return super().approximations + compressed + ["beacons"] * bool(self.beacon and any(self.beacon.ratios))
+
+    @property
     def has_uniform_steps(self) -> bool:
         return super().has_uniform_steps and not self.beacon
 

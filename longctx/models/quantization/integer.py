@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -14,6 +14,7 @@ from longctx.kernels.linear import quantized_embedding, quantized_linear
 from longctx.kernels.quantized import QuantizedMatrix
 from longctx.models.base import LanguageModel
 from longctx.models.layers import Linear, LMHead
+from longctx.models.quantization.outliers import OutlierColumns
 from longctx.models.quantization.quantizer import QuantizedModule, Quantizer
 
 # Attention is sensitive to these, and under GQA they are small.
@@ -23,10 +24,15 @@ _KEPT_IN_8_BITS = (".k_proj.weight", ".v_proj.weight")
 class IntegerModule(QuantizedModule):
     codes: Tensor
     scales: Tensor  # bf16, viewed as integers so that `Module.to` and FSDP leave them alone
+    outlier_columns: Tensor | None
+    outlier_values: Tensor  # fp32, likewise viewed as integers
 
-    def __init__(self, shape: Sequence[int], bits: int) -> None:
+    def __init__(self, shape: Sequence[int], quantizer: "Integer") -> None:
         super().__init__()
-        self.shape, self.bits = (shape[0], shape[1]), bits
+        self.shape, self.quantizer = (shape[0], shape[1]), quantizer
+        # The codes hold these columns too, so a model's identity is complete without them.
+        self.register_buffer("outlier_columns", None, persistent=False)
+        self.register_buffer("outlier_values", None, persistent=False)
         self.register_buffer("codes", None)
         self.register_buffer("scales", None)
 
@@ -34,19 +40,28 @@ class IntegerModule(QuantizedModule):
     def matrix(self) -> QuantizedMatrix:
         return QuantizedMatrix(self.codes, self.scales.view(torch.bfloat16), self.shape)
 
+    @property
+    def outliers(self) -> OutlierColumns | None:
+        columns = self.outlier_columns
+        return None if columns is None else OutlierColumns(columns, self.outlier_values.view(torch.float32))
+
     def fill(self, weight: Tensor) -> None:
-        self.load(Integer(self.bits).pack(weight))
+        self.load(self.quantizer.pack(weight))
 
     def load(self, parts: Mapping[str, Tensor]) -> None:
         self.codes, self.scales = parts["codes"], parts["scales"].view(torch.int16)
+        if "outlier_columns" in parts:
+            self.outlier_columns = parts["outlier_columns"].view(torch.int64)
+            self.outlier_values = parts["outlier_values"].view(torch.int32)
 
-    def dequantize(self) -> Tensor:
-        return self.matrix.dequantize()
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        rounded = self.matrix.dequantize(dtype)
+        return outliers.restore(rounded) if (outliers := self.outliers) else rounded
 
 
 class IntegerLinear(IntegerModule):
-    def __init__(self, like: Linear, bits: int) -> None:
-        super().__init__(like.weight.shape, bits)
+    def __init__(self, like: Linear, quantizer: "Integer") -> None:
+        super().__init__(like.weight.shape, quantizer)
         self.in_features, self.out_features = like.in_features, like.out_features
         self.bias, self.backend = like.bias, like.backend
 
@@ -58,16 +73,23 @@ class IntegerLinear(IntegerModule):
 
 
 class IntegerHead(IntegerLinear):
+    def forward(self, x: Tensor) -> Tensor:
+        if (outliers := self.outliers) is None:
+            return super().forward(x)
+        rest = super().forward(outliers.without(x))
+        return (rest + outliers.product(x)).to(rest.dtype)
+
     def loss_sum(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return kernels.cross_entropy_sum(hidden, self.matrix.dequantize(hidden.dtype), targets, self.backend)
+        return kernels.cross_entropy_sum(hidden, self.dequantize(hidden.dtype), targets, self.backend)
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return kernels.token_cross_entropy(hidden, self.matrix.dequantize(hidden.dtype), targets, self.backend)
+        return kernels.token_cross_entropy(hidden, self.dequantize(hidden.dtype), targets, self.backend)
 
 
 class IntegerEmbedding(IntegerModule):
     def forward(self, ids: Tensor) -> Tensor:
-        return quantized_embedding(ids, self.matrix)
+        rounded = quantized_embedding(ids, self.matrix)
+        return outliers.restore(rounded, ids) if (outliers := self.outliers) else rounded
 
 
 @dataclass(frozen=True)
@@ -75,6 +97,8 @@ class Integer(Quantizer):
     """The projections have `bits`. The embedding, the head and the key and value projections always have 8."""
 
     bits: int
+    # A matrix that was stored without these is of the same format, and is used as it is.
+    outlier_columns: int = field(default=0, compare=False)
     converts_head = True
     storable: ClassVar = True
 
@@ -86,13 +110,15 @@ class Integer(Quantizer):
             for name, each in model.named_parameters()
             if each in tables or (name in own and name.endswith(_KEPT_IN_8_BITS))
         ]
-        return own | dict.fromkeys(wide, Integer(8))
+        head = next(name for name, each in model.named_parameters() if each is model.head.weight)
+        has_outliers = model.head_has_outliers and model.head.in_features > WITH_OUTLIERS.outlier_columns
+        return own | dict.fromkeys(wide, Integer(8)) | ({head: WITH_OUTLIERS} if has_outliers else {})
 
     def replacement(self, module: nn.Module) -> QuantizedModule:
         if isinstance(module, nn.Embedding):
-            return IntegerEmbedding(module.weight.shape, self.bits)
+            return IntegerEmbedding(module.weight.shape, self)
         assert isinstance(module, Linear)
-        return (IntegerHead if isinstance(module, LMHead) else IntegerLinear)(module, self.bits)
+        return (IntegerHead if isinstance(module, LMHead) else IntegerLinear)(module, self)
 
     def round_trip(self, weight: Tensor) -> Tensor:
         return self.unpack(self.pack(weight), weight.shape)
@@ -102,11 +128,22 @@ class Integer(Quantizer):
 
     def packed_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         codes, scales = QuantizedMatrix.stored_shapes(shape, self.bits)
-        return {"codes": codes, "scales": (*scales[:-1], 2 * scales[-1])}
+        shapes = {"codes": codes, "scales": (*scales[:-1], 2 * scales[-1])}
+        if count := self.outlier_columns:
+            shapes |= {"outlier_columns": (8 * count,), "outlier_values": (shape[0], 4 * count)}
+        return shapes
 
     def pack(self, weight: Tensor) -> dict[str, Tensor]:
         matrix = QuantizedMatrix.of(weight, self.bits)
-        return {"codes": matrix.codes, "scales": matrix.scales.view(torch.uint8)}
+        parts = {"codes": matrix.codes, "scales": matrix.scales}
+        if self.outlier_columns:
+            parts["outlier_columns"], parts["outlier_values"] = OutlierColumns.of(weight, self.outlier_columns)
+        return {name: part.view(torch.uint8) for name, part in parts.items()}
 
     def unpack(self, parts: Mapping[str, Tensor], shape: tuple[int, ...]) -> Tensor:
-        return QuantizedMatrix(parts["codes"], parts["scales"].view(torch.bfloat16), (shape[0], shape[1])).dequantize()
+        module = IntegerModule(shape, self)
+        module.load(parts)
+        return module.dequantize()
+
+
+WITH_OUTLIERS = Integer(8, outlier_columns=8)

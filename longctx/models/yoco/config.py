@@ -53,6 +53,10 @@ class YocoConfig(ModelConfig):
         return "Its shared cache has no positions, so it may reach that far: `longctx eval needle` tells."
 
     @property
+    def approximations(self) -> list[str]:
+        return super().approximations + [f"attention to the top {self.attend_top_k} keys"] * bool(self.attend_top_k)
+
+    @property
     def has_uniform_steps(self) -> bool:
         return self.attend_top_k is None
 
