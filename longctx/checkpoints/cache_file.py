@@ -24,6 +24,7 @@ from longctx.kernels.pages import SLOTS
 
 FORMAT_VERSION = 2
 HEADER = "longctx_cache"
+OWNER_ONLY = 0o600  # the text can be read from a cache
 CACHE_FILE = FileKind("a saved cache", rb".*longctx_cache")
 
 
@@ -43,6 +44,7 @@ def write_cache_file(path: Path, model: Identity, parts: Parts, notes: Mapping[s
     checksum = digest(((name, tensors[name].read()) for name in sorted(tensors)), [model, notes])
     header = json.dumps(Header(FORMAT_VERSION, model, notes, checksum)._asdict())
     with new_file(path, force=force) as unfinished:
+        unfinished.touch(OWNER_ONLY)
         write_weights(unfinished, tensors, {HEADER: header})
 
 

@@ -22,7 +22,7 @@ def save_cache(
     notes: Mapping[str, Any] | None = None,
     force: bool = False,
 ) -> None:
-    """Write a cache to a file, which appears whole or not at all.
+    """Write a cache to a file, which appears whole or not at all, and which only its owner can read.
 
     Args:
         model: the model that filled the cache. No other will open the file.

@@ -1,5 +1,6 @@
 """`longctx serve` and `longctx chat`."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -39,7 +40,19 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port. 0 takes a free one.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="LONGCTX_API_KEY", help="Require this key for everything but /health.")
+        list[str] | None,
+        Option(
+            metavar="KEY",
+            help="Require a key for everything but /health. Repeat it for several, each with a cache of its own. "
+            "Default: the lines of LONGCTX_API_KEY.",
+        ),
+    ] = None,
+    no_api_key: Annotated[bool, Option("--no-api-key", help="Serve other machines without a key.")] = False,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="Let the web pages of this origin use the server. Repeatable.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Without a key, also answer to this host name. Repeatable.")
     ] = None,
     served_name: Annotated[str | None, Option(help="The model's name in requests. Default: MODEL.")] = None,
     cache_dir: CacheDir = None,
@@ -60,6 +73,7 @@ def serve(
 
     Example: longctx serve --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --cache-dir prefixes
     """
+    from longctx.serving.access import Access
     from longctx.serving.server import ServerConfig, serve
 
     settings = _service_config(
@@ -73,7 +87,11 @@ def serve(
         parse_special=parse_special,
         device=device,
     )
-    address = {"host": host, "port": port, "api_key": api_key, "served_name": served_name}
+    # Typer would split the variable at spaces, and make several weak keys of one phrase.
+    keys = api_key or [line for line in os.environ.get("LONGCTX_API_KEY", "").splitlines() if line]
+    allowed = {"origins": allow_origin or (), "hosts": allow_host or ()}
+    access = Access.parse({"api_keys": keys, "no_api_key": no_api_key} | allowed)
+    address = {"host": host, "port": port, "access": access, "served_name": served_name}
     config = ServerConfig.parse(address | {"max_requests": max_requests, "max_body": parse_bytes(max_body)})
     serve(checkpoint, overrides or [], settings, config)
 

@@ -50,6 +50,7 @@ class Finished(NamedTuple):
 
 class Failed(NamedTuple):
     message: str
+    is_temporary: bool = False  # the same job may well succeed later
 
 
 Event = Progress | NewToken | Finished | Failed
@@ -64,6 +65,8 @@ class Job:
     continue_text: bool = False  # as in `TextGenerator.generate`
     top_logprobs: int | None = None  # score each new token, and this many of the likeliest
     score_prompt: bool = False  # score the prompt's tokens too, which takes reading all of them
+    cache_scope: str = ""  # it shares prefixes only with jobs that have the same
+    holds_scores: bool = False  # its log-probabilities take memory after its end too, until `Scheduler.release`
     cancelled: bool = False  # any thread may set this. The work stops after the current chunk or step, with no event
 
     @property

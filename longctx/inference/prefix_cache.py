@@ -5,9 +5,10 @@ them. A block hangs on its parent at the token where their prompts part, and so 
 takes the time of its own prompt, however much is kept, and a new turn adds only its own pages.
 """
 
+import copy
 from collections import defaultdict
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -51,6 +52,8 @@ class PrefixCache:
         folder: where entries outlast the process.
     """
 
+    _scope = ""
+
     def __init__(
         self, model: LanguageModel, max_memory: int, folder: PrefixFolder | None = None, max_disk: int = 0
     ) -> None:
@@ -65,12 +68,20 @@ class PrefixCache:
         model.prefill(torch.zeros(1, 1, dtype=torch.long, device=model.device), cache=(probe := model.new_cache()))
         self.needs_snapshots = bool(probe.sequences[0].snapshot())
 
+    def within(self, scope: str) -> Self:
+        """Return a view that finds only what was added in the same scope. All scopes share the store's bounds."""
+        view = copy.copy(self)
+        view._scope = scope
+        return view
+
     def find(self, tokens: Tokens, salt: int = 0) -> Found:
         """Return the state after as many of `tokens` as can be restored. `salt` is `model.cache_key_salt`'s."""
         while True:
             match = self._match(tokens, salt)
             length = max(match.snapshots, default=0) if self.needs_snapshots else match.length
-            if (state := self._older.find(tokens, salt, length, snapshots=self.needs_snapshots)) is not None:
+            # The older files have no scopes, so anyone may have sent their text.
+            state = None if self._scope else self._older.find(tokens, salt, length, snapshots=self.needs_snapshots)
+            if state is not None:
                 self.add(tokens[: state.length], state, salt)
                 return Found(state, max(match.length, state.length))
             state = self._state(match, length) if length else None
@@ -101,7 +112,8 @@ class PrefixCache:
         self.store.use([*match.entries, *new], new)
 
     def _match(self, tokens: Tokens, salt: int) -> _Match:
-        blocks, snapshots, length, name = [], dict[int, Entry](), 0, digest((), [self._identity, salt])
+        root = [self._identity, salt, self._scope] if self._scope else [self._identity, salt]
+        blocks, snapshots, length, name = [], dict[int, Entry](), 0, digest((), root)
         while length < len(tokens) and (block := self._blocks.get((name, length, int(tokens[length])))):
             length, name = length + common_length(block.tokens, tokens[length:]), block.name
             snapshots |= {at: entry for at, entry in self._snapshots.get(name, {}).items() if at <= length}

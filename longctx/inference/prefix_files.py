@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from longctx.cache import Parts
-from longctx.checkpoints.cache_file import read_header, read_tensors, write_cache_file
+from longctx.checkpoints.cache_file import OWNER_ONLY, read_header, read_tensors, write_cache_file
 from longctx.checkpoints.identity import Identity
 from longctx.errors import LongctxError
 from longctx.files import exclusive, remove_abandoned
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 Tokens = NDArray[np.int32]
 
 _TOKENS, _SUFFIX = "tokens", ".prefix"
-_NAME_LENGTH = 32
+_FILES = "[0-9a-f]" * 32 + _SUFFIX  # any other file is the user's
 _DAMAGE = (OSError, SafetensorError, ValueError, KeyError, TypeError)
 
 
@@ -60,7 +60,7 @@ class PrefixFolder:
         A file in an older format gives an entry without a parent, which only takes up room.
         """
         found = []
-        for path in self._path.glob("[0-9a-f]" * _NAME_LENGTH + _SUFFIX):  # any other file is the user's
+        for path in self._path.glob(_FILES):
             try:
                 entry = Entry("", 0, np.empty(0, np.int32), name=path.stem) if is_older(path) else _read_entry(path)
                 entry.file_bytes = (status := path.stat()).st_size
@@ -112,11 +112,26 @@ class PrefixFolder:
 @contextmanager
 def open_folder(path: Path) -> Iterator[PrefixFolder]:
     """Keep other processes out of the folder. Leaving the block waits for the files that are being written."""
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)  # the files hold the prompts
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
     refusal = f"Another process keeps its cache in {path}. Stop it, or name another --cache-dir."
     with exclusive(path, refusal), ThreadPoolExecutor(1, "prefix-writer") as writer:
         remove_abandoned(path, only_writer=True)
+        _make_private(path)
         yield PrefixFolder(path, writer)
+
+
+def _make_private(folder: Path) -> None:
+    """The files hold the prompts, and their names are digests by which to test a guess.
+
+    A folder that holds anything else keeps its mode, as others may need it.
+    """
+    files = set(folder.glob(_FILES))
+    modes = {file: OWNER_ONLY for file in files if not file.is_symlink()}
+    if all(each in files or each.name == ".lock" for each in folder.iterdir()):
+        modes[folder] = 0o700
+    for path, mode in modes.items():
+        with suppress(OSError):  # it is someone else's, or the file system has no modes
+            path.chmod(mode)
 
 
 def _read_entry(path: Path) -> Entry:

@@ -28,7 +28,7 @@ from longctx.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_STOPPING = Failed("The server is stopping. Send the request again once it is back.")
+_STOPPING = Failed("The server is stopping. Send the request again once it is back.", is_temporary=True)
 
 
 @dataclass
@@ -60,6 +60,7 @@ class _Work:
 class _Request:
     waiting: deque[_Work]
     score_bytes: int
+    jobs: Sequence[Job]
     running: list[_Work] = field(default_factory=list)
     may_score: bool = False
 
@@ -67,7 +68,7 @@ class _Request:
 class Scheduler:
     """Takes turns between a chunk of one prompt and a decoding step of all replies. Requests take turns too.
 
-    Any thread may `submit` and `stop`. One thread calls `run`, or `step`, and the listeners are called in it.
+    Any thread may `submit`, `release` and `stop`. One thread calls `run` or `step`, and with that the listeners.
 
     Args:
         model, tokenizer, prefixes: the model, and what it has read before.
@@ -75,7 +76,7 @@ class Scheduler:
         chunk_size: the most tokens in a chunk of a prompt.
         max_cache_bytes: prompts also wait, and replies pause, so that their caches together stay within this.
             One cache counts as at most three quarters of it.
-        max_score_bytes: the same for log-probabilities, which a request holds until it ends.
+        max_score_bytes: the same for log-probabilities, which a request holds until it ends, or until `release`.
     """
 
     def __init__(
@@ -113,13 +114,19 @@ class Scheduler:
         works = (
             _Work(job, listener, np.array(job.prompt, np.int32)) for job, listener in zip(jobs, listeners, strict=True)
         )
-        request = _Request(deque(works), sum(job.score_bytes for job in jobs))
+        request = _Request(deque(works), sum(job.score_bytes for job in jobs), jobs)
         with self._closing:
             if not self._closed:
                 self._inbox.put(request)
                 return
         for listener in listeners:
             listener(_STOPPING)
+
+    def release(self, jobs: Sequence[Job]) -> None:
+        """Cancel what is left of a request, and give back the memory of its log-probabilities."""
+        for job in jobs:
+            job.cancelled, job.holds_scores = True, False
+        self._inbox.put(None)
 
     def stop(self) -> None:
         """Make `run` return after its current step."""
@@ -143,14 +150,15 @@ class Scheduler:
 
     @torch.no_grad()
     def step(self) -> bool:
-        """Do a little work, and return whether there is more."""
+        """Do a little work, and return whether there is more before the next `submit` or `release`."""
         self._receive()
         self._retire()
         self._admit()
+        is_busy = bool(self._running())
         self._prefill()
         self._decode()
         self._retire()
-        return bool(self._requests)
+        return is_busy and bool(self._requests)
 
     def _running(self) -> list[_Work]:
         return [work for request in self._requests for work in request.running]
@@ -186,7 +194,8 @@ class Scheduler:
 
     def _will_be_cached(self, work: _Work, other: _Work) -> bool:
         """Return whether `other` is about to read a long stretch of this prompt, which is then read once for both."""
-        if other.reply or work.job.score_prompt or other.job.score_prompt:
+        jobs = work.job, other.job
+        if other.reply or any(job.score_prompt for job in jobs) or work.job.cache_scope != other.job.cache_scope:
             return False
         position = other.prefill.cache.length if other.prefill else 0
         return common_length(work.tokens, other.tokens) - position > self._chunk_size
@@ -210,9 +219,8 @@ class Scheduler:
         request.running.append(request.running.pop(request.running.index(work)))
         with _reporting_failure([work]):
             if (prefill := work.prefill) is None:
-                prefill = ChunkedPrefill(
-                    self.model, self._runner, self.prefixes, work.job, work.tokens, self._chunk_size
-                )
+                prefixes = self.prefixes.within(work.job.cache_scope)
+                prefill = ChunkedPrefill(self.model, self._runner, prefixes, work.job, work.tokens, self._chunk_size)
                 work.prefill, self.totals.cached_tokens = prefill, self.totals.cached_tokens + prefill.cached
                 self._report(work, Progress(prefill.cached, []))
             began = time.monotonic()
@@ -256,7 +264,7 @@ class Scheduler:
                     self._caches.release(work)
                     if not (work.failed or (work.reply and work.reply.failed)):
                         self._finish(work)
-            if not (request.waiting or request.running):
+            if not (request.waiting or request.running or any(job.holds_scores for job in request.jobs)):
                 self._requests.remove(request)
                 self._scores.release(request)
         self.jobs_running = len(self._running())
@@ -272,7 +280,7 @@ class Scheduler:
                 work.prefill.keep()
             if reply is not None:
                 if is_reusable and not work.job.score_prompt:
-                    reply.keep(self.prefixes)
+                    reply.keep(self.prefixes.within(work.job.cache_scope))
                 reply.finish()
 
 

@@ -9,15 +9,20 @@ from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from longctx.errors import LongctxError
 from longctx.inference.jobs import Event, Finished, Job, NewToken
+from longctx.serving.access import Access
+from longctx.serving.api_error import ApiError
 from longctx.serving.guard import Guard, error_response, json_response, read_body
+from longctx.serving.limits import check_json
 from longctx.serving.metrics import Metrics
-from longctx.serving.protocol import ApiError, ChatRequest, CompletionRequest, GenerationRequest
+from longctx.serving.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from longctx.serving.responses import Answer, ChatAnswer, CompletionAnswer
 from longctx.serving.service import ContextError, Service
 
@@ -25,10 +30,9 @@ KEEP_ALIVE_SECONDS = 5.0
 _CLIENT_LEFT = 499  # as nginx has it. Only /metrics shows it
 
 
-def create_app(service: Service, *, name: str, api_key: str | None, max_requests: int, max_body: int) -> FastAPI:
+def create_app(service: Service, *, name: str, access: Access, max_requests: int, max_body: int) -> ASGIApp:
     routes = _Routes(service, name, max_body)
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Guard, api_key=api_key, max_requests=max_requests, metrics=routes.metrics)
     for kind in (ApiError, LongctxError, HTTPException, Exception):
         app.add_exception_handler(kind, _show_error)
     app.get("/health")(routes.health)
@@ -37,7 +41,11 @@ def create_app(service: Service, *, name: str, api_key: str | None, max_requests
     app.get("/v1/models/{model:path}")(routes.show_model)
     app.post("/v1/chat/completions")(routes.chat_completions)
     app.post("/v1/completions")(routes.completions)
-    return app
+    guarded = Guard(app, access, max_requests, routes.metrics)
+    if not access.origins:
+        return guarded
+    # Outermost, since a browser's preflight carries no key, and a page must be able to read any error.
+    return CORSMiddleware(guarded, access.origins, ["GET", "POST"], allow_headers=["*"], expose_headers=["*"])
 
 
 class _Routes:
@@ -70,17 +78,26 @@ class _Routes:
         if model not in (None, self._name):
             raise ApiError(404, "model_not_found", f"This server has one model, {self._name}. Ask for that.", "model")
 
-    def _prepare(self, kind: type[GenerationRequest], body: bytes) -> tuple[GenerationRequest, list[Job], Answer]:
+    def _prepare(
+        self, kind: type[GenerationRequest], body: bytes, client: str
+    ) -> tuple[GenerationRequest, list[Job], Answer]:
+        check_json(body, self._service.max_context)
         asked, tokenizer = kind.parse(body), self._service.tokenizer
         self._check_name(asked.model)
         jobs = asked.jobs(self._service)
+        scope = asked.cache_scope(client)
+        for job in jobs:
+            job.cache_scope, job.holds_scores = scope, job.top_logprobs is not None
         self._service.scheduler.check_fits(jobs)
         if isinstance(asked, CompletionRequest):
             return asked, jobs, CompletionAnswer(self._name, tokenizer, jobs, asked)
         return asked, jobs, ChatAnswer(self._name, tokenizer, jobs)
 
     async def _respond(self, request: Request, kind: type[GenerationRequest]) -> Response:
-        asked, jobs, answer = await asyncio.to_thread(self._prepare, kind, await read_body(request, self._max_body))
+        asked, jobs, answer = await asyncio.to_thread(
+            self._prepare, kind, await read_body(request, self._max_body), request.state.client
+        )
+        request.state.until_sent.callback(self._service.scheduler.release, jobs)
         events = self._events(request, jobs)
         if asked.stream:
             chunks = _stream(answer, events, include_usage=asked.stream_options.include_usage)

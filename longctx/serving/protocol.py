@@ -1,5 +1,6 @@
 """The requests of OpenAI's protocol. A parameter is followed, cannot change the result, or is refused by name."""
 
+import hashlib
 import json
 from typing import Annotated, Any, Literal, Self
 
@@ -8,13 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 from longctx.inference import Stops
 from longctx.inference.jobs import Job, bytes_of_a_score
 from longctx.runtime.sampling import Sampling
+from longctx.serving.api_error import ApiError
+from longctx.serving.limits import MAX_LOGPROBS, MAX_MESSAGES, MAX_PROMPTS, MAX_STOP_CHARS, MAX_STOPS
 from longctx.serving.service import Service
 
-MAX_PROMPTS, MAX_STOPS, MAX_STOP_CHARS, MAX_LOGPROBS = 256, 64, 256, 20
 _COMPLETION_TOKENS = 16
 
 # These concern the bookkeeping of OpenAI's own service.
-_WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+_WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier"}
 _WITHOUT_EFFECT |= {"prompt_cache_retention", "parallel_tool_calls", "include_obfuscation"}
 # Clients send these whether or not they are in use.
 _TURNED_OFF: dict[str, list[Any]] = {
@@ -30,17 +32,6 @@ _TURNED_OFF: dict[str, list[Any]] = {
 
 _TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]
-
-
-class ApiError(Exception):
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.code, self.param = status, code, param
-
-    @property
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
 class _Object(BaseModel):
@@ -96,11 +87,13 @@ class GenerationRequest(_Object):
     ignore_eos: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
+    cache_salt: str = ""
+    prompt_cache_key: str = ""
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            values = json.loads(body)
+            values = json.loads(body.decode("utf-8-sig"))
         except (ValueError, RecursionError) as error:
             raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
         try:
@@ -118,6 +111,11 @@ class GenerationRequest(_Object):
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ValueError("max_tokens and max_completion_tokens differ, so give only one")
         return self
+
+    def cache_scope(self, client: str) -> str:
+        """Requests share cached prefixes only if this is the same."""
+        parts = [client, self.cache_salt, self.prompt_cache_key]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest() if any(parts) else ""
 
     def jobs(self, service: Service) -> list[Job]:
         """One for each choice. This tokenizes the prompts, which may take seconds."""
@@ -138,7 +136,7 @@ class GenerationRequest(_Object):
 
 
 class ChatRequest(GenerationRequest):
-    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     logprobs: bool = False
     top_logprobs: _TopLogprobs = 0
 

@@ -8,7 +8,8 @@ from functools import lru_cache
 from typing import Any, ClassVar
 
 from longctx.inference.jobs import Event, Failed, Finished, Job, NewToken, Progress, TokenScore
-from longctx.serving.protocol import ApiError, CompletionRequest
+from longctx.serving.api_error import ApiError
+from longctx.serving.protocol import CompletionRequest
 from longctx.tokenizers import Tokenizer
 from longctx.tokenizers.streaming import IncrementalDecoder
 
@@ -38,6 +39,8 @@ class Answer(ABC):
                 self._scores[index] += [score] if score else []
             case Finished():
                 self._finished[index] = event
+            case Failed(message, is_temporary=True):
+                raise ApiError(503, "server_stopping", message)
             case Failed(message):
                 raise ApiError(500, "generation_failed", message)
 

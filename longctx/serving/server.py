@@ -1,6 +1,5 @@
 """`longctx serve`: the socket, the HTTP server's thread and the model's."""
 
-import ipaddress
 import logging
 import signal
 import socket
@@ -13,6 +12,7 @@ from pydantic import Field, PositiveInt
 
 from longctx.config.settings import Settings
 from longctx.errors import ConfigError, ResourceError
+from longctx.serving.access import Access
 from longctx.serving.service import Service, ServiceConfig, open_service
 from longctx.serving.signals import handling
 from longctx.system.extras import import_extra
@@ -25,7 +25,7 @@ _GRACE_SECONDS = 5  # for the last responses to reach their clients
 class ServerConfig(Settings):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, lt=2**16)] = 8000
-    api_key: str | None = Field(default=None, repr=False)
+    access: Access = Access()
     served_name: str | None = None  # None is the MODEL as it was given
     max_requests: PositiveInt = 64
     max_body: PositiveInt = 32 * 2**20
@@ -45,20 +45,18 @@ def serve(checkpoint: str | None, overrides: Sequence[str], settings: ServiceCon
 
 def listen(config: ServerConfig) -> socket.socket:
     """This comes before the model is loaded, so that a port in use is reported at once."""
-    if config.api_key is not None and not config.api_key.strip():
-        raise ConfigError("The API key is empty, which would guard nothing. Give one, or drop --api-key.")
     if not config.host:
         raise ConfigError("--host is empty. Give 127.0.0.1 for this machine alone, or 0.0.0.0 for every network.")
     try:
         family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-        listener = socket.create_server((config.host, config.port), family=family, backlog=1024)
+        address = socket.getaddrinfo(config.host, config.port, family, socket.SOCK_STREAM)[0][4]
+        config.access.check_address(str(address[0]))
+        listener = socket.create_server(address, family=family, backlog=1024)
     except OSError as error:
         raise ResourceError(
             f"Cannot listen on {config.host}, port {config.port}: {error.strerror}. Choose another --host or --port."
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token goes out as soon as it is made
-    if config.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        log.warning("Anyone who can reach %s may use the model. Set --api-key.", config.host)
     return listener
 
 
@@ -70,9 +68,8 @@ def http_server(service: Service, listener: socket.socket, config: ServerConfig)
     from longctx.serving.app import create_app
 
     name = config.served_name or service.name
-    app = create_app(
-        service, name=name, api_key=config.api_key, max_requests=config.max_requests, max_body=config.max_body
-    )
+    access = config.access.model_copy(update={"hosts": (*config.access.hosts, config.host.lower())})
+    app = create_app(service, name=name, access=access, max_requests=config.max_requests, max_body=config.max_body)
     server = uvicorn.Server(
         uvicorn.Config(app, lifespan="off", ws="none", log_level="error", timeout_graceful_shutdown=_GRACE_SECONDS)
     )

@@ -24,6 +24,7 @@ from longctx.inference.prefix_files import open_folder
 from longctx.inference.scheduler import Scheduler
 from longctx.loading.distributed import build_on_ranks
 from longctx.models.base import LanguageModel
+from longctx.models.device_map import CPU
 from longctx.planning.work import cache_bytes
 from longctx.runtime.sampling import Sampling
 from longctx.system.hardware import available_memory, pick_device
@@ -134,6 +135,7 @@ def open_service(checkpoint: str | None, overrides: Sequence[str], config: Servi
         model = build_on_ranks(chosen, config.device)
         model.check_length(max_context)
         prefix_bytes, batch_bytes = _share_memory(model, available, config.cache_memory)
+        on_host = batch_bytes if model.device.type == "cpu" else min(batch_bytes, available_memory(CPU))
         if model.config.depends_on_call_length:
             log.warning("This model's results depend on a prompt's length, so each is read whole and decoded alone.")
         scheduler = Scheduler(
@@ -143,7 +145,7 @@ def open_service(checkpoint: str | None, overrides: Sequence[str], config: Servi
             max_batch_size=config.max_batch_size,
             chunk_size=config.prefill_chunk_size,
             max_cache_bytes=batch_bytes * _SHARE_FOR_CACHES,
-            max_score_bytes=batch_bytes * _SHARE_FOR_SCORES,
+            max_score_bytes=on_host * _SHARE_FOR_SCORES,
         )
         yield Service(chosen, scheduler, _context_that_fits(model, max_context, batch_bytes), config.parse_special)
 

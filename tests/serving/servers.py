@@ -55,7 +55,7 @@ def running(checkpoint, overrides=(), *, http=None, **settings):
     ):
         (worker := threading.Thread(target=service.scheduler.run)).start()
         try:
-            yield Server(url, config.api_key or "none", service)
+            yield Server(url, (*config.access.api_keys, "none")[0], service)
         finally:
             service.scheduler.stop()
             worker.join()

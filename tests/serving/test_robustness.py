@@ -78,7 +78,7 @@ def test_the_body_and_the_queue_have_limits_and_a_hang_up_frees_its_place():
 def test_a_body_that_never_ends_gives_up_its_place(monkeypatch):
     monkeypatch.setattr("longctx.serving.guard.BODY_SECONDS", 0.05)
     with running(base_model()) as server, socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as client:
-        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{")
+        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
         assert client.recv(99).startswith(b"HTTP/1.1 408")
 
 

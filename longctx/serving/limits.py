@@ -1,0 +1,36 @@
+"""How much a request may hold. Each limit is checked before the work that it bounds."""
+
+from longctx.display.units import format_bytes
+from longctx.serving.api_error import ApiError
+
+MAX_MESSAGES, MAX_PROMPTS, MAX_STOPS, MAX_STOP_CHARS, MAX_LOGPROBS = 10_000, 256, 64, 256, 20
+MAX_JSON_NODES = 250_000  # objects, arrays, keys and strings
+MAX_JSON_VALUES = 2_000_000  # beyond the ids of one full context
+CHARS_PER_TOKEN = 32  # prose has about 4
+
+
+def check_queue(requests: int, limit: int) -> None:
+    if requests >= limit:
+        raise ApiError(
+            429, "queue_full", f"The server has {limit:,} requests already. Try again, or raise --max-requests."
+        )
+
+
+def check_body(size: int, limit: int) -> None:
+    if size > limit:
+        message = f"The body is larger than {format_bytes(limit)}. Send less, or raise --max-body."
+        raise ApiError(413, "body_too_large", message)
+
+
+def check_json(body: bytes, max_context: int) -> None:
+    """Count the values without parsing them, which would take up to thirty times the body's size, and the GIL."""
+    parts = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_JSON_NODES + 2)
+    between_strings, max_values = b"".join(parts[::2]), MAX_JSON_VALUES + max_context
+    if len(parts) // 2 + between_strings.count(b"{") + between_strings.count(b"[") > MAX_JSON_NODES:
+        message = (
+            f"The body has more than {MAX_JSON_NODES:,} objects, arrays, keys and strings. "
+            f"Send less: at most {MAX_MESSAGES:,} messages, or {MAX_PROMPTS} prompts."
+        )
+        raise ApiError(400, "too_many_values", message)
+    if between_strings.count(b",") > max_values:
+        raise ApiError(400, "too_many_values", f"The body has more than {max_values:,} values. Send fewer ids at once.")
