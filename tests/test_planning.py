@@ -27,12 +27,15 @@ def test_gpt2_has_its_published_sizes(preset, parameters):
     assert plan([f"model={preset}"]).parameters == parameters
 
 
-@pytest.mark.parametrize("gibibytes", [4, 23, 55])
-def test_a_run_too_large_stops_with_settings_that_fit(cli, monkeypatch, gibibytes):
+@pytest.mark.parametrize(
+    ("gibibytes", "change"), [(4, "model=yoco_bench"), (23, "model=yoco_base"), (55, "model=yoco_base")]
+)
+def test_a_run_too_large_stops_with_settings_that_fit(cli, monkeypatch, gibibytes, change):
     monkeypatch.setattr("longctx.planning.memory.available_memory", lambda _: gibibytes * 2**30)
     error = cli("train", "model=yoco_3b").error
     assert re.search(rf"needs about 5\d\.\d GiB of memory, and {gibibytes}\.0 GiB is available", error)
     advised = re.findall(r"[\w.]+=\w+", error.splitlines()[1])
+    assert advised[0].startswith(change)
     assert plan(["model=yoco_3b", *advised]).train_memory_bytes <= gibibytes * 2**30
     assert not Path("runs").exists()
 

@@ -11,6 +11,7 @@ from longctx.config.arithmetic import ceil_div
 from longctx.config.compose import compose
 from longctx.config.mesh import Mesh
 from longctx.config.overrides import Override, apply_overrides
+from longctx.config.presets import CONF_DIR, presets_in
 from longctx.config.schema import Experiment
 from longctx.display.units import format_bytes
 from longctx.errors import ResourceError
@@ -19,7 +20,7 @@ from longctx.models.base import LanguageModel
 from longctx.models.lora import lora_targets
 from longctx.models.quantization import quantized_weights, quantizer_for
 from longctx.models.registry import meta_model
-from longctx.planning.work import CUDA_RUNTIME_BYTES, count_factors, local_parameters
+from longctx.planning.work import CUDA_RUNTIME_BYTES, count_factors, count_parameters, local_parameters
 from longctx.sharding.state_dict import tensor_sizes
 from longctx.system.allocator import LARGEST_MMAP_THRESHOLD
 from longctx.system.hardware import DTYPES, available_memory, pick_device, training_dtype
@@ -197,8 +198,12 @@ def _smaller(experiment: Experiment) -> Iterator[tuple[str, Experiment]]:
     while seq_len > 256:
         seq_len //= 2
         yield attempt(changes | {"data.seq_len": seq_len})
-    if experiment.checkpoint is None:
-        for layers in range((config.n_layers - 1) // 2 * 2, 0, -2):
-            yield attempt(changes | {"model.n_layers": layers})
-        for preset in ("yoco_base", "yoco_tiny"):
-            yield f"model={preset}, with its own settings", compose([Override("model", preset)])
+    if experiment.checkpoint is None:  # a wide model cut to two layers would fit, and be no model that anyone wants
+        others = {name: compose([Override("model", name)]) for name in presets_in(CONF_DIR, "model")}
+        sizes = {
+            name: count_parameters(meta_model(task_for(other).planned_config()))
+            for name, other in others.items()
+            if other.model["family"] == config.family
+        }
+        for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
+            yield f"model={name}, with its own settings", others[name]
