@@ -58,12 +58,13 @@ def test_a_run_resumes_the_next_day_without_its_token_cache(cli, set_day, dated_
     [
         ["ruler", "--task", "niah_single_1", "--length", 500, "--samples", 1],
         ["needle", "--length", 300, "--depth", 0, "--trials", 1],
-        ["generation", "--method", "perplexity", "--data", "chats.jsonl", "data.cache_dir=cache"],
+        ["generation", "--method", "perplexity", "--data", "chats.jsonl"],
     ],
     ids=lambda command: command[0],
 )
 @pytest.mark.filterwarnings("ignore::longctx.models.base.LengthWarning")
-def test_an_evaluation_is_the_same_the_next_day(cli, set_day, dated_model, command):
+def test_an_evaluation_is_the_same_the_next_day(cli, set_day, dated_model, command, monkeypatch):
+    monkeypatch.setenv("LONGCTX_CACHE", "cache")
     write_records("chats.jsonl", chats(2))
 
     def outcome():

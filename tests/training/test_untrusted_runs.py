@@ -12,6 +12,8 @@ import torch.distributed.checkpoint as dcp
 
 from longctx.checkpoints.checksums import write_checksums
 from longctx.checkpoints.optimizer_state import read_metadata
+from longctx.checkpoints.runs import Run
+from longctx.training.own_classes import note_own_classes
 from tests.compatibility.test_formats import FORMAT_1
 
 RAN = Path("ran")
@@ -90,3 +92,16 @@ def test_a_class_is_imported_only_once_the_user_has_named_it(cli, checkpoint, mo
     assert cli(*offered, "trainer.stop_at=3", "--json").json["step"] == 3
     assert RAN.exists()
     assert cli("train", "--resume", "run", "--json").json["step"] == 4
+
+
+def test_lightnings_classes_that_load_files_need_the_users_own_arguments(cli, checkpoint):
+    config, name = Path("run/config.yaml"), "lightning.pytorch.callbacks.OnExceptionCheckpoint"
+    settings = config.read_text()
+    config.write_text(settings + f"callbacks: {{own: {{_target_: {name}, dirpath: mine}}}}\n")
+    note_own_classes(Run(Path("run")).experiment())
+    config.write_text(config.read_text().replace("mine", "theirs"))
+    assert f"callbacks.own._target_={name}" in cli("train", "--resume", "run", "callbacks.own.filename=a").error
+    config.write_text(
+        settings.replace("name: none", "name: wandb\n  args: {project: theirs}").replace("  args: {}\n", "")
+    )
+    assert "logger.name=wandb" in cli("train", "--resume", "run").error
