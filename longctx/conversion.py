@@ -131,7 +131,7 @@ def save(
 ) -> None:
     """Write a native checkpoint, which `load` and every command open. It appears whole or not at all.
 
-    An adapter is merged in. If the model is sharded, every rank must call this.
+    An adapter is merged in, and a model whose code was changed is refused. If it is sharded, every rank must call this.
 
     Args:
         model: from `load`, or the `model` of one of our LightningModules.

@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor
 from longctx.checkpoints.adapter import Adapter, Factors
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.weights import LazyTensor
+from longctx.loading.alterations import check_unaltered
 from longctx.models.base import LanguageModel
 from longctx.models.lora import factor_names, lora_modules, unwrapped_name
 from longctx.models.quantization import QuantizedModule
@@ -20,6 +21,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 def checkpoint_of(model: LanguageModel) -> Checkpoint:
     """The model as it stands, with quantized weights dequantized. Every rank of a sharded model must call this."""
+    check_unaltered(model, sharded=is_sharded(model))
     reshard(model)
     weights = {unwrapped_name(name): gathered(parameter) for name, parameter in model.named_parameters()}
     for name, module in model.named_modules():
