@@ -74,7 +74,8 @@ def test_the_result_is_a_model_like_any_other_or_is_refused_by_name(cli):
     assert cli("shard", "--world-size", 2, "--checkpoint", "out").status == 0
     split = run_on_ranks(2, {"generate": [*GENERATE, "shards-2", "--world-size", "2"]})["generate"]
     assert split["token_ids"] == cli(*GENERATE, "out", "--json").json["token_ids"]
-    assert "model.compression=null" in cli("convert", "native-to-hf", "out").error
+    refusal = cli("convert", "native-to-hf", "out").error
+    assert (refusal.count("model.compression=null"), ". " in refusal, len(refusal) < 200) == (1, False, True)
     assert "cannot be trained" in cli("train", "task=lora", "checkpoint=out", "data.path=text.txt").error
     assert "compresses its cache already" in cli("compress", "out", "again").error
 

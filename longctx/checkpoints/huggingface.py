@@ -2,10 +2,12 @@
 
 import logging
 import shutil
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from longctx.checkpoints import foreign_quantized
 from longctx.checkpoints.checkpoint import Checkpoint, checked_generation, parameter_shapes, with_starting_values
 from longctx.checkpoints.key_tables import export_weights, foreign_names, import_weights
 from longctx.checkpoints.weights import Weights, read_weights, write_weights
@@ -32,13 +34,16 @@ PEFT_HEADER = "longctx_adapter.json"
 def download(repo: str, hub: Hub, *, weights: bool = True) -> Path:
     """Fetch a repository's settings and tokenizer and then, if its type is supported, one copy of its weights."""
     index, *spare = (f"{name}.index.json" for name in _WEIGHT_FILES)
+    spare += foreign_quantized.SETTINGS_FILES
     folder = fetch_with_tokenizer(hub, repo, ["config.json", PEFT_CONFIG, _GENERATION_FILE, index], spare)
     if (folder / PEFT_CONFIG).is_file():
         return hub.fetch(repo, [*PEFT_WEIGHTS, PEFT_HEADER])
     if not (folder / "config.json").is_file():
+        if "gguf" in repo.lower():  # as such repositories are named
+            raise foreign_quantized.gguf_refusal(repo)
         raise CheckpointError(f"{repo} has no config.json, so it is not a transformers model.")
     if weights:
-        read_hf_config(folder)
+        read_hf_config(folder, repo)
         for name in _weight_names(folder):
             files = _weight_files(folder, name)
             folder = hub.fetch(repo, files)
@@ -47,14 +52,13 @@ def download(repo: str, hub: Hub, *, weights: bool = True) -> Path:
     return folder
 
 
-def read_hf_config(folder: Path) -> tuple[ModelConfig, HfFormat, dict[str, Any]]:
+def read_hf_config(folder: Path, name: str | None = None) -> tuple[ModelConfig, HfFormat, dict[str, Any]]:
     """The model's settings, its type and its generation settings."""
     source = read_json_object(folder / "config.json")
     model_type = str(source.get("model_type"))
     if model_type not in _FORMATS:
         raise CheckpointError(f"The model type {model_type} is not supported. These are: {', '.join(_FORMATS)}.")
-    if source.get("quantization_config"):
-        raise CheckpointError(f"{folder} is quantised. Use the model that it was made from.")
+    foreign_quantized.refuse_by_config(folder, source, name or str(folder))
     with naming_file(path := folder / _GENERATION_FILE):
         older = {name: source[name] for name in _GENERATION_FIELDS if source.get(name) is not None}
         generation = checked_generation(read_json_object(path) if path.is_file() else older)
@@ -69,8 +73,9 @@ def read_hf_config(folder: Path) -> tuple[ModelConfig, HfFormat, dict[str, Any]]
 
 def read_hf(folder: Path, name: str | None = None) -> Checkpoint:
     name = name or str(folder)
-    config, form, generation = read_hf_config(folder)
+    config, form, generation = read_hf_config(folder, name)
     found = _read_all_weights(folder)
+    foreign_quantized.refuse_by_weights(found, name)
     shapes = parameter_shapes(config)
     names = foreign_names(form.table, shapes, config.n_layers)
     if unused := {key for key in found if set(key.split(".")) & set(form.table.unused_parts)}:
@@ -139,12 +144,22 @@ def _format_for(config: ModelConfig) -> HfFormat:
     candidates = FAMILIES[config.family].hf_formats
     fitting = [form for form in candidates if form.unsupported_reason(config) is None]
     if not fitting:
-        reasons = "".join(f" It is no {form.model_type}: {form.unsupported_reason(config)}." for form in candidates)
-        raise CheckpointError(
-            f"transformers has no class for this {config.family} model.{reasons} "
-            "Keep it in the native format, and open it with longctx.load."
-        )
+        raise CheckpointError(_why_none_fits(config, candidates))
     return next((form for form in fitting if form.model_type == config.preferred_hf_type), fitting[0])
+
+
+def _why_none_fits(config: ModelConfig, candidates: Sequence[HfFormat]) -> str:
+    """Give each reason once. Of a model that came as one type, only that type's is of interest."""
+    types_by_reason = defaultdict[str | None, list[str]](list)
+    for form in candidates:
+        types_by_reason[form.unsupported_reason(config)].append(form.model_type)
+    lacking = f"transformers has no class for this {config.family} model"
+    commonest, names = max(types_by_reason.items(), key=lambda item: len(item[1]))
+    if len(names) >= max(len(candidates) - 1, 2):  # one type is only ever read, and has a reason of its own
+        return f"{lacking}: {commonest}."
+    own = {reason: [name] for reason, names in types_by_reason.items() if (name := config.preferred_hf_type) in names}
+    reasons = "".join(f" It is no {' or '.join(names)}: {why}." for why, names in (own or types_by_reason).items())
+    return f"{lacking}.{reasons} Keep it in the native format, and open it with longctx.load."
 
 
 def _special_ids(source: Mapping[str, Any], generation: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,6 +192,7 @@ def _read_all_weights(folder: Path) -> Weights:
     names = _weight_names(folder)
     name = next((name for name in names if (folder / name).exists() or (folder / f"{name}.index.json").exists()), None)
     if name is None:
+        foreign_quantized.refuse_gguf(folder)
         raise CheckpointError(f"{folder} has no weights: no {' or '.join(names)}, and no index of shards.")
     weights: Weights = {}
     for file in _weight_files(folder, name):

@@ -18,6 +18,7 @@ from longctx.models.quantization import Quantizer
 
 _DTYPE_CODES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}  # only to be refused by name
 
 
 class LazyTensor(NamedTuple):

@@ -40,11 +40,24 @@ class Hub:
             cause = str(error).strip().partition("\n")[0]
             if self.token:
                 cause = cause.replace(self.token, "<token>")
-            raise CheckpointError(
-                f"{repo} is not a path here, and the Hugging Face Hub did not give it: {cause}\n"
-                "Check the spelling, the revision and the network. For a gated or private model, set HF_TOKEN."
-            ) from None
+            raise CheckpointError(_not_fetched(repo, error, cause)) from None
         return Path(folder)
+
+
+def _not_fetched(repo: str, error: Exception, cause: str) -> str:
+    """The name is as likely a mistyped folder as a model, and to the Hub an unknown model is a private one."""
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    missing = f"There is no such folder as {repo} in {Path.cwd()}"
+    if isinstance(error, GatedRepoError):
+        return f"{repo} is gated. Accept its terms on the Hugging Face Hub, and set HF_TOKEN."
+    if isinstance(error, RepositoryNotFoundError) and "/" not in repo:
+        return f"{missing}. Check the path, or give a Hugging Face id as OWNER/NAME."
+    if isinstance(error, RepositoryNotFoundError):
+        return f"{missing}, and no such model on the Hugging Face Hub. Check the name. If it is private, set HF_TOKEN."
+    return (
+        f"{missing}, and the Hugging Face Hub did not give it: {cause}\nCheck the name, revision and network."
+    )
 
 
 def _bar_for_downloads() -> Any:

@@ -8,12 +8,14 @@ from pathlib import Path
 import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.foreign_quantized import gguf_refusal, refuse_gguf
 from longctx.checkpoints.huggingface import PEFT_CONFIG, download, read_hf, read_hf_config
 from longctx.checkpoints.native import CONFIG_FILE, read_native
 from longctx.checkpoints.peft_folder import base_of, base_revision, is_own_base, read_adapter
 from longctx.checkpoints.runs import Run
 from longctx.checkpoints.yoco_original import PARAMS_FILE, read_yoco
 from longctx.config.overrides import parse_overrides
+from longctx.config.presets import presets
 from longctx.errors import CheckpointError, DataError
 from longctx.files import read_json_object
 from longctx.files.hub import Hub, looks_like_hub_id
@@ -22,6 +24,7 @@ from longctx.sharding.shard_folder import MANIFEST, read_shards
 from longctx.tokenizers import Tokenizer, open_tokenizer
 
 ModelSource = str | os.PathLike[str]
+_PRESET_ON_THE_HUB = "gpt2"
 
 
 def open_checkpoint(source: ModelSource, hub: Hub | None = None, *, bases: tuple[Path, ...] = ()) -> Checkpoint:
@@ -51,10 +54,14 @@ def _open_folder(source: ModelSource, folder: Path, hub: Hub | None, bases: tupl
         return read_shards(folder)
     if (folder / PARAMS_FILE).is_file():
         return read_yoco(folder)
+    refuse_gguf(folder)
     if folder.is_file():
         raise CheckpointError(f"{source} is a file, and a model is a folder. Give the folder, {folder.parent}.")
-    problem = f"has no {CONFIG_FILE}, run.json, {MANIFEST} or {PARAMS_FILE}" if folder.is_dir() else "does not exist"
-    raise CheckpointError(f"{source} {problem}. Give a checkpoint, a run folder, or a Hugging Face id or folder.")
+    if folder.suffix == ".gguf" and not folder.exists():
+        raise gguf_refusal(str(source))
+    lacking = f"{source} has no {CONFIG_FILE}, run.json, {MANIFEST} or {PARAMS_FILE}"
+    problem = lacking if folder.is_dir() else f"There is no such folder: {source} does not exist"
+    raise CheckpointError(f"{problem}. Give a checkpoint, a run folder, or a Hugging Face id or folder.")
 
 
 def open_with(source: ModelSource, overrides: Sequence[str], hub: Hub | None = None) -> Checkpoint:
@@ -96,7 +103,7 @@ def peek_dtype(source: ModelSource) -> torch.dtype:
 
 def without_weights(source: ModelSource) -> Path | None:
     """The settings and the tokenizer of a model on the Hub. None for a folder here, and for an adapter."""
-    folder = download(str(source), Hub(), weights=False) if is_remote(source) else None
+    folder = _download(str(source), Hub(), weights=False) if is_remote(source) else None
     return None if folder is None or (folder / PEFT_CONFIG).is_file() else folder
 
 
@@ -111,9 +118,20 @@ def lasting_name(source: str) -> str:
 
 def _folder_of(source: ModelSource, hub: Hub | None) -> Path:
     if is_remote(source):
-        return download(str(source), hub or Hub())
+        return _download(str(source), hub or Hub())
     run = Run(Path(source).expanduser())
     return run.newest_checkpoint() if run.manifest.is_file() else run.folder
+
+
+def _download(name: str, hub: Hub, *, weights: bool = True) -> Path:
+    if name in presets("model") and name != _PRESET_ON_THE_HUB:
+        raise CheckpointError(
+            f"There is no such folder as {name}. That is a preset, which has no weights: train it with `longctx train "
+            f"model={name}`, or write it untrained with `longctx init --out FOLDER model={name}`."
+        )
+    if name.endswith(".gguf"):
+        raise gguf_refusal(name)
+    return download(name, hub, weights=weights)
 
 
 def _adapter_on_its_base(folder: Path, name: str, hub: Hub | None, bases: tuple[Path, ...]) -> Checkpoint:

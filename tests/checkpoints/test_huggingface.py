@@ -360,7 +360,7 @@ def test_a_scaling_factor_from_the_command_line_survives_saving(cli):
         ({"model_type": "mistral", "layer_types": ["full_attention", "chunked_attention"]}, "has chunked_attention"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "1 layer_types for 2 layers"),
         ({"hidden_act": "gelu"}, "hidden_act=gelu"),
-        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"quantization_config": {"bits": 4}}, "quantized with another tool"),
         ({"intermediate_size": 10**9}, r"is \[32, 48\], not \[32, 1000000000\]"),
         ({"num_hidden_layers": 10**9}, "n_layers=1000000000 .* 1024"),
     ],
