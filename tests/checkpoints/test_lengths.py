@@ -8,6 +8,7 @@ import pytest
 import longctx
 from longctx.checkpoints.huggingface import read_hf_config
 from longctx.checkpoints.migrations import identity_v1
+from longctx.models.llama.architectures.rope_fields import ORIGINAL_LENGTH
 from tests.helpers import saved, tiny_model
 
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}
@@ -29,6 +30,11 @@ PUBLISHED = {
     "Qwen2.5 with YaRN": ("qwen2", 32_768, _YARN, 131_072),
     "Qwen3 with YaRN": ("qwen3", 40_960, _YARN, 131_072),
     "DeepSeek-R1 on Qwen3": ("qwen3", 131_072, _YARN, 131_072),
+    "SmolLM3": ("smollm3", 65_536, None, 65_536),
+    "SmolLM3 with YaRN": ("smollm3", 131_072, _YARN | {"factor": 2.0, ORIGINAL_LENGTH: 65_536}, 131_072),
+    "Mistral": ("mistral", 32_768, None, 32_768),
+    "Granite": ("granite", 131_072, None, 131_072),
+    "OPT": ("opt", 2048, None, 2048),
     "Phi-3 128k": ("phi3", 131_072, _LONGROPE, 131_072),
 }
 
@@ -41,9 +47,15 @@ def test_a_published_model_has_the_context_that_its_card_gives(name):
     config, form, _ = read_hf_config(Path())
     assert config.trained_length == context
     assert config.replace(**form.read_config(form.write_config(config))).trained_length == context
-    if config.rope_method == "linear":
+    if scaling and scaling.get("rope_type") == "linear":
         assert config.replace(rope_factor=2 * config.rope_factor).trained_length == 2 * context
         assert config.replace(**config.after_training_at(3 * context)).trained_length == 3 * context
+
+
+def test_a_multimodal_gemma_3_states_no_length_and_has_the_same():
+    text = {"model_type": "gemma3_text", "num_hidden_layers": 2, "rope_scaling": linear(8.0)}
+    Path("config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    assert read_hf_config(Path())[0].trained_length == 131_072
 
 
 @pytest.mark.parametrize("variant", ["llama", "gemma3"])
