@@ -5,15 +5,17 @@ import gzip
 import io
 import json
 import lzma
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from longctx.errors import DataError
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_CHUNK_CHARS = 1 << 16
 MAX_SETTINGS_CHARS = 1 << 27
 
 
@@ -36,7 +38,7 @@ def uncompressed_name(path: Path) -> str:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
     """Open a text file, compressed or not, in UTF-8 or an encoding that its byte-order mark names. Lines end in LF."""
     try:
         with _open_bytes(path) as raw:
@@ -64,9 +66,19 @@ def _open_bytes(path: Path) -> Iterator[io.BufferedReader]:
         yield raw if decompress is None else io.BufferedReader(decompress(raw))
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = sys.maxsize) -> str:
+    """The text, or its first `limit` characters."""
+    chunks, left = list[str](), limit
     with open_text(path) as file:
-        return file.read()
+        while chunk := file.read(min(left, _CHUNK_CHARS)):
+            if "\0" in chunk:
+                raise DataError(
+                    f"{path} holds a NUL character, as archives and UTF-16 without a byte-order mark do. "
+                    "Unpack it, or save its text as UTF-8."
+                )
+            chunks.append(chunk)
+            left -= len(chunk)
+    return "".join(chunks)
 
 
 def read_settings_text(path: Path) -> str:

@@ -14,7 +14,7 @@ import torch
 
 from longctx.cache import CacheSize
 from longctx.display.units import format_bytes
-from longctx.errors import ConfigError, LongctxError
+from longctx.errors import ConfigError, LongctxError, is_out_of_memory
 from longctx.inference.budget import MemoryBudget
 from longctx.inference.jobs import Failed, Job, Listener, Progress
 from longctx.inference.prefill import ChunkedPrefill
@@ -295,6 +295,8 @@ def _reporting_failure(concerned: Sequence[_Work]) -> Iterator[None]:
         yield
     except Exception as error:
         message = str(error) if isinstance(error, LongctxError) else f"The model failed with {error!r}."
+        if is_out_of_memory(error):
+            message += " The memory has run out: send less, or lower --max-batch-size or --cache-memory."
         log.error("%s", message)
         for work in concerned:
             work.failed = True

@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from longctx.errors import LongctxError
-from longctx.inference.jobs import Event, Finished, Job, NewToken
+from longctx.inference.jobs import Event, Finished, Job, NewToken, Progress
 from longctx.serving.access import Access
 from longctx.serving.api_error import ApiError
 from longctx.serving.guard import Guard, error_response, json_response, read_body
@@ -107,7 +107,7 @@ class _Routes:
             async for indexed in events:
                 if indexed is not None:
                     answer.push(*indexed)
-        return await asyncio.to_thread(lambda: json_response(answer.whole()))
+        return await asyncio.to_thread(_whole, answer, has_scores=jobs[0].top_logprobs is not None)
 
     async def _events(self, request: Request, jobs: list[Job]) -> AsyncGenerator[tuple[int, Event] | None]:
         """Run the jobs, and yield each event with its job's index, or None after a silence. Closing cancels them."""
@@ -151,16 +151,23 @@ async def _stream(
     answer: Answer, events: AsyncGenerator[tuple[int, Event] | None], *, include_usage: bool
 ) -> AsyncGenerator[str]:
     """Server-sent events. An error that comes after the status has been sent is the last of them."""
+    no_usage = {"usage": None} if include_usage else {}
+
+    def gained(index: int) -> str:
+        return "".join(_data(chunk | no_usage) for chunk in answer.chunks(index))
+
     for chunk in answer.opening():
-        yield _data(chunk)
+        yield _data(chunk | no_usage)
     last_sent = time.monotonic()
     try:
         async with aclosing(events):
             async for indexed in events:
                 text = ""
                 if indexed is not None:
-                    answer.push(*indexed)
-                    text = "".join(map(_data, answer.chunks(indexed[0])))
+                    index, event = indexed
+                    answer.push(index, event)
+                    is_large = isinstance(event, Progress) and event.scores
+                    text = await asyncio.to_thread(gained, index) if is_large else gained(index)
                 if text or time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
                     yield text or ": keep-alive\n\n"
                     last_sent = time.monotonic()
@@ -172,18 +179,28 @@ async def _stream(
     yield "data: [DONE]\n\n"
 
 
+def _whole(answer: Answer, *, has_scores: bool) -> Response:
+    if not has_scores:
+        return json_response(answer.whole())
+    body = bytearray()
+    for piece in json.JSONEncoder().iterencode(answer.whole()):  # `dumps` would hold the GIL, for seconds
+        body += piece.encode()
+    return Response(memoryview(body), media_type="application/json")
+
+
 def _data(chunk: dict[str, Any]) -> str:
     return f"data: {json.dumps(chunk)}\n\n"
 
 
 async def _show_error(request: Request, error: Exception) -> Response:
+    param = "messages" if request.url.path.endswith("/chat/completions") else "prompt"
     match error:
         case ApiError():
             return error_response(error)
         case ContextError():
-            return error_response(ApiError(400, "context_length_exceeded", str(error)))
+            return error_response(ApiError(400, "context_length_exceeded", str(error), param))
         case LongctxError():
-            return error_response(ApiError(400, "invalid_prompt", str(error)))
+            return error_response(ApiError(400, "invalid_prompt", str(error), param))
         case HTTPException(status_code=status):
             message = f"There is no {request.method} {request.url.path}. Try POST /v1/chat/completions."
             return error_response(ApiError(status, "unknown_route", message))

@@ -11,9 +11,8 @@ CHARS_PER_TOKEN = 32  # prose has about 4
 
 def check_queue(requests: int, limit: int) -> None:
     if requests >= limit:
-        raise ApiError(
-            429, "queue_full", f"The server has {limit:,} requests already. Try again, or raise --max-requests."
-        )
+        message = f"The server has {limit:,} requests already. Try again, or raise --max-requests."
+        raise ApiError(429, "queue_full", message)
 
 
 def check_body(size: int, limit: int) -> None:

@@ -4,20 +4,30 @@ import hashlib
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from longctx.inference import Stops
 from longctx.inference.jobs import Job, bytes_of_a_score
 from longctx.runtime.sampling import Sampling
 from longctx.serving.api_error import ApiError
 from longctx.serving.limits import MAX_LOGPROBS, MAX_MESSAGES, MAX_PROMPTS, MAX_STOP_CHARS, MAX_STOPS
-from longctx.serving.service import Service
+from longctx.serving.service import ContextError, Service
 
 _COMPLETION_TOKENS = 16
 
-# These concern the bookkeeping of OpenAI's own service.
+# These concern the bookkeeping and the speed of a service, and not its replies.
 _WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier"}
-_WITHOUT_EFFECT |= {"prompt_cache_retention", "parallel_tool_calls", "include_obfuscation"}
+_WITHOUT_EFFECT |= {"prompt_cache_retention", "parallel_tool_calls", "include_obfuscation", "prediction"}
+_WITHOUT_EFFECT |= {"prompt_cache_options", "prompt_cache_breakpoint", "cache_control"}
 # Clients send these whether or not they are in use.
 _TURNED_OFF: dict[str, list[Any]] = {
     **{name: [0] for name in ("frequency_penalty", "presence_penalty", "min_p")},
@@ -25,13 +35,14 @@ _TURNED_OFF: dict[str, list[Any]] = {
     **{name: [[]] for name in ("tools", "functions", "tool_calls", "annotations")},
     "logit_bias": [{}],
     "suffix": [""],
-    "tool_choice": ["none", "auto"],
+    **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
+    "verbosity": ["medium"],
     "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
+    "modalities": [["text"], []],
 }
 
 _TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-_StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]
+_StopString = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
 
 
 class _Object(BaseModel):
@@ -42,21 +53,42 @@ class _Object(BaseModel):
     def _drop_what_changes_nothing(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        return {
-            name: value
-            for name, value in values.items()
-            if not (value is None or name in _WITHOUT_EFFECT or value in _TURNED_OFF.get(name, ()))
-        }
+        given = {name: value for name, value in values.items() if not _changes_nothing(name, value)}
+        # One unknown name is enough to refuse, and an error for each of very many would take long.
+        known = cls.model_fields
+        unknown = next((name for name in given if name not in known), None)
+        return {name: value for name, value in given.items() if name in known or name == unknown}
+
+
+def _changes_nothing(name: str, value: Any) -> bool:
+    if name == "logit_bias" and isinstance(value, dict):
+        return not any(value.values())
+    return value is None or name in _WITHOUT_EFFECT or value in _TURNED_OFF.get(name, ())
 
 
 class _TextPart(_Object):
     type: Literal["text"]
     text: str
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refusal_as_text(cls, part: Any) -> Any:
+        is_refusal = isinstance(part, dict) and part.get("type") == "refusal"
+        return {"type": "text", "text": part.get("refusal")} if is_refusal else part
+
 
 class _Message(_Object):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[list[_TextPart], Field(fail_fast=True)]
+    name: str | None = None
+    reasoning_content: str | None = None
+    refusal: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_reply_may_be_empty(cls, values: Any) -> Any:
+        is_empty = isinstance(values, dict) and values.get("role") == "assistant" and values.get("content") is None
+        return values | {"content": []} if is_empty else values
 
     @field_validator("content", mode="before")
     @classmethod
@@ -65,7 +97,9 @@ class _Message(_Object):
 
     def for_template(self) -> dict[str, str]:
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": "\n".join(part.text for part in self.content)}
+        texts = [part.text for part in self.content] + ([self.refusal] if self.refusal else [])
+        others = {"name": self.name, "reasoning_content": self.reasoning_content}
+        return {"role": role, "content": "\n".join(texts)} | {name: text for name, text in others.items() if text}
 
 
 class _StreamOptions(_Object):
@@ -79,10 +113,10 @@ class GenerationRequest(_Object):
     max_tokens: NonNegativeInt | None = None
     max_completion_tokens: NonNegativeInt | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    top_k: Annotated[int, Field(gt=0)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None  # 0 and -1 turn it off
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    seed: int | None = None
     stop: Annotated[list[_StopString], Field(max_length=MAX_STOPS)] = []
     ignore_eos: bool = False
     stream: bool = False
@@ -106,11 +140,12 @@ class GenerationRequest(_Object):
     def _as_list(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    @model_validator(mode="after")
-    def _one_length(self) -> Self:
-        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise ValueError("max_tokens and max_completion_tokens differ, so give only one")
-        return self
+    @field_validator("max_completion_tokens")
+    @classmethod
+    def _one_length(cls, length: int, info: ValidationInfo) -> int:
+        if info.data.get("max_tokens") not in (None, length):
+            raise ValueError("it and max_tokens differ, so give only one")
+        return length
 
     def cache_scope(self, client: str) -> str:
         """Requests share cached prefixes only if this is the same."""
@@ -124,15 +159,22 @@ class GenerationRequest(_Object):
     def _job(self, service: Service, prompt: list[int], stops: Stops, length: int | None, **options: Any) -> Job:
         length = next((n for n in (self.max_tokens, self.max_completion_tokens) if n is not None), length)
         seed = None if self.seed is None else self.seed % 2**63
+        top_k = service.vocab if self.top_k is not None and not 0 < self.top_k < service.vocab else self.top_k
         sampling = Sampling(
             temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
+            top_k=1 if self.top_p == 0 else top_k,
+            top_p=self.top_p or None,
             seed=seed,
             repetition_penalty=self.repetition_penalty,
         )
-        stops = (Stops() if self.ignore_eos else stops).including(strings=self.stop)
-        return Job(prompt, service.generation_config(prompt, length, sampling, stops), **options)
+        stops = (Stops() if self.ignore_eos else stops).including(strings=filter(None, self.stop))
+        try:
+            return Job(prompt, service.generation_config(prompt, length, sampling, stops), **options)
+        except ContextError as error:
+            if len(prompt) > service.max_context:
+                raise
+            param = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+            raise ApiError(400, "context_length_exceeded", str(error), param) from None
 
 
 class ChatRequest(GenerationRequest):
@@ -140,11 +182,12 @@ class ChatRequest(GenerationRequest):
     logprobs: bool = False
     top_logprobs: _TopLogprobs = 0
 
-    @model_validator(mode="after")
-    def _logprobs_are_on(self) -> Self:
-        if self.top_logprobs and not self.logprobs:
-            raise ValueError("top_logprobs needs logprobs to be true")
-        return self
+    @field_validator("top_logprobs")
+    @classmethod
+    def _logprobs_are_on(cls, count: int, info: ValidationInfo) -> int:
+        if count and not info.data.get("logprobs"):
+            raise ValueError("it needs logprobs to be true")
+        return count
 
     def jobs(self, service: Service) -> list[Job]:
         prompt = service.encode_chat([message.for_template() for message in self.messages])
@@ -161,6 +204,12 @@ class CompletionRequest(GenerationRequest):
     ]
     echo: bool = False
     logprobs: _TopLogprobs | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_starts_a_document(cls, values: Any) -> Any:
+        is_null = isinstance(values, dict) and values.get("prompt", "") is None
+        return values | {"prompt": ""} if is_null else values
 
     @field_validator("prompt", mode="before")
     @classmethod

@@ -3,6 +3,7 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -93,24 +94,44 @@ class Answer(ABC):
 class ChatAnswer(Answer):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, model: str, tokenizer: Tokenizer, jobs: Sequence[Job]) -> None:
+        super().__init__(model, tokenizer, jobs)
+        self._decoder, self._held = IncrementalDecoder(tokenizer), deque[tuple[int, TokenScore]]()
+        self._decoded = self._shown = 0  # characters
+        self._has_text = False
+
+    def push(self, index: int, event: Event) -> None:
+        """A token's score waits for its text, so that a stop string's tokens are left out as the string is."""
+        if isinstance(event, NewToken) and event.score is not None:
+            self._held.append((self._decoded, event.score))
+            self._decoded += len(self._decoder.push(event.score.token))
+            self._shown += len(event.text)
+            event = event._replace(score=None)
+        super().push(index, event)
+        is_whole = isinstance(event, Finished) and self._decoded <= self._shown
+        while self._held and (is_whole or self._held[0][0] < self._shown):
+            self._scores[index].append(self._held.popleft()[1])
+
     def opening(self) -> Iterator[Json]:
         yield self._chunk([{"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}])
 
     def _content(self, text: str, streaming: bool) -> Json:
         if streaming:
             return {"delta": {"content": text} if text else {}}
-        return {"message": {"role": "assistant", "content": text}}
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
     def _logprobs(self, index: int, scores: Sequence[TokenScore]) -> Json:
-        content = [
-            self._entry(token, logprob) | {"top_logprobs": [self._entry(*each) for each in top.items()]}
-            for token, logprob, top in scores
-        ]
-        return {"content": content}
+        content = []
+        for token, logprob, top in scores:
+            content.append(self._entry(token, logprob) | {"top_logprobs": [self._entry(*each) for each in top.items()]})
+            self._has_text = self._has_text or bool(_bytes_of(self._tokenizer, token))
+        return {"content": content, "refusal": None}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        text = _text_of(self._tokenizer, token)
-        return {"token": text or _by_id(token), "logprob": logprob, "bytes": list(text.encode()) or None}
+        raw = _bytes_of(self._tokenizer, token)
+        if not (self._has_text or self._tokenizer.decode([token]).startswith(" ")):
+            raw = raw.removeprefix(b" ")  # as SentencePiece drops it from the start of a text
+        return {"token": _name(token, raw), "logprob": logprob, "bytes": list(raw)}
 
 
 class CompletionAnswer(Answer):
@@ -135,26 +156,32 @@ class CompletionAnswer(Answer):
             offsets.append(self._offsets[index])
             self._offsets[index] += len(self._decoders[index].push(token))
         return {
-            "tokens": [_text_of(self._tokenizer, token) or _by_id(token) for token in tokens],
+            "tokens": [_name(token, _bytes_of(self._tokenizer, token)) for token in tokens],
             "token_logprobs": [*(None for _ in first), *(score.logprob for score in scores)],
-            "top_logprobs": [*(None for _ in first), *(self._by_text(score.top) for score in scores)],
+            "top_logprobs": [*(None for _ in first), *map(self._by_text, scores)],
             "text_offset": offsets,
         }
 
-    def _by_text(self, top: dict[int, float]) -> dict[str, float]:
-        """Of two tokens with one text, the less likely goes by its id."""
+    def _by_text(self, score: TokenScore) -> dict[str, float]:
+        """The likeliest tokens and the one that is there. Of two with one text, the less likely goes by its id."""
         named: dict[str, float] = {}
-        for token, logprob in top.items():
-            text = _text_of(self._tokenizer, token)
-            named[text if text and text not in named else _by_id(token)] = logprob
+        for token, logprob in (score.top | {score.token: score.logprob}).items():
+            name = _name(token, _bytes_of(self._tokenizer, token))
+            named[_by_id(token) if name in named else name] = logprob
         return named
 
 
 @lru_cache(maxsize=2**16)
-def _text_of(tokenizer: Tokenizer, token: int) -> str:
-    """As it reads within a text, so with its leading space. Empty for a control token or part of a character."""
-    text = IncrementalDecoder(tokenizer, tokenizer.encode("a")).push(token)
-    return "" if "\ufffd" in text else text
+def _bytes_of(tokenizer: Tokenizer, token: int) -> bytes:
+    return tokenizer.token_bytes(token)
+
+
+def _name(token: int, raw: bytes) -> str:
+    """A control token, or part of a character, goes by its id."""
+    try:
+        return raw.decode() or _by_id(token)
+    except UnicodeDecodeError:
+        return _by_id(token)
 
 
 def _by_id(token: int) -> str:

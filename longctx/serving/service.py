@@ -1,6 +1,7 @@
 """The loaded model that `serve` and `chat` share, and the way from a request to its job."""
 
 import logging
+import os
 import secrets
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -27,9 +28,10 @@ from longctx.models.base import LanguageModel
 from longctx.models.device_map import CPU
 from longctx.planning.work import cache_bytes
 from longctx.runtime.sampling import Sampling
+from longctx.serving.limits import CHARS_PER_TOKEN
 from longctx.system.hardware import available_memory, pick_device
 from longctx.tasks.selection import select
-from longctx.tokenizers.chat import Message
+from longctx.tokenizers.chat import DATE_VARIABLE, Message, current_date
 from longctx.tokenizers.streaming import encode_in_chunks
 
 log = logging.getLogger(__name__)
@@ -59,19 +61,21 @@ class Service:
         self.name, self._published = checkpoint.name, checkpoint.generation
         self.scheduler, self.tokenizer, self.max_context = scheduler, scheduler.tokenizer, max_context
         self._model_config, self._parse_special = scheduler.model.config, parse_special
+        self.vocab = self._model_config.vocab
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        self._check_chars(sum(len(text) for message in messages for text in message.values()))
         text = self.tokenizer.render_chat(messages if self._parse_special else self.tokenizer.escape_all(messages))
         return self._encode(text, parse_special=True, as_prompt=False)
 
     def encode_prompt(self, prompt: str | list[int]) -> list[int]:
         """Ids are taken as they are, with no BOS added."""
         if isinstance(prompt, str):
+            self._check_chars(len(prompt))
             return self._encode(prompt, parse_special=self._parse_special, as_prompt=True)
-        vocab = self._model_config.vocab
-        if (outside := next((token for token in prompt if not 0 <= token < vocab), None)) is not None:
+        if (outside := next((token for token in prompt if not 0 <= token < self.vocab), None)) is not None:
             raise ConfigError(
-                f"The prompt holds {outside}, outside the vocabulary of {vocab:,}. Use the model's tokenizer."
+                f"The prompt holds {outside}, outside the vocabulary of {self.vocab:,}. Use the model's tokenizer."
             )
         return prompt
 
@@ -102,6 +106,11 @@ class Service:
     def chat_stops(self) -> Stops:
         return Stops.of_model(self._model_config, self.tokenizer, chat=True)
 
+    def _check_chars(self, count: int) -> None:
+        """Some texts cannot be cut into chunks, and a tokenizer takes a hundred times their size."""
+        if count > (most := CHARS_PER_TOKEN * self.max_context):
+            raise self._too_long(f"The prompt's first {most:,} characters, at no more than {CHARS_PER_TOKEN} a token,")
+
     def _encode(self, text: str, *, parse_special: bool, as_prompt: bool) -> list[int]:
         try:
             text.encode()
@@ -130,6 +139,8 @@ def open_service(checkpoint: str | None, overrides: Sequence[str], config: Servi
     if (max_context := config.max_context or chosen.config.trained_length) is None:
         raise ConfigError("This model does not say how long a text it was trained on. Give --max-context.")
     tokenizer = with_chat_template(chosen.tokenizer(), config.chat_template)
+    if tokenizer.prints_date:
+        _explain_date()
     with nullcontext() if config.cache_dir is None else open_folder(config.cache_dir.expanduser()) as folder:
         available = available_memory(pick_device(config.device))
         model = build_on_ranks(chosen, config.device)
@@ -148,6 +159,17 @@ def open_service(checkpoint: str | None, overrides: Sequence[str], config: Servi
             max_score_bytes=on_host * _SHARE_FOR_SCORES,
         )
         yield Service(chosen, scheduler, _context_that_fits(model, max_context, batch_bytes), config.parse_special)
+
+
+def _explain_date() -> None:
+    today = current_date()  # which refuses a malformed variable now, and not at each request
+    if not os.environ.get(DATE_VARIABLE):
+        log.warning(
+            "This chat template prints today's date, so the prefix cache misses each document again the next day. "
+            "To keep the date as it is, set %s=%s.",
+            DATE_VARIABLE,
+            today.date(),
+        )
 
 
 def _share_memory(model: LanguageModel, available: int, cache_memory: int) -> tuple[int, int]:

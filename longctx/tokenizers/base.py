@@ -20,6 +20,9 @@ from longctx.tokenizers.settings import CLASS_OPTION, TokenizerSettings
 MANIFEST = "longctx_tokenizer.json"
 FORMAT_VERSION = 1
 _ESCAPE = "\ufdd0"  # Unicode sets this aside for a program's own use
+# Byte-level BPE writes each byte as a printable character: its own, or else the next one from 256 up.
+_UNPRINTABLE = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
+BYTE_CHARS = {byte: byte for byte in range(256)} | {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Tokenizer(ABC):
@@ -62,6 +65,15 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[SupportsInt]) -> str:
         """The text of `ids`. Control tokens, and ids that have no token, give none."""
         return self._decode([int(token) for token in ids])
+
+    def token_bytes(self, token: int) -> bytes:
+        """The UTF-8 of a token within a text, with any leading space. It may be part of a character, or empty."""
+        text = self.decode([*self._word, token])[len(self.decode(self._word)) :]
+        return ("\ufffd" in text and self._raw_bytes(token)) or text.encode()
+
+    @abstractmethod
+    def _raw_bytes(self, token: int) -> bytes | None:
+        """The bytes of a token that the vocabulary spells in bytes."""
 
     @abstractmethod
     def _encode(self, text: str, parse_special: bool) -> list[int]: ...
@@ -166,6 +178,10 @@ class Tokenizer(ABC):
         if isinstance(given, list):
             return {entry["name"]: entry["template"] for entry in given}
         return {"default": given} if isinstance(given, str) else given
+
+    @cached_property
+    def _word(self) -> list[int]:
+        return self.encode("a")
 
     @cached_property
     def _special_pattern(self) -> re.Pattern[str]:

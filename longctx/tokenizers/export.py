@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from longctx.errors import DataError
-from longctx.tokenizers.base import Tokenizer
+from longctx.tokenizers.base import BYTE_CHARS, Tokenizer
 from longctx.tokenizers.chat import TEMPLATE_FILE
 
 _SPACE = "\u2581"
@@ -48,10 +48,7 @@ def tiktoken_as_hf(
     specials: Mapping[str, int],
     markers: Mapping[str, int],
 ) -> dict[str, bytes]:
-    # Byte-level BPE writes each byte as a printable character: its own, or else the next one from 256 up.
-    unprintable = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
-    printable = {byte: 256 + index for index, byte in enumerate(unprintable)}
-    vocab = {token.decode("latin-1").translate(printable): rank for token, rank in ranks.items()}
+    vocab = {token.decode("latin-1").translate(BYTE_CHARS): rank for token, rank in ranks.items()}
     backend = tokenizers.Tokenizer(
         models.BPE({**vocab, **specials, **markers}, _merges_by_rank(vocab), ignore_merges=True)
     )

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ import tokenizers
 from tokenizers.models import BPE
 
 from longctx.errors import DataError
-from longctx.tokenizers.base import Tokenizer
+from longctx.tokenizers.base import BYTE_CHARS, Tokenizer
 from longctx.tokenizers.export import files_of_backend
 from longctx.tokenizers.resolving import GENERIC, resolve
 from longctx.tokenizers.settings import CLASS_OPTION, SETTINGS_FILE
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _END_OF_TEXT = "<|endoftext|>"  # BOS and EOS, for files that name neither a class nor those
 _CLEANS_UP_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+_BYTE_OF = {chr(char): byte for byte, char in BYTE_CHARS.items()}
 _LOSES_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
@@ -70,6 +72,11 @@ class HuggingFaceTokenizer(Tokenizer):
         for spaced in _LOSES_SPACES if self._cleans_up else ():
             text = text.replace(spaced, spaced.strip())
         return text
+
+    def _raw_bytes(self, token: int) -> bytes | None:
+        if fallback := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", spelling := self.spelling(token)):
+            return bytes.fromhex(fallback[1])
+        return bytes(_BYTE_OF[char] for char in spelling) if _BYTE_OF.keys() >= set(spelling) else None
 
     def _all_special(self) -> list[str]:
         return [token.content for token in self._plain.get_added_tokens_decoder().values() if token.special]

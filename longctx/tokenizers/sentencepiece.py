@@ -61,6 +61,10 @@ class SentencePieceTokenizer(Tokenizer):
             for added, run in groupby(shown, self._added.__contains__)
         )
 
+    def _raw_bytes(self, token: int) -> bytes | None:
+        is_byte = token < self._piece_count and self._model.is_byte(token)
+        return bytes.fromhex(self.spelling(token)[3:5]) if is_byte else None  # it is spelled <0xF0>
+
     def _all_special(self) -> list[str]:
         return list(self._controls)
 

@@ -100,7 +100,9 @@ class IncrementalDecoder:
         self._pending.append(token)
         text = self.rest()
         if not text or text.endswith("\ufffd"):
-            return ""
+            if not self._tokenizer.token_bytes(token):
+                self._pending.pop()
+            return self._settled(text) if len(self._pending) > 2 * _CONTEXT_TOKENS else ""
         # Keep what was just decoded whole, so that the context never starts inside a character.
         self._context, self._pending = self._pending, []
         return text
@@ -109,3 +111,8 @@ class IncrementalDecoder:
         """The text of the tokens that `push` has held back."""
         decode = self._tokenizer.decode
         return decode(self._context + self._pending)[len(decode(self._context)) :]
+
+    def _settled(self, text: str) -> str:
+        """Let go of the start of a run that keeps ending inside a character, or each token would decode it again."""
+        self._context, self._pending = self._pending[:-_CONTEXT_TOKENS], self._pending[-_CONTEXT_TOKENS:]
+        return text[: len(text) - len(self.rest())]

@@ -106,6 +106,9 @@ class TiktokenTokenizer(Tokenizer):
     def _decode(self, ids: list[int]) -> str:
         return self._encoding.decode([token for token in ids if token in self._text_ids])
 
+    def _raw_bytes(self, token: int) -> bytes:
+        return self._encoding.decode_single_token_bytes(token)
+
     def _all_special(self) -> list[str]:
         return list(self._specials)
 

@@ -64,12 +64,26 @@ def test_streamed_text_equals_one_decode(tokenizer, text):
     assert streamed(tokenizer, ids, prompt) == f" {text}"
 
 
-def test_exported_files_give_the_same_ids(tokenizer, tmp_path):
+def test_streaming_decodes_few_tokens_at_a_time_though_no_character_ends(tokenizer, monkeypatch):
+    prompt, decode, sizes = tokenizer.encode("the sea"), tokenizer.decode, []
+    broken = next(token for token in tokenizer.encode("a🦈") if decode([token]).endswith("\ufffd"))
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: sizes.append(len(ids)) or decode(ids))
+    for length in range(60, 70):
+        for run in ([tokenizer.eos_id] * length, [broken] * length, tokenizer.encode("\ufffd" * length)):
+            ids = prompt + run + tokenizer.encode("🦈 ok")
+            assert streamed(tokenizer, ids, prompt) == decode(ids).removeprefix("the sea")
+    assert max(sizes) < 40
+
+
+def test_exported_files_give_the_same_ids_and_bytes(tokenizer, tmp_path):
     for name, content in tokenizer.hf_files().items():
         (tmp_path / name).write_bytes(content)
     exported = open_tokenizer(str(tmp_path))
     assert exported.encode(TEXT) == tokenizer.encode(TEXT)
     assert (exported.decode(exported.encode(TEXT)), exported.eos_id) == (TEXT, tokenizer.eos_id)
+    for each in (tokenizer, exported):
+        ids = [*each.encode(text := "Fish 🦈 swim, 世界 é\ufffd"), each.eos_id, each.vocab_size + 5]
+        assert b"".join(map(each.token_bytes, ids)).removeprefix(b" ") == text.encode()
 
 
 def test_cl100k_has_yocos_ids(real_data):

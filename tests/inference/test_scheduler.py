@@ -121,7 +121,7 @@ def test_a_failure_ends_only_its_own_job():
     with model.embedding.register_forward_hook(poison):
         raised, overflowed, sound = (submitted(scheduler, job_for([first, 9, 9], 2)) for first in (0, 1, 2))
         drain(scheduler)
-    assert raised[-1] == Failed("The model failed with MemoryError().")
+    assert raised[-1].message.startswith("The model failed with MemoryError(). The memory has run out")
     assert "not finite" in overflowed[-1].message
     assert len(answered(sound).tokens) == 2
     assert ask(scheduler, [1, 9, 9]).cached == 0

@@ -156,6 +156,27 @@ def test_log_probabilities_count_against_their_budget():
     assert sum(isinstance(event, Finished) for event in events) == 4
 
 
+def test_log_probabilities_that_are_not_sent_yet_keep_their_room():
+    first, second = echoing(100, 5), echoing(100, 5)
+    first.holds_scores, scheduler = True, scheduler_for(model_of("llama"), max_score_bytes=1.5 * first.score_bytes)
+    ended, waiting = submitted(scheduler, first), submitted(scheduler, second)
+    drain(scheduler)
+    assert (type(ended[-1]), waiting, scheduler.jobs_waiting) == (Finished, [], 1)
+    scheduler.release([first])
+    drain(scheduler)
+    assert isinstance(waiting[-1], Finished)
+
+
+def test_prompts_that_arrive_together_are_not_granted_the_same_room():
+    size = model_of("llama").cache_size(4 * PAGE, torch.float32).total(5 * PAGE)
+    scheduler = scheduler_for(model_of("llama"), max_cache_bytes=3.5 * size)
+    for count in (2, 1, 2):
+        scheduler.submit([job_for(text(4 * PAGE, seed), 0) for seed in range(count)], [id] * count)
+    scheduler._will_be_cached = lambda *_: False
+    scheduler.step()
+    assert (scheduler.jobs_running, scheduler.jobs_waiting) == (3, 2)
+
+
 def test_small_requests_for_log_probabilities_wait_behind_a_large_one():
     scheduler, order = scheduler_for(model_of("llama"), max_score_bytes=echoing(100, 0).score_bytes), []
     for length in (10, 95, 11, 12):

@@ -1,5 +1,7 @@
+import gzip
 import io
 import signal
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from longctx.inference.prefill import ChunkedPrefill
 from longctx.runtime.sampling import Sampling
 from longctx.serving.chat import ChatConfig, Conversation
 from longctx.serving.service import ServiceConfig, open_service
+from tests.data.test_dates import dated_model, set_day  # noqa: F401
 from tests.helpers import prose
 from tests.serving.servers import running
 from tests.tuning import base_model, chat
@@ -76,7 +79,31 @@ def test_a_question_that_does_not_fit_is_refused_and_the_next_is_answered(talk):
     base_model()
     outcome = talk(["x" * 600, "Who?"])
     assert "context of 512" in outcome.err
-    assert (outcome.status, outcome.out) == (0, talk(["Who?"]).out)
+    assert "1 of 2 questions got no reply" in outcome.err
+    assert (outcome.status, outcome.out) == (2, talk(["Who?"]).out)
+
+
+def test_a_piped_line_that_is_not_utf8_is_lost_alone(cli, talk, monkeypatch):
+    base_model()
+    expected = talk(["Who?", "Why?"])
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfWho?\r\ncaf\xe9?\nWhy?"), "utf-8"))
+    outcome = cli("chat", "--checkpoint", "base", "--temperature", 0, "--max-new-tokens", 12)
+    assert (outcome.status, outcome.out, outcome.err.count("not valid UTF-8")) == (2, expected.out, 1)
+    assert (expected.status, expected.err.count("cut off after 12 tokens")) == (0, 2)
+    assert "as the context is full" in talk(["Who?"], "--max-context", 23).err
+
+
+def test_a_dated_template_is_explained_and_a_fixed_date_keeps_the_cache(talk, set_day, dated_model, monkeypatch):
+    assert "set LONGCTX_DATE=2027-03-09" in talk([]).err
+    monkeypatch.setenv("LONGCTX_DATE", "2027-03-09")
+    assert "LONGCTX_DATE" not in talk([]).err
+    with running(model) as server:
+        server.chat(chat(prose(20)))
+        go_to_day(10)
+        usage = server.chat(chat(prose(20))).usage
+    assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
+    monkeypatch.setenv("LONGCTX_DATE", "yesterday")
+    assert "not a date" in talk([]).error
 
 
 def test_files_that_cannot_be_talked_about(talk):
@@ -86,3 +113,15 @@ def test_files_that_cannot_be_talked_about(talk):
     assert "Cannot read missing.txt" in talk([], "--file", "missing.txt").error
     assert "has no text" in talk([], "--file", "empty.txt").error
     assert "--max-context" in talk([], "--file", "long.txt").error
+
+
+def test_archives_and_huge_files_are_refused_before_the_model_is_looked_for(talk):
+    Path("cyrillic.txt").write_text("\u041a\u0438\u0442 \u0438", encoding="utf-16-le")
+    Path("latin.txt").write_text("A whale", encoding="utf-16-be")
+    with tarfile.open("notes.tar.gz", "w:gz") as archive:
+        archive.add("latin.txt")
+    # Its end is damaged, so reading on to it would give another error.
+    Path("huge.txt.gz").write_bytes(gzip.compress(b"whale " * 2**16) * 430 + b"\x1f\x8b")
+    for name in ("cyrillic.txt", "latin.txt", "notes.tar.gz"):
+        assert "as UTF-8" in talk([], "--file", name).error
+    assert "over 33,554,432 characters" in talk([], "--file", "huge.txt.gz").error

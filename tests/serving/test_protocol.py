@@ -118,7 +118,10 @@ def test_echo_scores_every_token_but_the_first(server, base, new):
     logprobs = model(tokens)[0, :-1].log_softmax(-1).detach()
     assert (found.token_logprobs[0], found.top_logprobs[0], len(found.tokens)) == (None, None, len(ids) + new)
     assert_close(torch.tensor(found.token_logprobs[1:]), logprobs.gather(1, tokens[0, 1:, None])[:, 0])
-    assert_close(torch.tensor([list(top.values()) for top in found.top_logprobs[1:]]), logprobs.topk(2).values)
+    assert_close(torch.tensor([list(top.values())[:2] for top in found.top_logprobs[1:]]), logprobs.topk(2).values)
+    assert [
+        top[token] for top, token in zip(found.top_logprobs[1:], found.tokens[1:], strict=True)
+    ] == found.token_logprobs[1:]
     for token, offset in zip(found.tokens[: len(ids)], found.text_offset, strict=False):
         assert token.startswith("token_id:") or TEXT.startswith(token, offset)
     chunks = [chunk.choices[0].logprobs for chunk in server.complete(ids, stream=True, **options)]
@@ -185,7 +188,7 @@ def test_local_completions_gives_the_scores_of_eval_harness(cli, server, base):
         ({"max_tokens": 1, "max_completion_tokens": 2}, "invalid_value", "differ"),
         ({"temperature": -1}, "invalid_value", "temperature"),
         ({"top_logprobs": 2}, "invalid_value", "needs logprobs"),
-        ({"stop": [""]}, "invalid_value", "stop.0"),
+        ({"stop": ["x" * 257]}, "invalid_value", "stop.0"),
         ({"prompt": []}, "invalid_value", "prompt must be"),
         ({"prompt": [1, "a"]}, "invalid_value", "prompt must be"),
         ({"prompt": [[]]}, "invalid_prompt", "no tokens"),
