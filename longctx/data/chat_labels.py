@@ -5,6 +5,7 @@ Counting tokens would not do: a token may span an edge.
 """
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 _PLACEHOLDER = "\ue000reply\ue001"
 _QUESTION = {"role": "user", "content": "Why?"}
 _MARKED_REPLY = {"role": "assistant", "content": _PLACEHOLDER}
+_THINK_END, _THINK_TAG = "</think>", re.compile("</?think>")
 _ADVICE = "Name another one with data.chat_template."
 _TOOL_ADVICE = "Use a model whose own template has tools, with data.chat_template=hf."
 
@@ -120,9 +122,35 @@ class ChatLabeller:
                 raise DataError(
                     f"The chat template rewrites the reply {content[:40]!r}, so it has no labels. {_ADVICE}"
                 )
-            yield from ((text[position:stop], bool(reply.get("weight", 1))), (between, False))
+            span, is_target = text[position:stop], bool(reply.get("weight", 1))
+            yield self._with_reasoning(reply, span, prefix) if is_target else span, is_target
+            yield between, False
             position = stop + len(between)
         yield text[position:], False
+
+    def _with_reasoning(self, reply: Message, span: str, prefix: str) -> str:
+        """Templates cut reasoning out of a history, to save room. A model that is trained on that unlearns it."""
+        thought, end, answer = reply.get("content", "").rpartition(_THINK_END)
+        if not end:
+            if not (thought := next((reply[name] for name in REASONING_FIELDS if name in reply), "")):
+                return span
+            thought, answer = f"<think>\n{thought}\n", f"\n\n{answer}"
+        parts = filter(None, map(str.strip, _THINK_TAG.split(thought)))
+        if all(span.count(part) > answer.count(part) for part in parts):
+            return span
+        if not (end or self._knows_think_tags) and not self._left_out.isdisjoint(REASONING_FIELDS):
+            return span  # a field that this model has no use for
+        if _THINK_TAG.search(span) or not span.startswith(prefix) or not (end or self._knows_think_tags):
+            raise DataError(
+                f"The chat template cuts the reasoning out of the reply {answer.strip()[:40]!r}, so it would not be "
+                'trained on. Remove the reasoning, give that reply "weight": 0, or change data.chat_template.'
+            )
+        space = answer[: len(answer) - len(answer.lstrip())]
+        return prefix + thought + _THINK_END + space + span.removeprefix(prefix).lstrip()
+
+    @cached_property
+    def _knows_think_tags(self) -> bool:
+        return _THINK_END in (self._tokenizer.chat_template or "")
 
     def _check_all_shown(self, messages: Sequence[Message], tools: Sequence[Tool] | None, text: str) -> None:
         """A template shows a part of the conversation if changing that part changes the text."""
@@ -147,7 +175,8 @@ class ChatLabeller:
         if tools and "tools" not in self._left_out and ignores(messages, None):
             self._report("tools")
         for name in fields & {"name", *REASONING_FIELDS} - self._left_out:
-            if ignores({**each, name: None} for each in messages):
+            is_put_back = name in REASONING_FIELDS and self._knows_think_tags
+            if not is_put_back and ignores({**each, name: None} for each in messages):
                 self._report(name)
 
     def _report(self, field: str) -> None:
@@ -157,4 +186,4 @@ class ChatLabeller:
 
 def _is_laid_out_by_template(reply: Message) -> bool:
     """Calls and reasoning have no text of their own to look for."""
-    return not reply.keys().isdisjoint(("tool_calls", *REASONING_FIELDS)) or "</think>" in reply["content"]
+    return not reply.keys().isdisjoint(("tool_calls", *REASONING_FIELDS)) or _THINK_END in reply["content"]

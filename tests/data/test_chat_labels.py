@@ -187,3 +187,21 @@ def test_a_template_without_tools_drops_none_in_silence(logged):
         labeller.encode([*chat("q"), TOOL_USE[-1]], TOOLS)
     said = " ".join(record.message for record in set(logged.records))
     assert [said.count(f"the field {name}") for name in ("tools", "thinking")] == [1, 1]
+
+
+THOUGHT = "<think>\nSo\n</think>\n\n"
+CUTS_REASONING = CHATML.replace("m.content | trim", "m.content.split('</think>')[-1] | trim")  # as DeepSeek-R1's does
+
+
+@pytest.mark.parametrize("reply", [{"content": f"{THOUGHT}So"}, {"content": "So", "reasoning_content": "So"}])
+def test_reasoning_that_a_template_cuts_out_is_trained_on(reply, logged):
+    turn = [*chat("q"), {"role": "assistant", **reply}]
+    assert labelled(chat_tokenizer(CUTS_REASONING), turn * 2) == [f"{THOUGHT}So<|im_end|>"] * 2
+    assert labelled(chat_tokenizer(WITH_TOOLS), turn * 2)[0] == f"{THOUGHT}So<|im_end|>"
+    assert not logged.text
+
+
+def test_reasoning_that_cannot_be_put_back_is_refused():
+    empties = CUTS_REASONING.replace("+ m.content", "+ '<think></think>' + m.content")
+    with pytest.raises(DataError, match="cuts the reasoning out of the reply 'a'"):
+        labelled(chat_tokenizer(empties), chat("q", f"{THOUGHT}a"))
