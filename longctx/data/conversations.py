@@ -1,16 +1,27 @@
 """Conversations, from the many ways in which data sets write them."""
 
 import json
+import re
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from longctx.data.fields import CONVERSATION_FIELDS, FIX_RECORD, Fields, checked_text, excerpt
+from longctx.data.fields import (
+    ANSWER_FIELDS,
+    CONVERSATION_FIELDS,
+    FIX_RECORD,
+    Fields,
+    are_messages,
+    as_list,
+    checked_text,
+    excerpt,
+    is_null,
+)
+from longctx.data.printed_values import parse_printed
 from longctx.errors import DataError
 from longctx.tokenizers.chat import REASONING_FIELDS, Message, Tool
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"human": "user", "gpt": "assistant"}
 _MAY_FOLLOW = {"system": {"user"}, "user": {"assistant"}, "assistant": {"user", "tool"}, "tool": {"tool", "assistant"}}
-_ANSWER_FIELDS = ("answers", "answer", "completion", "output", "response")
 
 
 class Conversation(NamedTuple):
@@ -29,16 +40,8 @@ class Conversation(NamedTuple):
 
 def parse_conversation(fields: Fields) -> Conversation:
     """Take a conversation out of `fields`. The unused fields of its messages are added to those of the record."""
-    given = fields.take(*_ANSWER_FIELDS)
-    turns = fields.take(*CONVERSATION_FIELDS)
-    if turns in (None, ""):
-        turns = [{"role": "user", "content": _prompt(fields)}]
-    elif given == "":  # an empty cell of a table
-        given = None
-    listed = [] if given is None else given if isinstance(given, list) else [given]
-    answers = [checked_text(str(each) if isinstance(each, int | float) else each, "an answer") for each in listed]
-
-    messages = [_message(turn, fields) for turn in _list_of(turns, "the conversation", "messages")]
+    messages = _messages(fields)
+    answers = _answers(fields)
     opening = [messages.pop(0)] if messages and messages[0]["role"] == "system" else []
     if not opening and (system := fields.take("system")):
         opening = [{"role": "system", "content": checked_text(system, "the system prompt")}]
@@ -47,8 +50,11 @@ def parse_conversation(fields: Fields) -> Conversation:
     _check_roles([message["role"] for message in messages])
 
     replies = [message for message in messages if message["role"] == "assistant"]
-    earlier = fields.take("earlier_replies")
-    if not isinstance(earlier, int):
+    if (given := fields.take("earlier_replies")) not in (None, ""):
+        if not (count := re.fullmatch(r"\s*(\d{1,9})(\.0*)?\s*", str(given))):
+            raise DataError(f"earlier_replies is {excerpt(given)}, not a number of replies. {FIX_RECORD}")
+        earlier = int(count[1])
+    else:
         targets = (index for index, reply in enumerate(replies) if reply.get("weight", 1))
         earlier = next((index for index in targets if index >= len(history) // 2), len(replies))
     if earlier >= len(replies) and messages[-1]["role"] != "assistant":
@@ -57,6 +63,43 @@ def parse_conversation(fields: Fields) -> Conversation:
         answers = [reply["content"] for reply in replies[earlier : earlier + 1] if "content" in reply]
     tools = _objects(fields.take("tools") or [], "tools")
     return Conversation(messages, answers, tools or None, earlier)
+
+
+def _messages(fields: Fields) -> list[Message]:
+    if fields.filled(*CONVERSATION_FIELDS):
+        return _turns(fields.take(*CONVERSATION_FIELDS), fields)
+    fields.take(*CONVERSATION_FIELDS)
+    messages: list[Message]
+    if are_messages(fields.peek("prompt")):  # as in TRL, its replies are context
+        prompt = _turns(fields.take("prompt"), fields)
+        messages = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in prompt]
+    else:
+        messages = [{"role": "user", "content": _prompt(fields)}]
+    return messages + (_turns(fields.take("completion"), fields) if are_messages(fields.peek("completion")) else [])
+
+
+def _turns(value: Any, record: Fields) -> list[Message]:
+    return [_message(turn, record) for turn in _list_of(value, "the conversation", "messages")]
+
+
+def _answers(fields: Fields) -> list[str]:
+    """Those that are not blank. SQuAD has each as the `text` of a struct."""
+    names = [name for name in ANSWER_FIELDS if name != "completion" or not are_messages(fields.peek(name))]
+    is_plural, given = fields.filled("answers"), fields.take(*names)
+    if is_plural and isinstance(given, str):
+        given = parse_printed(given)
+        if isinstance(given, str) and re.match(r"""[\[{]\s*['"{]""", given):
+            raise DataError(f"the answers are {excerpt(given)}, which is no whole list. {FIX_RECORD}")
+    if isinstance(given, dict) and "text" in given:
+        given = given["text"]
+    answers = []
+    for each in given if isinstance(given, list) else [given]:
+        answer = each.get("text", each) if isinstance(each, dict) else each
+        if isinstance(answer, float) and answer.is_integer() and abs(answer) < 2**53:
+            answer = int(answer)  # pandas makes floats of a column of whole numbers that has a gap
+        if not is_null(answer):
+            answers.append(checked_text(str(answer) if isinstance(answer, int | float) else answer, "an answer"))
+    return [answer for answer in answers if answer.strip()]
 
 
 def _prompt(fields: Fields) -> str:
@@ -116,12 +159,7 @@ def _check_roles(roles: list[str]) -> None:
 
 
 def _list_of(value: Any, what: str, items: str) -> list[Any]:
-    """Tables and some data sets hold a list as a string of JSON."""
-    try:
-        listed = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        listed = None
-    if not isinstance(listed, list):
+    if not isinstance(listed := as_list(value), list):
         raise DataError(f"{what} is {excerpt(value)}, not a list of {items} in JSON. {FIX_RECORD}")
     return listed
 

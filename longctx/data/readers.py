@@ -6,16 +6,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from longctx.data.arrow_records import read_arrow, read_parquet
+from longctx.data.csv_records import read_csv
+from longctx.data.csv_rows import read_header
 from longctx.data.fields import (
     CONVERSATION_FIELDS,
     PROMPT_FIELDS,
-    RECORD_FIELDS,
     TEXT_FIELDS,
     checked_text,
+    field_name,
+    is_null,
     naming_place,
+    record_fields,
 )
 from longctx.data.json_records import read_json_records
-from longctx.data.tables import csv_columns, read_arrow, read_csv, read_parquet
 from longctx.errors import DataError
 from longctx.files import open_text
 from longctx.files.text import uncompressed_name
@@ -26,12 +30,12 @@ log = logging.getLogger(__name__)
 Document = Iterable[str]
 
 CHUNK_CHARS = 1 << 18
-_DELIMITERS = {".csv": ",;\t", ".tsv": "\t"}
-RECORD_READERS: dict[str, Callable[[Path], Iterator[tuple[int, Any]]]] = {
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+RECORD_READERS: dict[str, Callable[[Path, str | None], Iterator[tuple[int, Any]]]] = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson", ".jsonlines"), read_json_records),
     **dict.fromkeys((".arrow", ".feather"), read_arrow),
     ".parquet": read_parquet,
-    **{suffix: partial(read_csv, delimiters=delimiters) for suffix, delimiters in _DELIMITERS.items()},
+    **{suffix: partial(read_csv, delimiter=delimiter) for suffix, delimiter in _DELIMITERS.items()},
 }
 
 
@@ -42,15 +46,14 @@ def format_of(path: Path) -> str:
 
 def is_unknown_table(path: Path, text_field: str | None) -> bool:
     """Whether the file is CSV or TSV with no column of which a record could be made."""
-    if (delimiters := _DELIMITERS.get(format_of(path))) is None:
+    if (delimiter := _DELIMITERS.get(format_of(path))) is None:
         return False
-    known = {text_field.strip().lower()} if text_field else set(RECORD_FIELDS)
-    return known.isdisjoint(name.strip().lower() for name in csv_columns(path, delimiters))
+    return record_fields(text_field).isdisjoint(map(field_name, read_header(path, delimiter, text_field).names))
 
 
-def read_records(path: Path) -> Iterator[tuple[int, Any]]:
+def read_records(path: Path, text_field: str | None = None) -> Iterator[tuple[int, Any]]:
     """Yield each record with the line on which it starts, or with its number in a binary table."""
-    return RECORD_READERS.get(format_of(path), read_json_records)(path)
+    return RECORD_READERS.get(format_of(path), read_json_records)(path, text_field)
 
 
 def read_records_text(
@@ -58,7 +61,7 @@ def read_records_text(
 ) -> Iterator[Document]:
     """Each record is one document."""
     empty = 0
-    for line, record in read_records(path):
+    for line, record in read_records(path, text_field):
         text, unused = text_of(record, (text_field,) if text_field else TEXT_FIELDS, f"{path}:{line}")
         report_unused(unused)
         if text:
@@ -74,23 +77,24 @@ def text_of(record: Any, fields: tuple[str, ...], place: str) -> tuple[str, list
     if not isinstance(record, dict):
         raise DataError(f'{place}: the record is a {type(record).__name__}, not an object. Write {{"text": "..."}}.')
     name = _find_field(record, fields, place)
-    text = record[name]
+    text = "" if is_null(record[name]) else record[name]
     if isinstance(text, list) and all(isinstance(line, str) for line in text):
         text = "\n".join(text)
     with naming_place(place):
-        return checked_text(text, repr(name)), [key for key in record if key != name and record[key] is not None]
+        return checked_text(text, repr(name)), [key for key in record if key != name and not is_null(record[key])]
 
 
 def _find_field(record: dict[str, Any], fields: tuple[str, ...], place: str) -> str:
-    for field in fields:
-        if field in record:
-            return field
-        spellings = [name for name in record if name.strip().lower() == field.strip().lower()]
-        if len(spellings) > 1:
-            raise DataError(f"{place}: both {' and '.join(spellings)} could be the text. Name one in data.text_field.")
-        if spellings:
-            return spellings[0]
-    if {name.strip().lower() for name in record} & {*CONVERSATION_FIELDS, *PROMPT_FIELDS, "input_ids"}:
+    """The first that holds something. A table has all columns in every row."""
+    present = [name for field in fields for name in record if field_name(name) == field_name(field)]
+    if filled := [name for name in present if not is_null(record[name]) and record[name] != ""]:
+        spellings = [name for name in filled if field_name(name) == field_name(filled[0])]
+        if len(spellings) > 1 and not (spellings := [name for name in spellings if name in fields]):
+            raise DataError(f"{place}: both {' and '.join(filled[:2])} could be the text. Name one in data.text_field.")
+        return spellings[0]
+    if present:
+        return present[0]
+    if set(map(field_name, record)) & {*CONVERSATION_FIELDS, *PROMPT_FIELDS, "input_ids"}:
         raise DataError(
             f"{place}: the record is a conversation or ready ids, not text. Train on it with task=finetune, task=lora "
             "or data.samples=records, and score it with `longctx eval generation --method perplexity`. "

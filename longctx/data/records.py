@@ -5,12 +5,16 @@ from typing import Any, NamedTuple
 
 from longctx.data.conversations import Conversation, parse_conversation
 from longctx.data.fields import (
+    ANSWER_FIELDS,
     CONVERSATION_FIELDS,
     FIX_RECORD,
     PROMPT_FIELDS,
+    RECORD_FIELDS,
     TEXT_FIELDS,
     Fields,
+    as_list,
     excerpt,
+    field_name,
     naming_place,
 )
 from longctx.data.readers import read_records, text_of
@@ -37,7 +41,7 @@ def records_of(source: Source, text_field: str | None = None) -> Iterator[tuple[
         if not source.holds_records(path, text_field):
             yield str(path), Text("".join(source.read_as_text(path)))
             continue
-        for line, value in read_records(path):
+        for line, value in read_records(path, text_field):
             record, unused = _parse(value, text_field, f"{path}:{line}")
             source.report_unused(unused)
             yield f"{path}:{line}", record
@@ -49,25 +53,30 @@ def _parse(value: Any, text_field: str | None, place: str) -> tuple[Record, Iter
         text, unused = text_of(value, (text_field,) if text_field else TEXT_FIELDS, place)
         return Text(text), unused
     with naming_place(place):
-        fields, spoken = Fields(value), (*CONVERSATION_FIELDS, *PROMPT_FIELDS)
+        fields, names = Fields(value), set(map(field_name, value))
         if fields.filled("input_ids"):
             return _tokens(fields), fields.unused
-        # An empty text gives way, since a CSV file has empty cells where other formats have null.
-        if fields.has(*spoken) and not fields.filled(*TEXT_FIELDS):
-            fields.take(*TEXT_FIELDS)
-            return parse_conversation(fields), fields.unused
-        if not fields.has(*TEXT_FIELDS):
+        if names.isdisjoint(RECORD_FIELDS):
             raise DataError(
                 f"the record has no text, messages, conversations, prompt or input_ids; it has {list(value)[:8]}. "
                 "Fix it, or name its text with data.text_field=NAME."
             )
-    text, unused = text_of(fields.unused, TEXT_FIELDS, place)
+        # An empty field is a missing one, since a CSV file cannot tell them apart.
+        if not fields.filled(*TEXT_FIELDS):
+            fields.take(*TEXT_FIELDS)
+            # Beside an answer, a context is the whole prompt.
+            if fields.filled(*CONVERSATION_FIELDS, *PROMPT_FIELDS) or (
+                fields.filled("context") and fields.filled(*ANSWER_FIELDS)
+            ):
+                return parse_conversation(fields), fields.unused
+            return Text(""), fields.unused.keys() - {*RECORD_FIELDS, *ANSWER_FIELDS}  # to be dropped and counted
+    text, unused = text_of(value, TEXT_FIELDS, place)
     return Text(text), unused
 
 
 def _tokens(given: Fields) -> Tokens:
     names = ("input_ids", "labels", "attention_mask")
-    fields = {name: given.take(name) for name in names if given.filled(name)}
+    fields = {name: as_list(given.take(name)) for name in names if given.filled(name)}
     ids = fields["input_ids"]
     for name in names:
         column = fields.get(name, ids)

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 
+from longctx.data.fields import said_of, warn_once
 from longctx.data.readers import (
     RECORD_READERS,
     Document,
@@ -60,19 +61,19 @@ class Source:
 
     def read_as_text(self, path: Path) -> Iterator[str]:
         if format_of(path) in RECORD_READERS:
-            _warn_once(
+            warn_once(
                 self._identity,
                 f"{path} is read as plain text: its first row names no column such as text or prompt. "
                 "Put the header first, or name the column with data.text_field=NAME.",
             )
         elif inner := [suffix for suffix in path.suffixes if suffix.lower() in RECORD_READERS]:
-            _warn_once(
+            warn_once(
                 self._identity, f"{path} is read as plain text. If it holds records, end its name in {inner[-1]}."
             )
         return read_plain_text(path)
 
     def report_unused(self, fields: Iterable[str]) -> None:
-        named = _named_so_far(self._identity)
+        named = said_of(self._identity)
         if len(named) < _MOST_FIELDS_NAMED and (new := [field for field in fields if field not in named]):
             named.update(new)
             log.warning("%s: the records have fields that are not used: %s", self.name, ", ".join(map(repr, new)))
@@ -80,18 +81,6 @@ class Source:
     @cached_property
     def _identity(self) -> str:
         return str(self.files[0].absolute())
-
-
-@cache
-def _named_so_far(source: str) -> set[str]:
-    """What warnings have said of a source. One command may open and read it several times."""
-    return set()
-
-
-def _warn_once(source: str, message: str) -> None:
-    if message not in (named := _named_so_far(source)):
-        named.add(message)
-        log.warning("%s", message)
 
 
 @contextmanager

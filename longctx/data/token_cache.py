@@ -25,6 +25,8 @@ from longctx.tokenizers import Tokenizer
 from longctx.tokenizers.streaming import TextChunk, split_into_chunks
 
 FORMAT_VERSION = 1
+# Raised when the same files come to give other tokens. It is no part of a cache's name, which seeds `source[N]`.
+READER_VERSION = 2
 _THREADS = min(os.cpu_count() or 1, 16)
 
 # A chunk of text, or None where a document ends.
@@ -51,6 +53,8 @@ class TokenCache:
     def is_whole(self) -> bool:
         try:
             index = read_versioned(self.folder / "index.json", FORMAT_VERSION)
+            if index["reader"] != READER_VERSION:
+                return False
             return all((self.folder / name).stat().st_size == size for name, size in index["sizes"].items())
         except (OSError, KeyError, LongctxError):
             return False
@@ -86,7 +90,9 @@ def filled(root: Path, identity: list[Any], source: Source, tokenizer: Tokenizer
                         raise DataError(f"{source.name} changed while it was read. Wait until it is written.")
                     sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
                     index = {"source": source.name, "dtype": token_dtype(tokenizer), "sizes": sizes}
-                    write_json(folder / "index.json", {"format_version": FORMAT_VERSION, **index})
+                    write_json(
+                        folder / "index.json", {"format_version": FORMAT_VERSION, "reader": READER_VERSION, **index}
+                    )
     return stored.folder
 
 

@@ -21,18 +21,23 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return value
 
 
-_LENIENT, _STRICT = json.JSONDecoder(), json.JSONDecoder(object_pairs_hook=_without_repeats)
+_DECODER, STRICT_DECODER = json.JSONDecoder(), json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
 def parse_json(text: str, path: Path, line: int = 1, *, unique_keys: bool = False) -> Any:
     """`text` starts on that `line` of the file."""
     try:
-        return (_STRICT if unique_keys else _LENIENT).decode(text)
-    except RecursionError:
-        raise DataError(f"{path}:{line}: the JSON is nested too deeply. Flatten it.") from None
-    except ValueError as error:
-        line, cause = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
-        raise DataError(f"{path}:{line}: not valid JSON ({cause}). Fix or remove it.") from error
+        return (STRICT_DECODER if unique_keys else _DECODER).decode(text)
+    except (ValueError, RecursionError) as error:
+        raise json_error(error, path, line) from None
+
+
+def json_error(error: ValueError | RecursionError, path: Path, line: int) -> DataError:
+    """What to tell the user of a decoder's error in a text that starts on that `line`."""
+    if isinstance(error, RecursionError):
+        return DataError(f"{path}:{line}: the JSON is nested too deeply. Flatten it.")
+    line, cause = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+    return DataError(f"{path}:{line}: not valid JSON ({cause}). Fix or remove it.")
 
 
 def read_json(path: Path) -> Any:

@@ -1,5 +1,6 @@
 """What a run began with. It resumes only with the same, since anything else would be another run under its name."""
 
+import logging
 import zlib
 from collections.abc import Iterator
 from functools import reduce
@@ -14,12 +15,15 @@ from longctx.config.schema import Experiment
 from longctx.config.settings import Settings
 from longctx.data.corpus import Corpus
 from longctx.data.source_files import Source
+from longctx.data.token_cache import READER_VERSION
 from longctx.errors import CheckpointError, ConfigError, DataError, abridge
 from longctx.files import naming_file, read_versioned, write_json
 from longctx.loading.sources import open_checkpoint
 from longctx.models.registry import parse_model_config
 from longctx.tasks import task_for
 from longctx.tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
 
 # None of these alters the samples or the model. The data may move, as it is known by its content.
 _MAY_CHANGE = (
@@ -50,6 +54,7 @@ class RunManifest(Settings):
     train: list[_Source]
     validation: list[_Source]
     train_tokens: int
+    reader: int = 1  # the version of the code that counted them
     base: int | None = None  # a checksum of the weights under an adapter
     accelerator: str | None = None  # on which the run last trained
 
@@ -61,6 +66,7 @@ class RunManifest(Settings):
             train=list(map(_Source.of, corpus.sources)),
             validation=list(map(_Source.of, corpus.validation_sources)),
             train_tokens=corpus.train_tokens,
+            reader=READER_VERSION,
         )
 
     @classmethod
@@ -101,7 +107,13 @@ class RunManifest(Settings):
         """Refuse changed data. A stage may cut the same files into another number of tokens."""
         now = RunManifest.of(experiment, corpus)
         changes = [*_file_changes(self.train, now.train), *_file_changes(self.validation, now.validation)]
-        if changes or (not of_stage and self.train_tokens != now.train_tokens):
+        recounted = not of_stage and self.train_tokens != now.train_tokens
+        if recounted and not changes and self.reader != now.reader:
+            log.warning(
+                "%s began with %s tokens, and this longctx reads the same files as %s. It goes on with those.",
+                *(run.folder, f"{self.train_tokens:,}", f"{now.train_tokens:,}"),
+            )
+        elif changes or recounted:
             raise DataError(
                 f"The data has changed since {run.folder} began: {abridge(changes) or 'its files give other samples'} "
                 f"({self.train_tokens:,} tokens then, {now.train_tokens:,} now). "

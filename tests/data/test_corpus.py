@@ -72,7 +72,7 @@ def test_the_cache_follows_content_and_mends_itself():
 
 def test_a_failed_pass_leaves_no_cache():
     with pytest.raises(DataError, match=r"data\.jsonl:2"):
-        corpus_of(["fine", None], cache_dir="cache")
+        corpus_of(["fine", 7], cache_dir="cache")
     assert not [path for path in Path("cache/tokens").iterdir() if path.is_dir()]
 
 

@@ -85,6 +85,12 @@ def test_each_format_has_the_loss_of_json_lines(cli):
     assert [cli(*score, write(name, FILES[name])).json["metrics"] for name in names] == [expected] * len(names)
 
 
+def test_blank_answers_are_not_scored(cli):
+    score = ["eval", "generation", "--checkpoint", base_model(), "--max-new-tokens", 1, "--metric", "f1", "--data"]
+    assert "dropped 2 with nothing to predict" in cli(*score, write("a.csv", "question,answer\nq,a\nr,\n,b\n")).err
+    assert "No record of b.csv has a reply" in cli(*score, write("b.csv", "question,answer\nr,\n")).error
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("formats")
@@ -133,8 +139,12 @@ def test_json_lines_named_as_text_get_a_warning(logged):
         ("a.csv", "text\ncafé\n".encode("cp1252"), "is not valid UTF-8"),
         ("a.csv", 'text,id\n"two\nlines",1\nthree,cells,2\n', "4: the row has 3 cells and the header 2"),
         ("a.csv", 'text,id\nfine,1\n"open,2\nmore,3\n', "3: a cell's quotes do not match"),
-        ("a.csv", "text,Text\na,b\n", "two columns named text"),
-        ("a.csv", "prompt,answers\nq,['a']\n", "2: not valid JSON"),
+        ("a.csv", "text,text\na,b\n", "two columns named text"),
+        ("a.csv", "prompt,answers\nq,['a' ... 'z']\n", "2: the answers .* no whole list"),
+        ("a.csv", "input_ids\n[1 2 ... 9]\n", "2: input_ids .* not a list"),
+        ("a.csv", "prompt,answer,earlier_replies\nq,a,one\n", "2: earlier_replies .* not a number"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb\n3\tc"\n4\td\n', "2: a quote opens here"),
+        ("a.tsv", 'text\n"a\nb\nc"\nd\n', "2: a quote opens here"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "2: not valid JSON"),
         ("a.json", '[{"text": "a"},\n]', "2: not valid JSON"),
         ("a.json", '[{"text": "a"}]\n[]', "2: not valid JSON .Additional data"),

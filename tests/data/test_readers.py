@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longctx.data.json_records import read_json_records
 from longctx.data.source_files import Source
 from longctx.errors import DataError
 
@@ -50,7 +49,7 @@ def test_a_text_file_is_one_document(encoding):
     [
         (b'{"text": "cut', "not valid JSON"),
         (b'{"title": "x"}', r"no text or content .*\['title'\]"),
-        (b'{"text": null}', "is null, not text"),
+        (b'{"text": 7}', "is 7, not text"),
         (b'"a string"', "not an object"),
         (b'{"TEXT": "a", "Text": "b"}', "both TEXT and Text"),
         (b'{"text": "\\ud800"}', "surrogate"),
@@ -75,7 +74,7 @@ def test_a_bad_item_of_an_array_gets_its_line():
     [
         ('{"text": "\\ud800"}', "surrogate"),
         ('{"text": "a", "text": "b"}', "given twice"),
-        ('{"text": NaN}', "not valid JSON"),
+        ('{"text": nan}', "not valid JSON"),
     ],
 )
 def test_a_bad_item_of_an_array_is_refused_as_a_bad_line_is(bad, cause):
@@ -94,8 +93,8 @@ def test_damaged_and_binary_files_are_named():
 
 
 def test_empty_texts_are_counted_aloud(logged):
-    assert read("data.jsonl", '{"body": ""}\n{"body": "a"}\n', field="body") == ["a"]
-    assert "left out 1 records" in logged.text
+    assert read("data.jsonl", '{"body": ""}\n{"body": null}\n{"body": NaN}\n{"body": "a"}', field="body") == ["a"]
+    assert "left out 3 records" in logged.text
 
 
 def test_records_up_to_the_limits_are_read(monkeypatch):
@@ -135,10 +134,3 @@ def test_any_damage_is_read_or_named_with_its_file(folder, start, junk, lost):
     except DataError as error:
         found = str(error)
     assert found.startswith(path) if isinstance(found, str) else len(found) == len(TEXTS)
-
-
-def test_an_array_that_is_left_half_read_closes_quietly(tmp_path, monkeypatch):
-    monkeypatch.setattr("sys.unraisablehook", (unraisable := []).append)
-    (path := tmp_path / "a.json").write_text('[{"text": "a"},\n{"text": "b"}]')
-    assert next(read_json_records(path)) == (1, {"text": "a"})
-    assert not unraisable

@@ -225,7 +225,7 @@ def test_a_book_is_a_stream_unless_told_otherwise():
         ({"messages": [*chat("q"), {"role": "tool", "content": "a"}]}, [], r"the roles are \['user', 'tool'\]"),
         ({"messages": [*chat("q"), {"role": "assistant", "content": "a", "weight": 0.5}]}, [], "the weight 0.5"),
         ({"prompt": "q", "output": "a", "history": [["alone"]]}, [], "not a prompt and its reply"),
-        ({"prompt": "q", "output": "a", "tools": "[{'a': 1}]"}, [], "tools is .* not a list of objects in JSON"),
+        ({"prompt": "q", "output": "a", "tools": "add"}, [], "tools is .* not a list of objects in JSON"),
         ({"messages": chat("q", None)}, [], "data.jsonl:2: .*null, not text"),
         ({"messages": chat("q", "a", "q", "a")}, [], "data.jsonl:2: .*single turn"),
         ({"messages": chat("q", "a")}, ["task=pretrain"], "data.jsonl:2: .*task=finetune"),
@@ -264,3 +264,13 @@ def test_an_edit_of_the_same_size_and_time_is_not_served_from_the_old_cache():
     write_records("data.jsonl", texts("axy"))
     os.utime("data.jsonl", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert shown(opened().train[0]) == ["xy$"]
+
+
+def test_a_cache_that_an_older_reader_filled_is_filled_again_under_its_name(monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr(token_cache, "READER_VERSION", 1)
+        older.setattr("longctx.data.conversations._answers", lambda _: ["nan"])
+        before = corpus_of([{"question": "q", "answer": answer} for answer in ("a", float("nan"))])
+    now = opened()
+    assert (now.train[0].cache.folder, before.counts[0].kept) == (before.train[0].cache.folder, 2)
+    assert (shown(now.train[0]), now.counts[0].no_targets) == ([" a$"], 1)
