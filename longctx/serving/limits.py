@@ -6,6 +6,7 @@ from longctx.serving.api_error import ApiError
 MAX_MESSAGES, MAX_PROMPTS, MAX_STOPS, MAX_STOP_CHARS, MAX_LOGPROBS = 10_000, 256, 64, 256, 20
 MAX_JSON_NODES = 250_000  # objects, arrays, keys and strings
 MAX_JSON_VALUES = 2_000_000  # beyond the ids of one full context
+MAX_DIGITS = 300  # the time to parse an integer is quadratic
 CHARS_PER_TOKEN = 32  # prose has about 4
 
 
@@ -33,3 +34,5 @@ def check_json(body: bytes, max_context: int) -> None:
         raise ApiError(400, "too_many_values", message)
     if between_strings.count(b",") > max_values:
         raise ApiError(400, "too_many_values", f"The body has more than {max_values:,} values. Send fewer ids at once.")
+    if b"0" * (MAX_DIGITS + 1) in between_strings.translate(bytes.maketrans(b"123456789", b"0" * 9)):
+        raise ApiError(400, "invalid_value", f"The body has a number of more than {MAX_DIGITS} digits. Round it.")

@@ -93,7 +93,8 @@ def test_a_piped_line_that_is_not_utf8_is_lost_alone(cli, talk, monkeypatch):
     assert "as the context is full" in talk(["Who?"], "--max-context", 23).err
 
 
-def test_a_dated_template_is_explained_and_a_fixed_date_keeps_the_cache(talk, set_day, dated_model, monkeypatch):
+def test_a_dated_template_is_explained_and_a_fixed_date_keeps_the_cache(talk, request, monkeypatch):
+    go_to_day, model = map(request.getfixturevalue, ("set_day", "dated_model"))
     assert "set LONGCTX_DATE=2027-03-09" in talk([]).err
     monkeypatch.setenv("LONGCTX_DATE", "2027-03-09")
     assert "LONGCTX_DATE" not in talk([]).err

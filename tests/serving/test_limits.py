@@ -41,6 +41,7 @@ def server(tmp_path_factory):
         (b"prompt", b"[]", 10**7, "250,000 objects"),
         (b"prompt", b"0", 15 * 10**6, "2,020,000 values"),
         (b"prompt", b'"%s"' % (b" " * 10**6), 30, "first 640,000 characters"),
+        (b"prompt", b"9" * 4000, 100, "more than 300 digits"),
         (b"prompt", b"0", 17 * 10**6, "larger than 32"),
     ],
     ids=lambda value: str(value)[:20],
