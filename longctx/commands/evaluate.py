@@ -219,6 +219,9 @@ def ruler(
     remove_haystack: Annotated[bool, Option("--remove-haystack", help="A control: ask without the text.")] = False,
     chat: Annotated[bool | None, Option(help="Ask through the chat template. Default: if there is one.")] = None,
     chat_template: ChatTemplate = "hf",
+    threshold: Annotated[
+        float | None, Option(help="Give the effective length: the longest whose total, out of 100, exceeds this.")
+    ] = None,
     seed: Annotated[int, Option(help="Of the samples.")] = 0,
     out: Annotated[Path, Option(metavar="DIR", help="For each model's replies, the table and the plot.")] = Path(
         "ruler"
@@ -238,7 +241,7 @@ def ruler(
         checkpoint or [None],
         overrides or [],
         RulerSettings.parse(asking),
-        RulerGrid.parse({"tasks": task, "lengths": length, "samples": samples}),
+        RulerGrid.parse({"tasks": task, "lengths": length, "samples": samples, "threshold": threshold}),
         haystack=haystack or [],
         squad=squad,
         hotpotqa=hotpotqa,

@@ -12,6 +12,7 @@ import numpy as np
 from longctx.data.samples import Ids
 from longctx.errors import ConfigError
 from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.reasoning import ready_to_answer
 
 Kind = Literal["needle", "passkey"]
 _Item = TypeVar("_Item")
@@ -131,7 +132,8 @@ class Needles:
 
     def question(self, needle: Needle) -> list[int]:
         """What comes after the filler. It ends with the start of the answer."""
-        wording, between = WORDINGS[self.kind], self.tokenizer.chat_frame()[1] if self.chat else "\n"
+        wording = WORDINGS[self.kind]
+        between = ready_to_answer(self.tokenizer.chat_frame()[1]) if self.chat else "\n"
         question, answer = (part.format(city=needle.city) for part in (wording.question, wording.answer))
         return self.tokenizer.encode(question + between + answer, parse_special=self.chat)
 

@@ -93,12 +93,13 @@ def plot_against_length(panels: Mapping[str, Sequence[tuple[str, Curve]]], path:
         figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
 
 
-def plot_scores(curves: Sequence[tuple[str, Curve]], threshold: float, path: Path) -> None:
-    """Scores out of 100 by length, with a line at the score to beat."""
+def plot_scores(curves: Sequence[tuple[str, Curve]], threshold: float | None, path: Path) -> None:
+    """Scores out of 100 by length, with a line at any score to beat."""
     with _figure(path) as figure:
         axes = figure.subplots()
         _draw_curves(axes, curves, "mean score")
-        axes.axhline(threshold, color="grey", linestyle="--", linewidth=1)
+        if threshold is not None:
+            axes.axhline(threshold, color="grey", linestyle="--", linewidth=1)
         axes.set_ylim(-2, 102)
         axes.legend(frameon=False, fontsize="small")
 

@@ -38,9 +38,9 @@ def show_result(result: Any, *, as_json: bool) -> None:
 
 def _table(rows: Sequence[Mapping[str, Any]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    names = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    names = [name for name in rows[0] if any(row[name] not in (None, []) for row in rows)]
     for name in names:
-        side: Literal["left", "right"] = "left" if isinstance(rows[0][name], str) else "right"
+        side: Literal["left", "right"] = "left" if isinstance(rows[0][name], str | list) else "right"
         words = [*_label(name).split(), *(word for row in rows for word in _format(name, row[name]).split())]
         table.add_column(_label(name), justify=side, overflow="fold", min_width=min(max(map(len, words)), 20))
     for row in rows:
@@ -55,7 +55,7 @@ def _label(name: str) -> str:
 def _format(name: str, value: Any) -> str:
     words = name.split("_")
     if isinstance(value, list | tuple):
-        return ", ".join(map(str, value))
+        return ", ".join(map(str, value)) or ("none" if name == "approximations" else "")
     if isinstance(value, bool) or not isinstance(value, int | float):
         return "" if value is None else str(value)
     if "bytes" in words:

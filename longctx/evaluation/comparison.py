@@ -28,6 +28,7 @@ class Entry:
     bits_per_byte: float
     scored_bytes: int
     sparse: bool | None
+    approximations: list[str]
     cache_bytes: int  # at the end of a window
     tokens_per_second: float  # of scoring
     replies_perplexity: float | None
@@ -80,6 +81,7 @@ def compare(
             result.bits_per_byte,
             result.scored_bytes,
             each.config.decodes_sparsely or None,
+            result.approximations,
             cache_bytes(meta_model(each.config), window, DTYPES.get(result.dtype, DTYPES["bf16"])),
             result.tokens_per_second,
             result.replies.perplexity if result.replies else None,

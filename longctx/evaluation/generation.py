@@ -39,7 +39,9 @@ class Evaluated:
     counts: dict[str, int]
     model: str
     data: list[str]
+    approximations: list[str]
     predictions: Path | None = None
+    ended_while_thinking: int | None = None  # of the replies, if any were generated
 
 
 @dataclass(frozen=True)
@@ -138,10 +140,13 @@ class Evaluation:
             ", ".join(paths), records, self.model, tokenizer, self.settings, limits, self.seed, self.parse_special
         )
         with open_engine(self.model, self.engine_config) as engine:
-            predictions = qa.predictions(engine, self._batch_size, self.engine_config.devices)
+            replies = qa.replies(engine, self._batch_size, self.engine_config.devices)
         if file is not None and ranks.rank() == 0:
-            qa.save(predictions, file)
-        return Evaluated(qa.scores(predictions), _summed([qa.counts]), self.model.name, list(paths), file)
+            qa.save(replies, file)
+        from_flags = limits.most_name.startswith("--")
+        unanswered = qa.count_unanswered(replies, "--max-new-tokens" if from_flags else "eval.max_new_tokens")
+        scored = qa.scores(replies), _summed([qa.counts])
+        return Evaluated(*scored, self.model.name, list(paths), engine.approximations, file, unanswered)
 
     def _perplexity(self, paths: Sequence[str], tokenizer: Tokenizer, limits: Limits) -> Evaluated:
         sources = find_sources(paths, "valid")
@@ -157,8 +162,9 @@ class Evaluation:
 
         with open_engine(self.model, self.engine_config) as engine:
             scores = score_records(engine, every, self._batch_size, self.engine_config.devices)
-        metrics, counted = {"perplexity": scores.perplexity, "loss": scores.loss}, _summed(counts)
-        return Evaluated(metrics, counted | {"scored_tokens": scores.scored_tokens}, self.model.name, list(paths))
+        metrics = {"perplexity": scores.perplexity, "loss": scores.loss}
+        counted = _summed(counts) | {"scored_tokens": scores.scored_tokens}
+        return Evaluated(metrics, counted, self.model.name, list(paths), engine.approximations)
 
 
 def run_each(evaluations: Sequence[Evaluation], limit_names: tuple[str, str]) -> Evaluated | Compared:
@@ -175,7 +181,11 @@ def run_each(evaluations: Sequence[Evaluation], limit_names: tuple[str, str]) ->
         prepared.append(replace(each, data=each.data.replace(val_path=paths), result_dir=folder))
         prepared[-1].check()  # a mistake in the last need not wait for the first
     results = [each.run(limit_names) for each in prepared]
-    rows = [{"model": each.model, **each.metrics, **each.counts, "predictions": each.predictions} for each in results]
+    shown = ("ended_while_thinking", "approximations", "predictions")
+    rows = [
+        {"model": each.model, **each.metrics, **each.counts, **{name: getattr(each, name) for name in shown}}
+        for each in results
+    ]
     return Compared(paths, rows)
 
 

@@ -41,6 +41,8 @@ class Score:
 class HarnessResult:
     model: str
     sparse: bool | None  # after each prompt, in a batch of one
+    approximations: list[str]
+    ended_while_thinking: int  # of the generated replies
     max_length: int
     samples: Path | None
     scores: list[Score]
@@ -79,10 +81,11 @@ def run_harness(
         manager, names = _find_tasks(patterns, include_paths, for_tasks)
         model = build_on_ranks(chosen, device, tp_size=world_size)
         model.check_length(length)
+        asked = HarnessModel(model, tokenizer, length, batch_size, seed)
         try:
             with redirect_stdout(sys.stderr):
                 found = harness.simple_evaluate(
-                    HarnessModel(model, tokenizer, length, batch_size, seed),
+                    asked,
                     tasks=names,
                     task_manager=manager,
                     limit=limit,
@@ -102,7 +105,7 @@ def run_harness(
                 "Check the task's file and, for data from the Hub, the network."
             ) from error
     if ranks.rank() > 0:  # the harness gives its results to a node's first rank alone
-        return HarnessResult(chosen.name, None, length, None, [])
+        return HarnessResult(chosen.name, None, [], 0, length, None, [])
     if samples is not None:
         lines = (
             json.dumps({"task": task, **sample}, default=_plain)
@@ -113,6 +116,8 @@ def run_harness(
     return HarnessResult(
         chosen.name,
         chosen.config.decodes_sparsely or None,
+        model.config.approximations,
+        asked.unanswered,
         length,
         samples,
         [score for item in found["results"].items() for score in _scores(*item)],

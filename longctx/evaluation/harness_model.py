@@ -15,12 +15,14 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from longctx.data.samples import Sample
 from longctx.errors import ConfigError
 from longctx.evaluation.batching import in_batches
+from longctx.evaluation.replies import count_unanswered
 from longctx.inference import GenerationConfig, NativeEngine, Stops, TextGenerator
 from longctx.kernels import IGNORE
 from longctx.models.base import LanguageModel
 from longctx.models.registry import derived_seed
 from longctx.runtime.sampling import Sampling
 from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.reasoning import answer_in, ready_to_answer
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         self._model, self._tokenizer, self._max_length, self._seed = model, tokenizer, max_length, seed
         self._batch_size = 1 if model.config.depends_on_call_length else batch_size
         self._engine, self._batches = NativeEngine(model), 0
+        self.unanswered = 0  # replies that ended while thinking
 
     @property
     def eot_token_id(self) -> int | None:
@@ -56,7 +59,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         if add_generation_prompt:
             return self._tokenizer.render_chat(chat_history)
-        return self._tokenizer.render_chat(chat_history[:-1]) + chat_history[-1]["content"]  # a reply that has begun
+        *earlier, begun = chat_history  # the start of the reply
+        return ready_to_answer(self._tokenizer.render_chat(earlier)) + begun["content"]
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], **_: Any
@@ -87,7 +91,12 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         for indices in alike.values():
             texts = self._replies([requests[index].args[0] for index in indices], requests[indices[0]].args[1])
             replies |= zip(indices, texts, strict=True)
-        return [replies[index] for index in range(len(requests))]
+        named = {
+            f"{request.task_name} document {request.doc_id}, request {index}": replies[index]
+            for index, request in enumerate(requests)
+        }
+        self.unanswered += count_unanswered(named, "Raise the task's max_gen_toks.")
+        return [answer_in(replies[index]) for index in range(len(requests))]
 
     def _replies(self, prompts: Sequence[str], given: dict[str, Any]) -> list[str]:
         settings = dict(normalize_gen_kwargs(given))
@@ -125,7 +134,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         config = GenerationConfig(
             most, sampling, Stops.of_model(self._model.config, self._tokenizer).including((), stops)
         )
-        return [row.text for row in TextGenerator(self._engine, self._tokenizer).generate(prompts, config)]
+        rows = TextGenerator(self._engine, self._tokenizer).generate(prompts, config, mark_reasoning=True)
+        return [row.text for row in rows]
 
     def _note_cuts(self, count: int) -> None:
         if count:

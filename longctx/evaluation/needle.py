@@ -25,7 +25,7 @@ from longctx.data.sources import find_sources, python_help
 from longctx.display.plots import plot_heat_map
 from longctx.display.progress import progress_bar
 from longctx.errors import ConfigError, DataError
-from longctx.evaluation.replies import greedy_reply, model_setup
+from longctx.evaluation.replies import ASK_PLAINLY, count_unanswered, greedy_reply, model_setup
 from longctx.evaluation.trial_log import RESULTS_FILE, LogFormat, Setup, TrialLog, default_folder
 from longctx.files import write_json
 from longctx.loading.distributed import build_on_ranks
@@ -34,6 +34,7 @@ from longctx.planning.inference import check_cache_fits
 from longctx.sharding import ranks
 from longctx.system.hardware import pick_device
 from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.reasoning import answer_in, opens_reasoning
 from longctx.tokenizers.streaming import split_into_chunks
 
 log = logging.getLogger(__name__)
@@ -51,8 +52,11 @@ class Trial(NamedTuple):
     depth: float
     trial: int
     number: int
-    reply: str
-    found: bool
+    reply: str  # with any reasoning
+    found: bool = False
+
+    def scored(self) -> "Trial":
+        return self._replace(found=mentions(answer_in(self.reply), self.number))
 
 
 _LOG = LogFormat("needle", Trial, derived=(RESULTS_FILE, _PLOT_FILE))
@@ -97,6 +101,8 @@ class Retrieval:
     threshold: float
     out: Path
     by_length: list[dict[str, float]]
+    approximations: list[str]
+    ended_while_thinking: int  # of the trials
 
 
 def needle_test(
@@ -125,7 +131,8 @@ def needle_test(
     model.check_length(lengths[-1], _ANSWER_TOKENS)
 
     digest = hashlib.sha256(trials.haystack.tobytes()).hexdigest()
-    setup = Setup(model, task.to_dict() | model_setup(model, tokenizer) | {"haystack": digest})
+    closes = (task.chat and opens_reasoning(tokenizer.chat_frame()[1])) or None
+    setup = Setup(model, task.to_dict() | model_setup(model, tokenizer) | {"haystack": digest, "closed_think": closes})
     out = out.expanduser() if out else ranks.on_rank_zero(lambda: default_folder(Path("needle"), _LOG, setup))
     cells = list(product(lengths, depths, range(repeats)))
     with TrialLog(out, _LOG, setup, force=force) as done:
@@ -136,7 +143,7 @@ def needle_test(
         for trial in trials.run(model, left):
             done.add(trial)
         table = [
-            [fmean(done[length, depth, index].found for index in range(repeats)) for length in lengths]
+            [fmean(done[length, depth, index].scored().found for index in range(repeats)) for length in lengths]
             for depth in depths
         ]
         means = [fmean(column) for column in zip(*table, strict=True)]
@@ -147,7 +154,10 @@ def needle_test(
             for index, length in enumerate(lengths)
         ]
         effective = lengths[holding[-1]] if holding else 0
-        result = Retrieval(chosen.name, task.to_dict(), repeats, fmean(means), effective, grid.threshold, out, rows)
+        replies = {"length {}, depth {:g}, trial {}".format(*cell): done[cell].reply for cell in cells}
+        scores = repeats, fmean(means), effective, grid.threshold, out, rows
+        notes = model.config.approximations, count_unanswered(replies, ASK_PLAINLY)
+        result = Retrieval(chosen.name, task.to_dict(), *scores, *notes)
         if ranks.rank() == 0:
             write_json(out / RESULTS_FILE, asdict(result) | {"out": str(out)})
             plot_heat_map(table, lengths, depths, out / _PLOT_FILE)
@@ -203,7 +213,7 @@ class _Trials:
                 for cell in cells:
                     prompt, asked = self._own_prompt(*cell)
                     reply = greedy_reply(model, self._tokenizer, prompt.tolist(), _ANSWER_TOKENS, progress=advance)
-                    yield Trial(*cell, asked.number, reply, mentions(reply, asked.number))
+                    yield Trial(*cell, asked.number, reply).scored()
             return
         readings = defaultdict[tuple[int, int], list[float]](list)
         for length, depth, index in cells:
@@ -221,7 +231,7 @@ class _Trials:
         for depth in depths:
             cache, needle = read.fork(), asked[depth]
             reply = greedy_reply(model, self._tokenizer, self._needles.question(needle), _ANSWER_TOKENS, cache=cache)
-            yield Trial(length, depth, index, needle.number, reply, mentions(reply, needle.number))
+            yield Trial(length, depth, index, needle.number, reply).scored()
 
     def _own_prompt(self, length: int, depth: float, index: int) -> tuple[Ids, Needle]:
         """A prompt and the needle that it asks for, which depend on the seed and the cell alone."""

@@ -72,6 +72,7 @@ class Perplexity:
     data: list[str]
     dtype: str
     path: str
+    approximations: list[str]
     protocol: dict[str, Any]
     by_position: list[PositionBucket] | None = None
     plot: Path | None = None
@@ -146,6 +147,7 @@ def score(engine: Engine, config: ModelConfig, text: "Text", devices: int = 1) -
         data=data,
         dtype=engine.dtype,
         path="sparse, as if decoded token by token in a batch of one" if config.decodes_sparsely else "dense",
+        approximations=engine.approximations,
         protocol=protocol.to_dict(),
         by_position=position_buckets(ranks.all_gather_object(positions)[:devices]),
     )

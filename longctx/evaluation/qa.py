@@ -13,16 +13,18 @@ from longctx.data.chat_templates import with_chat_template
 from longctx.data.conversations import Conversation
 from longctx.data.fields import naming_place
 from longctx.data.record_samples import Counts, Limits
-from longctx.data.records import Record
+from longctx.data.records import Record, Text
 from longctx.errors import DataError
 from longctx.evaluation.batching import in_batches
 from longctx.evaluation.overlap import mean_scores
+from longctx.evaluation.replies import count_unanswered
 from longctx.files import write_lines
 from longctx.files.text import uncompressed_name
 from longctx.inference import Engine, GenerationConfig, Stops, TextGenerator
 from longctx.models.registry import derived_seed, meta_model
 from longctx.runtime.sampling import Sampling
 from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.reasoning import answer_in, has_only_reasoning
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +43,14 @@ class QADataset:
     generation: GenerationConfig
     tokenizer: Tokenizer
 
-    def predictions(self, engine: Engine, batch_size: int, dp_size: int = 1) -> list[str]:
-        """The replies. Each of `dp_size` ranks that hold the whole model takes a share of the questions."""
+    def replies(self, engine: Engine, batch_size: int, dp_size: int = 1) -> list[str]:
+        """With their reasoning. Each of `dp_size` ranks that hold the whole model takes a share of the questions."""
         sampling, generator = self.generation.sampling, TextGenerator(engine, self.tokenizer)
 
         def answer(batch: list[Question]) -> list[str]:
             own = sampling.replace(seed=derived_seed(sampling.seed, batch[0].number))
-            rows = generator.generate([question.prompt for question in batch], self.generation._replace(sampling=own))
+            prompts = [question.prompt for question in batch]
+            rows = generator.generate(prompts, self.generation._replace(sampling=own), mark_reasoning=True)
             return [row.text.strip() for row in rows]
 
         # Noise that the rows of a batch share would not average out over the questions.
@@ -55,16 +58,24 @@ class QADataset:
         lengths = [len(question.prompt) for question in self.questions]
         return in_batches(answer, self.questions, lengths, batch_size if batches else 1, dp_size)
 
-    def scores(self, predictions: Sequence[str]) -> dict[str, float]:
-        return mean_scores(predictions, [question.answers for question in self.questions], self.settings.metrics)
+    def scores(self, replies: Sequence[str]) -> dict[str, float]:
+        answers = [question.answers for question in self.questions]
+        return mean_scores(list(map(answer_in, replies)), answers, self.settings.metrics)
 
-    def save(self, predictions: Sequence[str], path: Path) -> None:
-        rows = (
-            {"prediction": text, "target": answers[0] if len(answers) == 1 else answers, "index": number}
-            for text, (number, _, answers) in zip(predictions, self.questions, strict=True)
-        )
+    def count_unanswered(self, replies: Sequence[str], setting: str) -> int:
+        """Count and name the replies that ended while thinking. `setting` is the one that gives them more tokens."""
+        named = {f"index {question.number}": reply for question, reply in zip(self.questions, replies, strict=True)}
+        return count_unanswered(named, f"Raise {setting}, which is {self.generation.max_new_tokens}.")
+
+    def save(self, replies: Sequence[str], path: Path) -> None:
+        def row(reply: str, question: Question) -> dict[str, object]:
+            prediction, (number, _, answers) = answer_in(reply).strip(), question
+            scored = {"prediction": prediction, "target": answers[0] if len(answers) == 1 else answers, "index": number}
+            whole = {"reply": reply, "ended_while_thinking": has_only_reasoning(reply)}
+            return scored | (whole if reply != prediction else {})
+
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_lines(path, rows)
+        write_lines(path, map(row, replies, self.questions))
 
 
 def qa_dataset(
@@ -90,19 +101,22 @@ def qa_dataset(
     if settings.max_length is None and config.position_limit is not None:
         limits = limits._replace(most=min(limits.most, config.position_limit - generation.max_new_tokens))
 
-    questions, too_short, too_long = [], 0, 0
+    questions, too_short, too_long, blank = [], 0, 0, 0
     for number, (place, record) in enumerate(islice(records, settings.max_samples)):
+        if record == Text("") or (isinstance(record, Conversation) and settings.metrics and not record.answers):
+            blank += 1
+            continue
         with naming_place(place):
             if not isinstance(record, Conversation):
                 raise DataError("the record asks no question, so it suits only the method perplexity.")
-            if settings.metrics and not record.answers:
-                raise DataError('the record has no reply or "answers" to score against. Add one, or use no metric.')
             prompt = tokenizer.encode_chat(record.question, tools=record.tools, parse_special=parse_special)
         too_short += len(prompt) < limits.least
         too_long += len(prompt) >= limits.least and len(prompt) > limits.most
         if limits.least <= len(prompt) <= limits.most:
-            questions.append(Question(number, prompt, record.answers))
-    counts = Counts(len(questions) + too_short + too_long, len(questions), too_short, too_long)
+            questions.append(Question(number, prompt, list(map(answer_in, record.answers))))
+    counts = Counts(len(questions) + too_short + too_long + blank, len(questions), too_short, too_long, blank)
+    if blank and blank == counts.records:
+        raise DataError(f'No record of {name} has a reply or "answers" to score against. Add them, or use no metric.')
     counts.report(f"Questions of {name}", limits)
     meta_model(config).check_length(max(len(question.prompt) for question in questions), generation.max_new_tokens)
     mean_scores([""], [[""]], settings.metrics)  # a missing package should not wait for the predictions

@@ -1,7 +1,8 @@
-"""How the needle test and RULER ask a model, and what its replies depend on."""
+"""How the tests ask a model, and what its replies depend on."""
 
+import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from longctx.cache import Cache
@@ -12,6 +13,12 @@ from longctx.models.config import ModelConfig
 from longctx.runtime.sampling import Sampling
 from longctx.sharding import ranks
 from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.reasoning import has_only_reasoning
+
+log = logging.getLogger(__name__)
+
+ASK_PLAINLY = "With --no-chat, the model is asked without the template that has it think."
+_MOST_NAMED = 10
 
 
 def greedy_reply(
@@ -30,7 +37,17 @@ def greedy_reply(
     config = GenerationConfig(max_new_tokens, Sampling(suppress_tokens=tuple(controls)), stops)
     generator = TextGenerator(NativeEngine(model, cache), tokenizer)
     with warnings.catch_warnings(action="ignore", category=LengthWarning):  # a test warns once, of its longest prompt
-        return generator.generate([prompt], config, continue_text=True, progress=progress)[0].text
+        return generator.generate([prompt], config, continue_text=True, mark_reasoning=True, progress=progress)[0].text
+
+
+def count_unanswered(replies: Mapping[str, str], way_out: str) -> int:
+    """Count the replies that ended while thinking, and name them, by their keys, in a warning."""
+    names = [name for name, reply in replies.items() if has_only_reasoning(reply)]
+    if names and ranks.rank() == 0:
+        listed = "; ".join(names[:_MOST_NAMED]) + ("; and more" if len(names) > _MOST_NAMED else "")
+        message = "%d of %d replies ran out of tokens or stopped while thinking, and are scored as empty (%s). %s"
+        log.warning(message, len(names), len(replies), listed, way_out)
+    return len(names)
 
 
 def model_setup(model: LanguageModel, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class Sweep:
     model: str
     data: list[str]
     hardware: str
+    approximations: list[str]  # besides the sparsity
     scored_tokens: int
     window: int
     batch_size: int
@@ -83,7 +84,8 @@ def sweep(
         points.append(Point(name, scored.perplexity, speed, speedup, *_neuron_figures(model, layer_stats)))
         del model
     plot_tradeoff({point.setting: (point.tokens_per_second, point.perplexity) for point in points}, plot)
-    return Sweep(chosen.name, text.paths, describe(where), scored.scored_tokens, text.window, batch_size, plot, points)
+    measured = describe(where), variants["dense"].config.approximations, scored.scored_tokens, text.window, batch_size
+    return Sweep(chosen.name, text.paths, *measured, plot, points)
 
 
 def _variants(chosen: Checkpoint, vary: str | None, densities: Sequence[float] | None) -> dict[str, Checkpoint]:

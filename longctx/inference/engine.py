@@ -80,6 +80,7 @@ class GenerationConfig(NamedTuple):
 
 class Engine(Protocol):
     dtype: str  # of the arithmetic
+    approximations: list[str]  # of the model as it runs
     samples_rows_apart: bool  # or else the rows of a batch share their noise
 
     def stream(

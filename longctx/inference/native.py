@@ -27,6 +27,7 @@ class NativeEngine:
 
     def __init__(self, model: LanguageModel, cache: Cache | None = None) -> None:
         self._model, self._cache, self.dtype = model, cache, DTYPE_NAMES[model.compute_dtype]
+        self.approximations = model.config.approximations
 
     def stream(
         self, prompts: Sequence[list[int]], config: GenerationConfig, progress: Callable[[int], object] | None = None

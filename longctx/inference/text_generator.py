@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from longctx.inference.engine import Engine, GenerationConfig
-from longctx.inference.stopping import StopStrings
+from longctx.inference.stopping import Stops, StopStrings
 from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.reasoning import CLOSING, OPENING, has_only_reasoning, opens_reasoning
 from longctx.tokenizers.streaming import IncrementalDecoder
+
+_OPENING_TOKENS = 16  # enough for the mark and the line breaks after it, byte by byte
 
 
 class Completion:
@@ -26,14 +29,39 @@ class Completion:
         stopped = token in self._config.stops.token_ids
         last = stopped or len(self.token_ids) == self._config.max_new_tokens
         text = "" if stopped else self._decoder.push(token)
-        hidden = self._spellings.get(token, "")
         if last:
             text += self._decoder.rest()
-        text = self._cutter.push(text, last=last, hidden=hidden)
+        text = self._before_stop(token, text, last)
         if last or self._cutter.matched:
             self.finish_reason = "stop" if stopped or self._cutter.matched else "length"
         self.text += text
         return text
+
+    def _before_stop(self, token: int, text: str, last: bool) -> str:
+        return self._cutter.push(text, last=last, hidden=self._spellings.get(token, ""))
+
+
+class MarkedCompletion(Completion):
+    """Its text has the marks of its reasoning, even if they are special tokens or the prompt gave the first.
+
+    No stop string cuts the reasoning.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, config: GenerationConfig, prompt: Sequence[int], context: Sequence[int]
+    ) -> None:
+        super().__init__(tokenizer, config, context)
+        self._marks = Stops(strings=(OPENING, CLOSING)).special_spellings(tokenizer)
+        ending = (self._marks.get(token) or tokenizer.decode([token]) for token in prompt[-_OPENING_TOKENS:])
+        self.text = OPENING if opens_reasoning("".join(ending)) else ""
+        self._answers = False
+
+    def _before_stop(self, token: int, text: str, last: bool) -> str:
+        text = self._marks.get(token, "") + text
+        if not self._answers and has_only_reasoning(self.text + text):
+            return text
+        self._answers = CLOSING in self.text
+        return super()._before_stop(token, text, last)
 
 
 class TextGenerator:
@@ -48,6 +76,7 @@ class TextGenerator:
         config: GenerationConfig,
         *,
         continue_text: bool = False,
+        mark_reasoning: bool = False,
         progress: Callable[[int], object] | None = None,
         on_text: Callable[[int, str], object] | None = None,
     ) -> list[Completion]:
@@ -57,10 +86,17 @@ class TextGenerator:
             prompts: the token ids of each row.
             config: how many tokens to add, how to choose them, and where to stop.
             continue_text: decode a completion as going on from its prompt, which keeps a leading space.
+            mark_reasoning: make `MarkedCompletion`s, from whose text the answer can be told.
             progress: called with the size of each chunk of the prefill.
             on_text: called for each token, with its row and the text that it makes certain, which may be empty.
         """
-        rows = [Completion(self.tokenizer, config, prompt if continue_text else ()) for prompt in prompts]
+        contexts = [prompt if continue_text else [] for prompt in prompts]
+        rows = [
+            MarkedCompletion(self.tokenizer, config, prompt, context)
+            if mark_reasoning
+            else Completion(self.tokenizer, config, context)
+            for prompt, context in zip(prompts, contexts, strict=True)
+        ]
         for tokens in self.engine.stream(prompts, config, progress):
             for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):
                 if row.finish_reason is None:

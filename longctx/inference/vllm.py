@@ -49,6 +49,7 @@ class VllmEngine:
         )
         settled = self._llm.llm_engine.model_config
         self.dtype, self._longest = DTYPE_NAMES[settled.dtype], settled.max_model_len
+        self.approximations = config.approximations
 
     def stream(
         self, prompts: Sequence[list[int]], config: GenerationConfig, progress: Callable[[int], object] | None = None

@@ -38,10 +38,11 @@ class GenerationEvalCallback(RunCallback):
         with trainer.precision_plugin.forward_context():
             # Ranks that share one model have to call it in step, so all of them answer every question.
             dp_size = mesh.ranks if mesh.replicated else 1
-            predictions = self._qa.predictions(NativeEngine(model.eval()), batch_size, dp_size)
+            replies = self._qa.replies(NativeEngine(model.eval()), batch_size, dp_size)
         model.train(was_training)
         path = self.run.results(module.step) / result_name(experiment.data.val_path or [])
-        ranks.on_rank_zero(lambda: self._qa.save(predictions, path))
-        scores = ranks.on_rank_zero(lambda: self._qa.scores(predictions))
+        ranks.on_rank_zero(lambda: self._qa.save(replies, path))
+        self._qa.count_unanswered(replies, "eval.max_new_tokens")
+        scores = ranks.on_rank_zero(lambda: self._qa.scores(replies))
         self.record_evaluation(trainer, module.step, scores)
         log.info("step %d  %s", module.step, "  ".join(f"{name} {score:.3f}" for name, score in scores.items()))

@@ -97,7 +97,8 @@ def test_ruler_goes_on(cli):
     shutil.copytree(FORMAT_1.with_name("ruler_1"), "ruler/stored")
     before = Path("ruler/stored/trials.jsonl").read_text()
     cells = ["--length", 500, "--task", "vt", "--task", "niah_single_2", "--haystack", "text.txt", "--no-chat"]
-    assert "2 of 6 samples to run" in cli("eval", "ruler", "--checkpoint", "checkpoint", *cells, "--samples", 3).err
+    # A third sample of each is new, and the needles in prose have changed since.
+    assert "4 of 6 samples to run" in cli("eval", "ruler", "--checkpoint", "checkpoint", *cells, "--samples", 3).err
     assert Path("ruler/stored/trials.jsonl").read_text().startswith(before)
 
 

@@ -1,4 +1,5 @@
 import json
+import random
 import re
 from collections import Counter
 from pathlib import Path
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 import longctx
 from longctx.evaluation.ruler import run
 from longctx.evaluation.ruler.prompts import Prompts
-from longctx.evaluation.ruler.tasks import TASKS
+from longctx.evaluation.ruler.tasks import TASKS, Draw
+from longctx.evaluation.ruler.texts import read_squad
 from longctx.tokenizers import open_tokenizer
 from tests.helpers import prose, saved, tiny_model
 from tests.tuning import base_model, chat_tokenizer, read_lines
@@ -81,7 +83,7 @@ def test_an_oracle_scores_100_on_all_13_tasks_and_0_without_the_haystack(cli, as
     result = cli(*RULER, *QA_FILES, "--length", 1200, "--length", 4200).json
     assert len(TASKS) == 13
     assert scores(result, 1200) == scores(result, 4200) == dict.fromkeys(TASKS, 100)
-    assert result["models"][0]["effective_length"] == 4200
+    assert result["models"][0]["effective_length"] is None  # the paper's threshold is for its own prompts
     assert json.loads(Path("ruler/results.json").read_text()) == result
     assert Path("ruler/ruler.png").read_bytes().startswith(b"\x89PNG")
 
@@ -102,12 +104,36 @@ def test_a_prompt_fills_its_length_and_only_its_haystack_holds_the_answer(name, 
 
 
 def test_the_words_have_rulers_counts():
-    def counts(name):
-        ids, _ = Prompts(BYTES, {}, False, 0, False).make(name, 6000, 0)
-        return sorted(Counter(re.findall("[a-z]+", BYTES.decode(ids).splitlines()[1])).values(), reverse=True)
+    def ranked(name):
+        ids, references = Prompts(BYTES, {}, False, 0, False).make(name, 6000, 0)
+        found = re.findall(r"[a-z]+|\.\.\.", BYTES.decode(ids).splitlines()[1])
+        return *zip(*Counter(found).most_common(), strict=True), references
 
-    assert (counts("cwe")[:10], set(counts("cwe")[10:])) == ([30] * 10, {3})
-    assert counts("fwe")[:9] == [counts("fwe")[0] // rank**2 for rank in range(1, 10)]
+    _, counts, _ = ranked("cwe")
+    assert (counts[:10], set(counts[10:])) == ((30,) * 10, {3})
+    words, counts, references = ranked("fwe")
+    assert list(counts[:9]) == [counts[0] // rank**2 for rank in range(1, 10)]
+    assert words[:4] == ("...", *references)
+
+
+@pytest.mark.parametrize("name", [name for name, task in TASKS.items() if task.needs == "haystack"])
+def test_a_needle_in_prose_is_one_more_sentence(name):
+    words = ("It was a dark night. " * 9).split()
+    haystack = TASKS[name].make(Draw(random.Random(0), 200, 4096, words)).haystack
+    assert "\n" not in haystack
+    assert set(re.findall(r"(\S+) The (?:number|code) of", re.sub(r" is \S+\.", " night.", haystack))) == {"night."}
+
+
+def test_squads_distractors_come_from_the_same_article_first():
+    def paragraph(text):
+        return {"context": text, "qas": [{"question": text, "answers": [{"text": text}]}]}
+
+    articles = [{"paragraphs": [paragraph(f"{subject}{n}") for n in range(6)]} for subject in "abcde"]
+    Path("squad.json").write_text(json.dumps({"data": articles}))
+    for size, same in (3, 4), (5, 6), (12, 6):
+        problem = TASKS["qa_1"].make(Draw(random.Random(size), size, 4096, read_squad(Path("squad.json"))))
+        shown = set(re.findall(r"[a-e]\d", problem.haystack))
+        assert (len(shown), sum(each[0] == problem.references[0][0] for each in shown)) == (size + 1, same)
 
 
 def test_a_reply_scores_its_share_of_the_references_or_in_qa_any_one():
@@ -116,7 +142,8 @@ def test_a_reply_scores_its_share_of_the_references_or_in_qa_any_one():
 
 def test_several_models_get_the_same_prompts_and_each_its_effective_length(cli, asked):
     saved(tiny_model("yoco", vocab_size=BYTES.vocab_size, n_layers=2), "short", BYTES)
-    result = cli(*RULER, "--checkpoint", "short", "--task", "vt", "--length", 2000, "--length", 8000).json
+    lengths = ["--length", 2000, "--length", 8000]
+    result = cli(*RULER, "--checkpoint", "short", "--task", "vt", *lengths, "--threshold", 80).json
     assert [(each["model"], each["effective_length"]) for each in result["models"]] == [
         ("model", 8000),
         ("short", 2000),

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from longctx.errors import ConfigError
 from longctx.evaluation.ruler.tasks import TASKS, Draw, Problem
 from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.reasoning import ready_to_answer
 
 _SLACK = 0.005  # the share of its room that a prompt may leave unused, to spare tokenizing it once more
 _FIRST_GUESS = 16
@@ -45,6 +46,11 @@ class Prompts:
             )
         return prompt
 
+    def frame(self) -> tuple[str, str]:
+        """What the chat template puts before the message, and between it and the start of the answer."""
+        before, after = self.tokenizer.chat_frame()
+        return before, ready_to_answer(after)
+
     def _of_size(self, name: str, length: int, index: int, size: int) -> Prompt:
         task, rng = TASKS[name], random.Random(f"{self.seed}:{name}:{length}:{index}")
         problem = task.make(Draw(rng, size, length, task.needs and self.texts[task.needs]))
@@ -56,7 +62,7 @@ class Prompts:
         if not self.chat:
             return self.tokenizer.encode_prompt(f"{message}\n{problem.answer_start}")
         # The message is encoded apart, since its text may spell a special token.
-        before, after = self.tokenizer.chat_frame()
+        before, after = self.frame()
         start = encode(after + problem.answer_start, parse_special=True)
         return encode(before, parse_special=True) + encode(message) + start
 

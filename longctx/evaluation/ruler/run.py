@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from itertools import count, product, takewhile
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.schema import ChatTemplate, Seed
@@ -19,7 +19,7 @@ from longctx.data.chat_templates import with_chat_template
 from longctx.display.plots import plot_scores
 from longctx.display.progress import progress_bar
 from longctx.errors import CheckpointError, ConfigError, suggest
-from longctx.evaluation.replies import greedy_reply, model_setup
+from longctx.evaluation.replies import ASK_PLAINLY, count_unanswered, greedy_reply, model_setup
 from longctx.evaluation.ruler.prompts import Prompts
 from longctx.evaluation.ruler.tasks import TASKS
 from longctx.evaluation.ruler.texts import read_hotpotqa, read_prose, read_squad
@@ -35,7 +35,6 @@ from longctx.tasks.selection import select
 
 log = logging.getLogger(__name__)
 
-THRESHOLD = 85.6  # Llama 2 7B's total at 4,096 tokens, which the paper takes as the bar
 _SHORTEST_DEFAULT, _LONGEST_DEFAULT = 4096, 32_768
 _PLOT_FILE = "ruler.png"
 
@@ -46,6 +45,7 @@ class RulerGrid(Settings):
     tasks: tuple[str, ...] | None = None
     lengths: tuple[PositiveInt, ...] | None = None
     samples: PositiveInt = 20
+    threshold: Annotated[float, Field(ge=0, le=100)] | None = None
 
     @field_validator("tasks")
     @classmethod
@@ -69,8 +69,9 @@ class Trial(NamedTuple):
     text: str | None  # the digest of the text that the task drew on
     prompt_tokens: int
     references: list[str]
-    reply: str
+    reply: str  # with any reasoning
     score: float
+    revision: int = 1  # of the task
 
 
 _LOG = LogFormat("ruler", Trial)
@@ -81,7 +82,7 @@ class RulerResult:
     samples_per_cell: int
     out: Path
     by_task: list[dict[str, Any]]  # for each model and task, the score out of 100 at each length
-    models: list[dict[str, Any]]  # for each model, the mean over the tasks at each length, and its effective length
+    models: list[dict[str, Any]]  # for each model, the mean over the tasks at each length, and how it was run
 
 
 def run_ruler(
@@ -114,35 +115,44 @@ def run_ruler(
     by_task, models, curves = [], [], []
     for given, each, own in zip(checkpoints, chosen, prompts, strict=True):
         name = given or each.name
-        folder, trials = _run(build_on_ranks(each, device, tp_size=world_size), own, cells, out, force=force)
+        model = build_on_ranks(each, device, tp_size=world_size)
+        approximations, (folder, trials) = model.config.approximations, _run(model, own, cells, out, force=force)
+        del model  # before the next is loaded
+        scores = {cell: TASKS[cell[0]].score(trials[cell].reply, trials[cell].references) for cell in cells}
         table = {
-            task: {n: 100 * fmean(trials[task, n, index].score for index in range(grid.samples)) for n in lengths}
+            task: {n: 100 * fmean(scores[task, n, index] for index in range(grid.samples)) for n in lengths}
             for task in tasks
         }
         totals = {n: fmean(row[n] for row in table.values()) for n in lengths}
-        effective = max((n for n in lengths if totals[n] > THRESHOLD), default=0)
+        bar = grid.threshold
+        effective = None if bar is None else max((n for n in lengths if totals[n] > bar), default=0)
+        replies = {"{} at {}, sample {}".format(*cell): trials[cell].reply for cell in cells}
+        notes = {"approximations": approximations, "ended_while_thinking": count_unanswered(replies, ASK_PLAINLY)}
         by_task += [{"model": name, "task": task, **_columns(row)} for task, row in table.items()]
-        models.append({"model": name, **_columns(totals), "effective_length": effective, "trials": str(folder)})
+        models.append(
+            {"model": name, **_columns(totals), "effective_length": effective, **notes, "trials": str(folder)}
+        )
         curves.append((name, list(totals.items())))
     result = RulerResult(grid.samples, out, by_task, models)
     if ranks.rank() == 0:
         write_json(out / RESULTS_FILE, asdict(result) | {"out": str(out)})
-        plot_scores(curves, THRESHOLD, out / _PLOT_FILE)
+        plot_scores(curves, grid.threshold, out / _PLOT_FILE)
     return result
 
 
 def _run(
     model: LanguageModel, prompts: Prompts, cells: Sequence[tuple[str, int, int]], out: Path, *, force: bool
 ) -> tuple[Path, Mapping[tuple[Any, ...], Trial]]:
-    """Run what the model's folder lacks. A sample that was made from another text is run again."""
-    asking = {"chat": prompts.chat and prompts.tokenizer.chat_frame(), "remove_haystack": prompts.remove_haystack}
+    """Run what the model's folder lacks. A sample that was made from another text, or in another way, is run again."""
+    asking = {"chat": prompts.chat and prompts.frame(), "remove_haystack": prompts.remove_haystack}
     values = model_setup(model, prompts.tokenizer) | asking | {"seed": prompts.seed}
     setup = Setup(model, json.loads(json.dumps(values)))
     digests = {name: hashlib.sha256(json.dumps(text).encode()).hexdigest()[:16] for name, text in prompts.texts.items()}
     text_of = {name: task.needs and digests.get(task.needs) for name, task in TASKS.items()}
     folder = ranks.on_rank_zero(lambda: default_folder(out, _LOG, setup))
     with TrialLog(folder, _LOG, setup, force=force) as done:
-        left = [cell for cell in cells if cell not in done or done[cell].text != text_of[cell[0]]]
+        made_from = {cell: (trial.text, trial.revision) for cell, trial in done.items()}
+        left = [cell for cell in cells if made_from.get(cell) != (text_of[cell[0]], TASKS[cell[0]].revision)]
         log.info(
             "%d of %d samples to run. They are kept in %s, so the same command goes on.", len(left), len(cells), folder
         )
@@ -154,7 +164,7 @@ def _run(
                 )
                 advance(length - len(ids))
                 score = task.score(reply, references)
-                done.add(Trial(name, length, index, text_of[name], len(ids), references, reply, score))
+                done.add(Trial(name, length, index, text_of[name], len(ids), references, reply, score, task.revision))
     return folder, done
 
 

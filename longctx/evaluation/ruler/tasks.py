@@ -6,15 +6,17 @@ import string
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import count, cycle, islice, pairwise
+from itertools import count, cycle, islice
 from typing import Any, Literal, NamedTuple
 
 from longctx.data.needles import PASSKEY_FILLER, below, shuffled
 from longctx.evaluation.ruler.texts import QuestionSet
+from longctx.tokenizers.reasoning import answer_in
 
 _Kind = Literal["word", "number", "code"]
 _SYLLABLES = [consonant + vowel for consonant in "bdfghjklmnprstvz" for vowel in "aeiou"]
 _NOISE = PASSKEY_FILLER.strip()
+_LONGEST_SENTENCE = 64  # in words. Some texts have no full stops
 
 
 class Problem(NamedTuple):
@@ -39,10 +41,11 @@ class RulerTask(NamedTuple):
     max_new_tokens: int
     needs: Literal["haystack", "squad", "hotpotqa"] | None = None  # the option that names its text
     any_reference: bool = False
+    revision: int = 1  # raised when its prompts change, so that stored samples are run again
 
     def score(self, reply: str, references: Sequence[str]) -> float:
-        """The share of the references that occur in the reply, whatever their case. With `any_reference`, 0 or 1."""
-        found = [reference.lower() in reply.lower() for reference in references]
+        """The share of the references that occur in the answer, whatever their case. With `any_reference`, 0 or 1."""
+        found = [reference.lower() in answer_in(reply).lower() for reference in references]
         return float(any(found)) if self.any_reference else sum(found) / len(found)
 
 
@@ -68,10 +71,11 @@ def _needles(
     depths = sorted(rng.random() for _ in needles)
     if among == "prose":
         start = below(rng, len(draw.text))
-        haystack = _hide(needles, depths, list(islice(cycle(draw.text), start, start + draw.size)), " ")
+        words = list(islice(cycle(draw.text), start, start + draw.size))
+        haystack = " ".join(_hide(needles, _between_sentences(words, depths), words))
     else:
         lines = cycle([_NOISE]) if among == "noise" else map(line, new_keys, new_values)
-        haystack = _hide(needles, depths, list(islice(lines, draw.size)), "\n")
+        haystack = _among_lines(needles, depths, list(islice(lines, draw.size)))
     references = [each for name in names for each in facts[name]]
     subject, verb = (f"{value}s", "are") if len(references) > 1 else (value, "is")
     subject += f" of {', '.join(names[:-1])} and {names[-1]}" if asked > 1 else f" of {names[0]}"
@@ -85,7 +89,7 @@ def _variable_tracking(draw: Draw) -> Problem:
     chain = [f"Set {name} = {source}." for name, source in zip(names, [value, *names], strict=False)]
     return Problem(
         "Some variables are set in this text. Keep track of their values.",
-        _hide(chain, sorted(rng.random() for _ in chain), [_NOISE] * draw.size, "\n"),
+        _among_lines(chain, sorted(rng.random() for _ in chain), [_NOISE] * draw.size),
         f"Which variables have the value {value}?",
         f"Five variables have the value {value}. They are",
         names,
@@ -107,15 +111,15 @@ def _common_words(draw: Draw) -> Problem:
 
 
 def _frequent_words(draw: Draw) -> Problem:
-    most = 32 + draw.size  # from here up, the first four ranks have distinct counts
-    words = list(islice(_distinct(draw.rng, "word"), math.isqrt(most)))
+    most = 32 + draw.size  # from here up, the first five ranks have distinct counts
+    words = ["...", *islice(_distinct(draw.rng, "word"), math.isqrt(most) - 1)]  # as in the original, rank 1 is noise
     text = shuffled(draw.rng, [word for rank, word in enumerate(words, 1) for _ in range(most // rank**2)])
     return Problem(
-        "This text is written in made-up words. Count how often each occurs.",
+        "This text is written in made-up words. Count how often each occurs, and ignore the dots.",
         " ".join(text),
-        "Which three words occur most often in the text?",
+        "Which three words, apart from the dots, occur most often in the text?",
         "The three words that occur most often are",
-        words[:3],
+        words[1:4],
     )
 
 
@@ -123,8 +127,11 @@ def _question_answering(draw: Draw) -> Problem:
     rng = draw.rng
     source: QuestionSet = draw.text
     question = source.questions[below(rng, len(source.questions))]
-    others = [each for each in source.paragraphs if each not in question.paragraphs] or [_NOISE]
-    paragraphs = shuffled(rng, [*question.paragraphs, *islice(cycle(shuffled(rng, others)), draw.size)])
+    # Paragraphs on the same subject distract most, so they come first.
+    related = [] if question.article is None else shuffled(rng, source.articles[question.article])
+    unrelated = shuffled(rng, [each for each in source.paragraphs if each not in question.paragraphs])
+    others = [each for each in dict.fromkeys([*related, *unrelated]) if each not in question.paragraphs] or [_NOISE]
+    paragraphs = shuffled(rng, [*question.paragraphs, *islice(cycle(others), draw.size)])
     return Problem(
         "Read these documents. A question about them follows.",
         "\n\n".join(f"Document {number}:\n{text}" for number, text in enumerate(paragraphs, 1)),
@@ -136,26 +143,43 @@ def _question_answering(draw: Draw) -> Problem:
 
 TASKS = {
     "niah_single_1": RulerTask(partial(_needles, among="noise"), 128),
-    "niah_single_2": RulerTask(partial(_needles, among="prose"), 128, "haystack"),
-    "niah_single_3": RulerTask(partial(_needles, among="prose", value="code"), 128, "haystack"),
-    "niah_multikey_1": RulerTask(partial(_needles, among="prose", keys=4), 128, "haystack"),
+    "niah_single_2": RulerTask(partial(_needles, among="prose"), 128, "haystack", revision=2),
+    "niah_single_3": RulerTask(partial(_needles, among="prose", value="code"), 128, "haystack", revision=2),
+    "niah_multikey_1": RulerTask(partial(_needles, among="prose", keys=4), 128, "haystack", revision=2),
     "niah_multikey_2": RulerTask(partial(_needles, among="needles"), 128),
     "niah_multikey_3": RulerTask(partial(_needles, among="needles", key="code", value="code"), 128),
-    "niah_multivalue": RulerTask(partial(_needles, among="prose", values=4), 128, "haystack"),
-    "niah_multiquery": RulerTask(partial(_needles, among="prose", keys=4, asked=4), 128, "haystack"),
+    "niah_multivalue": RulerTask(partial(_needles, among="prose", values=4), 128, "haystack", revision=2),
+    "niah_multiquery": RulerTask(partial(_needles, among="prose", keys=4, asked=4), 128, "haystack", revision=2),
     "vt": RulerTask(_variable_tracking, 30),
     "cwe": RulerTask(_common_words, 120),
-    "fwe": RulerTask(_frequent_words, 50),
-    "qa_1": RulerTask(_question_answering, 32, "squad", any_reference=True),
+    "fwe": RulerTask(_frequent_words, 50, revision=2),
+    "qa_1": RulerTask(_question_answering, 32, "squad", any_reference=True, revision=2),
     "qa_2": RulerTask(_question_answering, 32, "hotpotqa", any_reference=True),
 }
 
 
-def _hide(needles: Sequence[str], depths: Sequence[float], filler: Sequence[str], separator: str) -> str:
-    """Put each needle on a line of its own, after its share of the filler. The depths are in rising order."""
-    cuts = [0, *(round(depth * len(filler)) for depth in depths), len(filler)]
-    stretches = (separator.join(filler[start:stop]) for start, stop in pairwise(cuts))
-    return "\n".join(part for pair in zip(stretches, [*needles, ""], strict=True) for part in pair if part)
+def _hide(needles: Sequence[str], places: Sequence[int], filler: Sequence[str]) -> list[str]:
+    """Put each needle after as many items of the filler as its place says. The places are in rising order."""
+    items = list(filler)
+    for needle, place in reversed(list(zip(needles, places, strict=True))):
+        items.insert(place, needle)
+    return items
+
+
+def _among_lines(needles: Sequence[str], depths: Sequence[float], lines: Sequence[str]) -> str:
+    return "\n".join(_hide(needles, [round(depth * len(lines)) for depth in depths], lines))
+
+
+def _between_sentences(words: Sequence[str], depths: Sequence[float]) -> list[int]:
+    """The end of the sentence at each depth, so that nothing but its meaning gives a needle away."""
+
+    def next_end(start: int) -> int:
+        places = range(start, min(start + _LONGEST_SENTENCE, len(words)))
+        return next(
+            (place + 1 for place in places if words[place].rstrip("\"')\u201d\u2019").endswith((".", "!", "?"))), start
+        )
+
+    return sorted(next_end(round(depth * len(words))) for depth in depths)
 
 
 def _random(rng: random.Random, kind: _Kind, syllables: int = 3) -> str:

@@ -22,11 +22,13 @@ class Question(NamedTuple):
     text: str
     answers: list[str]  # any one is right
     paragraphs: list[str]  # those that it needs
+    article: int | None = None  # the one that those are from
 
 
 class QuestionSet(NamedTuple):
     questions: list[Question]
     paragraphs: list[str]  # all of the file's, once each
+    articles: Sequence[list[str]] = ()  # the paragraphs of each
 
 
 def read_prose(paths: Sequence[str]) -> list[str]:
@@ -69,13 +71,14 @@ class _HotpotQuestion(BaseModel):
 
 def read_squad(path: Path) -> QuestionSet:
     """A file such as dev-v2.0.json."""
-    paragraphs = [each for article in _read(path, _Squad, "SQuAD's dev-v2.0.json").data for each in article.paragraphs]
+    articles = [article.paragraphs for article in _read(path, _Squad, "SQuAD's dev-v2.0.json").data]
     questions = [
-        Question(each.question, [answer.text for answer in each.answers], [paragraph.context])
-        for paragraph in paragraphs
+        Question(each.question, [answer.text for answer in each.answers], [paragraph.context], number)
+        for number, article in enumerate(articles)
+        for paragraph in article
         for each in paragraph.qas
     ]
-    return _answerable(path, questions)
+    return _answerable(path, questions)._replace(articles=[[each.context for each in article] for article in articles])
 
 
 def read_hotpotqa(path: Path) -> QuestionSet:
