@@ -8,13 +8,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from longctx.data.fields import KNOWN_FIELDS, check_columns, field_name, record_fields
+from longctx.data.fields import KNOWN_FIELDS, check_columns, field_name, record_fields, warn_once
 from longctx.data.json_records import MAX_RECORD_CHARS
 from longctx.errors import DataError
 from longctx.files import open_text
 
 _DELIMITERS = ",;\t|"
-_HEADER_CHARS = 1 << 16
+_HEADER_CHARS, _HEADER_LINES = 1 << 16, 10
 _HIDDEN_CR = "\ud800"  # no decoded text holds this
 _QUOTED_CELL = r'"(?:[^"]|"")*+"'
 _WELL_QUOTED_ROW = re.compile(rf'(?:{_QUOTED_CELL}|[^"\t]*+)(?:\t(?:{_QUOTED_CELL}|[^"\t]*+))*+')
@@ -29,25 +29,42 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path, usual_delimiter: str, text_field: str | None) -> Header:
-    """The delimiter is the one that gives the most known names, since other names may hold any of them."""
+    """The first row or, if that names no field, the one below a title."""
     csv.field_size_limit(MAX_RECORD_CHARS)
     with open_text(path) as file:
         file.reconfigure(newline="")
-        skipped, head = next(((number, line) for number, line in enumerate(file) if line.strip()), (0, ""))
+        skipped, line = next(((number, line) for number, line in enumerate(file) if line.strip()), (0, ""))
         delimiters = usual_delimiter + _DELIMITERS
-        if hint := re.fullmatch(r"(?i)sep=([^\r\n\" ])[\r\n]*", head):  # Excel's
-            skipped, head, delimiters = skipped + 1, file.readline(), hint[1]
-        ends_in_lf = head.endswith("\n") and not head.endswith("\r\n")
-        head += file.read(_HEADER_CHARS)
+        if hint := re.fullmatch(r"(?i)sep=([^\r\n\" ])[\r\n]*", line):  # Excel's
+            skipped, line, delimiters = skipped + 1, file.readline(), hint[1]
+        lines = [line, *islice(io.StringIO(file.read(_HEADER_CHARS), newline=""), _HEADER_LINES)]
+
+    fields, widest = record_fields(text_field), 0
+    for start in range(len(lines)):
+        header = _header_at(lines[start:], skipped + start, delimiters, fields)
+        names = [field_name(name) for name in header.names if name.strip()]
+        # A title is narrower than the header, and a row of data that has a cell `text` is not.
+        if not fields.isdisjoint(names) and len(names) > widest and not (start and any(map(str.isdigit, names))):
+            if start:
+                warn_once(
+                    str(path.absolute()), f"{path}:{header.skipped + 1} is the header. The lines above are left out."
+                )
+            return header
+        widest = max(widest, len(names))
+    return _header_at(lines, skipped, delimiters, fields)
+
+
+def _header_at(lines: list[str], skipped: int, delimiters: str, fields: frozenset[str]) -> Header:
+    """The delimiter is the one that gives the most known names, since other names may hold any of them."""
 
     def split_at(delimiter: str) -> Header:
         def names(spaced: bool) -> list[str]:
-            return next(csv.reader(io.StringIO(head, newline=""), delimiter=delimiter, skipinitialspace=spaced), [])
+            return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced), [])
 
         spaced = {name[:1] for name in names(False)[1:]} == {" "}
-        return Header(names(spaced), delimiter, spaced, skipped, ends_in_lf)
+        return Header(names(spaced), delimiter, spaced, skipped, re.search(r"(?<!\r)\n", lines[0]) is not None)
 
-    known = record_fields(text_field) | KNOWN_FIELDS
+    known = fields | KNOWN_FIELDS
     return max(
         map(split_at, delimiters), key=lambda each: (sum(field_name(n) in known for n in each.names), len(each.names))
     )

@@ -172,6 +172,8 @@ def test_squad_and_a_prompt_of_messages():
         ("a.tsv", "id,text\n1,a\n", ["a"]),
         ("a.csv", "id;text;price, EUR\n1;a;2,50\n", ["a"]),
         ("a.csv", "a;b;c,text\n1;2;3,a\n", ["a"]),
+        ("a.csv", "My report,\n,\nid,text\n1,a\n", ["a"]),
+        ("a.csv", ",name,kind\n0,a,text\n", [",name,kind\n0,a,text\n"]),
         ("a.csv", "id,text\n1,a\nid,text\n2,b\n", ["a", "b"]),
         ("a.csv", 'sep=;\nid;text\n1;a\n\ufeffsep=;\n\ufeff"Text";"id"\nb;2\n', ["a", "b"]),
         ("a.csv", "id,text\n1,text\nid,content\n2,b\n", ["text", "b"]),
