@@ -66,12 +66,11 @@ class Trial(NamedTuple):
     task: str
     length: int
     sample: int
-    text: str | None  # the digest of the text that the task drew on
+    text: str | None  # the digest of the text that the task drew on, and any later revision of the task
     prompt_tokens: int
     references: list[str]
     reply: str  # with any reasoning
     score: float
-    revision: int = 1  # of the task
 
 
 _LOG = LogFormat("ruler", Trial)
@@ -149,10 +148,10 @@ def _run(
     setup = Setup(model, json.loads(json.dumps(values)))
     digests = {name: hashlib.sha256(json.dumps(text).encode()).hexdigest()[:16] for name, text in prompts.texts.items()}
     text_of = {name: task.needs and digests.get(task.needs) for name, task in TASKS.items()}
+    text_of |= {name: f"{text_of[name] or ''}/{task.revision}" for name, task in TASKS.items() if task.revision > 1}
     folder = ranks.on_rank_zero(lambda: default_folder(out, _LOG, setup))
     with TrialLog(folder, _LOG, setup, force=force) as done:
-        made_from = {cell: (trial.text, trial.revision) for cell, trial in done.items()}
-        left = [cell for cell in cells if made_from.get(cell) != (text_of[cell[0]], TASKS[cell[0]].revision)]
+        left = [cell for cell in cells if cell not in done or done[cell].text != text_of[cell[0]]]
         log.info(
             "%d of %d samples to run. They are kept in %s, so the same command goes on.", len(left), len(cells), folder
         )
@@ -164,7 +163,7 @@ def _run(
                 )
                 advance(length - len(ids))
                 score = task.score(reply, references)
-                done.add(Trial(name, length, index, text_of[name], len(ids), references, reply, score, task.revision))
+                done.add(Trial(name, length, index, text_of[name], len(ids), references, reply, score))
     return folder, done
 
 
