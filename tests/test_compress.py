@@ -87,10 +87,14 @@ def test_a_narrow_caches_rounding_does_not_count_against_the_split(cli):
     assert cli(*narrow, f"compress.max_kl={2 * rounding}").json["split"] == 1
 
 
-def test_it_says_that_its_figures_leave_out_the_weights_quantization(cli):
+def test_the_report_is_of_the_weights_that_are_stored(cli):
     source()
-    outcome = cli(*COMPRESS, *FIXED, "model.quantization=int4")
-    assert (outcome.status, "model.quantization=int4 adds its own error" in outcome.err) == (0, True)
+    _, stored, unquantized = cli(*COMPRESS, *FIXED, "compress.full_heads=all", "model.quantization=int4").json[
+        "results"
+    ]
+    assert stored["approximations"] == longctx.load("out").config.approximations
+    assert stored["approximations"] == ["int4 weights", *unquantized["approximations"]]
+    assert stored["kl"] > 2 * unquantized["kl"]
 
 
 FIXED = ["compress.full_heads=1", "compress.window=32", "compress.split=1", "compress.max_kl=9"]

@@ -108,8 +108,11 @@ class Calibration:
         text = "held-out" if part == "held-out" else "search"
         return self._samples(text, part, count, length, min(CONTINUATION, length // 8), length // 4)
 
-    def quality(self, choice: Choice | None, part: Part) -> Quality:
-        """The quality of a choice, or of the source model, on the samples of one part of the search."""
+    def quality(self, choice: Choice | None, part: Part, quantized: LanguageModel | None = None) -> Quality:
+        """The quality of a choice, or of the source model, on the samples of one part of the search.
+
+        `quantized` is the choice's model with quantized weights, to be measured in its place.
+        """
 
         def measure() -> dict[str, Tensor]:
             samples = self.samples_of(part)
@@ -117,12 +120,13 @@ class Calibration:
                 self._expected[part] = [predict(self.model, each) for each in _shown("Running the source", samples)]
             actual = expected = self._expected[part]
             if choice is not None:
-                model = self.model_for(choice)
+                model = quantized or self.model_for(choice)
                 actual = [predict(model, each) for each in _shown("Trying a choice", samples)]
             return {name: torch.tensor(value) for name, value in asdict(quality_of(actual, expected)).items()}
 
         settings = self.settings
-        tried = choice and (repr(self.settings_for(choice)), settings.fill_tokens)
+        rounding = [quantized.config.quantization] if quantized else []
+        tried = choice and (repr(self.settings_for(choice)), settings.fill_tokens, *rounding)
         values: dict[str, Any] = {
             name: x.item() for name, x in self._stored(measure, part, settings.samples, settings.tail, tried).items()
         }

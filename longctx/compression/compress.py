@@ -26,6 +26,7 @@ from longctx.errors import ConfigError, DataError, ResourceError
 from longctx.files import check_writable, write_json
 from longctx.loading import build
 from longctx.loading.sources import open_with, paths_read
+from longctx.models.base import LanguageModel
 from longctx.models.llama import Llama, LlamaConfig
 from longctx.models.quantization import is_storable
 from longctx.models.registry import meta_model
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 
 PLOT_FILE = "report.png"
 _MAX_TOKENS = 1 << 19  # of the data that are read
+_UNQUANTIZED = {"model": "the same, with unquantized weights"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Compressed:
     cache_dtype: str
     length: int  # of the held-out samples that the figures are from
     hardware: str
-    results: list[dict[str, Any]]  # of the source model, and of the compressed one
+    results: list[dict[str, Any]]  # of the source, of the result and, if that is quantized, of it before the rounding
 
 
 def compress(
@@ -81,11 +83,6 @@ def compress(
             f"Lower compress.window to {length // 4}, or raise compress.length to {4 * settings.window}."
         )
     _check_memory(checkpoint, settings, where)
-    if config.is_quantized:
-        log.warning(
-            "The budget and the report are for unquantized weights. model.quantization=%s adds its own error.",
-            config.quantization,
-        )
 
     model = cast(Llama, build(checkpoint.with_settings({"quantization": "none"}), where)).requires_grad_(False)
     calibration = Calibration(model, tokenizer, tokens, settings, length, splits)
@@ -95,7 +92,11 @@ def compress(
     choice = search.choose()
 
     chosen = calibration.settings_for(choice)
+    fills = {name: LazyTensor.of(x) for name, x in calibration.fills(choice.split).items()}
+    compressed = checkpoint.with_config(config.replace(compression=chosen), fills)
     rows = [_figures("source", calibration, None), _figures("compressed", calibration, choice)]
+    if config.is_quantized:
+        rows[1:] = [_figures("compressed", calibration, choice, build(compressed, where)), rows[1] | _UNQUANTIZED]
     choices = choice.full_heads, len(calibration.heads), choice.window, choice.split, settings.cache_dtype
     result = Compressed(destination, checkpoint.name, *choices, length, describe(where), rows)
 
@@ -118,8 +119,6 @@ def compress(
             grid, choice.split, points, (search.cache_bytes(choice) / 2**20, rows[1]["kl"]), folder / PLOT_FILE
         )
 
-    fills = {name: LazyTensor.of(x) for name, x in calibration.fills(choice.split).items()}
-    compressed = checkpoint.with_config(config.replace(compression=chosen), fills)
     nbytes = sum(lazy.nbytes for lazy in pack_weights(compressed).values())
     save_checkpoint(compressed, destination, force=force, write=write, nbytes=nbytes)
     return result
@@ -146,7 +145,8 @@ def _compressible(checkpoint: Checkpoint) -> LlamaConfig:
 def _check_memory(checkpoint: Checkpoint, settings: CompressSettings, device: torch.device) -> None:
     memory = compression_memory(meta_model(checkpoint.config), checkpoint.dtype, settings, device)
     assert memory is not None
-    needed, available = sum(memory.values()), available_memory(device)
+    quantized = sum(lazy.nbytes for lazy in pack_weights(checkpoint).values()) if checkpoint.config.is_quantized else 0
+    needed, available = sum(memory.values()) + quantized, available_memory(device)
     log.info("Compressing needs about %s of memory", format_bytes(needed))
     if needed > available:
         raise ResourceError(
@@ -155,13 +155,17 @@ def _check_memory(checkpoint: Checkpoint, settings: CompressSettings, device: to
         )
 
 
-def _figures(name: str, calibration: Calibration, choice: Choice | None) -> dict[str, Any]:
-    model = calibration.model if choice is None else calibration.model_for(choice)
+def _figures(
+    name: str, calibration: Calibration, choice: Choice | None, quantized: LanguageModel | None = None
+) -> dict[str, Any]:
+    model = calibration.model if choice is None else quantized or calibration.model_for(choice)
+    quality = calibration.quality(choice, "held-out", quantized)
     prefill, decoding = speeds(model, calibration.samples_of("held-out")[0])
     return {
         "model": name,
         "cache_bytes_per_token": cache_bytes(model, calibration.length, model.compute_dtype) // calibration.length,
         "prefill_tokens_per_second": prefill,
         "decode_tokens_per_second": decoding,
-        **{name: value for name, value in asdict(calibration.quality(choice, "held-out")).items() if name != "kept"},
+        **{name: value for name, value in asdict(quality).items() if name != "kept"},
+        "approximations": model.config.approximations,
     }
