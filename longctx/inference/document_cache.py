@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from longctx.cache import Cache
-from longctx.checkpoints.cache_file import read_header
+from longctx.checkpoints.cache_file import damaged, read_header
 from longctx.checkpoints.saved_cache import load_cache, save_cache
 from longctx.display.progress import progress_bar
 from longctx.display.units import format_bytes
@@ -29,6 +29,7 @@ class PendingText(NamedTuple):
     text: str
     closing: str | None  # of the chat template, if the document opens a user's message
     parse_special: bool
+    cached_tokens: Sequence[int] = ()  # each distinct one that the cache holds, for a repetition penalty
 
     def ids(self, tokenizer: Tokenizer) -> list[int]:
         """What is left to read before the reply."""
@@ -75,6 +76,8 @@ def reopen(model: LanguageModel, tokenizer: Tokenizer, path: Path, *, chat: bool
                 f"{path} was made with another tokenizer or chat template. Use the same, or read the text again."
             )
         pending = PendingText(*notes["unread"])
+        if not all(token in range(model.config.vocab) for token in pending.cached_tokens):
+            raise damaged(path)
     if chat != (pending.closing is not None):
         raise ConfigError(f"{path} was saved {'without' if chat else 'with'} --chat. Continue it in the same way.")
     if model.config.adapts_to_prompt:
@@ -98,7 +101,8 @@ def read_and_save(
         model.check_length(sum(cache.lengths) + len(ids))
         with progress_bar("Reading the document", len(ids), unit="tokens") as advance:
             model.prefill(torch.tensor([ids], device=model.device), cache=cache, progress=advance)
-        pending = pending._replace(context=end.context, text=end.text)
+        distinct = sorted({*pending.cached_tokens, *ids})
+        pending = pending._replace(context=end.context, text=end.text, cached_tokens=distinct)
     notes = {"unread": pending, "tokenizer": tokenizer.fingerprint, "origin": model_arguments}
     save_cache(model, cache, path, notes=notes, force=True)
     log.info("Saved %s: %s tokens, %s", path, f"{sum(cache.lengths):,}", format_bytes(path.stat().st_size))

@@ -31,8 +31,8 @@ from longctx.tokenizers.streaming import encode_long
 log = logging.getLogger(__name__)
 
 _BETWEEN_RESULTS = "\n\n---\n\n"
-# For each prompt: the engine, the tokens that it has to read, and how many it has read already.
-_Starts = Generator[tuple[Engine, list[int], int], None, None]
+# For each prompt: the engine, the tokens that it has to read, how many it has read already, and the distinct ones.
+_Starts = Generator[tuple[Engine, list[int], int, Sequence[int]], None, None]
 
 
 @dataclass(frozen=True)
@@ -106,8 +106,9 @@ def generate(
         starts = _from_cache(chosen, tokenizer, request, engine_config, ModelArguments(name, overrides))
     results: list[Generated] = []
     with closing(starts):
-        for engine, prompt, cached in starts:
-            prompt, sampling = ranks.all_gather_object(prompt)[0], request.sampling  # a pipe reaches rank 0 only
+        for engine, prompt, cached, cached_tokens in starts:
+            prompt = ranks.all_gather_object(prompt)[0]  # a pipe reaches rank 0 only
+            sampling = request.sampling.replace(cached_tokens=cached_tokens)
             if sampling.seed is None:  # every rank has to draw the same tokens
                 sampling = sampling.replace(seed=ranks.on_rank_zero(lambda: secrets.randbits(63)))
             config = GenerationConfig.with_defaults(
@@ -133,7 +134,7 @@ def _escaped(request: Request, tokenizer: Tokenizer) -> Request:
 def _from_text(chosen: Checkpoint, tokenizer: Tokenizer, request: Request, engine_config: EngineConfig) -> _Starts:
     prompts = [_encode(tokenizer, request, request.document + prompt) for prompt in request.prompts]
     with open_engine(chosen, engine_config) as engine:
-        yield from ((engine, prompt, 0) for prompt in prompts)
+        yield from ((engine, prompt, 0, ()) for prompt in prompts)
 
 
 def _from_cache(
@@ -158,7 +159,7 @@ def _from_cache(
         pending = read_and_save(model, tokenizer, cache, pending, request.save_cache, arguments)
     for prompt in request.prompts:
         ids = pending._replace(text=pending.text + prompt).ids(tokenizer)
-        yield NativeEngine(model, cache.fork()), ids, sum(cache.lengths)
+        yield NativeEngine(model, cache.fork()), ids, sum(cache.lengths), pending.cached_tokens
 
 
 def _stream(

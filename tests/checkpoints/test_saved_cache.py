@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,16 @@ def test_a_saved_cache_goes_on_as_a_fresh_prefill_does(variant):
     for question in (random_ids(2, 1), random_ids(2, 11)):
         fresh = model.generate(torch.cat([document, question], 1), torch.cat([mask, question >= 0], 1))
         assert model.generate(question, cache=longctx.load_cache(tiny_model(variant), "file")).equal(fresh)
+
+
+def test_a_repetition_penalty_counts_the_cached_text(cli):
+    header = json.loads((path := Path(base_model(), "config.json")).read_text())
+    path.write_text(json.dumps(header | {"generation": {"repetition_penalty": 50.0, "top_k": 1}}))
+    generate = ["generate", "--checkpoint", "base", "--do-sample", "--no-stop-at-eos", "--json"]
+    document = "".join(map(chr, range(33, 127))) + " " + prose(60)
+    whole = cli(*generate, "--prompt", document).json["token_ids"]
+    assert cli(*generate, "--prompt", document, "--save-cache", "file").json["token_ids"] == whole
+    assert cli(*generate, "--cache", "file").json["token_ids"] == whole
 
 
 def test_notes_that_json_changes_pass_the_checksum():

@@ -18,10 +18,10 @@ class LogitsProcessor(Protocol):
 
 
 class RepetitionPenalty:
-    """Lowers the logit of each token of the `prompts` [B, T], in which -1 is padding, and of the reply so far."""
+    """Lowers the logit of each token of the `prompts` [B, T], where -1 is padding, of `earlier` and of the reply."""
 
-    def __init__(self, penalty: float, prompts: Tensor | None) -> None:
-        self._penalty, self._prompts = penalty, prompts
+    def __init__(self, penalty: float, prompts: Tensor | None, earlier: Sequence[int] = ()) -> None:
+        self._penalty, self._prompts, self._earlier = penalty, prompts, earlier
         self._seen: Tensor | None = None  # [B, V]
 
     def apply(self, logits: Tensor) -> Tensor:
@@ -30,6 +30,8 @@ class RepetitionPenalty:
             if self._prompts is not None:
                 with_padding.scatter_(1, self._prompts.long() + 1, True)
             self._seen = with_padding[:, 1:]
+            if self._earlier:
+                self._seen.index_fill_(1, to_device(torch.tensor(self._earlier), logits.device), True)
         logits = logits.float()
         return torch.where(logits < 0, logits * self._penalty, logits / self._penalty).where(self._seen, logits)
 

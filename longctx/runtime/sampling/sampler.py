@@ -20,6 +20,7 @@ class Sampling(Settings):
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: Seed | None = None
     repetition_penalty: PositiveFloat | None = None  # on each token of the prompt and of the reply so far
+    cached_tokens: tuple[int, ...] = ()  # those of the text before the prompt, which the penalty counts too
     suppress_tokens: tuple[int, ...] = ()  # never chosen
 
     @property
@@ -60,7 +61,7 @@ class Sampler:
     ) -> None:
         self._sampling, self._processors = sampling, list[LogitsProcessor]()
         if sampling.repetition_penalty is not None and sampling.repetition_penalty != 1:
-            self._processors.append(RepetitionPenalty(sampling.repetition_penalty, prompts))
+            self._processors.append(RepetitionPenalty(sampling.repetition_penalty, prompts, sampling.cached_tokens))
         if sampling.suppress_tokens:
             self._processors.append(SuppressTokens(sampling.suppress_tokens, device))
         self._processors += processors
