@@ -59,7 +59,7 @@ _Item = Conversation | Tokens | TextChunk | None
 class _Encoder:
     def __init__(self, tokenizer: Tokenizer, parse_special: bool) -> None:
         self._tokenizer, self._parse_special = tokenizer, parse_special
-        self._labeller = ChatLabeller(tokenizer)
+        self._labeller = ChatLabeller(tokenizer.with_fixed_date())  # the date is no part of a cache's name
 
     def encode(self, records: Iterable[tuple[str, Record]]) -> Iterator[Encoded]:
         items = self._items(records)
