@@ -96,8 +96,9 @@ def quantize(source: str, target: Target) -> Written:
     return save(checkpoint, write=partial(write_native, quantized=True), nbytes=nbytes)
 
 
-def shard(source: str | None, target: Target, world_size: int, layout: str) -> Written:
+def shard(source: str | None, target: Target, world_size: int, layout: str | None) -> Written:
     checkpoint = select(source, target.overrides)
+    layout = layout or ("flat" if checkpoint.config.extra_parts else "tensor")
     shards = shard_layout(layout, meta_model(checkpoint.config), world_size)
     save = target.writer(checkpoint.name, "shards", source)
     return save(checkpoint, write=partial(write_shards, name=layout, layout=shards))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from longctx.kernels import Row
 from longctx.kernels.transfer import to_device, to_host
+from longctx.routing import Routing
 
 
 class Phase(Enum):
@@ -41,6 +42,8 @@ class Layout:
     first_targets: Tensor | None = None  # on the host, like `positions`: nobody reads the outputs before that one
     upcoming: Sequence[int] = ()  # the tokens that later chunks of this prompt bring
     branch_dtype: torch.dtype | None = None  # of a layer's parts, if the residual stream is wider
+    layer_inputs: tuple[Tensor, ...] = ()  # [B, T, width] for each layer, in a model that gives them their own
+    routing: Routing | None = None  # in training, where the routers of experts note their choices
     run_fused: Callable[..., Tensor | None] | None = None  # a runner's offer to run a stack of layers
 
     @classmethod

@@ -15,6 +15,7 @@ class Feature(NamedTuple):
 
 _ARCHITECTURES = {
     "Llama-style": ("llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma3", "phi3", "granite"),
+    "Experts, hybrids, Gemma 4": ("granite_hybrid", "qwen3_5", "gemma4"),
     "GPT-2, OPT": ("gpt2", "opt_350m"),
     "YOCO": ("yoco", "yoco_recall"),
     "Beacon": ("beacon", "beacon_append"),
@@ -37,6 +38,8 @@ PAIRS = [(first, second) for first, second in combinations(FEATURES, 2) if first
 # By the titles of a pair, the words that the refusal must have.
 REFUSED = {
     **{(title, "Compression"): "compress is for Llama-style models" for title in ("GPT-2, OPT", "YOCO", "Sparse OPT")},
+    ("Experts, hybrids, Gemma 4", "Compression"): "compress does not work on a model with",
+    ("Experts, hybrids, Gemma 4", "Several ranks"): "Tensor parallelism does not work on a model with",
     ("Beacon", "Compression"): "compresses its cache already",
     **{
         (title, "Several ranks"): "--world-size splits plain weights only"

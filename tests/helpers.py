@@ -26,6 +26,21 @@ _GEMMA = dict.fromkeys(("qk_norm", "post_norms", "unit_offset_norms", "scale_emb
 _GEMMA |= {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "window_rope_theta": 50.0}
 _GEMMA |= {"activation": "gelu_tanh", "query_pre_attn_scalar": 12}
 _GRANITE = {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 2}
+_EXPERTS = {"n_experts": 5, "per_token": 2, "hidden_dim": 24}
+_RECURRENT = {"layer_types": ["linear_attention", "full_attention"]}
+_HEADS = {"n_heads": 4, "n_key_heads": 2, "key_dim": 6, "value_dim": 16}
+_QWEN3_5 = dict.fromkeys(("qk_norm", "unit_offset_norms", "attention_output_gate"), True)
+_QWEN3_5 |= {"partial_rotary_factor": 0.5, "delta_net": _HEADS, "experts": _EXPERTS | {"shared": "gated"}}
+_GEMMA4 = dict.fromkeys(("qk_norm", "v_norm", "post_norms", "scale_embeddings", "layer_scalars", "full_k_eq_v"), True)
+_GEMMA4 |= {"n_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 6}
+_GEMMA4 |= {"n_shared_kv_layers": 2, "per_layer_input_dim": 8, "full_head_dim": 16, "full_n_kv_heads": 1}
+_GEMMA4 |= {"window_rope_theta": 50.0, "rope_proportion": 0.5, "attention_multiplier": 1, "logit_softcap": 4}
+_GEMMA4 |= {"activation": "gelu_tanh", "tie_embeddings": True}
+WITH_EXTRA_PARTS = {
+    "granite_hybrid": _LLAMA | _GRANITE | _RECURRENT | {"mamba": _HEADS, "experts": _EXPERTS | {"shared": "plain"}},
+    "qwen3_5": _LLAMA | _RECURRENT | _QWEN3_5,
+    "gemma4": _LLAMA | _GEMMA4,
+}
 VARIANTS = {
     "yoco": _YOCO,
     "yoco_window": _YOCO | {"sliding_window": 5, "tie_embeddings": True},
@@ -45,6 +60,7 @@ VARIANTS = {
     "windowed_heads": _LLAMA | {"compression": {"full_heads": [[1], []], "window": 5, "sinks": 2}},
     "granite": _LLAMA | _GRANITE,
     "phi3": _LLAMA | {"partial_rotary_factor": 0.75, "hf_model_type": "phi3"},
+    **WITH_EXTRA_PARTS,
 }
 
 _WORDS = "the a whale ship sea captain said saw long dark night, morning. café naïve 世界 over under and but 1851"

@@ -18,7 +18,7 @@ from longctx.loading.distributed import build_on_ranks
 from longctx.loading.sources import open_checkpoint, open_with
 from longctx.tokenizers import open_tokenizer
 from tests.features import PAIRS, REFUSED, table
-from tests.helpers import saved, tiny_model
+from tests.helpers import WITH_EXTRA_PARTS, saved, tiny_model
 from tests.models.test_adapted import adapted
 from tests.processes import on_ranks
 
@@ -118,10 +118,14 @@ def expected_logits(case):
     return torch.stack(rows)
 
 
+def rounds_activations(case, backend):
+    return "int" in case.features.get("weights", "") and backend == "auto"
+
+
 def tolerance(case, backend):
     """Of the relative error. The reference backend has no rounding of its own, and is held closely in every pair."""
-    weights, cache = case.features.get("weights", ""), case.features.get("cache")
-    if "int" in weights and backend == "auto":  # the kernels round activations to 8 bits, and a cache then differs too
+    cache = case.features.get("cache")
+    if rounds_activations(case, backend):  # a cache then differs too
         return 0.15 if cache == "int4" else 0.05
     return {None: 1e-4, "int4": 2e-2}.get(cache, 2e-3)  # an entry that lies on a tie may round either way
 
@@ -147,7 +151,11 @@ def test_a_pair_equals_its_plain_reference(pair, request):
     results = request.getfixturevalue("on_two_ranks")[pair] if "ranks" in case.features else both_backends([case])[0]
     expected = expected_logits(case)
     for backend, actual in results.items():
-        assert (actual - expected).norm() / expected.norm() < tolerance(case, backend), backend
+        error = (actual - expected).norm() / expected.norm()
+        if rounds_activations(case, backend) and case.features.get("architecture") in WITH_EXTRA_PARTS:
+            # For a few tokens, rounding changes an expert, or the key that sharp attention picks.
+            error = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
+        assert error < tolerance(case, backend), backend
 
 
 @pytest.mark.parametrize("pair", [pair for pair in PAIRS if pair not in WORKING], ids=name_of)

@@ -74,3 +74,17 @@ class KVBatch:
         """Take counts[n] more slots of each sequence, for a kernel to write."""
         sequences = zip(self.caches, counts, strict=True)
         return [[pages.extend(count, like) for pages in cache.pages] for cache, count in sequences]
+
+
+class SharedKV:
+    """In one call, the keys and values that a layer computes and that later layers read as well."""
+
+    def __init__(self, cache: KVBatch | None, view: KVView | None = None) -> None:
+        self.cache, self.view = cache, view  # there is no view until that layer has run
+
+    def extend(self, counts: Sequence[int], like: Tensor) -> Sequence[Sequence[PagedKV]]:
+        """`KVBatch.extend` for that layer. The later ones get the same pages."""
+        if self.view is None and self.cache is not None:
+            self.view = PagedKVView(self.cache.extend(counts, like), counts)
+        assert isinstance(self.view, PagedKVView)
+        return self.view.sequences

@@ -1,5 +1,6 @@
 """The state of a recurrent mixer."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -9,34 +10,46 @@ from torch import Tensor
 from longctx.cache.layer import CacheSize, LayerCache, Parts
 from longctx.layout import Layout
 
-# From inputs [B, T, ...] and, last, a state [B, ...] or None, to the outputs and a new state.
-Recurrence = Callable[..., tuple[Tensor, Tensor]]
+# From inputs [B, T, ...] and then each state [B, ...] or None, to the outputs and then each new state.
+Recurrence = Callable[..., tuple[Tensor, ...]]
 
 
 class RecurrentState(LayerCache):
-    """One sequence's state, of `entries` numbers in fp32. A step replaces the tensor, and never writes to it."""
+    """One sequence's tensors of these names and shapes, in fp32. One that has been handed out is never written to."""
 
-    def __init__(self, entries: int) -> None:
-        self.state: Tensor | None = None
-        self._entries = entries
+    def __init__(self, **shapes: tuple[int, ...]) -> None:
+        self.shapes, self._is_shared = shapes, False
+        self.tensors: Sequence[Tensor] = ()  # before the first token, there are none
 
     def batch(self, caches: Sequence[Self]) -> "StateBatch":
         return StateBatch(caches)
 
+    def replace(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors, self._is_shared = tensors, True
+
+    def writable(self) -> Sequence[Tensor]:
+        """Return the tensors on a CPU, for a kernel to advance in place."""
+        if not self.tensors:
+            self.tensors = [torch.zeros(shape, dtype=torch.float32, device="cpu") for shape in self.shapes.values()]
+        elif self._is_shared:
+            self.tensors = [x.to(torch.float32, copy=True).contiguous() for x in self.tensors]
+        self._is_shared = False
+        return self.tensors
+
     def snapshot(self) -> Parts:
-        if self.state is not None and self.state.untyped_storage().nbytes() > self.state.nbytes:
-            self.state = self.state.clone()  # a view would keep the states of its whole batch alive
-        return {"state": [] if self.state is None else [self.state]}
+        # A view would keep the states of its whole batch alive.
+        self.replace([x.clone() if x.untyped_storage().nbytes() > x.nbytes else x for x in self.tensors])
+        return {name: [x] for name, x in zip(self.shapes, self.tensors, strict=False)}
 
     def load(self, parts: Parts, length: int) -> None:
-        self.state = next(iter(parts.get("state", ())), None)
+        self.replace([x for name in self.shapes for x in parts.get(name, ())])
 
     def size(self, context: int, dtype: torch.dtype) -> CacheSize:
-        return CacheSize(in_states=4 * self._entries)
+        return CacheSize(in_states=4 * sum(map(math.prod, self.shapes.values())))
 
     @property
     def nbytes(self) -> int:
-        return 0 if self.state is None else self.state.nbytes
+        return sum(x.nbytes for x in self.tensors)
 
 
 class StateBatch:
@@ -47,17 +60,27 @@ class StateBatch:
 
     def scan(self, recurrence: Recurrence, layout: Layout, *inputs: Tensor) -> Tensor:
         """Run the recurrence from each sequence's state, which it advances, and return the outputs."""
-        states = [cache.state for cache in self.caches if cache.state is not None]
-        if layout.is_packed or 0 < len(states) < len(self.caches):
+        if layout.is_packed or len({len(cache.tensors) for cache in self.caches}) > 1:
             parts = zip(*(x.flatten(0, 1)[None].split(layout.counts, 1) for x in inputs), strict=True)
-            outputs = [_scan(recurrence, [cache], part) for cache, part in zip(self.caches, parts, strict=True)]
+            alone = (StateBatch([cache]) for cache in self.caches)
+            outputs = [batch._scan(recurrence, part) for batch, part in zip(alone, parts, strict=True)]
             return torch.cat(outputs, 1)[0].unflatten(0, inputs[0].shape[:2])
-        return _scan(recurrence, self.caches, inputs)
+        return self._scan(recurrence, inputs)
 
+    def stacked(self) -> list[Tensor]:
+        """Return each state of all the sequences, [B, ...]."""
+        states = zip(*(cache.tensors for cache in self.caches), strict=True)
+        return [torch.stack(each) if each[1:] else each[0][None] for each in states]
 
-def _scan(recurrence: Recurrence, caches: Sequence[RecurrentState], inputs: Sequence[Tensor]) -> Tensor:
-    states = [cache.state for cache in caches if cache.state is not None]
-    out, after = recurrence(*inputs, (torch.stack(states) if states[1:] else states[0][None]) if states else None)
-    for cache, state in zip(caches, after, strict=True):
-        cache.state = state
-    return out
+    def replace(self, stacked: Sequence[Tensor]) -> None:
+        for row, cache in enumerate(self.caches):
+            cache.replace([x[row] for x in stacked])
+
+    def writable(self) -> list[Sequence[Tensor]]:
+        return [cache.writable() for cache in self.caches]
+
+    def _scan(self, recurrence: Recurrence, inputs: Sequence[Tensor]) -> Tensor:
+        before: Sequence[Tensor | None] = self.stacked()
+        out, *states = recurrence(*inputs, *(before or [None] * len(self.caches[0].shapes)))
+        self.replace(states)
+        return out

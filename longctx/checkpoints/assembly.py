@@ -8,6 +8,7 @@ from torch import nn
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.weights import LazyTensor, Weights
 from longctx.models.base import LanguageModel
+from longctx.models.layers import ExpertLinear
 from longctx.models.lora import add_lora, factor_names, unwrapped_name
 from longctx.models.quantization import QuantizedModule, Quantizer
 from longctx.models.registry import meta_model
@@ -56,7 +57,7 @@ def assemble(checkpoint: Checkpoint) -> Assembly:
     formats, quantized, ties = checkpoint.quantized_weights(), {}, dict[str, list[str]]()
     owners = {id(parameter): name.removesuffix(".weight") for name, parameter in model.named_parameters()}
     for name, module in list(model.named_modules()):
-        owner = owners[id(module.weight)] if isinstance(module, nn.Linear | nn.Embedding) else None
+        owner = owners[id(module.weight)] if isinstance(module, nn.Linear | nn.Embedding | ExpertLinear) else None
         if owner is not None and (weight := unwrapped_name(f"{owner}.weight")) in formats:
             model.set_submodule(name, formats[weight].replacement(module))
             if name == owner:

@@ -9,6 +9,7 @@ from typing import Any
 
 from longctx.checkpoints import foreign_quantized
 from longctx.checkpoints.checkpoint import Checkpoint, checked_generation, parameter_shapes, with_starting_values
+from longctx.checkpoints.expert_stacks import split_experts, stack_experts
 from longctx.checkpoints.key_tables import export_weights, foreign_names, import_weights
 from longctx.checkpoints.weights import Weights, read_weights, write_weights
 from longctx.errors import CheckpointError, abridge
@@ -78,10 +79,7 @@ def read_hf(folder: Path, name: str | None = None) -> Checkpoint:
     foreign_quantized.refuse_by_weights(found, name)
     shapes = parameter_shapes(config)
     names = foreign_names(form.table, shapes, config.n_layers)
-    if unused := {key for key in found if set(key.split(".")) & set(form.table.unused_parts)}:
-        log.info("Reading the text model of %s, without its %s.", name, " and ".join(form.table.unused_parts))
-    found = {form.table.renamed(key): lazy for key, lazy in found.items() if key not in unused}
-    found = _canonical(found, form.table, set(names.values()))
+    found = _canonical(stack_experts(_of_the_decoder(found, form, config, name), name), form.table, set(names.values()))
     if config.tie_embeddings and _HEAD in found:
         # Some files store a tied matrix twice, and some under the head's name alone.
         embedding = next(iter(names.values()))
@@ -126,7 +124,8 @@ def write_hf(checkpoint: Checkpoint, folder: Path, *, remote_code: bool = False)
                 "Load it with transformers.PreTrainedTokenizerFast.from_pretrained.",
                 form.model_type,
             )
-    write_weights(folder / _WEIGHT_FILES[0], export_weights(checkpoint.weights, form.table, config.n_layers))
+    weights = export_weights(checkpoint.weights, form.table, config.n_layers)
+    write_weights(folder / _WEIGHT_FILES[0], split_experts(weights) if form.table.experts_apart else weights)
     dtype = str(checkpoint.dtype).removeprefix("torch.")
     identity = {"model_type": form.model_type, "architectures": [form.architecture], "dtype": dtype}
     write_json(folder / "config.json", identity | form.write_config(config) | ids)
@@ -203,6 +202,15 @@ def _read_all_weights(folder: Path) -> Weights:
             )
         weights |= shard
     return weights
+
+
+def _of_the_decoder(found: Weights, form: HfFormat, config: ModelConfig, source: str) -> Weights:
+    parts_of = {key: [part for part in form.table.unused_parts if part in key.split(".")] for key in found}
+    if parts := [part for part in form.table.unused_parts if any(part in each for each in parts_of.values())]:
+        log.info("Reading the text model of %s, without its %s.", source, " and ".join(parts))
+    renamed = {form.table.renamed(key): lazy for key, lazy in found.items() if not parts_of[key]}
+    unused = set(form.unused_modules(config))
+    return {key: lazy for key, lazy in renamed.items() if key.rpartition(".")[0] not in unused}
 
 
 def _canonical(found: Weights, table: KeyTable, expected: set[str]) -> Weights:

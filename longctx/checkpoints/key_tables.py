@@ -52,9 +52,9 @@ def keys_of_tensors(table: KeyTable, shapes: Shapes, layers: int) -> list[Key]:
     spelled: dict[str, Key] = {}
     for key in table.keys:
         for layer in range(layers if "{i}" in key.foreign else 1):
-            for kind in ("weight", "bias"):
-                native = tuple(f"{module.format(i=layer)}.{kind}" for module in key.native)
-                of_tensor = Key(f"{key.foreign.format(i=layer)}.{kind}", native, key.transposed and kind == "weight")
+            for end in ("",) if key.of_tensors else (".weight", ".bias"):
+                native = tuple(module.format(i=layer) + end for module in key.native)
+                of_tensor = Key(key.foreign.format(i=layer) + end, native, key.transposed and end == ".weight")
                 spelled |= dict.fromkeys(native, of_tensor)
     return list(dict.fromkeys(spelled.get(name, Key(name, (name,))) for name in shapes))
 

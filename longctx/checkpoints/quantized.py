@@ -49,7 +49,7 @@ def unpack_weights(stored: Weights, shapes: Shapes, source: object) -> Weights:
             weights[key] = lazy
     for name, parts in parts_of.items():
         shape, sizes = shapes[name], {part: lazy.dtype == torch.uint8 and lazy.shape for part, lazy in parts.items()}
-        fitting = (each for each in _STORED_FORMATS if len(shape) == 2 and each.packed_shapes(shape) == sizes)
+        fitting = (each for each in _STORED_FORMATS if len(shape) in (2, 3) and each.packed_shapes(shape) == sizes)
         if (quantizer := next(fitting, None)) is None:
             raise CheckpointError(f"The quantized {name} of {source} does not fit its config. Copy the model again.")
         packed = Packed(quantizer, parts)

@@ -16,7 +16,12 @@ def shard(
     overrides: Overrides = None,
     checkpoint: Model = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The folder to write. Default: shards-N.")] = None,
-    layout: Annotated[str, Option(help="tensor (by heads and neurons), flat (any size) or flash-attn.")] = "tensor",
+    layout: Annotated[
+        str | None,
+        Option(
+            help="tensor (by heads and neurons; the default, where the model allows it), flat (any size) or flash-attn."
+        ),
+    ] = None,
     force: Force = False,
 ) -> object:
     """Write one file of weights for each rank.

@@ -128,6 +128,11 @@ def _compressible(checkpoint: Checkpoint) -> LlamaConfig:
     config = checkpoint.config
     if not isinstance(config, LlamaConfig):
         raise ConfigError(f"compress is for Llama-style models, and {checkpoint.name} is a {config.family} model.")
+    if config.extra_parts:
+        raise ConfigError(
+            f"compress does not work on a model with {config.extra_parts[0]}, as {checkpoint.name} has. "
+            "model.cache_dtype=int8 makes any model's KV cache smaller."
+        )
     if config.beacon or config.compression:
         name = "beacon" if config.beacon else "compression"
         raise ConfigError(

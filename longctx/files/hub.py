@@ -55,9 +55,7 @@ def _not_fetched(repo: str, error: Exception, cause: str) -> str:
         return f"{missing}. Check the path, or give a Hugging Face id as OWNER/NAME."
     if isinstance(error, RepositoryNotFoundError):
         return f"{missing}, and no such model on the Hugging Face Hub. Check the name. If it is private, set HF_TOKEN."
-    return (
-        f"{missing}, and the Hugging Face Hub did not give it: {cause}\nCheck the name, revision and network."
-    )
+    return f"{missing}, and the Hugging Face Hub did not give it: {cause}\nCheck the name, revision and network."
 
 
 def _bar_for_downloads() -> Any:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longctx.cache.snapshots import even_snapshots, snapshot_lengths
 from longctx.inference.jobs import Job, Progress, TokenScore, score_tokens
 from longctx.inference.prefix_cache import PrefixCache
 from longctx.inference.prefix_files import Tokens
@@ -15,9 +16,6 @@ from longctx.runtime.prefill import plan_chunks
 from longctx.runtime.runners import Runner
 from longctx.runtime.scoring import scoring_leaves_a_prompts_cache, teacher_force_sequence
 from longctx.runtime.step import Step
-
-_NEAREST_SNAPSHOT, _SNAPSHOT_SPACING = 32, 4
-_WORTH_A_SNAPSHOT = 16  # fewer tokens are as quick to read again
 
 
 class ChunkedPrefill:
@@ -37,9 +35,9 @@ class ChunkedPrefill:
                 self.cache.load(state.to(model.device))
             if prefixes.needs_snapshots:
                 message_ends = np.isin(tokens, list(job.config.stops.token_ids)).nonzero()[0] + 1
-                self._snapshots = set(
-                    snapshot_lengths(self.cache.length, self._reusable, shared, message_ends.tolist())
-                )
+                even = even_snapshots(model.cache_size(len(tokens), model.compute_dtype), prefixes.store.capacity)
+                lengths = snapshot_lengths(self.cache.length, self._reusable, shared, message_ends.tolist(), even)
+                self._snapshots = set(lengths)
         if model.device.type != "cpu":  # there, growing copies. On a CPU, a slab for each chunk can be freed by itself
             self.cache.reserve(len(tokens))
         self.cached = self.cache.length
@@ -90,27 +88,3 @@ class ChunkedPrefill:
             block = targets[first : first + rows]
             logits = self._model.head(hidden[first : first + len(block)])
             yield from score_tokens(logits, block, self._job.top_logprobs or 0)
-
-
-def snapshot_lengths(cached: int, reusable: int, shared: int, message_ends: list[int]) -> Iterator[int]:
-    """Yield the lengths at which a later prompt is likely to part from this one.
-
-    The intervals grow towards the start. So there are few snapshots, and a prompt that differs in its last n tokens
-    is read again from at most 4n before the end.
-
-    Args:
-        cached: the tokens that were restored.
-        reusable: the most that the same prompt could take from the cache.
-        shared: where this prompt parts from those that are kept.
-        message_ends: the lengths at which messages end.
-    """
-    likely, distance = {shared, *message_ends[:2], *message_ends[-2:]}, _NEAREST_SNAPSHOT
-    while distance < reusable:
-        likely.add(reusable - distance)
-        distance *= _SNAPSHOT_SPACING
-    last = cached
-    for length in sorted(likely):
-        if last + _WORTH_A_SNAPSHOT <= length < reusable:
-            yield (last := length)
-    if reusable > cached:
-        yield reusable

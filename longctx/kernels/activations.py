@@ -7,15 +7,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from longctx.kernels.backend import Backend, inference_kernels, use_formula
+from longctx.kernels.blocks import Activation
+
+
+def gated_activation(gate: Tensor, value: Tensor, activation: Activation, backend: Backend = "auto") -> Tensor:
+    """activation(gate) * value."""
+    if not use_formula(backend, gate):
+        if (cpu := inference_kernels(gate)) and (out := cpu.gated_activation(gate, value, activation)) is not None:
+            return out
+        if activation == "silu":
+            return _SwiGlu.apply(gate, value) if torch.is_grad_enabled() else F.silu(gate).mul_(value)
+    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * value
 
 
 def swiglu(gate: Tensor, value: Tensor, backend: Backend = "auto") -> Tensor:
-    """silu(gate) * value."""
-    if use_formula(backend, gate):
-        return F.silu(gate) * value
-    if (cpu := inference_kernels(gate)) and (out := cpu.swiglu(gate, value)) is not None:
-        return out
-    return _SwiGlu.apply(gate, value) if torch.is_grad_enabled() else F.silu(gate).mul_(value)
+    return gated_activation(gate, value, "silu", backend)
 
 
 class _SwiGlu(torch.autograd.Function):

@@ -70,7 +70,7 @@ def backward(
 
 
 def _carry(q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, state: Tensor) -> tuple[_Chunks, _Decays]:
-    q, k, v, log_gate = (_to_chunks(x) for x in (q, k, v, log_gate.unsqueeze(-1)))
+    q, k, v, log_gate = (to_chunks(x) for x in (q, k, v, log_gate.unsqueeze(-1)))
     decays = _Decays.of(log_gate)
     states = state.new_empty(len(q) + 1, *state.shape)
     states[0] = state
@@ -83,12 +83,12 @@ def _outputs(chunks: _Chunks, decays: _Decays, length: int) -> tuple[Tensor, Ten
     q, k, v, _, states = chunks
     out = (q @ states[:-1]).mul_(decays.from_start)
     _add_product(out, (k @ q.mT).mul_(decays.between).mT, v)
-    return _from_chunks(out, length), states[-1].clone()
+    return from_chunks(out, length), states[-1].clone()
 
 
 def _gradients(chunks: _Chunks, decays: _Decays, grad_out: Tensor, grad_state: Tensor) -> Gradients:
     q, k, v, _, states = chunks
-    length, grad_out = grad_out.shape[1], _to_chunks(grad_out)
+    length, grad_out = grad_out.shape[1], to_chunks(grad_out)
 
     decayed_grad = grad_out * decays.from_start
     grad_states = torch.empty_like(states)
@@ -108,7 +108,7 @@ def _gradients(chunks: _Chunks, decays: _Decays, grad_out: Tensor, grad_state: T
     grad_sums[..., -1, 0] += (states[1:] * grad_states[1:]).sum((-2, -1))
     grad_gate = grad_sums.flip(-2).cumsum(-2).flip(-2)
 
-    grad_q, grad_k, grad_v, grad_gate = (_from_chunks(x, length) for x in (grad_q, grad_k, grad_v, grad_gate))
+    grad_q, grad_k, grad_v, grad_gate = (from_chunks(x, length) for x in (grad_q, grad_k, grad_v, grad_gate))
     return grad_q, grad_k, grad_v, grad_gate.squeeze(-1), grad_states[0]
 
 
@@ -123,7 +123,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return total
 
 
-def _to_chunks(x: Tensor) -> Tensor:
+def to_chunks(x: Tensor) -> Tensor:
     """[B, T, H, D] to [N, B, H, C, D]. The zeros that fill the last chunk leave the state untouched."""
     size = min(CHUNK, x.shape[1])
     if missing := -x.shape[1] % size:
@@ -131,5 +131,5 @@ def _to_chunks(x: Tensor) -> Tensor:
     return x.unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4).contiguous()
 
 
-def _from_chunks(x: Tensor, length: int) -> Tensor:
+def from_chunks(x: Tensor, length: int) -> Tensor:
     return x.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length]

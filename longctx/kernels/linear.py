@@ -1,6 +1,7 @@
 """Linear maps whose weights may be stored in a narrower dtype than the arithmetic uses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,19 +38,33 @@ def quantized_linear(
 
 def dequantized_linear(x: Tensor, dequantize: Callable[[torch.dtype], Tensor], bias: Tensor | None = None) -> Tensor:
     """`linear` for a matrix that is dequantized for the call, and again for the backward pass."""
-    out = _DequantizedMatmul.apply(x.to(matmul_dtype(x)), dequantize)
+    out = _DequantizedMatmul.apply(x.to(matmul_dtype(x)), dequantize, F.linear)
     return out if bias is None else out + bias.to(out.dtype)
+
+
+def grouped_linear(x: Tensor, weights: Tensor, counts: Sequence[int], backend: Backend = "auto") -> Tensor:
+    """`linear` of x [N, K], in which matrix e of `weights` [E, M, K] takes the next counts[e] rows."""
+    groups = zip(x.split(list(counts)), weights.unbind(), strict=True)
+    return torch.cat([linear(rows, weight, None, backend) for rows, weight in groups if len(rows)])
+
+
+def dequantized_grouped_linear(x: Tensor, dequantize: Callable[[torch.dtype], Tensor], counts: Sequence[int]) -> Tensor:
+    """`grouped_linear` for matrices that are dequantized for the call, and again for the backward pass."""
+    product = partial(grouped_linear, counts=counts, backend="reference")
+    return _DequantizedMatmul.apply(x.to(matmul_dtype(x)), dequantize, product)
 
 
 class _DequantizedMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dequantize: Callable[[torch.dtype], Tensor]) -> Tensor:
-        ctx.dequantize = dequantize
-        return x @ dequantize(x.dtype).T
+    def forward(
+        ctx: Any, x: Tensor, dequantize: Callable[[torch.dtype], Tensor], product: Callable[..., Tensor]
+    ) -> Tensor:
+        ctx.dequantize, ctx.product = dequantize, product
+        return product(x, dequantize(x.dtype))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ ctx.dequantize(grad.dtype), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.product(grad, ctx.dequantize(grad.dtype).mT), None, None
 
 
 def quantized_embedding(ids: Tensor, weight: QuantizedMatrix) -> Tensor:

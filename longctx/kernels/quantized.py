@@ -97,6 +97,24 @@ class QuantizedMatrix(NamedTuple):
         return from_blocks((codes.float() - 2 ** (self.bits - 1)) * scales[..., None], self.shape[1])
 
 
+class QuantizedStack(NamedTuple):
+    """Matrices [E, N, K] as one, in which each starts a group of rows."""
+
+    matrix: QuantizedMatrix
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+        return shape[0] * ceil_div(shape[1], GROUP) * GROUP, shape[2]
+
+    @staticmethod
+    def as_matrix(weights: Tensor) -> Tensor:
+        return (F.pad(weights, (0, 0, 0, missing)) if (missing := -weights.shape[1] % GROUP) else weights).flatten(0, 1)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.matrix.dequantize(dtype).unflatten(0, (self.shape[0], -1))[:, : self.shape[1]]
+
+
 def _inverse(scales: Tensor) -> Tensor:
     return torch.where(scales == 0, 0, 1 / scales.float())
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from longctx.errors import CheckpointError
 from longctx.models.base import LanguageModel
+from longctx.models.layers import ExpertLinear
 from longctx.models.registry import meta_model
 from longctx.sharding import ranks
 
@@ -66,7 +67,7 @@ def _stands_in(module: nn.Module, stock: nn.Module) -> bool:
     """Return whether `module` is a quantized or a parallel form of a matrix, or PyTorch's plain one."""
     if type(module) in (nn.Linear, nn.Embedding):
         return isinstance(stock, type(module))
-    is_matrix = isinstance(stock, nn.Linear | nn.Embedding)
+    is_matrix = isinstance(stock, nn.Linear | nn.Embedding | ExpertLinear)
     return is_matrix and type(module).__module__.startswith("longctx.") and _is_own(module.forward)
 
 

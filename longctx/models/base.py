@@ -22,6 +22,7 @@ from longctx.models.config import ModelConfig
 from longctx.models.costs import Costs, StepReads
 from longctx.models.layers import LMHead, Part, Rotations
 from longctx.models.splits import FlashAttnFormat, ParallelStyle, Split, Splits
+from longctx.routing import Routing
 from longctx.runtime.generation import generate
 from longctx.runtime.inputs import check_inputs, check_shapes, check_vocabulary
 from longctx.runtime.prefill import advance, prefill
@@ -85,6 +86,10 @@ class LanguageModel(nn.Module, ABC):
     def write_cache(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
         """Advance `caches` over `ids` [B, T] in `layout`, for tokens whose logits nobody wants."""
         self.hidden_states(ids, layout, caches)
+
+    def token_tables(self) -> list[nn.Embedding]:
+        """Return the embeddings that have a row for each token of the vocabulary."""
+        return [self.embedding]
 
     def cache_key_salt(self, length: int) -> int:
         """Return what a prompt's `length` decides about its cache. Only prompts that agree in it share a prefix."""
@@ -209,15 +214,22 @@ class LanguageModel(nn.Module, ABC):
     ) -> tuple[Tensor, Tensor]:
         """Return the summed cross-entropy and the number of its terms, without ever holding all logits.
 
+        In training mode, its gradient also has that of the experts' load-balancing loss, once for each term.
+
         Args:
             input_ids, attention_mask, document_ids: [B, T], as in `forward`.
             targets: [B, T], already shifted: position t predicts targets[t]. -100 skips it.
             pasts, caches: for context parallelism: the tokens before each row, and each layer's way to them.
         """
         targets, attention_mask, document_ids = self._scored(input_ids, targets, attention_mask, document_ids)
-        count = to_device((targets != kernels.IGNORE).sum(), input_ids.device)
-        hidden = self._hidden(input_ids, attention_mask, document_ids, Phase.PREFILL, targets, pasts, caches)
-        return head_losses.loss_sum(self.head, hidden.flatten(0, 1), targets, self.config.vocab), count
+        counts = to_device((targets != kernels.IGNORE).view(input_ids.shape).sum(1), input_ids.device)
+        routing = Routing() if self.training and self.config.aux_loss_coef else None
+        hidden = self._hidden(input_ids, attention_mask, document_ids, Phase.PREFILL, targets, pasts, caches, routing)
+        total = head_losses.loss_sum(self.head, hidden.flatten(0, 1), targets, self.config.vocab)
+        if routing is not None:
+            balancing = self.config.aux_loss_coef * (routing.losses() * counts).sum()
+            total = total + (balancing - balancing.detach())
+        return total, counts.sum()
 
     def token_losses(
         self,
@@ -334,6 +346,7 @@ class LanguageModel(nn.Module, ABC):
         targets: Tensor | None = None,
         pasts: Sequence[int] = (),
         caches: Sequence[Any] | None = None,
+        routing: Routing | None = None,
     ) -> Tensor:
         """Return the head's input [B, T, D] of a call that keeps no cache."""
         scored = None if targets is None else targets.view(ids.shape) != kernels.IGNORE
@@ -348,7 +361,7 @@ class LanguageModel(nn.Module, ABC):
         layout = Layout.of(ids, attention_mask, document_ids, phase, pasts)
         self.check_positions(layout.longest)
         if scored is not None:
-            layout = replace(layout, first_targets=layout.first_of(scored))
+            layout = replace(layout, first_targets=layout.first_of(scored), routing=routing)
         ids = ids if layout.real is None else layout.arrange(ids) * layout.real  # padding may hold any number
         return layout.restore(self.hidden_states(ids, layout, caches))
 

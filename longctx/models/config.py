@@ -128,6 +128,16 @@ class ModelConfig(Settings):
         return not (self.decodes_sparsely or self.depends_on_call_length)
 
     @property
+    def extra_parts(self) -> list[str]:
+        """What its layers have beyond plain attention and an MLP, by name, for whatever has to refuse those."""
+        return []
+
+    @property
+    def aux_loss_coef(self) -> float:
+        """The weight of the experts' load-balancing loss."""
+        return 0.0
+
+    @property
     def preferred_hf_type(self) -> str | None:
         """The type to export as, where several of transformers' could hold the model."""
         return None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from longctx.cache import SharedKV
 from longctx.kernels.kv import PagedKVView
 from longctx.models.base import LanguageModel
 
@@ -56,6 +57,8 @@ def _moved(value: Any, device: torch.device) -> Any:
     """Tensors, alone or in a record such as a layout. A cache is no record: it is made where its layer is."""
     if isinstance(value, Tensor | PagedKVView):
         return value.to(device)
+    if isinstance(value, SharedKV) and value.view is not None:
+        return SharedKV(value.cache, _moved(value.view, device))
     if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **{field.name: _moved(getattr(value, field.name), device) for field in fields(value)})
     if isinstance(value, tuple) and hasattr(value, "_fields"):

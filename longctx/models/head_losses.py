@@ -14,16 +14,16 @@ from longctx.runtime.fusion import why_altered
 
 def loss_sum(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Tensor:
     """The summed cross-entropy of `targets` [N], from the head's input `hidden` [N, D]."""
-    return by_calling(head, hidden, targets, vocab).sum() if why_altered(head) else head.loss_sum(hidden, targets)
+    return by_calling(head, hidden, targets, vocab).sum() if _must_be_called(head) else head.loss_sum(hidden, targets)
 
 
 def token_losses(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Tensor:
     """The terms [N] of `loss_sum`."""
-    return by_calling(head, hidden, targets, vocab) if why_altered(head) else head.token_losses(hidden, targets)
+    return by_calling(head, hidden, targets, vocab) if _must_be_called(head) else head.token_losses(hidden, targets)
 
 
 def by_calling(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Tensor:
-    """`token_losses` by calling the head. The kernels read its weight, and would skip a hook on it."""
+    """`token_losses` by calling the head. The kernels read its weight, and would skip a hook or a soft cap."""
 
     def losses(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = head(hidden)
@@ -33,3 +33,7 @@ def by_calling(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Ten
     rows = logit_rows(vocab, hidden.device)
     blocks = zip(hidden.split(rows), to_device(targets, hidden.device).split(rows), strict=True)
     return torch.cat([checkpoint(losses, *block, use_reentrant=False) for block in blocks])
+
+
+def _must_be_called(head: LMHead) -> bool:
+    return head.softcap is not None or bool(why_altered(head))

@@ -1,11 +1,11 @@
 """How a family's parameters are named in someone else's checkpoints, as plain data for `checkpoints/` to interpret."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from longctx.models.config import ModelConfig
+from longctx.config.settings import Settings
 
 
 class Key(NamedTuple):
@@ -14,6 +14,7 @@ class Key(NamedTuple):
     foreign: str
     native: tuple[str, ...]
     transposed: bool = False
+    of_tensors: bool = False  # the names are those of tensors, not of modules with a weight and a bias
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class KeyTable:
     ignored: tuple[str, ...] = ()  # endings of the names of buffers, which we compute instead
     renamed_prefixes: tuple[tuple[str, str], ...] = ()  # (stored, ours), for a decoder inside a larger model
     unused_parts: tuple[str, ...] = ()  # the other modules of that larger model
+    experts_apart: bool = False  # an export has three matrices for each expert, not two stacks for all
 
     def renamed(self, name: str) -> str:
         """The name that a stored tensor would have in the decoder alone."""
@@ -44,6 +46,7 @@ class HfFormat:
     unsupported_reason: Callable[[Any], str | None]  # why this type cannot hold a model, if it cannot
     imposes_tokenizer: bool = False  # AutoTokenizer puts this type's own splitting rules on any vocabulary
     modeling_file: Path | None = None  # the code that an export carries, where transformers has no class
+    unused_modules: Callable[[Any], Iterable[str]] = lambda config: ()  # a checkpoint may hold these all the same
 
 
 def read_fields(source: Mapping[str, Any], fields: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
@@ -51,5 +54,5 @@ def read_fields(source: Mapping[str, Any], fields: Mapping[str, tuple[str, Any]]
     return {native: source.get(foreign, default) for native, (foreign, default) in fields.items()}
 
 
-def write_fields(config: ModelConfig, fields: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
+def write_fields(config: Settings, fields: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
     return {foreign: getattr(config, native) for native, (foreign, _) in fields.items()}

@@ -13,6 +13,7 @@ from longctx.models.base import LanguageModel
 from longctx.models.beacon.model import BeaconLlama
 from longctx.models.config import ModelConfig
 from longctx.models.keys import HfFormat
+from longctx.models.layers import Part
 from longctx.models.yoco import export
 from longctx.system.hardware import DTYPES
 
@@ -55,8 +56,12 @@ def meta_model(config: ModelConfig) -> LanguageModel:
 def initial_weight(model: LanguageModel, name: str, seed: int) -> Tensor:
     """A tensor depends only on the seed and its own name, so it can be made alone, anywhere."""
     generator = torch.Generator().manual_seed(derived_seed(seed, name))
-    weight = model.initial_weight(name, model.get_parameter(name).shape, generator)
-    return weight.to(DTYPES.get(model.config.dtype, torch.float32))
+    shape, path, dtype = model.get_parameter(name).shape, name.split("."), DTYPES.get(model.config.dtype, torch.float32)
+    for depth in reversed(range(1, len(path))):  # the innermost part that has a rule for it decides
+        owner, within = model.get_submodule(".".join(path[:depth])), ".".join(path[depth:])
+        if isinstance(owner, Part) and (weight := owner.initial_weight(within, shape, generator)) is not None:
+            return weight.to(dtype)
+    return model.initial_weight(name, shape, generator).to(dtype)
 
 
 def materialize(model: LanguageModel, weights: Iterable[tuple[str, Tensor]], device: torch.device) -> LanguageModel:

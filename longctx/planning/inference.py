@@ -2,6 +2,7 @@
 
 import torch
 
+from longctx.cache.snapshots import even_snapshots, snapshot_lengths
 from longctx.config.serving import CACHE_MEMORY, PREFILL_CHUNK_SIZE
 from longctx.display.units import format_bytes, parse_bytes
 from longctx.errors import ResourceError
@@ -14,8 +15,7 @@ from longctx.system.hardware import DTYPES, available_memory
 # On a CPU: Python, PyTorch, Numba and the HTTP server.
 _RUNTIME_BYTES = {"cpu": 420 * 2**20, "cuda": CUDA_RUNTIME_BYTES}
 _REPLY_TOKENS = 256  # most replies are shorter
-# A prompt leaves a snapshot at every power of four before its end, from 32 tokens on, and a few more.
-_SNAPSHOTS = 8
+_SNAPSHOTS_IN_A_CHAT = 3  # at the ends of its messages and of the reply
 # A layer's activations, and the freed ones of the layers before it that the allocator has kept.
 _LAYERS_OF_ACTIVATIONS = 3
 
@@ -31,7 +31,8 @@ def serving_memory(
     dtype, on_cpu = inference_dtype(model.config, weights, device), device.type == "cpu"
     size, row = model.cache_size(context, dtype), cache_bytes(model, context + _REPLY_TOKENS, dtype)
     # The prefix cache shares a running request's history, and adds its snapshots.
-    kept = _SNAPSHOTS * (size.in_windows + size.in_states)
+    snapshots = snapshot_lengths(0, context, 0, (), even_snapshots(size, parse_bytes(CACHE_MEMORY)))
+    kept = (len(list(snapshots)) + _SNAPSHOTS_IN_A_CHAT) * (size.in_windows + size.in_states)
     chunk = context if model.config.depends_on_call_length else min(context, PREFILL_CHUNK_SIZE)
     memory = {
         "weights": weight_bytes(model, weights),

@@ -10,6 +10,7 @@ from longctx.config.arithmetic import ceil_div
 from longctx.config.mesh import Mesh
 from longctx.config.schema import DataConfig
 from longctx.models.base import LanguageModel
+from longctx.models.layers import ExpertLinear, Router
 from longctx.models.lora import lora_targets
 from longctx.models.quantization import quantized_weights
 from longctx.models.splits import ParallelStyle
@@ -17,6 +18,7 @@ from longctx.sharding.state_dict import module_splits, tensor_parallel_specs
 from longctx.tasks import Task
 
 CUDA_RUNTIME_BYTES = 480 * 2**20  # CUDA's context and workspaces
+_Matrix = torch.nn.Linear | Router | ExpertLinear
 
 
 def count_parameters(model: LanguageModel) -> int:
@@ -41,8 +43,8 @@ def training_flops_per_token(model: LanguageModel, seq_len: int, task: Task | No
     if task is None or task.adapter is None:
         return full
     trained = {model.get_parameter(name) for name in task.trained_parameters(model)}
-    matrices = (module.weight for module in model.modules() if isinstance(module, torch.nn.Linear))
-    return full - sum(2 * each.numel() for each in matrices if each not in trained) + 6 * count_factors(model, task)
+    frozen = (module for module in _matrices(model).values() if module.weight not in trained)
+    return full - sum(map(_flops_of, frozen)) + 6 * count_factors(model, task)
 
 
 def prefill_flops(model: LanguageModel, context: int) -> float:
@@ -53,12 +55,7 @@ def prefill_flops(model: LanguageModel, context: int) -> float:
 
 def weight_bytes(model: LanguageModel, dtype: torch.dtype, only: Collection[Tensor] | None = None) -> int:
     """The size of the parameters, or of `only` some, where those that are not quantized have `dtype`."""
-    formats = quantized_weights(model)
-    return sum(
-        formats[name].nbytes(each.shape) if name in formats else each.numel() * dtype.itemsize
-        for name, each in model.named_parameters()
-        if only is None or each in only
-    )
+    return sum(size for each, size in _sizes(model, dtype).items() if only is None or each in only)
 
 
 def cache_bytes(model: LanguageModel, context: int, dtype: torch.dtype) -> int:
@@ -68,9 +65,9 @@ def cache_bytes(model: LanguageModel, context: int, dtype: torch.dtype) -> int:
 def decode_bytes(model: LanguageModel, context: int, batch: int, weights: torch.dtype, cache: torch.dtype) -> int:
     """The least that one decoding step reads: the matrices, and every row's cache, once."""
     held, reads = cache_bytes(model, context, cache), model.step_reads(batch)
-    skipped = sum((1 - share) * model.get_parameter(f"{name}.weight").numel() for name, share in reads.matrices.items())
-    matrices = {module.weight for module in model.modules() if isinstance(module, torch.nn.Linear)}
-    return round(weight_bytes(model, weights, matrices) - skipped * weights.itemsize + batch * held * reads.cache)
+    shares = {module.weight: reads.matrices.get(name, 1) for name, module in _matrices(model).items()}
+    matrices = sum(shares.get(each, 0) * size for each, size in _sizes(model, weights).items())
+    return round(matrices + batch * held * reads.cache)
 
 
 def local_parameters(model: LanguageModel, tensor_ranks: int) -> dict[str, int]:
@@ -107,5 +104,20 @@ def bytes_sent(model: LanguageModel, data: DataConfig, mesh: Mesh, dtype: torch.
 
 
 def _weight_flops(model: LanguageModel, only: tuple[str, ...] = ("",)) -> int:
-    modules = (module for name, module in model.named_modules() if name.startswith(only))
-    return sum(2 * module.weight.numel() for module in modules if isinstance(module, torch.nn.Linear))
+    return sum(_flops_of(module) for name, module in _matrices(model).items() if name.startswith(only))
+
+
+def _flops_of(module: _Matrix) -> int:
+    return round(2 * module.weight.numel() * (module.active_share if isinstance(module, ExpertLinear) else 1))
+
+
+def _matrices(model: LanguageModel) -> dict[str, _Matrix]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, _Matrix)}
+
+
+def _sizes(model: LanguageModel, dtype: torch.dtype) -> dict[Tensor, int]:
+    formats = quantized_weights(model)
+    return {
+        each: formats[name].nbytes(each.shape) if name in formats else each.numel() * dtype.itemsize
+        for name, each in model.named_parameters()
+    }

@@ -93,12 +93,18 @@ def flat_specs(model: LanguageModel, ranks: int) -> dict[str, ShardSpec]:
 
 def tensor_sizes(model: LanguageModel) -> list[int]:
     """The numbers of ranks among which the model can be split by heads and neurons."""
+    if model.config.extra_parts:
+        return [1]
     splits = set(model.splits().values())
     most = min(split.units for split in splits if not split.shareable)
     return [ranks for ranks in range(1, most + 1) if all(split.divides(ranks) for split in splits)]
 
 
 def check_divides(model: LanguageModel, ranks: int, otherwise: str) -> None:
+    if ranks > 1 and (parts := model.config.extra_parts):
+        raise ConfigError(
+            f"Tensor parallelism does not work on a model with {parts[0]}, so its size must be 1. {otherwise}"
+        )
     if uneven := dict.fromkeys(
         f"{split.units} {split.of}" for split in model.splits().values() if not split.divides(ranks)
     ):

@@ -21,6 +21,10 @@ def check_layout(config: ModelConfig, experiment: Experiment) -> None:
         raise ConfigError(
             "Dynamic RoPE and LongRoPE would differ between the slices of a sequence. Use another model.rope_method."
         )
+    if mesh.cp_size > 1 and config.extra_parts:
+        raise ConfigError(
+            f"Context parallelism does not work on a model with {config.extra_parts[0]}. Use strategy=fsdp."
+        )
     if mesh.cp_size > 1 and beacon_of(config):
         raise ConfigError(
             "Each window needs the beacons of all before it, so a sequence cannot be split. Use strategy=fsdp."

@@ -41,6 +41,21 @@ _GEMMA_ROPE = {
 _GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 2.0}
 _GRANITE_4 = _LLAMA | _GRANITE | {"layer_types": ["attention"] * 2, "shared_intermediate_size": 40}
 _GRANITE_4 |= {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_heads": 4}
+_GRANITE_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.3}
+_MAMBA = _GRANITE_4 | {"layer_types": ["mamba", "attention"], "mamba_d_state": 6, "mamba_chunk_size": 16}
+_QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "router_aux_loss_coef": 0.3}
+_QWEN3_5 = _LLAMA | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+_QWEN3_5 |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 20,
+}
+_QWEN3_5["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.5}
+_QWEN3_5["rope_parameters"] |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+_GEMMA_4 = _DEEP | {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"] * 2, "head_dim": 8}
+_GEMMA_4 |= {"global_head_dim": 16, "final_logit_softcapping": 3.0, "vocab_size_per_layer_input": 96}
+_GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 24}
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 9.0]}
 
 
@@ -80,6 +95,26 @@ CASES = {
     "granite": ("granite", _LLAMA | _GRANITE | {"attention_bias": True, "mlp_bias": True}),
     "granite_4": ("granitemoehybrid", _GRANITE_4 | {"position_embedding_type": "rope", "tie_word_embeddings": True}),
     "granite_4_nope": ("granitemoehybrid", _GRANITE_4),
+    "granite_moe": ("granitemoe", _LLAMA | _GRANITE | _GRANITE_EXPERTS | {"tie_word_embeddings": True}),
+    "granite_4_h": ("granitemoehybrid", _MAMBA | _GRANITE_EXPERTS),
+    "granite_4_h_options": (
+        "granitemoehybrid",
+        _MAMBA | {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False, "mamba_d_conv": 3},
+    ),
+    "qwen3_moe": ("qwen3_moe", _LLAMA | _QWEN_EXPERTS | {"head_dim": 12, "norm_topk_prob": True}),
+    "qwen3_moe_dense_layer": ("qwen3_moe", _LLAMA | _QWEN_EXPERTS | {"decoder_sparse_step": 2}),
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN3_5 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 40}),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA_4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 8},
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        _GEMMA_4
+        | _GEMMA_4_EXPERTS
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
     "linear": _scaled("linear"),
     "dynamic": ("llama", _scaled("dynamic")[1] | {"max_position_embeddings": 16}),
     "yarn": _scaled("yarn", **_SHORT),
@@ -95,6 +130,9 @@ def saved(case, dtype=torch.float32, **options):
     ids = {"bos_token_id": 1, "eos_token_id": None} | ({} if model_type == "opt" else {"pad_token_id": None})
     config = transformers.AutoConfig.for_model(model_type, vocab_size=96, **ids, **deepcopy(settings))
     model = shaken(transformers.AutoModelForCausalLM.from_config(config)).to(dtype).eval()
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     model.save_pretrained("hf", **options)
     return model
 
@@ -103,6 +141,13 @@ def reloaded(folder):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     return model
+
+
+def as_stored(name):
+    """transformers renames Granite's experts as it loads them."""
+    renamed = {"experts.gate_up_proj": "input_linear.weight", "experts.down_proj": "output_linear.weight"}
+    owner, moe, rest = name.partition("block_sparse_moe.")
+    return owner + moe + (renamed | {"router.weight": "router.layer.weight"}).get(rest, rest)
 
 
 def edit_config(**changes):
@@ -126,18 +171,7 @@ def test_logits_and_greedy_tokens_match(case):
 
 
 RECENT = ["ministral", "qwen3", "qwen3_mixed", "smollm3", "smollm3_window", "gemma3", "phi3", "phi4_mini"]
-RECENT += ["granite", "granite_4", "granite_4_nope"]
-
-
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [({"num_local_experts": 4}, "4 experts"), ({"layer_types": ["attention", "mamba"]}, "mamba layers")],
-)
-def test_a_granite_with_experts_or_mamba_is_refused_by_name(changes, words):
-    saved("granite_4")
-    edit_config(**changes)
-    with pytest.raises(CheckpointError, match=words):
-        longctx.load("hf")
+RECENT += [case for case in CASES if case.startswith(("granite", "qwen3_moe", "qwen3_5", "gemma4"))]
 
 
 @pytest.mark.parametrize("case", RECENT)
@@ -148,13 +182,14 @@ def test_every_gradient_matches_and_none_is_zero(case):
     torch.div(*ours.loss(ids[:, :-1], ids[:, 1:])).backward()
     found = {name: LazyTensor.of(parameter.grad) for name, parameter in ours.named_parameters()}
     found = export_weights(found, key_table_for(ours.config), ours.config.n_layers)
-    expected = {name: parameter.grad for name, parameter in theirs.named_parameters()}
+    found = {name: lazy for name, lazy in found.items() if not name.endswith("layer_scalar")}  # their buffer
+    expected = {as_stored(name): parameter.grad for name, parameter in theirs.named_parameters()}
     torch.testing.assert_close({name: lazy.read() for name, lazy in found.items()}, expected, atol=1e-5, rtol=1e-4)
     assert min(gradient.abs().max() for gradient in expected.values()) > 1e-4
 
 
 @pytest.mark.parametrize("case", RECENT)
-def test_logits_match_token_by_token_and_padded(case):
+def test_logits_match_token_by_token_in_chunks_padded_and_packed(case):
     theirs, ids = saved(case), random_ids(2, 30)
     ours, their_cache = longctx.load("hf"), transformers.DynamicCache(config=theirs.config)
     cache = ours.new_cache()
@@ -162,9 +197,58 @@ def test_logits_match_token_by_token_and_padded(case):
         for token in ids.split(1, 1):
             expected = theirs(token, cache=their_cache).logits
             torch.testing.assert_close(ours(token, cache=cache), expected, atol=1e-4, rtol=0)
+    if not ours.config.depends_on_call_length:
+        cache = ours.new_cache()
+        chunks = torch.cat([ours(chunk, cache=cache) for chunk in ids.split([11, 2, 17], 1)], 1)
+        torch.testing.assert_close(chunks, theirs(ids).logits, atol=1e-4, rtol=0)
     mask = torch.arange(30) >= torch.tensor([[0], [7]])
-    expected = theirs(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(0)).logits
-    torch.testing.assert_close(ours(ids, mask)[mask], expected[mask], atol=1e-4, rtol=0)
+    expected = torch.cat([theirs(ids[:1]).logits[0], theirs(ids[1:, 7:]).logits[0]])
+    torch.testing.assert_close(ours(ids, mask)[mask], expected, atol=1e-4, rtol=0)
+    packed = ours(ids[mask][None], document_ids=(torch.arange(53) >= 30)[None].long())
+    torch.testing.assert_close(packed[0], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("case", ["granite_moe", "qwen3_moe_dense_layer", "qwen3_5_moe"])
+def test_training_adds_the_gradient_of_transformers_load_balancing_loss(case):
+    theirs, ids = saved(case), random_ids(1, 40)
+    ours, targets = longctx.load("hf"), torch.nn.functional.pad(ids[:, 1:], (0, 1), value=-100)
+    plain = ours.loss(ids, targets)[0]
+    total, count = ours.train().loss(ids, targets)
+    (total / count).backward()
+    theirs(ids, labels=ids, output_router_logits=True).loss.backward()
+    assert total == plain
+    assert_close(ours.embedding.weight.grad, theirs.get_input_embeddings().weight.grad)
+    assert not ours.embedding.weight.grad.allclose(
+        torch.autograd.grad(plain / count, ours.embedding.weight)[0], atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("case", ["qwen3_5", "qwen3_5_moe", "gemma4"])
+def test_the_text_model_comes_out_of_a_multimodal_folder(case):
+    (model_type, text), ids = deepcopy(CASES[case]), random_ids(1, 30)
+    vision = {"hidden_size": 16, "intermediate_size": 8, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
+    if case == "gemma4":
+        vision = _SIZES | {
+            "num_key_value_heads": 4,
+            "head_dim": 8,
+            "intermediate_size": 8,
+            "position_embedding_size": 8,
+        }
+        text |= {"use_bidirectional_attention": "vision"}
+    parts = {"text_config": text | {"vocab_size": 96}, "vision_config": vision}
+    config = transformers.AutoConfig.for_model(model_type.removesuffix("_text"), **parts)
+    theirs = shaken(transformers.AutoModelForImageTextToText.from_config(config)).eval()
+    theirs.save_pretrained("hf")
+    unused = ["model.language_model.layers.3.self_attn.k_proj.weight" if case == "gemma4" else "mtp.fc.weight"]
+    edit_weights(lambda weights: weights | dict.fromkeys(unused, torch.ones(2, 2)))  # as the published files have
+    assert_close(longctx.load("hf")(ids), theirs(ids).logits)
+
+
+def test_an_expert_that_is_missing_is_named():
+    saved("qwen3_moe")
+    edit_weights(lambda weights: {name: x for name, x in weights.items() if "1.mlp.experts.2.up_proj" not in name})
+    with pytest.raises(CheckpointError, match=r"experts\.2\.up_proj"):
+        longctx.load("hf")
 
 
 @pytest.mark.parametrize(
@@ -180,6 +264,10 @@ def test_logits_match_token_by_token_and_padded(case):
         ("gemma3", {"layer_types": None, "sliding_window_pattern": 2}),
         ("gemma3", {"rope_parameters": None, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
         ("gemma3", {"rope_parameters": None, "rope_theta": 300.0, "rope_local_base_freq": 20.0}),
+        ("granite_4_h", {"time_step_limit": [0.3, 0.9]}),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 5}),
+        ("qwen3_5", {"layer_types": None, "full_attention_interval": 2}),
+        ("gemma4", {"layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention"]}),
         ("phi4_mini", {"original_max_position_embeddings": 48}),
         ("phi4_mini", {"rope_scaling": _LONGROPE | _SHORT | {"rope_type": "su", "attention_factor": 1.5}}),
         ("phi4_mini", {"rope_scaling": _LONGROPE | {"factor": 32.0}}),

@@ -17,7 +17,7 @@ _ADAPTING = {"window": 8, "ratio": [2, 4, 8], "ratio_mix": "adapt-4", "trained_r
 # One model for each kind of cache.
 KINDS = {
     **{name: (name, {}) for name in ("llama", "gpt2", "mistral", "qwen2", "yoco", "yoco_recall", "windowed_heads")},
-    **{name: (name, {}) for name in ("beacon", "beacon_append")},
+    **{name: (name, {}) for name in ("beacon", "beacon_append", "qwen3_5")},
     "beacon_adapting": ("beacon", {"beacon": _ADAPTING, "max_position_embeddings": 32}),
     "dynamic_rope": ("llama", {"rope_method": "dynamic", "rope_factor": 2.0, "max_position_embeddings": 32}),
     "sparse": ("opt", {"sparse": {"trained": True, "attn_topk": 0.5, "mlp_density": 0.25}}),

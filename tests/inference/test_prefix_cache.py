@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import longctx
+from longctx.cache.snapshots import snapshot_lengths
 from longctx.checkpoints.cache_file import read_header
 from longctx.errors import CheckpointError
-from longctx.inference.prefill import snapshot_lengths
 from longctx.inference.prefix_files import open_folder
 from longctx.loading import build
 from longctx.loading.sources import open_with
@@ -131,12 +131,28 @@ def test_a_new_turn_reads_and_stores_only_itself(kind):
     assert scheduler.prefixes.store.memory_bytes < 1.4 * before
 
 
-@given(st.integers(1, 10**6), st.integers(0, 10**6))
-def test_snapshots_are_few_and_near_any_edit(length, distance):
-    lengths = list(snapshot_lengths(0, length, 0, []))
+@given(st.integers(1, 10**6), st.integers(0, 10**6) | st.integers(0, 20_000), st.integers(1, 32))
+def test_snapshots_are_few_and_near_any_edit(length, distance, even):
+    lengths = list(snapshot_lengths(0, length, 0, [], even))
     parting = max(length - distance, 0)
-    assert len(lengths) <= 9
-    assert length - max(each for each in (0, *lengths) if each <= parting) <= max(4 * distance, 32) + 16
+    nearest = max(each for each in (0, *lengths) if each <= parting)
+    assert len(lengths) <= even + 8
+    assert parting - nearest < 512 if distance <= 512 * (even - 1) else length - nearest <= 4 * (distance + 512)
+
+
+@pytest.mark.parametrize("kind", ["granite_hybrid", "qwen3_5"])
+def test_a_hybrid_reads_the_changed_tokens_and_at_most_512_more(kind):
+    model, start = model_of(kind), [*text(30), END, *text(1300, 1)]
+    first = [*start, *text(1500, 2), END]
+    second, edited = [*start, *text(9, 3), END], [*first[:-700], *text(9, 4), END]
+    with open_folder(Path("cache")) as folder:
+        scheduler = scheduler_for(model, folder=folder, chunk_size=512)
+        ask(scheduler, first, 2, [END])
+        assert_fresh(model, second, answer := ask(scheduler, second, 2, [END]))
+        assert len(second) - answer.cached <= 10 + 512
+    with open_folder(Path("cache")) as folder:
+        assert_fresh(model, edited, answer := ask(scheduler_for(model, folder=folder), edited, 2, [END]))
+    assert len(edited) - answer.cached <= 10 + 512
 
 
 def test_the_least_recently_used_goes_first_and_its_end_before_its_start():

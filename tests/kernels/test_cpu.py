@@ -167,7 +167,7 @@ def test_retention(length, key_width, width):
 
 def test_swiglu():
     gate, up = torch.linspace(-200, 200, 48 * 33).view(33, 48), torch.randn(33, 48)
-    torch.testing.assert_close(launch.swiglu(gate, up), kernels.swiglu(gate, up, "reference"))
+    torch.testing.assert_close(launch.gated_activation(gate, up, "silu"), kernels.swiglu(gate, up, "reference"))
 
 
 @given(st.integers(1, 70), st.integers(1, 70))
@@ -216,7 +216,7 @@ def test_a_llama_decodes_in_one_kernel_with_the_result_of_its_modules(settings, 
     model, ids = tiny_model("mistral", **settings), random_ids(3, 12)
     expected, cache = model(ids, cache=model.new_cache())[:, -3:], model.new_cache(12)
     model.prefill(ids[:, :-3], cache=cache)
-    for name in ("rotate", "swiglu"):
+    for name in ("rotate", "gated_activation"):
         monkeypatch.delattr(kernels, name)
     actual = torch.cat([model(token, cache=cache) for token in ids[:, -3:].split(1, 1)], 1)
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)

@@ -124,11 +124,11 @@ def test_a_hook_on_one_layer_leaves_the_others_fused_and_is_named(monkeypatch, l
     model.model.layers[1].register_forward_hook(lambda *call: call[-1].tanh())
     hook = model.model.layers[3].mlp.up_proj.register_forward_hook(lambda *call: 2 * call[-1])
     expected = model(ids)
-    for name in ("rotate", "swiglu"):
+    for name in ("rotate", "gated_activation"):
         plain = getattr(kernels, name)
         monkeypatch.setattr(kernels, name, lambda *a, name=name, plain=plain, **k: calls.append(name) or plain(*a, **k))
     assert_close(decoded(model, ids), expected)
-    assert calls == ["rotate", "rotate", "swiglu", "swiglu"] * 6  # all of layer 1, and the MLP of layer 3
+    assert calls == (["rotate"] * 2 + ["gated_activation"] * 2) * 6  # all of layer 1, and the MLP of layer 3
     for text in (model.explain(), logged.text):
         assert "model.layers.1 has a hook; model.layers.3.mlp.up_proj has a hook." in text
     hook.remove()

@@ -36,7 +36,7 @@ def test_split_then_merge_is_bit_exact(variant, ranks, vocab_size, kv_heads, dty
     with TemporaryDirectory() as name:
         source, shards, merged = (Path(name) / part for part in ("source", "shards", "merged"))
         saved(model, source)
-        for layout in ["tensor", "flat", *(["flash-attn"] if form and (form.splittable or ranks == 1) else [])]:
+        for layout in [None, "flat", *(["flash-attn"] if form and (form.splittable or ranks == 1) else [])]:
             conversion.shard(str(source), conversion.Target(shards, [], force=True), ranks, layout)
             conversion.merge(shards, conversion.Target(merged, [], force=True))
             for file in ("model.safetensors", "config.json"):

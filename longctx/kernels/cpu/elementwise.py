@@ -1,7 +1,7 @@
-"""Norms, rotations, activations and the retention recurrence, each in one pass over its input."""
+"""Norms, rotations and activations, each in one pass over its input."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
@@ -9,9 +9,18 @@ from numba import prange
 from longctx.kernels.cpu.jit import helper, inline, kernel
 from longctx.kernels.cpu.matmul import element
 from longctx.kernels.cpu.records import Address
-from longctx.kernels.cpu.simd import FP32, LANES, exp, fma, interleave, load, pointer, splat, store, unzip
+from longctx.kernels.cpu.simd import FP32, LANES, exp, fma, interleave, load, pointer, store, unzip
 
-_TWO_VECTORS, _FOUR_VECTORS = 2 * LANES, 4 * LANES
+SILU, GELU, SIGMOID = map(np.intp, range(3))  # GELU in its tanh form
+_TWO_VECTORS = 2 * LANES
+
+
+class Norm(NamedTuple):
+    is_present: int = 0
+    weight: Address = 0  # 0 is a gain of 1
+    storage: int = 0
+    offset: float = 0.0
+    eps: float = 0.0
 
 
 @helper
@@ -24,12 +33,20 @@ def normalize(
         squares = np.float32(0)
         for k in range(width):
             squares += inputs[k] * inputs[k]
-        scale = np.float32(1 / math.sqrt(squares / width + eps))
+        factor = np.float32(1 / math.sqrt(squares / width + eps))
         for k in range(width):
-            outputs[k] = inputs[k] * scale
+            outputs[k] = inputs[k] * factor
         if weight:
             for k in range(width):
                 outputs[k] *= np.float32(offset) + element(weight, storage, k)
+
+
+@inline
+def apply_norm(norm: Norm, x: Address, rows: int, width: int, out: Address) -> None:
+    if norm.is_present:
+        normalize(x, rows, width, norm.weight, norm.storage, norm.offset, norm.eps, out)
+    elif out != x:
+        scale(x, rows * width, 1.0, out)
 
 
 @kernel(parallel=True)
@@ -85,72 +102,47 @@ def rotate(
         rotate_heads(x + at, heads, head_dim, angles, head_dim // 2, interleaved, out + at)
 
 
+@inline
+def _gate(gates: Any, ups: Any, outputs: Any, k: int, kind: int, size: int) -> None:
+    values = load(gates, k, size)
+    # (1 + tanh(z)) / 2 is the sigmoid of 2z.
+    argument = fma(values * values, 0.044715, 1.0) * values * (2 * math.sqrt(2 / math.pi)) if kind == GELU else values
+    scaled = load(ups, k, size) if kind == SIGMOID else load(ups, k, size) * values
+    store(outputs, k, scaled / (exp(argument * -1.0) + 1.0))
+
+
 @helper
-def gated_activation(gate: Address, up: Address, size: int, gelu: bool, out: Address) -> None:
-    """silu(gate) * up or, with `gelu`, GELU's tanh form. All three have room for whole vectors."""
-    gates, ups, outputs = pointer(gate, FP32), pointer(up, FP32), pointer(out, FP32)
-    for k in range(0, size, LANES):
-        values = load(gates, k, LANES)
-        # (1 + tanh(z)) / 2 is the sigmoid of 2z.
-        argument = fma(values * values, 0.044715, 1.0) * values * (2 * math.sqrt(2 / math.pi)) if gelu else values
-        store(outputs, k, values / (exp(argument * -1.0) + 1.0) * load(ups, k, LANES))
+def gated_activation(gate: Address, up: Address, size: int, kind: int, out: Address) -> None:
+    """activation(gate) * up. `out` may be either of them."""
+    gates, ups, outputs, body = pointer(gate, FP32), pointer(up, FP32), pointer(out, FP32), size - size % LANES
+    for k in range(0, body, LANES):
+        _gate(gates, ups, outputs, k, kind, LANES)
+    for k in range(body, size):
+        _gate(gates, ups, outputs, k, kind, 1)
 
 
 @kernel(parallel=True)
-def swiglu(gate: Address, up: Address, vectors: int, out: Address, threads: int) -> None:
+def gated_activations(gate: Address, up: Address, size: int, kind: int, out: Address, threads: int) -> None:
+    share = (size + threads * LANES - 1) // (threads * LANES) * LANES
     for thread in prange(threads):
-        first, last = vectors * np.intp(thread) // threads, vectors * (np.intp(thread) + 1) // threads
-        at = 4 * first * LANES
-        gated_activation(gate + at, up + at, (last - first) * LANES, np.bool_(False), out + at)
+        first = share * int(np.intp(thread))
+        gated_activation(gate + 4 * first, up + 4 * first, max(min(share, size - first), 0), kind, out + 4 * first)
+
+
+@helper
+def add_scaled(x: Address, size: int, factor: float, out: Address) -> None:
+    inputs, outputs = pointer(x, FP32), pointer(out, FP32)
+    for k in range(size):
+        outputs[k] += np.float32(factor) * inputs[k]
+
+
+@helper
+def scale(x: Address, size: int, factor: float, out: Address) -> None:
+    inputs, outputs = pointer(x, FP32), pointer(out, FP32)
+    for k in range(size):
+        outputs[k] = np.float32(factor) * inputs[k]
 
 
 @inline
-def _advance(
-    q: Any, k: Any, v: Any, gate: float, state: Any, out: Any, key_width: int, width: int, d: int, size: int
-) -> None:
-    values, sums = load(v, d, size), splat(0, size)
-    for i in range(key_width):
-        row = fma(load(state, i * width + d, size), gate, values * k[i])
-        store(state, i * width + d, row)
-        sums = fma(row, q[i], sums)
-    store(out, d, sums)
-
-
-@helper
-def _retain_token(
-    q: Address, k: Address, v: Address, gate: float, state: Address, out: Address, key_width: int, width: int
-) -> None:
-    queries, keys, values = pointer(q, FP32), pointer(k, FP32), pointer(v, FP32)
-    held, outputs = pointer(state, FP32), pointer(out, FP32)
-    wide, body = width - width % _FOUR_VECTORS, width - width % LANES
-    for d in range(0, wide, _FOUR_VECTORS):
-        _advance(queries, keys, values, gate, held, outputs, key_width, width, d, _FOUR_VECTORS)
-    for d in range(wide, body, LANES):
-        _advance(queries, keys, values, gate, held, outputs, key_width, width, d, LANES)
-    for d in range(body, width):
-        _advance(queries, keys, values, gate, held, outputs, key_width, width, d, 1)
-
-
-@kernel(parallel=True)
-def retention(
-    q: Address,
-    k: Address,
-    v: Address,
-    log_gate: Address,
-    state: Address,
-    shape: tuple[int, ...],
-    width: int,
-    out: Address,
-) -> None:
-    """The recurrence, in place on `state`. A head's state stays in the first-level cache, so this beats chunks."""
-    batch, length, heads, key_width = shape
-    for task in prange(batch * heads):
-        head_state = state + 4 * np.intp(task) * key_width * width
-        for t in range(length):
-            at = (np.intp(task) // heads * length + t) * heads + np.intp(task) % heads
-            gate, keys_at, values_at = (
-                np.float32(math.exp(pointer(log_gate, FP32)[at])),
-                4 * at * key_width,
-                4 * at * width,
-            )
-            _retain_token(q + keys_at, k + keys_at, v + values_at, gate, head_state, out + values_at, key_width, width)
+def sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(-x))

@@ -1,12 +1,13 @@
 """Attention over a compressed past. The windows are a loop in here, so that a layer is called once for all of them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from longctx import kernels
-from longctx.cache import CacheDtype, KVBatch
+from longctx.cache import CacheDtype
 from longctx.kernels.attention import masked_attention
 from longctx.kernels.dtypes import int32_like
 from longctx.layout import Layout, pack_rows, pad_rows
@@ -28,7 +29,7 @@ class BeaconAttention(Attention):
             beacon_proj = Linear(base.in_features, base.out_features, self.backend, base.bias is not None)
             self.add_module(f"{BEACON}{name}_proj", beacon_proj)
 
-    def forward(self, x: Tensor, layout: Layout, rotations: Rotations, cache: KVBatch | None = None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, rotations: Rotations, cache: Any = None) -> Tensor:
         assert isinstance(layout, SlotLayout)
         q, k, v = (split_heads(self._project(name, x, layout), self.spec.head_dim) for name in "qkv")
         q, k = self.encode_queries(q, rotations), self.encode_keys(k, rotations)

@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
-from longctx.cache import CacheDtype, KVBatch, KVCache
+from longctx import kernels
+from longctx.cache import CacheDtype, KVBatch, KVCache, SharedKV
 from longctx.kernels import Backend
-from longctx.kernels.blocks import FusedAttention
+from longctx.kernels.blocks import FusedAttention, FusedNorm
 from longctx.kernels.kv import DenseKVView, KVView
 from longctx.layout import Layout
 from longctx.models.costs import attention_flops
@@ -32,22 +33,45 @@ class Attention(Part):
         super().__init__()
         self.spec, self.backend, self.out_name, self.dropout = spec, backend, out_name, dropout
         self.tp_group = TensorParallelGroup()
-        self.q_proj = Linear(dim, spec.q_dim, backend, bias)
-        self.k_proj = Linear(dim, spec.kv_dim, backend, bias)
-        self.v_proj = Linear(dim, spec.kv_dim, backend, bias)
+        self.q_proj = Linear(dim, spec.q_dim * (1 + spec.output_gate), backend, bias)
+        if not spec.shares_kv:
+            self.k_proj = Linear(dim, spec.kv_dim, backend, bias)
+        if not (spec.shares_kv or spec.k_eq_v):
+            self.v_proj = Linear(dim, spec.kv_dim, backend, bias)
         if spec.qk_norm_eps is not None:
             self.q_norm = RMSNorm(spec.head_dim, spec.qk_norm_eps, backend, norm_offset)
+        if spec.qk_norm_eps is not None and not spec.shares_kv:
             self.k_norm = RMSNorm(spec.head_dim, spec.qk_norm_eps, backend, norm_offset)
         self.add_module(out_name, Linear(spec.q_dim, dim, backend, out_bias))
 
-    def forward(self, x: Tensor, layout: Layout, rotations: Rotations, cache: KVBatch | None = None) -> Tensor:
-        (q, k, v), dropout = self.project(x, rotations), self.dropout if self.training else 0.0
-        return self.output(self.visible(k, v, layout, cache).attend(q, self.backend, dropout))
+    def forward(
+        self, x: Tensor, layout: Layout, rotations: Rotations, cache: KVBatch | SharedKV | None = None
+    ) -> Tensor:
+        q, gate = self.queries(x, rotations)
+        if not isinstance(cache, SharedKV):
+            view = self.visible(*self.keys_and_values(x, rotations), layout, cache)
+        elif self.spec.shares_kv and cache.view is not None:
+            view = cache.view
+        else:
+            view = cache.view = self.visible(*self.keys_and_values(x, rotations), layout, cache.cache)
+        heads = view.attend(q, self.backend, self.dropout if self.training else 0.0)
+        return self.output(heads if gate is None else heads * gate.sigmoid())
 
     def project(self, x: Tensor, rotations: Rotations) -> tuple[Tensor, Tensor, Tensor]:
         """Return the queries, keys and values [B, T, heads, head_dim] of x [B, T, dim], ready to attend."""
-        q, k, v = (split_heads(each(x), self.spec.head_dim) for each in (self.q_proj, self.k_proj, self.v_proj))
-        return self.encode_queries(q, rotations), self.encode_keys(k, rotations), v
+        return self.queries(x, rotations)[0], *self.keys_and_values(x, rotations)
+
+    def queries(self, x: Tensor, rotations: Rotations) -> tuple[Tensor, Tensor | None]:
+        """Return the queries, and the gate of the output if there is one."""
+        q = split_heads(self.q_proj(x), self.spec.head_dim)
+        q, gate = q.unflatten(2, (-1, 2)).unbind(3) if self.spec.output_gate else (q, None)
+        return self.encode_queries(q, rotations), gate
+
+    def keys_and_values(self, x: Tensor, rotations: Rotations) -> tuple[Tensor, Tensor]:
+        spec, k = self.spec, split_heads(self.k_proj(x), self.spec.head_dim)
+        v = k if spec.k_eq_v else split_heads(self.v_proj(x), spec.head_dim)
+        v = kernels.rms_norm(v, None, self.k_norm.eps, self.backend) if spec.v_norm else v
+        return self.encode_keys(k, rotations), v
 
     def encode_queries(self, q: Tensor, rotations: Rotations) -> Tensor:
         """Apply the QK-norm and RoPE. The kernels scale scores by head_dim ** -0.5, so any other scale goes into q."""
@@ -72,14 +96,15 @@ class Attention(Part):
     def fused_form(self) -> FusedAttention:
         if self.dropout and self.training:
             raise NotFusable(self, "has dropout")
-        spec, names = self.spec, ("q_proj", "k_proj", "v_proj", self.out_name)
-        q, k, v, out = (fused_form(getattr(self, name)) for name in names)
-        q_norm, k_norm = (None, None) if spec.qk_norm_eps is None else map(fused_form, (self.q_norm, self.k_norm))
-        scale = spec.scale or spec.head_dim**-0.5
-        return FusedAttention(q, k, v, out, q_norm, k_norm, spec.head_dim, spec.n_kv_heads, spec.rope, scale)
+        spec, q, out = self.spec, fused_form(self.q_proj), fused_form(getattr(self, self.out_name))
+        optional = (self._modules.get(name) for name in ("k_proj", "v_proj", "q_norm", "k_norm"))
+        k, v, q_norm, k_norm = (None if module is None else fused_form(module) for module in optional)
+        v_norm = FusedNorm(None, 0.0, k_norm.eps) if spec.v_norm and k_norm else None
+        heads = spec.head_dim, spec.n_kv_heads, spec.rope, spec.scale or spec.head_dim**-0.5
+        return FusedAttention(q, k, v, out, q_norm, k_norm, v_norm, *heads, spec.output_gate)
 
-    def new_cache(self, dtype: CacheDtype) -> KVCache:
-        return KVCache(self.spec.head_groups(self.tp_group), self.spec.head_dim, dtype)
+    def new_cache(self, dtype: CacheDtype) -> KVCache | None:
+        return None if self.spec.shares_kv else KVCache(self.spec.head_groups(self.tp_group), self.spec.head_dim, dtype)
 
     def splits(self) -> Splits:
         return attention_splits(self.spec.n_heads, self.spec.n_kv_heads, out=self.out_name)
@@ -89,7 +114,8 @@ class Attention(Part):
         for heads, window, sinks in spec.head_groups(TensorParallelGroup()):
             flops += attention_flops(spec.q_dim, context, window and window + sinks) * len(heads) / spec.n_kv_heads
         # q, k, v and the output. A QK-norm keeps its inputs, and a window the edge of the block before.
-        activations = (2 + (spec.qk_norm_eps is not None)) * (spec.q_dim + spec.kv_dim)
+        activations = (2 + (spec.qk_norm_eps is not None)) * (spec.q_dim + spec.kv_dim * (not spec.shares_kv))
+        activations += 2 * spec.q_dim * spec.output_gate
         if spec.window is not None and context > spec.window:
             activations += spec.q_dim + 2 * spec.kv_dim
         return PartCosts(activations, flops, 3 * spec.n_heads * context * bool(self.dropout))  # weights, mask, product

@@ -17,6 +17,10 @@ class AttentionSpec:
     scale: float | None = None  # of the scores; None is head_dim ** -0.5
     sinks: int = 0  # a document's first keys, which are seen as well as the window
     full_heads: tuple[int, ...] = ()  # the KV heads to which the window does not apply
+    output_gate: bool = False  # the query projection also gives a sigmoid gate for each feature of the output
+    v_norm: bool = False  # an RMSNorm without a weight on each value head, with the QK-norm's eps
+    k_eq_v: bool = False  # the key projection gives the values too
+    shares_kv: bool = False  # it has queries only, and reads an earlier layer's keys and values
 
     @property
     def q_dim(self) -> int:

@@ -27,6 +27,11 @@ class Linear(nn.Linear):
 class LMHead(Linear):
     """The output projection. Its losses take hidden states [N, D] and targets [N], and never hold all logits."""
 
+    softcap: float | None = None  # the kernels for the losses know nothing of this; see `head_losses`
+
+    def forward(self, x: Tensor) -> Tensor:
+        return softcapped(super().forward(x), self.softcap)
+
     def loss_sum(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return kernels.cross_entropy_sum(hidden, self.weight, targets, self.backend)
 
@@ -64,6 +69,10 @@ class RMSNorm(nn.RMSNorm):
 class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
+
+
+def softcapped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else (logits / cap).tanh_() * cap
 
 
 def split_heads(x: Tensor, head_dim: int) -> Tensor:

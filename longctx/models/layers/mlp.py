@@ -1,13 +1,10 @@
 """The gated MLP: SwiGLU or GeGLU."""
 
-from typing import Literal
-
-import torch.nn.functional as F
 from torch import Tensor
 
 from longctx import kernels
 from longctx.kernels import Backend
-from longctx.kernels.blocks import FusedMlp
+from longctx.kernels.blocks import Activation, FusedMlp
 from longctx.models.layers.basic import Linear
 from longctx.models.layers.part import Part, PartCosts
 from longctx.models.splits import Splits, mlp_splits
@@ -24,7 +21,7 @@ class GatedMlp(Part):
         backend: Backend,
         *,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
-        activation: Literal["silu", "gelu_tanh"] = "silu",
+        activation: Activation = "silu",
         bias: bool = False,
     ) -> None:
         super().__init__()
@@ -34,9 +31,7 @@ class GatedMlp(Part):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down = (getattr(self, name) for name in self.names)
-        if self.activation == "gelu_tanh":
-            return down(F.gelu(gate(x), approximate="tanh") * up(x))
-        return down(kernels.swiglu(gate(x), up(x), self.backend))
+        return down(kernels.gated_activation(gate(x), up(x), self.activation, self.backend))
 
     def fused_form(self) -> FusedMlp:
         gate, up, down = (fused_form(getattr(self, name)) for name in self.names)

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from longctx.cache import CacheDtype, LayerCache
 from longctx.models.splits import Splits
@@ -17,7 +18,7 @@ class PartCosts(NamedTuple):
 
 
 class Part(nn.Module):
-    """A mixer is called with `(x, layout, rotations, cache)`, and a feed-forward with `x` alone.
+    """A mixer is called with `(x, layout, rotations, cache)`, and a feed-forward with `x` or with `(x, layout)`.
 
     A model finds its caches, splits and costs by asking its parts. To run in the fused CPU kernel, a part also
     defines `fused_form`; see `runtime/fusion.py`.
@@ -25,6 +26,10 @@ class Part(nn.Module):
 
     def new_cache(self, dtype: CacheDtype) -> LayerCache | None:
         """Return what it keeps of one sequence, empty. In a step, `cache` is the `batch` of those."""
+        return None
+
+    def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor | None:
+        """Return the untrained parameter of this `name` within it, or None to leave that to the model."""
         return None
 
     def splits(self) -> Splits:

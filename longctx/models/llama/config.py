@@ -13,14 +13,30 @@ from longctx.models.config import ModelConfig
 from longctx.models.layers import AttentionSpec
 from longctx.models.llama.beacon_config import BEACON, BeaconConfig, beacon_of
 from longctx.models.llama.compression_config import FILL, CompressionConfig
+from longctx.models.llama.part_configs import ExpertsConfig, MambaConfig, RecurrenceConfig
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _OWN_ORIGINAL_LENGTH = ("yarn", "llama3", "longrope")  # the methods that read rope_original_length
 # Beacons rotate every layer's keys alike as they move, and their embedding starts as a plain row of the table.
 _WITHOUT_BEACONS = ("layers_without_rope", "window_rope_theta", "post_norms", "scale_embeddings")
 _HfType = Literal[
-    "llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3", "gemma3_text", "phi3", "granite", "granitemoehybrid"
-]
+    "llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3", "gemma3_text", "phi3", "granite",
+    "granitemoe", "granitemoehybrid", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text",
+]  # fmt: skip
+_EXTRA_PARTS = {
+    "experts": "experts",
+    "mamba": "Mamba-2 layers",
+    "delta_net": "Gated DeltaNet layers",
+    "n_shared_kv_layers": "layers that share keys and values",
+    "per_layer_input_dim": "per-layer embeddings",
+    "attention_output_gate": "gated attention",
+    "v_norm": "a norm on the values",
+    "full_head_dim": "heads of two widths",
+    "full_n_kv_heads": "two numbers of KV heads",
+    "full_k_eq_v": "keys that serve as values",
+    "layer_scalars": "a scalar on each layer",
+    "logit_softcap": "soft-capped logits",
+}
 
 
 class LlamaConfig(ModelConfig):
@@ -37,7 +53,8 @@ class LlamaConfig(ModelConfig):
     mlp_bias: bool = False
     sliding_window: PositiveInt | None = None
     first_window_layer: NonNegativeInt = 0  # the layers below it see everything, as Qwen2's do
-    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None  # None is all sliding
+    # None is all sliding. A linear layer is recurrent, and has the settings of `mamba` or of `delta_net`.
+    layer_types: tuple[Literal["full_attention", "sliding_attention", "linear_attention"], ...] | None = None
     qk_norm: bool = False
     query_pre_attn_scalar: PositiveInt | None = None  # scores are divided by its root; None is head_dim
     activation: Literal["silu", "gelu_tanh"] = "silu"  # of the MLP's gate
@@ -48,6 +65,19 @@ class LlamaConfig(ModelConfig):
     residual_multiplier: PositiveFloat = 1.0  # on the output of the attention and of the MLP
     attention_multiplier: PositiveFloat | None = None  # on the scores; None follows from query_pre_attn_scalar
     logits_scaling: PositiveFloat = 1.0  # divides the logits
+    logit_softcap: PositiveFloat | None = None  # logits are cap * tanh(logits / cap)
+    attention_output_gate: bool = False
+    v_norm: bool = False  # beside the QK-norm, one without a weight on the values
+    full_head_dim: PositiveInt | None = None  # of the layers without a window; None is head_dim
+    full_n_kv_heads: PositiveInt | None = None  # likewise
+    full_k_eq_v: bool = False  # in the layers without a window, the key projection gives the values too
+    n_shared_kv_layers: NonNegativeInt = 0  # these last layers read the cache of the last earlier one of their type
+    double_wide_mlp: bool = False  # in those layers
+    per_layer_input_dim: PositiveInt | None = None  # of an embedding that each layer has for itself
+    layer_scalars: bool = False  # a parameter on the output of each layer
+    experts: ExpertsConfig | None = None
+    mamba: MambaConfig | None = None
+    delta_net: RecurrenceConfig | None = None
     # The type to export as, where several could hold the model.
     hf_model_type: _HfType | None = None
 
@@ -55,6 +85,7 @@ class LlamaConfig(ModelConfig):
     window_rope_theta: Annotated[float, Field(gt=1)] | None = None  # the windowed layers' own base, never scaled
     layers_without_rope: tuple[NonNegativeInt, ...] = ()
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of each head that rotates
+    rope_proportion: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of rope_theta's frequencies that are not 0
     rope_method: Literal["none", "linear", "dynamic", "yarn", "llama3", "longrope"] | None = None
     rope_factor: Annotated[float, Field(ge=1)] = 1.0
     rope_included_factor: PositiveFloat | None = None  # linear: the factor that max_position_embeddings has in it
@@ -109,25 +140,59 @@ class LlamaConfig(ModelConfig):
     @property
     def attention_specs(self) -> list[AttentionSpec]:
         """One for each layer. With beacons, their window takes the place of a sliding one."""
-        head_dim = self.resolved_head_dim
-        specs = [
-            AttentionSpec(
-                self.n_heads,
-                self.kv_heads,
-                head_dim,
-                window=None if self.beacon else window,
-                rope_theta=None if layer in self.layers_without_rope else self._theta_for(window),
-                qk_norm_eps=self.norm_eps if self.qk_norm else None,
-                scale=None if self.attention_scale == head_dim**-0.5 else self.attention_scale,
-            )
-            for layer, window in enumerate(self.windows)
-        ]
+        specs = [self._attention_spec(layer, window) for layer, window in enumerate(self.windows)]
         if (compression := self.compression) is None or compression.full_heads is None:
             return specs
         return [  # a sliding layer is left as it is
             spec if spec.window else replace(spec, window=compression.window, sinks=compression.sinks, full_heads=heads)
             for spec, heads in zip(specs, compression.full_heads, strict=True)
         ]
+
+    def _attention_spec(self, layer: int, window: int | None) -> AttentionSpec:
+        head_dim = (None if window else self.full_head_dim) or self.resolved_head_dim
+        has_rope = (
+            layer not in self.layers_without_rope and (self.layer_types or [FULL] * self.n_layers)[layer] != LINEAR
+        )
+        return AttentionSpec(
+            self.n_heads,
+            (None if window else self.full_n_kv_heads) or self.kv_heads,
+            head_dim,
+            window=None if self.beacon else window,
+            rope_theta=self._theta_for(window) if has_rope else None,
+            qk_norm_eps=self.norm_eps if self.qk_norm else None,
+            scale=None if self.attention_scale == head_dim**-0.5 else self.attention_scale,
+            output_gate=self.attention_output_gate,
+            v_norm=self.v_norm,
+            k_eq_v=self.full_k_eq_v and not window,
+            shares_kv=layer >= self.first_shared_kv_layer,
+        )
+
+    @property
+    def recurrent_layers(self) -> list[int]:
+        return [layer for layer, kind in enumerate(self.layer_types or ()) if kind == LINEAR]
+
+    @property
+    def first_predicted_layer(self) -> int:
+        return (self.compression.split if self.compression else None) or self.n_layers
+
+    @property
+    def first_shared_kv_layer(self) -> int:
+        return self.n_layers - self.n_shared_kv_layers
+
+    @property
+    def kv_sources(self) -> list[int]:
+        """For each layer that shares keys and values, the layer that computes them."""
+        windows, first = self.windows, self.first_shared_kv_layer
+        last = {window: layer for layer, window in enumerate(windows[:first])}
+        return [last[window] for window in windows[first:]]
+
+    @property
+    def extra_parts(self) -> list[str]:
+        return [part for name, part in _EXTRA_PARTS.items() if getattr(self, name)]
+
+    @property
+    def aux_loss_coef(self) -> float:
+        return self.experts.aux_loss_coef if self.experts else 0.0
 
     @property
     def attention_scale(self) -> float:
@@ -188,7 +253,7 @@ class LlamaConfig(ModelConfig):
 
     @property
     def has_uniform_steps(self) -> bool:
-        return super().has_uniform_steps and not self.beacon
+        return super().has_uniform_steps and not (self.beacon or self.experts)
 
     @property
     def preferred_hf_type(self) -> str | None:
@@ -246,6 +311,35 @@ class LlamaConfig(ModelConfig):
             raise ValueError(
                 f"model.layer_types has {len(self.layer_types)} entries for {self.n_layers} layers. Give one for each."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.extra_parts and (method := "beacon" if self.beacon else "compression" if self.compression else None):
+            raise ValueError(f"model.{method} does not work on a model with {self.extra_parts[0]}. Set it to null.")
+        if bool(self.mamba) + bool(self.delta_net) != bool(self.recurrent_layers):
+            raise ValueError(
+                f"Set one of model.mamba and model.delta_net if model.layer_types has {LINEAR}, and otherwise neither."
+            )
+        sources = set(self.windows[: max(self.first_shared_kv_layer, 0)])
+        if self.n_shared_kv_layers and (self.recurrent_layers or sources != set(self.windows)):
+            raise ValueError(
+                f"model.n_shared_kv_layers={self.n_shared_kv_layers} needs an earlier layer of each type, and no "
+                "recurrent one. Lower it."
+            )
+        if self.experts and set(range(self.n_layers)) <= set(self.experts.dense_layers):
+            raise ValueError("model.experts.dense_layers names every layer. Set model.experts=null.")
+        if self.v_norm and not self.qk_norm:
+            raise ValueError("model.v_norm goes with the QK-norm. Set model.qk_norm=true.")
+        self._require_multiple("n_heads", of="full_n_kv_heads")
+        if self.full_head_dim or self.rope_proportion < 1:
+            one_base = any(self.windows) and self.window_rope_theta in (None, self.rope_theta)
+            is_plain = self.rope_method in (None, "none", "linear") and self.partial_rotary_factor == 1
+            if (one_base and self.rope_proportion < 1) or not is_plain or (self.full_head_dim or 0) % 2:
+                raise ValueError(
+                    "model.full_head_dim and model.rope_proportion need even heads that rotate whole, no RoPE scaling "
+                    "but linear, and a model.window_rope_theta that differs from model.rope_theta."
+                )
         return self
 
     @model_validator(mode="after")

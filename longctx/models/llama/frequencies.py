@@ -8,17 +8,22 @@ from torch import Tensor
 from longctx.models.llama.config import LlamaConfig
 
 
-def rotary_frequencies(config: LlamaConfig, length: int, theta: float | None = None) -> tuple[Tensor, float]:
+def rotary_frequencies(
+    config: LlamaConfig, length: int, theta: float | None = None, head_dim: int | None = None
+) -> tuple[Tensor, float]:
     """Radians a token for each pair of features, in fp64, and the factor on cos and sin.
 
     Only dynamic and longrope look at `length`, the length that the sequence reaches in this call. A `theta` other
     than `rope_theta` is not scaled.
     """
-    width, theta, factor = config.rotary_dim, theta or config.rope_theta, config.rope_factor
+    width = int((head_dim or config.resolved_head_dim) * config.partial_rotary_factor)
+    theta, factor = theta or config.rope_theta, config.rope_factor
     method = config.rope_method if theta == config.rope_theta else None
+    turning = int(width * config.rope_proportion if theta == config.rope_theta else width) // 2
     if method == "dynamic" and length > config.unscaled_length:
         theta *= (factor * length / config.unscaled_length - factor + 1) ** (width / (width - 2))
     frequencies = theta ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
+    frequencies[turning:] = 0
 
     # The other methods slow each frequency, wholly or in part.
     match method:

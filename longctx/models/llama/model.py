@@ -8,55 +8,38 @@ import torch
 from torch import Tensor, nn
 
 from longctx import kernels
+from longctx.cache import SharedKV
 from longctx.kernels.transfer import constant_on
 from longctx.layout import Layout
 from longctx.models.base import LanguageModel
 from longctx.models.costs import Costs, StepReads
 from longctx.models.layers import (
     Attention,
-    Branch,
-    DecoderLayer,
     Embedding,
-    GatedMlp,
     LMHead,
-    RMSNorm,
+    PerLayerEmbedding,
     Rotations,
     rotation_at,
 )
 from longctx.models.llama.compression_config import FILL
 from longctx.models.llama.config import LlamaConfig
 from longctx.models.llama.frequencies import rotary_frequencies
+from longctx.models.llama.layers import decoder_layers, norm
 from longctx.models.llama.predicted_kv import PredictingAttention
-from longctx.models.lora import projections
+from longctx.models.lora import experts, projections
 
 _INIT_STD = 0.02
-_PRE_NORMS = Branch("input_layernorm", "self_attn"), Branch("post_attention_layernorm", "mlp")
-_BOTH_NORMS = (
-    Branch("input_layernorm", "self_attn", "post_attention_layernorm"),
-    Branch("pre_feedforward_layernorm", "mlp", "post_feedforward_layernorm"),
-)
-
-
-def _norm(config: LlamaConfig) -> RMSNorm:
-    return RMSNorm(config.dim, config.norm_eps, config.backend, config.norm_offset)
-
-
-def _layer(config: LlamaConfig, attention: Attention) -> DecoderLayer:
-    mlp = GatedMlp(config.dim, config.hidden_dim, config.backend, activation=config.activation, bias=config.mlp_bias)
-    modules = {"input_layernorm": _norm(config), "self_attn": attention}
-    modules |= {"post_attention_layernorm": _norm(config), "mlp": mlp}
-    if config.post_norms:
-        modules |= {"pre_feedforward_layernorm": _norm(config), "post_feedforward_layernorm": _norm(config)}
-    branches = _BOTH_NORMS if config.post_norms else _PRE_NORMS
-    return DecoderLayer(config.dim, modules, *branches, multiplier=config.residual_multiplier)
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: LlamaConfig, attentions: Sequence[Attention]) -> None:
+    def __init__(self, config: LlamaConfig, attention_class: type[Attention]) -> None:
         super().__init__()
         self.embed_tokens = Embedding(config.vocab, config.dim)
-        self.layers = nn.ModuleList(_layer(config, attention) for attention in attentions)
-        self.norm = _norm(config)
+        self.layers, self.norm = decoder_layers(config, attention_class), norm(config)
+        self.per_layer: PerLayerEmbedding | None = None
+        if width := config.per_layer_input_dim:
+            sizes = config.vocab, config.dim, config.n_layers, width
+            self.per_layer = PerLayerEmbedding(*sizes, config.norm_eps, config.backend)
 
 
 class Llama(LanguageModel):
@@ -66,39 +49,39 @@ class Llama(LanguageModel):
 
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.config, self._first_predicted = config, config.n_layers
+        self.config, self._kv_sources = config, config.kv_sources
+        self._first_skipped = min(config.first_predicted_layer, config.first_shared_kv_layer)  # by `write_cache`
         if config.compression and config.compression.split:
-            self._first_predicted, self.predicts_kv = config.compression.split, True
             # A document's first tokens have huge activations, which no fit predicts.
             self.exact_start, self.exact_tail = config.compression.sinks, config.compression.tail
-        specs, options = config.attention_specs, {"bias": config.qkv_bias, "out_bias": config.out_bias}
-        kinds = [self.attention_class if n < self._first_predicted else PredictingAttention for n in range(len(specs))]
-        attentions = [
-            kind(config.dim, spec, config.backend, out_name="o_proj", norm_offset=config.norm_offset, **options)
-            for kind, spec in zip(kinds, specs, strict=True)
-        ]
-        for attention in attentions:
-            if isinstance(attention, PredictingAttention):
-                attention.add_predictors(config.dim)
-        self.model = Decoder(config, attentions)
+            self.predicts_kv = True
+        elif config.n_shared_kv_layers:
+            self.exact_tail = 1
+        self.model = Decoder(config, self.attention_class)
         self.lm_head = LMHead(config.dim, config.vocab, config.backend)
+        self.lm_head.softcap = config.logit_softcap
         self.tie_weights()
         self.reread_length = config.unscaled_length if config.rope_method == "longrope" else None
-        self._ropes = {spec.rope for spec in specs if spec.rope is not None}
+        self._ropes = {spec.rope for spec in config.attention_specs if spec.rope is not None}
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
-        x = self.scale_input(self.model.embed_tokens(ids))
+        x, layout = self._embed(ids, layout)
+        caches = self._with_shared_kv(caches) if self._kv_sources else caches
         return self.head_input(self.run_layers(self.model.layers, x, layout, self.rotations(layout, x), caches))
 
     def write_cache(self, ids: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
-        """Run the layers below the split, and cache the keys and values that are predicted for the others."""
-        x, split = self.scale_input(self.model.embed_tokens(ids)), self._first_predicted
+        """Skip the upper layers. Their keys and values are those of lower ones, or are predicted."""
+        (x, layout), split = self._embed(ids, layout), self._first_skipped
         rotations = self.rotations(layout, x)
         x = self.run_layers(self.model.layers[:split], x, layout, rotations, caches)
-        normed = kernels.rms_norm(x, None, self.config.norm_eps, self.config.backend)
-        attentions = [each for each in self.model.layers.modules() if isinstance(each, PredictingAttention)]
-        for attention, cache in zip(attentions, caches[split:], strict=True):
-            attention.cache_predictions(normed, layout, rotations, cache)
+        if self.predicts_kv:
+            normed = kernels.rms_norm(x, None, self.config.norm_eps, self.config.backend)
+            attentions = [each for each in self.model.layers.modules() if isinstance(each, PredictingAttention)]
+            for attention, cache in zip(attentions, caches[split:], strict=True):
+                attention.cache_predictions(normed, layout, rotations, cache)
+
+    def token_tables(self) -> list[nn.Embedding]:
+        return [self.embedding, *([] if self.model.per_layer is None else [self.model.per_layer.embed_tokens])]
 
     def scale_input(self, embedded: Tensor) -> Tensor:
         config, x = self.config, embedded.to(self.compute_dtype)
@@ -114,7 +97,7 @@ class Llama(LanguageModel):
     def rotations(self, layout: Layout, like: Tensor) -> Rotations:
         config, rotations = self.config, Rotations()
         for rope in self._ropes:
-            frequencies, magnitude = rotary_frequencies(config, layout.longest, rope[0])
+            frequencies, magnitude = rotary_frequencies(config, layout.longest, *rope)
             if not config.depends_on_call_length:
                 frequencies = constant_on(like.device, frequencies)
             rotations[rope] = rotation_at(
@@ -128,13 +111,26 @@ class Llama(LanguageModel):
         return torch.empty(shape).normal_(std=_INIT_STD, generator=generator)
 
     def costs(self, context: int) -> Costs:
-        upper = tuple(f"model.layers.{index}." for index in range(self._first_predicted, self.config.n_layers))
-        skipped = (each for each in self.modules() if isinstance(each, PredictingAttention))
+        upper = tuple(f"model.layers.{index}." for index in range(self._first_skipped, self.config.n_layers))
+        skipped = (each for each in self.model.layers[self._first_skipped :].modules() if isinstance(each, Attention))
         return replace(
             super().costs(context),
-            prefill_skips=tuple(name for name in projections(self) if name.startswith(upper)),
+            prefill_skips=tuple(name for name in (*projections(self), *experts(self)) if name.startswith(upper)),
             prefill_skipped_flops=sum(attention.costs(context).mixing_flops for attention in skipped),
         )
 
     def step_reads(self, batch: int) -> StepReads:
-        return StepReads(dict.fromkeys((name for name, _ in self.named_modules() if FILL in name), 0.0))
+        shares = dict.fromkeys((name for name, _ in self.named_modules() if FILL in name), 0.0)
+        for name, module in experts(self).items():  # as if each row chose by itself, at random
+            shares[name] = 1 - (1 - module.active_share) ** batch
+        return StepReads(shares)
+
+    def _embed(self, ids: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        x, per_layer = self.scale_input(self.model.embed_tokens(ids)), self.model.per_layer
+        return x, layout if per_layer is None else replace(layout, layer_inputs=per_layer(ids, x))
+
+    def _with_shared_kv(self, caches: Sequence[Any] | None) -> list[Any]:
+        """Return an item for every layer, from the caches of those that have one."""
+        own = list(caches or [None] * self._first_skipped)
+        shared = {source: SharedKV(own[source]) for source in self._kv_sources}
+        return [shared.get(layer, cache) for layer, cache in enumerate(own)] + [shared[n] for n in self._kv_sources]

@@ -10,15 +10,18 @@ from torch import Tensor, nn
 
 from longctx import kernels
 from longctx.kernels.blocks import FusedLinear
-from longctx.kernels.linear import quantized_embedding, quantized_linear
-from longctx.kernels.quantized import QuantizedMatrix
+from longctx.kernels.linear import dequantized_grouped_linear, quantized_embedding, quantized_linear
+from longctx.kernels.quantized import QuantizedMatrix, QuantizedStack
 from longctx.models.base import LanguageModel
-from longctx.models.layers import Linear, LMHead
+from longctx.models.layers import ExpertLinear, Linear, LMHead
+from longctx.models.layers.basic import softcapped
 from longctx.models.quantization.outliers import OutlierColumns
 from longctx.models.quantization.quantizer import QuantizedModule, Quantizer
 
-# Attention is sensitive to these, and under GQA they are small.
-_KEPT_IN_8_BITS = (".k_proj.weight", ".v_proj.weight")
+# Models are sensitive to their keys, values and gates, whose projections are small.
+_KEPT_IN_8_BITS = tuple(
+    f".{name}.weight" for name in ("k_proj", "v_proj", "in_proj_a", "in_proj_b", "shared_expert_gate")
+)
 
 
 class IntegerModule(QuantizedModule):
@@ -29,7 +32,7 @@ class IntegerModule(QuantizedModule):
 
     def __init__(self, shape: Sequence[int], quantizer: "Integer") -> None:
         super().__init__()
-        self.shape, self.quantizer = (shape[0], shape[1]), quantizer
+        self.shape, self.quantizer = tuple(shape), quantizer
         # The codes hold these columns too, so a model's identity is complete without them.
         self.register_buffer("outlier_columns", None, persistent=False)
         self.register_buffer("outlier_values", None, persistent=False)
@@ -38,7 +41,7 @@ class IntegerModule(QuantizedModule):
 
     @property
     def matrix(self) -> QuantizedMatrix:
-        return QuantizedMatrix(self.codes, self.scales.view(torch.bfloat16), self.shape)
+        return QuantizedMatrix(self.codes, self.scales.view(torch.bfloat16), _matrix_shape(self.shape))
 
     @property
     def outliers(self) -> OutlierColumns | None:
@@ -72,12 +75,27 @@ class IntegerLinear(IntegerModule):
         return FusedLinear(self.matrix, self.bias)
 
 
+class IntegerExpertLinear(IntegerModule):
+    def forward(self, x: Tensor, counts: Sequence[int]) -> Tensor:
+        return dequantized_grouped_linear(x, self.dequantize, counts)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.fused_form().dequantize(dtype)
+
+    def fused_form(self) -> QuantizedStack:
+        return QuantizedStack(self.matrix, self.shape)
+
+
 class IntegerHead(IntegerLinear):
+    def __init__(self, like: LMHead, quantizer: "Integer") -> None:
+        super().__init__(like, quantizer)
+        self.softcap = like.softcap
+
     def forward(self, x: Tensor) -> Tensor:
         if (outliers := self.outliers) is None:
-            return super().forward(x)
+            return softcapped(super().forward(x), self.softcap)
         rest = super().forward(outliers.without(x))
-        return (rest + outliers.product(x)).to(rest.dtype)
+        return softcapped((rest + outliers.product(x)).to(rest.dtype), self.softcap)
 
     def loss_sum(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return kernels.cross_entropy_sum(hidden, self.dequantize(hidden.dtype), targets, self.backend)
@@ -94,7 +112,7 @@ class IntegerEmbedding(IntegerModule):
 
 @dataclass(frozen=True)
 class Integer(Quantizer):
-    """The projections have `bits`. The embedding, the head and the key and value projections always have 8."""
+    """The projections have `bits`. The embeddings, the head and a few small projections always have 8."""
 
     bits: int
     # A matrix that was stored without these is of the same format, and is used as it is.
@@ -103,7 +121,7 @@ class Integer(Quantizer):
     storable: ClassVar = True
 
     def formats(self, model: LanguageModel) -> dict[str, Quantizer]:
-        tables = {model.embedding.weight, model.head.weight}
+        tables = {model.head.weight, *(table.weight for table in model.token_tables())}
         own = super().formats(model)
         wide = [
             name
@@ -117,8 +135,10 @@ class Integer(Quantizer):
     def replacement(self, module: nn.Module) -> QuantizedModule:
         if isinstance(module, nn.Embedding):
             return IntegerEmbedding(module.weight.shape, self)
+        if isinstance(module, ExpertLinear):
+            return IntegerExpertLinear(module.weight.shape, self)
         assert isinstance(module, Linear)
-        return (IntegerHead if isinstance(module, LMHead) else IntegerLinear)(module, self)
+        return IntegerHead(module, self) if isinstance(module, LMHead) else IntegerLinear(module, self)
 
     def round_trip(self, weight: Tensor) -> Tensor:
         return self.unpack(self.pack(weight), weight.shape)
@@ -127,23 +147,27 @@ class Integer(Quantizer):
         return sum(map(math.prod, self.packed_shapes(shape).values()))
 
     def packed_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        codes, scales = QuantizedMatrix.stored_shapes(shape, self.bits)
+        codes, scales = QuantizedMatrix.stored_shapes(_matrix_shape(shape), self.bits)
         shapes = {"codes": codes, "scales": (*scales[:-1], 2 * scales[-1])}
         if count := self.outlier_columns:
             shapes |= {"outlier_columns": (8 * count,), "outlier_values": (shape[0], 4 * count)}
         return shapes
 
     def pack(self, weight: Tensor) -> dict[str, Tensor]:
-        matrix = QuantizedMatrix.of(weight, self.bits)
+        matrix = QuantizedMatrix.of(weight if weight.ndim == 2 else QuantizedStack.as_matrix(weight), self.bits)
         parts = {"codes": matrix.codes, "scales": matrix.scales}
         if self.outlier_columns:
             parts["outlier_columns"], parts["outlier_values"] = OutlierColumns.of(weight, self.outlier_columns)
         return {name: part.view(torch.uint8) for name, part in parts.items()}
 
     def unpack(self, parts: Mapping[str, Tensor], shape: tuple[int, ...]) -> Tensor:
-        module = IntegerModule(shape, self)
+        module = (IntegerModule if len(shape) == 2 else IntegerExpertLinear)(shape, self)
         module.load(parts)
         return module.dequantize()
+
+
+def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    return (shape[0], shape[1]) if len(shape) == 2 else QuantizedStack.matrix_shape(shape)
 
 
 WITH_OUTLIERS = Integer(8, outlier_columns=8)

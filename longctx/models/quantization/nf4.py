@@ -1,6 +1,7 @@
 """bitsandbytes' NF4, with its scales quantized too, as in QLoRA."""
 
 import math
+from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from longctx.kernels.dtypes import matmul_dtype
-from longctx.kernels.linear import dequantized_linear
+from longctx.kernels.linear import dequantized_grouped_linear, dequantized_linear
+from longctx.models.layers import ExpertLinear
 from longctx.models.quantization.quantizer import QuantizedModule, Quantizer
 from longctx.system.extras import import_extra
 
@@ -17,7 +19,7 @@ _BLOCK_SIZE = 64
 _BYTES_PER_ENTRY = 1 / 2 + 1 / _BLOCK_SIZE + 4 / (_BLOCK_SIZE * 256)
 
 
-class NF4Linear(QuantizedModule):
+class NF4Module(QuantizedModule):
     """bitsandbytes' own module turns to bf16 for good on some CPUs, once it has run in eval mode. This one does not.
 
     All that depends on the weights is in buffers of integers, which `Module.to` and FSDP neither cast nor shard.
@@ -28,10 +30,9 @@ class NF4Linear(QuantizedModule):
     nested_absmax: Tensor  # the scales of those, in fp32
     absmax_offset: Tensor
 
-    def __init__(self, like: nn.Linear) -> None:
+    def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.bias = like.in_features, like.out_features, like.bias
-        self.shape = like.out_features, like.in_features
+        self.shape = tuple(shape)
         for name in ("codes", "absmax", "nested_absmax", "absmax_offset"):
             self.register_buffer(name, None)
 
@@ -43,13 +44,6 @@ class NF4Linear(QuantizedModule):
     def dequantize(self) -> Tensor:
         return _dequantize(self.codes, self._quant_state())
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.to(matmul_dtype(x))
-        bias = None if self.bias is None else self.bias.to(x.dtype)
-        if x.is_cpu and self.in_features % _BLOCK_SIZE:  # `matmul_4bit` has the fault that `_dequantize` avoids
-            return dequantized_linear(x, lambda dtype: self.dequantize().to(dtype), bias)
-        return _bitsandbytes().matmul_4bit(x, self.codes, self._quant_state(), bias=bias)
-
     def _quant_state(self) -> Any:
         """bitsandbytes' view of the buffers, which may have been moved or replaced since the last call."""
         state = self._state
@@ -60,11 +54,31 @@ class NF4Linear(QuantizedModule):
         return state
 
 
+class NF4Linear(NF4Module):
+    def __init__(self, like: nn.Linear) -> None:
+        super().__init__(like.weight.shape)
+        self.in_features, self.out_features, self.bias = like.in_features, like.out_features, like.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(matmul_dtype(x))
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        if x.is_cpu and self.in_features % _BLOCK_SIZE:  # `matmul_4bit` has the fault that `_dequantize` avoids
+            return dequantized_linear(x, lambda dtype: self.dequantize().to(dtype), bias)
+        return _bitsandbytes().matmul_4bit(x, self.codes, self._quant_state(), bias=bias)
+
+
+class NF4ExpertLinear(NF4Module):
+    def forward(self, x: Tensor, counts: Sequence[int]) -> Tensor:
+        return dequantized_grouped_linear(x, lambda dtype: self.dequantize().to(dtype), counts)
+
+
 class NF4(Quantizer):
     def import_packages(self) -> None:
         _bitsandbytes()
 
     def replacement(self, module: nn.Module) -> QuantizedModule:
+        if isinstance(module, ExpertLinear):
+            return NF4ExpertLinear(module.weight.shape)
         assert isinstance(module, nn.Linear)
         return NF4Linear(module)
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from longctx.models.base import LanguageModel
-from longctx.models.lora import projections
+from longctx.models.lora import experts, projections
 
 
 class QuantizedModule(nn.Module, ABC):
     """Stands in for a module with one frozen matrix, and computes in the dtype of its input."""
 
-    shape: tuple[int, int]  # of the matrix
+    shape: tuple[int, ...]  # of the matrix, or of the experts' stack of them
 
     @abstractmethod
     def fill(self, weight: Tensor) -> None:
@@ -36,8 +36,8 @@ class Quantizer(ABC):
     storable: ClassVar = False  # whether a checkpoint can hold it, through `packed_shapes`, `pack` and `unpack`
 
     def formats(self, model: LanguageModel) -> dict[str, "Quantizer"]:
-        """The weights to convert, by name, each with its format. By default, all projections have this one."""
-        return {f"{module}.weight": self for module in projections(model)}
+        """The weights to convert, by name, each with its format. By default, projections and experts."""
+        return {f"{module}.weight": self for module in (*projections(model), *experts(model))}
 
     def import_packages(self) -> None:  # noqa: B027
         """Import the optional packages that the format needs, or say how to install them."""

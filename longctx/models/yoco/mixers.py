@@ -49,7 +49,7 @@ class GatedRetention(Part):
         return self.out_proj(kernels.swiglu(self.g_proj(x), out, self.backend))
 
     def new_cache(self, dtype: CacheDtype) -> RecurrentState:
-        return RecurrentState(self.heads * self.head_dim**2)
+        return RecurrentState(state=(self.heads, self.head_dim, self.head_dim))
 
     def splits(self) -> Splits:
         into = {f"{x}_proj": Split(ParallelStyle.COLWISE, self.heads, "heads") for x in ("q", "k", "v", "g", "gt")}

@@ -109,19 +109,22 @@ class _StaticState:
     """Stands in for a `StateBatch`. A replay reads the next step's states where it read this one's."""
 
     def __init__(self, batch: StateBatch) -> None:
-        self._states = torch.stack([cache.state for cache in batch.caches if cache.state is not None])
+        self._states = [state.clone() for state in batch.stacked()]
 
     def copy_from(self, batch: StateBatch) -> None:
-        torch.stack([cache.state for cache in batch.caches if cache.state is not None], out=self._states)
+        self._write(batch.stacked())
 
     def copy_to(self, batch: StateBatch) -> None:
-        for cache, state in zip(batch.caches, self._states.clone(), strict=True):
-            cache.state = state
+        batch.replace([state.clone() for state in self._states])
 
     def scan(self, recurrence: Recurrence, layout: Layout, *inputs: Tensor) -> Tensor:
-        out, states = recurrence(*inputs, self._states)
-        self._states.copy_(states)
+        out, *states = recurrence(*inputs, *self._states)
+        self._write(states)
         return out
+
+    def _write(self, states: Sequence[Tensor]) -> None:
+        for static, state in zip(self._states, states, strict=True):
+            static.copy_(state)
 
 
 class _Graph:
@@ -172,7 +175,7 @@ def _why_not_capturable(model: CausalModel) -> str:
     if config.backend not in ("auto", "triton"):
         return f"it attends with a Triton kernel, and model.backend is {config.backend}"
     if not config.has_uniform_steps:
-        return "steps differ from each other under Beacon, routers, top-k attention, dynamic RoPE and LongRoPE"
+        return "steps differ from each other under Beacon, experts, routers, top-k attention, dynamic RoPE and LongRoPE"
     # Such weights and caches are converted for each call, and a graph would keep the memory of the copies for good.
     if config.is_quantized or model.head.weight.dtype != dtype:
         return "the weights are not in the dtype of the arithmetic (model.quantization, model.dtype)"

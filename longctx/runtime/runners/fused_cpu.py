@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from longctx.kernels.backend import FEW_TOKENS, decoding_kernels, widened_for_decoding
-from longctx.kernels.blocks import FusedAttention, FusedBlock
+from longctx.kernels.blocks import FusedAttention, FusedBlock, FusedLayerInput, FusedRecurrentMixer
 from longctx.layout import Layout
 from longctx.runtime.fusion import ModuleWatch, NotFusable, fused_form, why_altered
 from longctx.runtime.interface import CausalModel
@@ -33,7 +33,7 @@ class _Call(NamedTuple):
 
 class _Fused(NamedTuple):
     program: Any
-    attention_layers: list[int]
+    parts: list[tuple[int, Any]]  # each block's layer and part
 
 
 class _Plan:
@@ -46,8 +46,8 @@ class _Plan:
         for is_fused, run in groupby(found, lambda each: each[1] is not None):
             calls, blocks = zip(*run, strict=True)
             if is_fused:
-                attending = (n for n, block in enumerate(blocks) if isinstance(block.part, FusedAttention))
-                self.pieces.append(_Fused(cpu.Program(blocks, width), [calls[n].layer for n in attending]))
+                parts = [(call.layer, block.part) for call, block in zip(calls, blocks, strict=True)]
+                self.pieces.append(_Fused(cpu.Program(blocks, width), parts))
             else:
                 self.pieces += calls
 
@@ -108,8 +108,8 @@ class FusedCpuRunner(Runner):
         for piece in self._plan(layers, x.shape[-1], cpu).pieces:
             if isinstance(piece, _Fused):
                 angles = [(rotations[rope].freqs_cis, rotations[rope].interleaved) for rope in piece.program.ropes]
-                pages = [caches[index].extend(layout.counts, x) for index in piece.attention_layers]
-                x = piece.program.run(x.float(), angles, pages, layout.counts).to(x.dtype)
+                inputs = [_input_of(part, caches[layer], layout, x) for layer, part in piece.parts]
+                x = piece.program.run(x.float(), angles, inputs, layout.counts).to(x.dtype)
             elif piece.branch is None:
                 x = layers[piece.layer](x, layout, rotations, caches[piece.layer])
             else:
@@ -128,6 +128,14 @@ class FusedCpuRunner(Runner):
                 _log_once(_describe(plan.fallbacks))
         self._plans[layers] = plan
         return plan
+
+
+def _input_of(part: Any, cache: Any, layout: Layout, x: Tensor) -> Any:
+    if isinstance(part, FusedAttention):
+        return cache.extend(layout.counts, x)
+    if isinstance(part, FusedRecurrentMixer):
+        return cache.writable()
+    return layout.layer_inputs[part.layer] if isinstance(part, FusedLayerInput) else None
 
 
 def _describe(fallbacks: Mapping[str, str]) -> str:

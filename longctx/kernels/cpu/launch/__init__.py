@@ -11,4 +11,14 @@ from longctx.kernels.cpu.launch.attention import (
     top_k_attention,
 )
 from longctx.kernels.cpu.launch.decoder import Program, can_fuse
-from longctx.kernels.cpu.launch.operations import linear, matrix_rows, retention, rms_norm, rotate, selected_mlp, swiglu
+from longctx.kernels.cpu.launch.experts import experts
+from longctx.kernels.cpu.launch.operations import (
+    gated_activation,
+    linear,
+    matrix_rows,
+    retention,
+    rms_norm,
+    rotate,
+    selected_mlp,
+)
+from longctx.kernels.cpu.launch.recurrence import recurrence

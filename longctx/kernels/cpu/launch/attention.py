@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longctx.kernels.cpu import attention, prefill_attention, top_k
-from longctx.kernels.cpu.launch.operations import QUANTIZED, STORAGE
 from longctx.kernels.cpu.launch.threads import thread_count
+from longctx.kernels.cpu.launch.weights import QUANTIZED, STORAGE
 from longctx.kernels.cpu.records import Address, Table, address
 from longctx.kernels.cpu.spans import Span
 from longctx.kernels.pages import PAGE, HeadGroup, PagedKV, PageTable

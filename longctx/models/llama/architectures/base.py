@@ -2,13 +2,15 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from longctx.errors import CheckpointError, LongctxError
-from longctx.models.keys import HfFormat, KeyTable, read_fields, write_fields
+from longctx.models.config import MAX_LAYERS
+from longctx.models.keys import HfFormat, Key, KeyTable, read_fields, write_fields
 from longctx.models.llama.architectures.beacon_fields import read_beacon, write_beacon
 from longctx.models.llama.architectures.rope_fields import ORIGINAL_LENGTH, read_rope, write_scaling
-from longctx.models.llama.config import FULL, SLIDING, LlamaConfig
+from longctx.models.llama.config import FULL, LINEAR, SLIDING, LlamaConfig
 
 Fields = Mapping[str, Any]
 
@@ -32,6 +34,8 @@ HF_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_pytorch_tanh"}
 _OPTIONAL = (
     *("qkv_bias", "out_bias", "mlp_bias", "qk_norm", "post_norms", "unit_offset_norms", "scale_embeddings"),
     *("partial_rotary_factor", "layers_without_rope", "embedding_multiplier", "residual_multiplier", "logits_scaling"),
+    *("mamba", "delta_net", "n_shared_kv_layers", "per_layer_input_dim", "attention_output_gate", "v_norm"),
+    *("double_wide_mlp", "layer_scalars", "logit_softcap", "rope_proportion", "recurrent_layers"),
 )
 
 
@@ -45,6 +49,7 @@ def hf_format(
     standardize: Callable[[Fields], Fields] = dict,
     table: KeyTable = TABLE,
     imposes_tokenizer: bool = False,
+    needs: str | None = None,
 ) -> HfFormat:
     """Describe one type of transformers. It can hold a model if writing and reading the config loses nothing.
 
@@ -54,6 +59,7 @@ def hf_format(
         read, write: between the fields that only this type has and our settings.
         standardize: respells the shared fields as Llama has them.
         table, imposes_tokenizer: as in `HfFormat`.
+        needs: a setting without which no model is of this type. `write` may count on it.
     """
     defaults = dict(_FIELDS.values()) | dict(defaults)
 
@@ -65,20 +71,65 @@ def hf_format(
         return values
 
     def write_config(config: LlamaConfig) -> dict[str, Any]:
-        return _write_shared(config) | write(config)
+        shared, own = _write_shared(config), write(config)
+        replaced = ("rope_theta", "rope_scaling") if "rope_parameters" in own else ()
+        return {name: value for name, value in shared.items() if name not in replaced} | own
 
     def unsupported_reason(config: LlamaConfig) -> str | None:
         if config.compression is not None:
             return "it has no windowed heads or filled layers (model.compression=null exports the source model)"
+        if needs and not getattr(config, needs):
+            return f"it needs model.{needs}"
         config = config.model_copy(update={"beacon": None})
         try:
             held = LlamaConfig.parse(read_config(write_config(config)))
         except LongctxError:
-            return f"it cannot have model.rope_method={config.rope_method}"
+            return (
+                f"it cannot have model.rope_method={config.rope_method}" if config.rope_method else "it has other sizes"
+            )
         wanted, kept = _optional_parts(config), _optional_parts(held)
         return next((f"it differs in {part}" for part in wanted if wanted[part] != kept[part]), None)
 
     return HfFormat(model_type, architecture, table, read_config, write_config, unsupported_reason, imposes_tokenizer)
+
+
+def multimodal(text: HfFormat, model_type: str, architecture: str) -> HfFormat:
+    """Describe a type that has a decoder of the `text` type inside. It is only read."""
+
+    def read_config(source: Fields) -> dict[str, Any]:
+        tied = {name: bool(source[name]) for name in ("tie_word_embeddings",) if name in source}
+        return text.read_config((source.get("text_config") or {}) | tied)
+
+    return replace(
+        text,
+        model_type=model_type,
+        architecture=architecture,
+        read_config=read_config,
+        unsupported_reason=lambda config: "it has a vision tower",
+    )
+
+
+def layer_key(foreign: str, *native: str, of_tensors: bool = False) -> Key:
+    """Return the key of a module that every layer may have."""
+    layer = "model.layers.{i}."
+    return Key(layer + foreign, tuple(layer + name for name in native), of_tensors=of_tensors)
+
+
+def expert_keys(gate_up: str, down: str) -> tuple[Key, ...]:
+    """Return the keys of the two stacks of a layer's experts, from the names of their tensors."""
+    stacks = {gate_up: "mlp.experts.gate_up_proj.weight", down: "mlp.experts.down_proj.weight"}
+    return tuple(layer_key(foreign, native, of_tensors=True) for foreign, native in stacks.items())
+
+
+def layers_of(source: Fields) -> range:
+    return range(min(source["num_hidden_layers"], MAX_LAYERS))
+
+
+def read_recurrent(layer_types: Sequence[str], name: str, settings: Fields) -> dict[str, Any]:
+    """The settings for layers of the linear type among full ones."""
+    if unknown := set(layer_types) - {FULL, LINEAR}:
+        raise CheckpointError(f"config.json's layer_types has {min(unknown)}; its type has {FULL} and {LINEAR}.")
+    return {"layer_types": layer_types, name: settings} if LINEAR in layer_types else {}
 
 
 def read_windows(window: int | None, layer_types: Sequence[str]) -> dict[str, Any]:
@@ -147,5 +198,7 @@ def _optional_parts(config: LlamaConfig) -> dict[str, Any]:
         "the layers' windows": config.windows,
         "the layers' RoPE bases": [spec.rope_theta for spec in specs],
         "RoPE scaling": scaling,
-        "the scale of attention": specs[0].scale,
+        "the scale of attention": [spec.scale for spec in specs],
+        "the layers' heads": [(spec.n_kv_heads, spec.head_dim, spec.k_eq_v) for spec in specs],
+        "model.experts": config.experts and config.experts.replace(aux_loss_coef=0),
     }

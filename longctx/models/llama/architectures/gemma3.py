@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from longctx.errors import CheckpointError
-from longctx.models.config import MAX_LAYERS
 from longctx.models.llama.architectures.base import (
     HF_ACTIVATIONS,
     TABLE,
     Fields,
     hf_format,
+    layers_of,
+    multimodal,
     read_attention_bias,
     read_windows,
     write_windows,
@@ -54,7 +55,7 @@ def _standardize(source: Fields) -> Fields:
 
 
 def _read(source: Fields) -> dict[str, Any]:
-    layers, pattern = range(min(source["num_hidden_layers"], MAX_LAYERS)), source["sliding_window_pattern"]
+    layers, pattern = layers_of(source), source["sliding_window_pattern"]
     layer_types = source.get("layer_types") or [SLIDING if (layer + 1) % pattern else FULL for layer in layers]
     own = {
         "window_rope_theta": source["rope_local_base_freq"],
@@ -77,11 +78,6 @@ def _write(config: LlamaConfig) -> dict[str, Any]:
     }
 
 
-def _read_multimodal(source: Fields) -> dict[str, Any]:
-    tied = {"tie_word_embeddings": bool(source.get("tie_word_embeddings", True))}
-    return GEMMA3_TEXT.read_config((source.get("text_config") or {}) | tied)
-
-
 _TABLE = replace(
     TABLE,
     renamed_prefixes=(("language_model.", ""), ("model.language_model.", "model.")),
@@ -96,10 +92,4 @@ GEMMA3_TEXT = hf_format(
     standardize=_standardize,
     table=_TABLE,
 )
-GEMMA3 = replace(
-    GEMMA3_TEXT,
-    model_type="gemma3",
-    architecture="Gemma3ForConditionalGeneration",
-    read_config=_read_multimodal,
-    unsupported_reason=lambda config: "it has a vision tower",
-)
+GEMMA3 = multimodal(GEMMA3_TEXT, "gemma3", "Gemma3ForConditionalGeneration")
