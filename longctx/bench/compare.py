@@ -15,6 +15,7 @@ from longctx.bench.sides import benchmarked_model, benchmarked_task, with_adapte
 from longctx.bench.worker import Worker
 from longctx.bench.workloads import Job, Measurement
 from longctx.errors import ConfigError
+from longctx.loading.fast import fast_overrides
 from longctx.models.llama.beacon_config import beacon_of
 from longctx.models.registry import meta_model
 from longctx.planning.work import decode_bytes, prefill_flops, training_flops_per_token
@@ -68,6 +69,7 @@ def compare(
     repeats: int,
     peer: bool,
     device: str,
+    fast: bool = False,
     new_tokens: int = 64,
     synthetic_cache: bool = False,
     llama_cpp: LlamaCpp | None = None,
@@ -77,6 +79,8 @@ def compare(
     longest, where = max(lengths) + new_tokens * (work == "decode"), pick_device(device)
     task, overrides = benchmarked_task(work, overrides)
     chosen = benchmarked_model(checkpoint, overrides, longest)
+    if fast:
+        chosen = chosen.with_overrides(fast_overrides(chosen, overrides, device))
     if work == "train":
         task.check_quantization(chosen.config)
     if synthetic_cache and beacon_of(chosen.config):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from longctx.commands.options import Device, Force, Overrides, group
+from longctx.commands.options import Device, Fast, Force, Overrides, group
 
 app = group("Time longctx beside transformers and the machine's limit.")
 
@@ -48,17 +48,18 @@ def train(comparison: Comparison) -> object:
 
 
 @app.command()
-def prefill(comparison: Comparison, llama_bench: LlamaBench = None, gguf: Gguf = None) -> object:
+def prefill(comparison: Comparison, fast: Fast = False, llama_bench: LlamaBench = None, gguf: Gguf = None) -> object:
     """Time reading a prompt.
 
     Example: longctx bench prefill --length 32768
     """
-    return comparison.run("prefill", llama_bench, gguf)
+    return comparison.run("prefill", llama_bench, gguf, fast=fast)
 
 
 @app.command()
 def decode(
     comparison: Comparison,
+    fast: Fast = False,
     new_tokens: Annotated[int, Option(min=1, help="Tokens decoded in each run.")] = 64,
     synthetic_cache: Annotated[
         bool, Option("--synthetic-cache", help="Fill the cache with noise, rather than read a prompt.")
@@ -70,7 +71,9 @@ def decode(
 
     Example: longctx bench decode --checkpoint HuggingFaceTB/SmolLM2-135M
     """
-    return comparison.run("decode", llama_bench, gguf, new_tokens=new_tokens, synthetic_cache=synthetic_cache)
+    return comparison.run(
+        "decode", llama_bench, gguf, fast=fast, new_tokens=new_tokens, synthetic_cache=synthetic_cache
+    )
 
 
 @app.command()

@@ -102,7 +102,6 @@ def generation(
     """
     from longctx.config.schema import DataConfig, EvalConfig
     from longctx.evaluation.generation import Evaluation, run_each
-    from longctx.tasks.selection import select
 
     limits = {"max_samples": max_samples, "min_length": min_length, "max_length": max_length, "batch_size": batch_size}
     decoding = {"max_new_tokens": max_new_tokens, "do_sample": do_sample, "temperature": temperature, "top_p": top_p}
@@ -110,7 +109,8 @@ def generation(
     settings = EvalConfig.parse({"method": method, "log_path": log_path, **limits, **decoding, **metrics})
     records = DataConfig.parse({"root": data_root, "val_path": data or None, "chat_template": chat_template})
     names: Sequence[str | None] = checkpoint or [None]
-    where, models = engine.config(devices), [select(model, overrides or []) for model in names]
+    where = engine.config(devices)
+    models = [where.select(model, overrides or []) for model in names]
     evaluations = [Evaluation(model, records, settings, where, seed, result_dir, force) for model in models]
     return run_each(evaluations, ("--min-length", "--max-length"))
 
@@ -128,6 +128,7 @@ def sparsity(
     batch_size: Annotated[int, Option(min=1, help="Sequences decoded at once, for the speed.")] = 1,
     plot: Annotated[Path | None, Option(metavar="FILE", help="The picture to write. Default: sparsity.png.")] = None,
     device: Device = "auto",
+    fast: options.Fast = False,
     force: Force = False,
 ) -> object:
     """Sweep a sparse model's density, and plot perplexity against decoding speed.
@@ -140,7 +141,7 @@ def sparsity(
 
     protocol = PerplexityConfig.parse({"window": window, "max_tokens": max_tokens, "text_field": text_field})
     return sweep(
-        select(checkpoint, overrides or []),
+        select(checkpoint, overrides or [], fast=fast, device=device),
         data or [],
         protocol,
         vary=vary,
@@ -182,6 +183,7 @@ def needle(
         Path | None, Option(metavar="DIR", help="For the trials and the heat map. Default: in needle/.")
     ] = None,
     device: Device = "auto",
+    fast: options.Fast = False,
     world_size: WorldSize = 1,
     force: Force = False,
 ) -> object:
@@ -195,7 +197,7 @@ def needle(
     hiding = {"needles": needles, "questions": questions, "passkey": passkey, "remove_needle": remove_needle}
     task = NeedleTask.parse(hiding | {"chat": chat, "chat_template": chat_template, "seed": seed})
     grid = NeedleGrid.parse({"lengths": length, "depths": depth, "trials": trials, "threshold": threshold})
-    chosen = select(checkpoint, overrides or [])
+    chosen = select(checkpoint, overrides or [], fast=fast, device=device, world_size=world_size)
     return needle_test(chosen, haystack or [], task, grid, out=out, device=device, world_size=world_size, force=force)
 
 
@@ -227,6 +229,7 @@ def ruler(
         "ruler"
     ),
     device: Device = "auto",
+    fast: options.Fast = False,
     world_size: WorldSize = 1,
     force: Force = False,
 ) -> object:
@@ -248,6 +251,7 @@ def ruler(
         out=out,
         device=device,
         world_size=world_size,
+        fast=fast,
         force=force,
     )
 
@@ -272,6 +276,7 @@ def harness(
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**31, help="Of the examples, and of sampling.")] = 0,
     device: Device = "auto",
+    fast: options.Fast = False,
     world_size: WorldSize = 1,
     force: Force = False,
 ) -> object:
@@ -298,5 +303,6 @@ def harness(
         seed=seed,
         device=device,
         world_size=world_size,
+        fast=fast,
         force=force,
     )

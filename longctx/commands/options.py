@@ -2,11 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from functools import wraps
 from inspect import Parameter, Signature, signature
+from itertools import filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -31,9 +32,21 @@ Model = Annotated[
         metavar="MODEL", help="A checkpoint, a run folder, or a Hugging Face id or folder. Default: the newest run."
     ),
 ]
+ModelAndOverrides = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[MODEL] [OVERRIDES]...",
+        help="A model, as for --checkpoint. Then presets and settings, as key=value.",
+        show_default=False,
+    ),
+]
 ConfigFile = Annotated[Path | None, Option("--config", help="A YAML file of settings. Overrides win over it.")]
 ConfigDir = Annotated[Path | None, Option(metavar="DIR", help="A folder of your own Hydra groups and presets.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Fast = Annotated[
+    bool,
+    Option("--fast/--exact", help="Trade a little accuracy for speed, as suits the device. Overrides win over it."),
+]
 Force = Annotated[bool, Option("--force", help="Replace what is there.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 ParseSpecial = Annotated[
@@ -56,6 +69,7 @@ TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens tha
 @dataclass(frozen=True)
 class EngineOptions:
     device: Device = "auto"
+    fast: Fast = False
     world_size: WorldSize = 1
     engine: Annotated[str, Option(help="longctx, or vllm on a GPU.")] = "longctx"
     vllm_mem: Annotated[float | None, Option(help="The share of each GPU's memory for vLLM. Default: 0.9.")] = None
@@ -66,6 +80,18 @@ class EngineOptions:
         from longctx.inference import EngineConfig
 
         return EngineConfig.parse(asdict(self) | {"devices": devices})
+
+
+def split_model(arguments: Sequence[str], checkpoint: str | None) -> tuple[str | None, list[str]]:
+    """Return the MODEL, which is an argument or `checkpoint`, and the overrides."""
+    from longctx.config.overrides import is_override
+
+    models = [each for each in (checkpoint, *filterfalse(is_override, arguments)) if each is not None]
+    if len(models) > 1:
+        raise ConfigError(
+            f"{models[0]} and {models[1]} both name the model. Drop one, or write a setting as key=value."
+        )
+    return next(iter(models), None), list(filter(is_override, arguments))
 
 
 def _with_shared_options(command: Callable[..., object]) -> Callable[..., None]:

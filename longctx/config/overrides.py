@@ -10,6 +10,8 @@ import yaml
 from longctx.config.presets import GROUPS, user_groups
 from longctx.errors import ConfigError
 
+# Hydra marks a key that its presets lack with + or ++. Here the schema knows every key, so the mark is optional.
+_OVERRIDE = re.compile(r"\+{0,2}([\w-]+(?:\.[\w-]+)*)=(.*)", re.DOTALL)
 # An item of a list such as [a.jsonl[100],b.jsonl], which YAML takes only in quotes.
 _WITH_A_COUNT = re.compile(r"""([\[,]\s*)([^\[\],'"\\]+\[\d+\])(?=\s*[,\]])""")
 _SINGLE_PATHS = (
@@ -42,9 +44,12 @@ def parse_overrides(arguments: Iterable[str]) -> list[Override]:
     return [_parse(argument) for argument in arguments]
 
 
+def is_override(argument: str) -> bool:
+    return _OVERRIDE.fullmatch(argument) is not None
+
+
 def _parse(argument: str) -> Override:
-    # Hydra marks a key that its presets lack with + or ++. Here the schema knows every key, so the mark is optional.
-    found = re.fullmatch(r"\+{0,2}([\w-]+(?:\.[\w-]+)*)=(.*)", argument, re.DOTALL)
+    found = _OVERRIDE.fullmatch(argument)
     if found is None:
         raise ConfigError(f"{argument!r} is not an override. Write key=value, such as data.seq_len=512.")
     key, text = found.groups()

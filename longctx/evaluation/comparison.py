@@ -15,7 +15,6 @@ from longctx.models.registry import meta_model
 from longctx.planning.work import cache_bytes
 from longctx.sharding import ranks
 from longctx.system.hardware import DTYPES
-from longctx.tasks.selection import select
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +61,7 @@ def compare(
 ) -> Perplexity | Comparison:
     """All models read the same text: without `data`, the first one's validation text."""
     by_position, plot, log_path, force = outputs
-    chosen = [select(checkpoint, overrides) for checkpoint in checkpoints]
+    chosen = [engine_config.select(checkpoint, overrides) for checkpoint in checkpoints]
     if plot is None and not by_position and len(chosen) == 1:
         return replace(evaluate(chosen[0], data, protocol, engine_config, log_path), by_position=None)
     plot = plot_path(plot, "perplexity.png", force=force)

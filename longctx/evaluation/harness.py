@@ -64,12 +64,13 @@ def run_harness(
     seed: int,
     device: str,
     world_size: int,
+    fast: bool,
     force: bool,
 ) -> HarnessResult:
     harness = import_extra("lm_eval", "harness", "`eval harness`")
     from longctx.evaluation.harness_model import HarnessModel
 
-    chosen = select(checkpoint, overrides)
+    chosen = select(checkpoint, overrides, fast=fast, device=device, world_size=world_size)
     tokenizer = with_chat_template(chosen.tokenizer(), chat_template or "hf").with_fixed_date()
     if samples is not None:
         check_result_file(samples, FileKind("a harness's samples", rb'\{"task": "[^"]*", "doc_id"'), force=force)

@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, model_validator
 
+from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.settings import Settings
 from longctx.data.samples import Sample
 from longctx.inference.stopping import Stops
 from longctx.runtime.sampling import Sampling
 from longctx.system.hardware import pick_device
+from longctx.tasks.selection import select
 
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "repetition_penalty")  # of a model's generation settings
 _NEW_TOKENS = 64
@@ -29,6 +31,7 @@ _NOT_APPLIED = {
 class EngineConfig(Settings):
     engine: Literal["longctx", "vllm"] = "longctx"
     device: str = "auto"
+    fast: bool = False
     world_size: PositiveInt = 1  # ranks that split the model
     devices: PositiveInt = 1  # ranks that each hold all of it
     vllm_mem: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -41,7 +44,13 @@ class EngineConfig(Settings):
             raise ValueError("--vllm-mem, --vllm-len and --vllm-disable-ar do nothing without --engine vllm.")
         if self.engine == "vllm" and (self.devices > 1 or self.device not in ("auto", "cuda")):
             raise ValueError("vLLM places itself. Drop --device and --devices, and use --world-size for several GPUs.")
+        if self.engine == "vllm" and self.fast:
+            raise ValueError("--fast has settings for longctx's own engine. Drop it, or --engine vllm.")
         return self
+
+    def select(self, checkpoint: str | None, overrides: Sequence[str]) -> Checkpoint:
+        """The model that the command names, as this engine will run it."""
+        return select(checkpoint, overrides, fast=self.fast, device=self.device, world_size=self.world_size)
 
     @property
     def tokens_per_batch(self) -> int:

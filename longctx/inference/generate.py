@@ -21,6 +21,7 @@ from longctx.inference.document_cache import ModelArguments, PendingText, model_
 from longctx.inference.stopping import Stops
 from longctx.inference.text_generator import TextGenerator
 from longctx.loading.distributed import build_on_ranks
+from longctx.loading.fast import fast_overrides
 from longctx.loading.sources import lasting_name
 from longctx.runtime.sampling import Sampling
 from longctx.sharding import ranks
@@ -94,6 +95,9 @@ def generate(
         log.info("Using %s, which filled %s", own, request.cache)
         checkpoint, overrides = own.checkpoint, [*own.overrides, *overrides]
     chosen = select(checkpoint, overrides)
+    if engine_config.fast:  # a saved cache notes the settings themselves, since a later --fast may have others
+        added = fast_overrides(chosen, overrides, engine_config.device, engine_config.world_size)
+        chosen, overrides = chosen.with_overrides(added), [*overrides, *added]
     tokenizer = with_chat_template(chosen.tokenizer(), request.chat_template)
     if request.chat and not request.parse_special:
         request = _escaped(request, tokenizer)

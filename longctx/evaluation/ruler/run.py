@@ -96,9 +96,11 @@ def run_ruler(
     out: Path,
     device: str,
     world_size: int,
+    fast: bool,
     force: bool,
 ) -> RulerResult:
-    chosen, out = [select(checkpoint, overrides) for checkpoint in checkpoints], out.expanduser()
+    chosen = [select(each, overrides, fast=fast, device=device, world_size=world_size) for each in checkpoints]
+    out = out.expanduser()
     tasks, texts = _tasks_and_texts(grid, haystack, squad, hotpotqa)
     lengths = sorted(set(grid.lengths or _default_lengths(chosen)))
     cells = list(product(tasks, lengths, range(grid.samples)))
