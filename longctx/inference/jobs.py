@@ -1,13 +1,15 @@
 """What is asked of a `Scheduler`, and what it reports."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from longctx.errors import not_finite
 from longctx.inference.engine import GenerationConfig
+from longctx.inference.parts import Marks, Part
+from longctx.runtime.sampling.grammar import Grammar
 
 _SCORE_BYTES, _ALTERNATIVE_BYTES = 1500, 500
 
@@ -39,13 +41,15 @@ class Progress(NamedTuple):
 
 class NewToken(NamedTuple):
     text: str  # that has become certain, which may be none
-    score: TokenScore | None
+    score: TokenScore | None  # only the tokens of the part "text" have one
+    part: Part = "text"
 
 
 class Finished(NamedTuple):
     reason: Literal["length", "stop"]
     cached_tokens: int
     completion_tokens: int
+    stop_string: str | None = None  # that has ended the reply
 
 
 class Failed(NamedTuple):
@@ -63,6 +67,8 @@ class Job:
     prompt: list[int]
     config: GenerationConfig
     continue_text: bool = False  # as in `TextGenerator.generate`
+    marks: Marks = field(default_factory=Marks)
+    grammar: Grammar | None = None  # its own, as it keeps the place in the reply
     top_logprobs: int | None = None  # score each new token, and this many of the likeliest
     score_prompt: bool = False  # score the prompt's tokens too, which takes reading all of them
     cache_scope: str = ""  # it shares prefixes only with jobs that have the same

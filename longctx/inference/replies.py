@@ -9,8 +9,8 @@ from torch import Tensor
 from longctx.cache import SequenceCache
 from longctx.errors import not_finite
 from longctx.inference.jobs import Failed, Finished, Job, Listener, NewToken, TokenScore
+from longctx.inference.parts import PartedCompletion
 from longctx.inference.prefix_cache import PrefixCache
-from longctx.inference.text_generator import Completion
 from longctx.kernels.transfer import to_device
 from longctx.runtime.generation import decode_step
 from longctx.runtime.runners import Runner
@@ -31,9 +31,9 @@ class Reply:
         device: torch.device,
     ) -> None:
         self.job, self.listener, self.cache, self._cached = job, listener, cache, cached
-        self.completion = Completion(tokenizer, job.config, job.prompt if job.continue_text else ())
+        self.completion = PartedCompletion(tokenizer, job.config, job.marks, job.prompt if job.continue_text else ())
         prompt = torch.tensor([job.prompt], device=device) if job.config.sampling.repetition_penalty else None
-        self.sample = Sampler(job.config.sampling, device, prompt)
+        self.sample = Sampler(job.config.sampling, device, prompt, [job.grammar] if job.grammar else [])
         self.failed = False
 
     @property
@@ -42,11 +42,13 @@ class Reply:
 
     def take(self, token: int, is_finite: bool, score: TokenScore | None) -> None:
         """Report the token that `sample` has drawn."""
-        if is_finite:
-            self.listener(NewToken(self.completion.push(token), score))
+        if not is_finite:
+            self._fail(str(not_finite("logits")))
+        elif self.job.grammar and (error := self.job.grammar.error):
+            self._fail(f"The reply cannot be held to its schema any further: {error}. Simplify the schema.")
         else:
-            self.failed = True
-            self.listener(Failed(str(not_finite("logits"))))
+            text = self.completion.push(token)
+            self.listener(NewToken(text, score if self.completion.is_text else None, self.completion.part))
 
     def keep(self, prefixes: PrefixCache) -> None:
         """Add the reply to the prefix cache, for the conversation's next turn."""
@@ -55,7 +57,11 @@ class Reply:
 
     def finish(self) -> None:
         if (reason := self.completion.finish_reason) is not None:
-            self.listener(Finished(reason, self._cached, len(self.completion.token_ids)))
+            self.listener(Finished(reason, self._cached, len(self.completion.token_ids), self.completion.stop_string))
+
+    def _fail(self, message: str) -> None:
+        self.failed = True
+        self.listener(Failed(message))
 
 
 def decode_replies(runner: Runner, replies: Sequence[Reply]) -> None:

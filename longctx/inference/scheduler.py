@@ -197,6 +197,8 @@ class Scheduler:
         jobs = work.job, other.job
         if other.reply or any(job.score_prompt for job in jobs) or work.job.cache_scope != other.job.cache_scope:
             return False
+        if work.job.prompt is other.job.prompt:  # choices for one prompt share its pages, however few
+            return True
         position = other.prefill.cache.length if other.prefill else 0
         return common_length(work.tokens, other.tokens) - position > self._chunk_size
 

@@ -41,14 +41,18 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._held = stops, ""
         self._shown: list[bool] = []  # for each character that is held
-        self.matched = False
+        self.found: str | None = None
+
+    @property
+    def matched(self) -> bool:
+        return self.found is not None
 
     def push(self, text: str, *, last: bool = False, hidden: str = "") -> str:
         """`hidden` is the spelling of a special token before `text`. It can match, but is never passed on."""
         held, shown = self._held + hidden + text, self._shown + [False] * len(hidden) + [True] * len(text)
-        if found := [held.index(stop) for stop in self._stops if stop in held]:
-            self.matched = True
-            return "".join(compress(held[: min(found)], shown))
+        if found := [(held.index(stop), stop) for stop in self._stops if stop in held]:
+            start, self.found = min(found)
+            return "".join(compress(held[:start], shown))
         starts = (i for i in range(len(held)) if any(stop.startswith(held[i:]) for stop in self._stops))
         safe = len(held) if last else next(starts, len(held))
         self._held, self._shown = held[safe:], shown[safe:]

@@ -73,11 +73,14 @@ class Access(Settings):
         if path == "/health":
             return ""
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = key.strip().encode("latin-1")
-        matches = [secrets.compare_digest(given, each.encode(errors="surrogateescape")) for each in self.api_keys]
-        if scheme.lower() != "bearer" or not any(matches):
-            raise ApiError(401, "invalid_api_key", "Send the server's API key, as `Authorization: Bearer KEY`.")
-        return hashlib.sha256(given).hexdigest()
+        # Anthropic's client uses the second, and may send both.
+        for given in (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            raw = given.strip().encode("latin-1")
+            matches = [secrets.compare_digest(raw, each.encode(errors="surrogateescape")) for each in self.api_keys]
+            if any(matches):
+                return hashlib.sha256(raw).hexdigest()
+        message = "Send the server's API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        raise ApiError(401, "invalid_api_key", message)
 
     def _check_origin(self, origin: str | None) -> None:
         if origin is not None and not {origin, _ANY} & set(self.origins):

@@ -4,9 +4,10 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -22,12 +23,25 @@ from longctx.serving.api_error import ApiError
 from longctx.serving.guard import Guard, error_response, json_response, read_body
 from longctx.serving.limits import check_json
 from longctx.serving.metrics import Metrics
-from longctx.serving.protocol import ChatRequest, CompletionRequest, GenerationRequest
-from longctx.serving.responses import Answer, ChatAnswer, CompletionAnswer
+from longctx.serving.protocols.answer import Answer
+from longctx.serving.protocols.chat import ChatRequest
+from longctx.serving.protocols.completions import CompletionRequest
+from longctx.serving.protocols.messages import MessagesRequest
+from longctx.serving.protocols.request import GenerationRequest
+from longctx.serving.protocols.responses import ResponsesRequest
 from longctx.serving.service import ContextError, Service
+from longctx.serving.turns import Turns
 
 KEEP_ALIVE_SECONDS = 5.0
 _CLIENT_LEFT = 499  # as nginx has it. Only /metrics shows it
+_PROTOCOLS: dict[str, type[GenerationRequest]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+    "/v1/responses": ResponsesRequest,
+    "/v1/messages": MessagesRequest,
+}
+
+Asked = TypeVar("Asked", bound=GenerationRequest)
 
 
 def create_app(service: Service, *, name: str, access: Access, max_requests: int, max_body: int) -> ASGIApp:
@@ -39,8 +53,9 @@ def create_app(service: Service, *, name: str, access: Access, max_requests: int
     app.get("/metrics")(routes.show_metrics)
     app.get("/v1/models")(routes.list_models)
     app.get("/v1/models/{model:path}")(routes.show_model)
-    app.post("/v1/chat/completions")(routes.chat_completions)
-    app.post("/v1/completions")(routes.completions)
+    app.post("/v1/messages/count_tokens")(routes.count_tokens)
+    for path in _PROTOCOLS:
+        app.post(path)(routes.generate)
     guarded = Guard(app, access, max_requests, routes.metrics)
     if not access.origins:
         return guarded
@@ -51,6 +66,8 @@ def create_app(service: Service, *, name: str, access: Access, max_requests: int
 class _Routes:
     def __init__(self, service: Service, name: str, max_body: int) -> None:
         self._service, self._name, self._max_body = service, name, max_body
+        # Requests with schemas are prepared apart, so that slow ones hold up no others.
+        self._turns, self._compilers = Turns(service), ThreadPoolExecutor(2, "schemas")
         self.metrics = Metrics(service.scheduler)
         self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "longctx"}
         self._card["max_model_len"] = service.max_context
@@ -68,46 +85,44 @@ class _Routes:
         self._check_name(model)
         return json_response(self._card)
 
-    async def chat_completions(self, request: Request) -> Response:
-        return await self._respond(request, ChatRequest)
+    async def count_tokens(self, request: Request) -> Response:
+        asked, _ = await asyncio.to_thread(self._parse, MessagesRequest, await read_body(request, self._max_body))
+        count = await asyncio.to_thread(lambda: self._service.count_rendered(self._turns.render(asked.turn())))
+        return json_response({"input_tokens": count})
 
-    async def completions(self, request: Request) -> Response:
-        return await self._respond(request, CompletionRequest)
-
-    def _check_name(self, model: str | None) -> None:
-        if model not in (None, self._name):
-            raise ApiError(404, "model_not_found", f"This server has one model, {self._name}. Ask for that.", "model")
-
-    def _prepare(
-        self, kind: type[GenerationRequest], body: bytes, client: str
-    ) -> tuple[GenerationRequest, list[Job], Answer]:
-        check_json(body, self._service.max_context)
-        asked, tokenizer = kind.parse(body), self._service.tokenizer
-        self._check_name(asked.model)
-        jobs = asked.jobs(self._service)
-        scope = asked.cache_scope(client)
-        for job in jobs:
-            job.cache_scope, job.holds_scores = scope, job.top_logprobs is not None
-        self._service.scheduler.check_fits(jobs)
-        if isinstance(asked, CompletionRequest):
-            return asked, jobs, CompletionAnswer(self._name, tokenizer, jobs, asked)
-        return asked, jobs, ChatAnswer(self._name, tokenizer, jobs)
-
-    async def _respond(self, request: Request, kind: type[GenerationRequest]) -> Response:
-        asked, jobs, answer = await asyncio.to_thread(
-            self._prepare, kind, await read_body(request, self._max_body), request.state.client
+    async def generate(self, request: Request) -> Response:
+        kind = _PROTOCOLS[request.scope["route"].path]
+        asked, has_schema = await asyncio.to_thread(self._parse, kind, await read_body(request, self._max_body))
+        jobs, answer = await asyncio.get_running_loop().run_in_executor(
+            self._compilers if has_schema else None, self._prepare, asked, request.state.client
         )
         request.state.until_sent.callback(self._service.scheduler.release, jobs)
         events = self._events(request, jobs)
         if asked.stream:
-            chunks = _stream(answer, events, include_usage=asked.stream_options.include_usage)
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(chunks, headers=headers, media_type="text/event-stream")
+            return StreamingResponse(_stream(answer, events), headers=headers, media_type="text/event-stream")
         async with aclosing(events):
             async for indexed in events:
                 if indexed is not None:
                     answer.push(*indexed)
         return await asyncio.to_thread(_whole, answer, has_scores=jobs[0].top_logprobs is not None)
+
+    def _check_name(self, model: str | None) -> None:
+        if model not in (None, self._name):
+            raise ApiError(404, "model_not_found", f"This server has one model, {self._name}. Ask for that.", "model")
+
+    def _parse(self, kind: type[Asked], body: bytes) -> tuple[Asked, bool]:
+        check_json(body, self._service.max_context)
+        asked = kind.parse(body)
+        self._check_name(asked.model)
+        return asked, asked.has_schema
+
+    def _prepare(self, asked: GenerationRequest, client: str) -> tuple[list[Job], Answer]:
+        jobs, scope = asked.jobs(self._turns), asked.cache_scope(client)
+        for job in jobs:
+            job.cache_scope, job.holds_scores = scope, job.top_logprobs is not None
+        self._service.scheduler.check_fits(jobs)
+        return jobs, asked.answer(self._name, self._turns, jobs)
 
     async def _events(self, request: Request, jobs: list[Job]) -> AsyncGenerator[tuple[int, Event] | None]:
         """Run the jobs, and yield each event with its job's index, or None after a silence. Closing cancels them."""
@@ -147,17 +162,14 @@ class _Routes:
                 job.cancelled = True
 
 
-async def _stream(
-    answer: Answer, events: AsyncGenerator[tuple[int, Event] | None], *, include_usage: bool
-) -> AsyncGenerator[str]:
+async def _stream(answer: Answer, events: AsyncGenerator[tuple[int, Event] | None]) -> AsyncGenerator[str]:
     """Server-sent events. An error that comes after the status has been sent is the last of them."""
-    no_usage = {"usage": None} if include_usage else {}
 
     def gained(index: int) -> str:
-        return "".join(_data(chunk | no_usage) for chunk in answer.chunks(index))
+        return "".join(map(answer.framed, answer.chunks(index)))
 
     for chunk in answer.opening():
-        yield _data(chunk | no_usage)
+        yield answer.framed(chunk)
     last_sent = time.monotonic()
     try:
         async with aclosing(events):
@@ -172,11 +184,9 @@ async def _stream(
                     yield text or ": keep-alive\n\n"
                     last_sent = time.monotonic()
     except ApiError as error:
-        yield _data(error.body)
+        yield answer.framed(answer.failure(error))
         return
-    if include_usage:
-        yield _data(answer.usage_chunk())
-    yield "data: [DONE]\n\n"
+    yield "".join(map(answer.framed, answer.closing())) + answer.last_line
 
 
 def _whole(answer: Answer, *, has_scores: bool) -> Response:
@@ -188,20 +198,18 @@ def _whole(answer: Answer, *, has_scores: bool) -> Response:
     return Response(memoryview(body), media_type="application/json")
 
 
-def _data(chunk: dict[str, Any]) -> str:
-    return f"data: {json.dumps(chunk)}\n\n"
-
-
 async def _show_error(request: Request, error: Exception) -> Response:
-    param = "messages" if request.url.path.endswith("/chat/completions") else "prompt"
+    param = _PROTOCOLS.get(path := request.url.path, GenerationRequest).prompt_param
     match error:
         case ApiError():
-            return error_response(error)
+            shown = error
         case ContextError():
-            return error_response(ApiError(400, "context_length_exceeded", str(error), param))
+            shown = ApiError(400, "context_length_exceeded", str(error), param)
         case LongctxError():
-            return error_response(ApiError(400, "invalid_prompt", str(error), param))
+            shown = ApiError(400, "invalid_prompt", str(error), param)
         case HTTPException(status_code=status):
-            message = f"There is no {request.method} {request.url.path}. Try POST /v1/chat/completions."
-            return error_response(ApiError(status, "unknown_route", message))
-    return error_response(ApiError(500, "internal_error", f"The server failed with {type(error).__name__}."))
+            message = f"There is no {request.method} {path}. Try POST /v1/chat/completions."
+            shown = ApiError(status, "unknown_route", message)
+        case _:
+            shown = ApiError(500, "internal_error", f"The server failed with {type(error).__name__}.")
+    return error_response(shown, path)

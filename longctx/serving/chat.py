@@ -24,8 +24,6 @@ from longctx.tokenizers.chat import Message
 
 log = logging.getLogger(__name__)
 
-# For a model with no settings of its own. A small one rambles at temperature 1, and repeats itself when greedy.
-_TEMPERATURE, _TOP_P = 0.7, 0.9
 _LONG_CONTEXT = 2**20  # tokens. The files are read before the model is, to refuse them at once
 
 
@@ -43,9 +41,6 @@ class Conversation:
     def __init__(self, service: Service, documents: str, config: ChatConfig) -> None:
         self._service, self._documents, self._config = service, documents, config
         self._system = [] if config.system is None else [{"role": "system", "content": config.system}]
-        self._sampling = config.sampling
-        if config.sampling.is_unset and not service.has_own_sampling:
-            self._sampling = config.sampling.replace(temperature=_TEMPERATURE, top_p=_TOP_P)
         self.turns: list[Message] = []
 
     def read_documents(self) -> bool:
@@ -70,7 +65,7 @@ class Conversation:
     def _job(self, message: Message, max_new_tokens: int | None) -> Job:
         service = self._service
         prompt = service.encode_chat([*self._system, *self.turns, message])
-        return Job(prompt, service.generation_config(prompt, max_new_tokens, self._sampling, service.chat_stops))
+        return Job(prompt, service.generation_config(prompt, max_new_tokens, self._config.sampling, service.chat_stops))
 
     def _run(self, job: Job, doing: str, write: Callable[[str], object]) -> tuple[str, Finished | None]:
         reply, end = "", None

@@ -25,8 +25,9 @@ def json_response(body: dict[str, Any], status: int = 200, headers: dict[str, st
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body, error.status, error.headers)
+def error_response(error: ApiError, path: str) -> Response:
+    body = error.anthropic_body if path.startswith("/v1/messages") else error.body
+    return json_response(body, error.status, error.headers)
 
 
 class Guard:
@@ -50,7 +51,7 @@ class Guard:
             if takes_place := scope["method"] == "POST":
                 check_queue(self._requests, self._max_requests)
         except ApiError as refusal:
-            await error_response(refusal)(scope, receive, send)
+            await error_response(refusal, scope["path"])(scope, receive, send)
             return
         self._requests += takes_place
         try:

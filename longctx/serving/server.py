@@ -33,7 +33,7 @@ class ServerConfig(Settings):
 
 def serve(checkpoint: str | None, overrides: Sequence[str], settings: ServiceConfig, config: ServerConfig) -> None:
     """Answer requests until SIGINT or SIGTERM."""
-    for package in ("fastapi", "uvicorn", "prometheus_client"):
+    for package in ("fastapi", "uvicorn", "llguidance", "prometheus_client"):
         import_extra(package, "serve", "longctx serve")
     with listen(config) as listener, open_service(checkpoint, overrides, settings) as service:
         scheduler = service.scheduler

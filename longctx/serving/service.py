@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.schema import ChatTemplate
-from longctx.config.serving import CACHE_DISK, CACHE_MEMORY, MAX_BATCH_SIZE, PREFILL_CHUNK_SIZE
+from longctx.config.serving import CACHE_DISK, CACHE_MEMORY, MAX_BATCH_SIZE, PREFILL_CHUNK_SIZE, TEMPERATURE, TOP_P
 from longctx.config.settings import Settings
 from longctx.data.chat_templates import with_chat_template
 from longctx.display.units import format_bytes, parse_bytes
@@ -28,10 +29,11 @@ from longctx.models.base import LanguageModel
 from longctx.models.device_map import CPU
 from longctx.planning.work import cache_bytes
 from longctx.runtime.sampling import Sampling
-from longctx.serving.limits import CHARS_PER_TOKEN
+from longctx.serving.limits import CHARS_PER_TOKEN, count_characters
 from longctx.system.hardware import available_memory, pick_device
 from longctx.tasks.selection import select
 from longctx.tokenizers.chat import DATE_VARIABLE, Message, current_date
+from longctx.tokenizers.reasoning import CLOSING, OPENING
 from longctx.tokenizers.streaming import encode_in_chunks
 
 log = logging.getLogger(__name__)
@@ -42,8 +44,10 @@ _SHARE_FOR_CACHES, _SHARE_FOR_SCORES = 1 / 2, 1 / 8
 
 class ServiceConfig(Settings):
     device: str = "auto"
+    fast: bool = False
     chat_template: ChatTemplate = "hf"
     parse_special: bool = False
+    sampling: Sampling = Sampling()  # for a request with no temperature, top-k or top-p, in place of the model's own
     max_context: PositiveInt | None = None  # None is the length that the model was trained on
     max_batch_size: PositiveInt = MAX_BATCH_SIZE
     prefill_chunk_size: PositiveInt = PREFILL_CHUNK_SIZE
@@ -57,21 +61,41 @@ class ContextError(ConfigError):
 
 
 class Service:
-    def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler, max_context: int, parse_special: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler, max_context: int, config: ServiceConfig) -> None:
         self.name, self._published = checkpoint.name, checkpoint.generation
         self.scheduler, self.tokenizer, self.max_context = scheduler, scheduler.tokenizer, max_context
-        self._model_config, self._parse_special = scheduler.model.config, parse_special
+        self._model_config, self._parse_special = scheduler.model.config, config.parse_special
+        self._sampling = config.sampling
         self.vocab = self._model_config.vocab
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        self._check_chars(sum(len(text) for message in messages for text in message.values()))
-        text = self.tokenizer.render_chat(messages if self._parse_special else self.tokenizer.escape_all(messages))
+        self.check_chars(count_characters(messages))
+        return self.encode_rendered(self.tokenizer.render_chat([self.escape_message(each) for each in messages]))
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """The ids of what the chat template has made of escaped messages."""
         return self._encode(text, parse_special=True, as_prompt=False)
+
+    def count_rendered(self, text: str) -> int:
+        """Their number, which may exceed the context."""
+        _check_unicode(text)
+        return sum(map(len, encode_in_chunks(self.tokenizer, text, parse_special=True)))
+
+    def escape(self, value: Any) -> Any:
+        """Make the spelling of a control token, or of a tag such as `<tool_call>`, stay text in any JSON value."""
+        return value if self._parse_special else self.tokenizer.escape_all(value, self.tokenizer.marks)
+
+    def escape_message(self, message: Message) -> Message:
+        """The same, but a reply may hold its own reasoning between its tags."""
+        if self._parse_special or message["role"] != "assistant":
+            return self.escape(message)
+        content = self.tokenizer.escape_all(message["content"], self.tokenizer.marks - {OPENING, CLOSING})
+        return self.escape({**message, "content": ""}) | {"content": content}
 
     def encode_prompt(self, prompt: str | list[int]) -> list[int]:
         """Ids are taken as they are, with no BOS added."""
         if isinstance(prompt, str):
-            self._check_chars(len(prompt))
+            self.check_chars(len(prompt))
             return self._encode(prompt, parse_special=self._parse_special, as_prompt=True)
         if (outside := next((token for token in prompt if not 0 <= token < self.vocab), None)) is not None:
             raise ConfigError(
@@ -82,7 +106,7 @@ class Service:
     def generation_config(
         self, prompt: list[int], max_new_tokens: int | None, sampling: Sampling, stops: Stops
     ) -> GenerationConfig:
-        """Check that the reply fits. It may fill the context by default, and is sampled by the model's settings."""
+        """Check that the reply fits. By default it may fill the context, and is sampled by the service's settings."""
         if not prompt:
             raise ConfigError("The prompt has no tokens. Give at least one.")
         room = self.max_context - len(prompt) + 1  # the last new token is not read
@@ -92,11 +116,17 @@ class Service:
         if sampling.seed is None:
             sampling = sampling.replace(seed=secrets.randbits(63))
         length = room if max_new_tokens is None else max_new_tokens
+        if sampling.is_unset:
+            sampling = sampling.replace(**self._default_sampling)
         return GenerationConfig.with_defaults(self._published, length, sampling, sampling.is_unset or None, stops)
 
-    @property
-    def has_own_sampling(self) -> bool:
-        return any(self._published.get(name) for name in SAMPLING_FIELDS)
+    @cached_property
+    def _default_sampling(self) -> dict[str, Any]:
+        """Empty if the model's own settings hold."""
+        if not self._sampling.is_unset:
+            return self._sampling.model_dump(include={"temperature", "top_k", "top_p"})
+        has_its_own = any(self._published.get(name) for name in SAMPLING_FIELDS)
+        return {} if has_its_own else {"temperature": TEMPERATURE, "top_p": TOP_P}
 
     @cached_property
     def text_stops(self) -> Stops:
@@ -106,16 +136,13 @@ class Service:
     def chat_stops(self) -> Stops:
         return Stops.of_model(self._model_config, self.tokenizer, chat=True)
 
-    def _check_chars(self, count: int) -> None:
+    def check_chars(self, count: int) -> None:
         """Some texts cannot be cut into chunks, and a tokenizer takes a hundred times their size."""
         if count > (most := CHARS_PER_TOKEN * self.max_context):
             raise self._too_long(f"The prompt's first {most:,} characters, at no more than {CHARS_PER_TOKEN} a token,")
 
     def _encode(self, text: str, *, parse_special: bool, as_prompt: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise ConfigError("The prompt is not valid Unicode: it holds half a surrogate pair. Remove that.") from None
+        _check_unicode(text)
         ids: list[int] = []
         for chunk in encode_in_chunks(self.tokenizer, text, parse_special=parse_special, as_prompt=as_prompt):
             ids += chunk
@@ -132,7 +159,7 @@ class Service:
 @contextmanager
 def open_service(checkpoint: str | None, overrides: Sequence[str], config: ServiceConfig) -> Iterator[Service]:
     """Load the model. Leaving the block waits until the cache is on disk."""
-    chosen = select(checkpoint, overrides)
+    chosen = select(checkpoint, overrides, fast=config.fast, device=config.device)
     if chosen.config.device_map != "none":
         raise ConfigError("The prefix cache is that of one device. Drop model.device_map.")
     chosen.config.check_decodable()
@@ -158,7 +185,14 @@ def open_service(checkpoint: str | None, overrides: Sequence[str], config: Servi
             max_cache_bytes=batch_bytes * _SHARE_FOR_CACHES,
             max_score_bytes=on_host * _SHARE_FOR_SCORES,
         )
-        yield Service(chosen, scheduler, _context_that_fits(model, max_context, batch_bytes), config.parse_special)
+        yield Service(chosen, scheduler, _context_that_fits(model, max_context, batch_bytes), config)
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ConfigError("The prompt is not valid Unicode: it holds half a surrogate pair. Remove that.") from None
 
 
 def _explain_date() -> None:

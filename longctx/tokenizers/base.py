@@ -7,7 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar, Self, SupportsInt
@@ -20,6 +20,7 @@ from longctx.tokenizers.settings import CLASS_OPTION, TokenizerSettings
 MANIFEST = "longctx_tokenizer.json"
 FORMAT_VERSION = 1
 _ESCAPE = "\ufdd0"  # Unicode sets this aside for a program's own use
+_TAG = r"<.+>|\[.+\]"
 # Byte-level BPE writes each byte as a printable character: its own, or else the next one from 256 up.
 _UNPRINTABLE = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
 BYTE_CHARS = {byte: byte for byte in range(256)} | {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE)}
@@ -46,21 +47,31 @@ class Tokenizer(ABC):
         if not (parse_special and _ESCAPE in text):
             return self._encode(text, parse_special)
         ids: list[int] = []
-        for escaped, parts in groupby(self._special_pattern.split(text), lambda part: _ESCAPE in part):
-            ids += self._encode("".join(parts).replace(_ESCAPE, ""), parse_special=not escaped)
+        for escaped, parts in groupby(self._control_pattern.split(text), lambda part: _ESCAPE in part):
+            piece = "".join(parts).replace(_ESCAPE, "")
+            spells_a_mark = escaped and any(mark in piece for mark in self.marks)
+            ids += self._encode_unmarked(piece) if spells_a_mark else self._encode(piece, parse_special=not escaped)
         return ids
 
-    def escape_special(self, text: str) -> str:
-        """Make the special spellings in `text` stay text, even inside a template whose own are parsed."""
-        return self._special_pattern.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], text)
+    @cached_property
+    def marks(self) -> frozenset[str]:
+        """The tags of the chat template, such as `<tool_call>`, that are tokens but not special: any text has them."""
+        templates = "".join(self._chat_templates.values())
+        return frozenset(word for word in self._added_words() if re.fullmatch(_TAG, word) and word in templates)
 
-    def escape_all(self, value: Any) -> Any:
+    def escape_special(self, text: str, marks: frozenset[str] = frozenset()) -> str:
+        """Make special spellings and these `marks` stay text, even inside a template whose own are parsed."""
+        for pattern in (self._special_pattern, *([_any_mark(marks)] if marks else [])):
+            text = pattern.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], text)
+        return text
+
+    def escape_all(self, value: Any, marks: frozenset[str] = frozenset()) -> Any:
         """`escape_special` on every string in messages, tools or any other JSON value."""
         if isinstance(value, Mapping):
-            return {self.escape_all(name): self.escape_all(item) for name, item in value.items()}
+            return {self.escape_all(name, marks): self.escape_all(item, marks) for name, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.escape_all(item) for item in value]
-        return self.escape_special(value) if isinstance(value, str) else value
+            return [self.escape_all(item, marks) for item in value]
+        return self.escape_special(value, marks) if isinstance(value, str) else value
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
         """The text of `ids`. Control tokens, and ids that have no token, give none."""
@@ -84,6 +95,14 @@ class Tokenizer(ABC):
     @abstractmethod
     def _all_special(self) -> Iterable[str]:
         """The spellings that `parse_special` turns into tokens."""
+
+    def _added_words(self) -> Iterable[str]:
+        """The added tokens that are not special."""
+        return ()
+
+    def _encode_unmarked(self, text: str) -> list[int]:
+        """Encode the spellings of `marks` as text too."""
+        return self._encode(text, parse_special=False)
 
     @abstractmethod
     def spelling(self, token: int) -> str:
@@ -112,16 +131,26 @@ class Tokenizer(ABC):
         return self.encode(self.render_chat(messages, tools=tools), parse_special=True)
 
     def render_chat(
-        self, messages: Sequence[Message], *, tools: Sequence[Tool] | None = None, prompt: bool = True
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Tool] | None = None,
+        prompt: bool = True,
+        options: Mapping[str, Any] | None = None,
     ) -> str:
-        """The text of `messages` and `tools` by the chat template. A `prompt` ends where the next reply begins."""
+        """The text of `messages` and `tools` by the chat template. A `prompt` ends where the next reply begins.
+
+        `options` are further variables of the template, such as `enable_thinking`.
+        """
         if (template := (tools is not None and self._chat_templates.get("tool_use")) or self.chat_template) is None:
             raise DataError(
                 "This tokenizer has no chat template. Name one, such as mistral or qwen: with data.chat_template "
                 "in training, and with --chat-template elsewhere."
             )
         now = self._date or current_date()
-        return render_chat(template, messages, self.special_spellings(), now=now, tools=tools, prompt=prompt)
+        return render_chat(
+            template, messages, self.special_spellings(), now=now, tools=tools, prompt=prompt, options=options
+        )
 
     @property
     def prints_date(self) -> bool:
@@ -187,7 +216,14 @@ class Tokenizer(ABC):
     def _special_pattern(self) -> re.Pattern[str]:
         return any_of(self._all_special())
 
+    @cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        return any_of([*self._all_special(), *self.marks])
+
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of them that it can, as one group."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
+
+
+_any_mark = lru_cache(maxsize=8)(any_of)

@@ -37,13 +37,14 @@ def render_chat(
     now: datetime,
     tools: Sequence[Tool] | None = None,
     prompt: bool = True,
+    options: Mapping[str, Any] | None = None,
 ) -> str:
     """Render a conversation and, for a `prompt`, go on to where the next reply begins."""
     try:
         return _compiled(template).render(
+            {"documents": None, **(options or {})},
             messages=[_as_templates_expect(message) for message in messages],
             tools=tools,
-            documents=None,
             add_generation_prompt=prompt,
             strftime_now=now.strftime,
             **special_tokens,

@@ -81,6 +81,12 @@ class HuggingFaceTokenizer(Tokenizer):
     def _all_special(self) -> list[str]:
         return [token.content for token in self._plain.get_added_tokens_decoder().values() if token.special]
 
+    def _added_words(self) -> list[str]:
+        return [token.content for token in self._plain.get_added_tokens_decoder().values() if not token.special]
+
+    def _encode_unmarked(self, text: str) -> list[int]:
+        return self._unmarked.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
     def spelling(self, token: int) -> str:
         return self._plain.id_to_token(token)
 
@@ -97,6 +103,13 @@ class HuggingFaceTokenizer(Tokenizer):
     @cached_property
     def _parsing(self) -> Any:
         return self._plain if self.hf_settings.values.get("split_special_tokens") else self._build()
+
+    @cached_property
+    def _unmarked(self) -> Any:
+        backend = self._build()
+        backend.add_special_tokens(sorted(self.marks))
+        backend.encode_special_tokens = True
+        return backend
 
     def _special_id(self, name: str, default: str | None) -> int | None:
         spelling = self._named_special.get(name, None if name in self.hf_settings.values else default)

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from longctx.errors import DataError, LongctxError
-from longctx.files import cache_root, write_text
+from longctx.files import make_private_folder, cache_root, write_text
 from longctx.tokenizers.settings import SETTINGS_FILE
 
 log = logging.getLogger(__name__)
@@ -84,6 +84,6 @@ def _kept(files: Mapping[str, bytes], question: list[Any], ask: Callable[[Any, P
         except Exception as error:  # neither library raises anything narrower
             raise DataError(f"The tokenizer's files cannot be read ({error}). Fetch them again.") from error
     with suppress(OSError, LongctxError):  # without a cache folder, the next start asks again
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(path.parent)
         write_text(path, f"{hashlib.sha256(answer.encode()).hexdigest()}\n{answer}")
     return json.loads(answer)

@@ -68,6 +68,12 @@ class SentencePieceTokenizer(Tokenizer):
     def _all_special(self) -> list[str]:
         return list(self._controls)
 
+    def _added_words(self) -> list[str]:
+        return list(self._words)
+
+    def _encode_unmarked(self, text: str) -> list[int]:
+        return self._model.encode(text)
+
     def spelling(self, token: int) -> str:
         return self._added.get(token) or self._model.id_to_piece(token)
 

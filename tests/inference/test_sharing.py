@@ -14,9 +14,10 @@ from longctx.cache import SequenceState
 from longctx.errors import ConfigError
 from longctx.inference.jobs import Finished, NewToken, bytes_of_a_score
 from longctx.kernels.pages import PAGE
-from longctx.serving.protocol import ChatRequest, CompletionRequest
-from longctx.serving.responses import CompletionAnswer
-from longctx.serving.service import Service
+from longctx.serving.protocols.chat import ChatRequest
+from longctx.serving.protocols.completions import CompletionAnswer, CompletionRequest
+from longctx.serving.service import Service, ServiceConfig
+from longctx.serving.turns import Turns
 from tests.helpers import tiny_model
 from tests.inference.scheduling import answered, ask, drain, job_for, model_of, scheduler_for, submitted, text
 from tests.tuning import chat_tokenizer
@@ -188,9 +189,9 @@ def test_small_requests_for_log_probabilities_wait_behind_a_large_one():
 def test_a_chat_without_a_limit_gets_the_one_that_its_log_probabilities_fit():
     scheduler = scheduler_for(model_of("llama"), max_score_bytes=50 * bytes_of_a_score(20))
     scheduler.tokenizer = chat_tokenizer()
-    service = Service(SimpleNamespace(name="", generation={}), scheduler, 400, parse_special=False)
+    service = Service(SimpleNamespace(name="", generation={}), scheduler, 400, ServiceConfig())
     request = ChatRequest(messages=[{"role": "user", "content": "a"}], logprobs=True, top_logprobs=20)
-    scheduler.check_fits(jobs := request.jobs(service))
+    scheduler.check_fits(jobs := request.jobs(Turns(service)))
     assert jobs[0].config.max_new_tokens == 50
 
 

@@ -14,9 +14,9 @@ from typing_extensions import is_typeddict
 
 from longctx.inference import GenerationConfig, Stops
 from longctx.inference.jobs import Finished, Job, NewToken, TokenScore
-from longctx.inference.text_generator import Completion as Reply
+from longctx.inference.parts import Marks, PartedCompletion
 from longctx.runtime.sampling import Sampling
-from longctx.serving.responses import ChatAnswer
+from longctx.serving.protocols.chat import ChatAnswer, ChatRequest
 from tests.data.test_tokenizers import tokenizer  # noqa: F401
 from tests.helpers import saved, tiny_model
 from tests.serving.servers import running
@@ -35,21 +35,22 @@ ALL, NONE = (lambda _: True), (lambda _: False)
 WITHOUT_EFFECT = {
     **dict.fromkeys(("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"), ALL),
     **dict.fromkeys(("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"), ALL),
-    **dict.fromkeys(("parallel_tool_calls", "stream_options"), ALL),
-    **dict.fromkeys(("audio", "moderation", "reasoning_effort", "web_search_options"), NONE),
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "tools", "functions", "suffix"), lambda x: not x),
-    **dict.fromkeys(("n", "best_of"), lambda n: n == 1),
+    **dict.fromkeys(("parallel_tool_calls", "stream_options", "reasoning_effort"), ALL),  # with this chat template
+    **dict.fromkeys(("audio", "moderation", "web_search_options"), NONE),
+    **dict.fromkeys(("tools", "functions", "suffix"), lambda x: not x),
+    "best_of": lambda n: n == 1,
     **dict.fromkeys(("tool_choice", "function_call"), lambda choice: choice in ("none", "auto")),
-    "logit_bias": lambda bias: not any(bias.values()),
     "modalities": lambda kinds: "audio" not in kinds,
-    "response_format": lambda form: form["type"] == "text",
     "verbosity": lambda level: level == "medium",
     "model": lambda name: name == "tiny",
     "top_logprobs": lambda count: count == 0,  # as `logprobs` is off
 }
-# What these do is tested in test_protocol.py, and below.
+# What these do is tested in the other files of this folder, and below.
 HONOURED = {
-    **dict.fromkeys(("seed", "stop", "echo", "stream"), ALL),
+    **dict.fromkeys(("seed", "stop", "echo", "stream", "frequency_penalty", "presence_penalty"), ALL),
+    "response_format": ALL,
+    "logit_bias": lambda bias: all(abs(each) <= 100 for each in bias.values()),
+    "n": lambda n: 1 <= n <= 256,
     **dict.fromkeys(("max_tokens", "logprobs"), lambda count: 0 <= count <= 20),
     "max_completion_tokens": lambda count: count == PLAIN["max_tokens"],
     "temperature": lambda value: value >= 0,
@@ -117,8 +118,10 @@ def test_the_ends_of_the_sampling_ranges(server):
     def reply(**options):
         return server.post("completions", json={"prompt": "a", "seed": 1, "max_tokens": 6} | options).json()["choices"]
 
-    assert reply(top_k=0) == reply(top_k=-1) == reply(top_k=10**30) == reply(stop="") == reply(stop=[""]) == reply()
-    assert reply(top_p=0) == reply(temperature=1e-320) == reply(temperature=0) != reply()
+    assert reply(top_k=0) == reply(top_k=-1) == reply(top_k=10**30) == reply(temperature=1)
+    assert reply(stop="") == reply(stop=[""]) == reply(temperature=0.7, top_p=0.9) == reply()
+    assert reply(top_p=0) == reply(temperature=1e-320) == reply(temperature=1, min_p=1) == reply(temperature=0)
+    assert reply(temperature=0) != reply()
     assert all(reply(**{name: x}) for name in ("repetition_penalty", "temperature") for x in (1e-300, 1e300, 10**30))
 
 
@@ -144,13 +147,14 @@ def test_responses_are_of_the_packages_types(server):
 @pytest.mark.parametrize(("text", "stops"), [("Fish 🦈 swim", ()), ("Fish 🦈 swim far away", (" far", " swimming"))])
 def test_the_bytes_of_a_chats_logprobs_join_to_its_text(tokenizer, text, stops):  # noqa: F811
     config = GenerationConfig(99, Sampling(), Stops(frozenset([tokenizer.eos_id]), stops))
-    answer, reply = ChatAnswer("tiny", tokenizer, [Job([9], config, top_logprobs=1)]), Reply(tokenizer, config)
+    answer = ChatAnswer("tiny", tokenizer, [Job([9], config, top_logprobs=1)], ChatRequest(messages=chat("a")), str)
+    reply = PartedCompletion(tokenizer, config, Marks())
     chunks = []
     for token in [*tokenizer.encode(text), tokenizer.eos_id]:
         if reply.finish_reason is None:
             answer.push(0, NewToken(reply.push(token), TokenScore(token, -1.0, {token: -1.0})))
             chunks += answer.chunks(0)
-    answer.push(0, Finished("stop", 0, 0))
+    answer.push(0, Finished("stop", 0, 0, reply.stop_string))
     entries = [entry for chunk in (*chunks, *answer.chunks(0)) for entry in chunk["choices"][0]["logprobs"]["content"]]
     assert b"".join(bytes(entry["bytes"]) for entry in entries) == reply.text.encode() == "Fish 🦈 swim".encode()
     assert all(entry["top_logprobs"][0]["bytes"] == entry["bytes"] for entry in entries)

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from longctx.serving import limits
 from longctx.serving.api_error import ApiError
-from longctx.serving.protocol import ChatRequest, CompletionRequest
-from longctx.serving.responses import CompletionAnswer
+from longctx.serving.protocols.chat import ChatRequest
+from longctx.serving.protocols.completions import CompletionAnswer, CompletionRequest
+from longctx.serving.turns import Turns
 from tests.inference.test_sharing import lines_run
 from tests.serving.servers import running, wait_for
 from tests.tuning import base_model
@@ -72,7 +73,7 @@ def test_what_a_string_holds_is_not_counted(strings):
 )
 def test_ten_times_the_input_is_ten_times_the_work(server, kind, name, item, count):
     bodies = [listing(name, item, n) for n in (1, count, 10 * count)]
-    _, few, many = (lines_run(lambda body=body: kind.parse(body).jobs(server.service)) for body in bodies)
+    _, few, many = (lines_run(lambda body=body: kind.parse(body).jobs(Turns(server.service))) for body in bodies)
     assert many <= 10.5 * few
 
 

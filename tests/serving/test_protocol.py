@@ -10,8 +10,7 @@ import torch
 
 import longctx
 from longctx.inference.jobs import Job, NewToken, TokenScore
-from longctx.serving.protocol import CompletionRequest
-from longctx.serving.responses import CompletionAnswer
+from longctx.serving.protocols.completions import CompletionAnswer, CompletionRequest
 from tests.evaluation.test_harness import TASKS, _tasks, flat  # noqa: F401
 from tests.helpers import assert_close, prose
 from tests.serving.servers import running
@@ -170,15 +169,17 @@ def test_local_completions_gives_the_scores_of_eval_harness(cli, server, base):
 @pytest.mark.parametrize(
     ("change", "code", "words"),
     [
-        ({"n": 2}, "unsupported_parameter", "n is not supported. Leave it out, or send 1."),
-        ({"frequency_penalty": 0.5}, "unsupported_parameter", "frequency_penalty"),
-        ({"response_format": {"type": "json_object"}}, "unsupported_parameter", "response_format"),
-        ({"tools": [{"type": "function"}]}, "unsupported_parameter", "tools"),
+        ({"best_of": 2}, "unsupported_parameter", "best_of is not supported. Leave it out, or send 1."),
+        ({"frequency_penalty": 3}, "invalid_value", "frequency_penalty"),
+        ({"logit_bias": {"300": 1}}, "invalid_value", "outside the vocabulary of 300"),
+        ({"prompt": ["a", "b"], "n": 129}, "invalid_value", "more than 256 choices"),
+        ({"chat_template_kwargs": {"bos_token": "a"}}, "invalid_value", "the server sets bos_token"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "unsupported_parameter", "base has no tools"),
         ({"chat_template": "/etc/template"}, "unsupported_parameter", "chat_template"),
         ({"model": "../another"}, "model_not_found", "one model, tiny"),
         ({"messages": []}, "invalid_value", "messages"),
         ({"messages": None}, "missing_parameter", "messages"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "invalid_value", "messages.0.role"),
+        ({"messages": [{"role": "function", "content": "a"}]}, "invalid_value", "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "invalid_value", "content.0.type"),
         ({"messages": chat("\ud800")}, "invalid_prompt", "not valid Unicode"),
         ({"messages": chat("x" * 600)}, "context_length_exceeded", "context of 512"),

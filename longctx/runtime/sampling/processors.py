@@ -40,6 +40,34 @@ class RepetitionPenalty:
         self._seen.scatter_(1, tokens[:, None], True)
 
 
+class OccurrencePenalty:
+    """OpenAI's penalties: `presence` for a token that the reply has, and `frequency` for each time that it has it."""
+
+    def __init__(self, presence: float, frequency: float) -> None:
+        self._presence, self._frequency = presence, frequency
+        self._counts: Tensor | None = None  # [B, V]
+
+    def apply(self, logits: Tensor) -> Tensor:
+        if self._counts is None:
+            self._counts = torch.zeros_like(logits, dtype=torch.float32)
+        return logits - self._frequency * self._counts - self._presence * self._counts.sign()
+
+    def accept(self, tokens: Tensor) -> None:
+        assert self._counts is not None
+        self._counts.scatter_add_(1, tokens[:, None], self._counts.new_ones(len(tokens), 1))
+
+
+class LogitBias:
+    def __init__(self, bias: Sequence[tuple[int, float]], device: torch.device) -> None:
+        self._tokens, self._bias = (to_device(torch.tensor(column), device) for column in zip(*bias, strict=True))
+
+    def apply(self, logits: Tensor) -> Tensor:
+        return logits.float().index_add(1, self._tokens, self._bias.expand(len(logits), -1))
+
+    def accept(self, tokens: Tensor) -> None:
+        pass
+
+
 class SuppressTokens:
     def __init__(self, tokens: Sequence[int], device: torch.device) -> None:
         self._tokens = to_device(torch.tensor(tokens), device)

@@ -9,7 +9,13 @@ from torch import Tensor
 
 from longctx.config.schema import Seed
 from longctx.config.settings import Settings
-from longctx.runtime.sampling.processors import LogitsProcessor, RepetitionPenalty, SuppressTokens
+from longctx.runtime.sampling.processors import (
+    LogitBias,
+    LogitsProcessor,
+    OccurrencePenalty,
+    RepetitionPenalty,
+    SuppressTokens,
+)
 
 
 class Sampling(Settings):
@@ -18,7 +24,11 @@ class Sampling(Settings):
     temperature: NonNegativeFloat | None = None
     top_k: PositiveInt | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0  # of the likeliest token's probability
     seed: Seed | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # tokens, and what is added to their logits
     repetition_penalty: PositiveFloat | None = None  # on each token of the prompt and of the reply so far
     cached_tokens: tuple[int, ...] = ()  # those of the text before the prompt, which the penalty counts too
     suppress_tokens: tuple[int, ...] = ()  # never chosen
@@ -32,7 +42,7 @@ class Sampling(Settings):
         return self.temperature == 0 or self.is_unset
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """Apply the temperature, then top-k, then top-p to logits [B, V]."""
+        """Apply the temperature, then top-k, top-p and min-p to logits [B, V]."""
         logits = logits.double()
         logits = (logits - logits.amax(-1, keepdim=True)) / (self.temperature or 1.0)
         if self.top_k is not None and self.top_k < logits.shape[-1]:
@@ -43,6 +53,8 @@ class Sampling(Settings):
             ranked, tokens = probabilities.sort(descending=True)
             share_before = ranked.cumsum(-1) - ranked
             probabilities = probabilities.scatter(-1, tokens, ranked * (share_before < self.top_p))
+        if self.min_p:
+            probabilities = probabilities * (probabilities >= self.min_p * probabilities.amax(-1, keepdim=True))
         return probabilities / probabilities.sum(-1, keepdim=True)
 
 
@@ -62,6 +74,10 @@ class Sampler:
         self._sampling, self._processors = sampling, list[LogitsProcessor]()
         if sampling.repetition_penalty is not None and sampling.repetition_penalty != 1:
             self._processors.append(RepetitionPenalty(sampling.repetition_penalty, prompts, sampling.cached_tokens))
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            self._processors.append(OccurrencePenalty(sampling.presence_penalty, sampling.frequency_penalty))
+        if sampling.logit_bias:
+            self._processors.append(LogitBias(sampling.logit_bias, device))
         if sampling.suppress_tokens:
             self._processors.append(SuppressTokens(sampling.suppress_tokens, device))
         self._processors += processors

@@ -1,0 +1,1 @@
+"""The protocols. Each translates its request to jobs, and their events to its response."""
