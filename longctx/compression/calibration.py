@@ -22,7 +22,7 @@ from longctx.compression.settings import CompressSettings
 from longctx.config.arithmetic import ceil_div
 from longctx.display.progress import progress_bar
 from longctx.errors import CheckpointError
-from longctx.files import cache_root, new_file
+from longctx.files import cache_root, make_private_folder, new_file
 from longctx.models.base import LanguageModel
 from longctx.models.llama import Llama
 from longctx.models.llama.compression_config import CompressionConfig
@@ -157,7 +157,7 @@ class Calibration:
             if noted == digest(sorted(tensors.items())):
                 return tensors
         tensors = self._measured_before.read(path.parent, [*self._key, *key]) or compute()
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(path.parent)
         with new_file(path, force=True) as partial:
             weights = {name: LazyTensor.of(x) for name, x in tensors.items()}
             write_weights(partial, weights, {"checksum": digest(sorted(tensors.items()))})

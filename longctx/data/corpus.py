@@ -18,7 +18,7 @@ from longctx.data.source_files import Source
 from longctx.data.sources import find_sources, python_source, split_index
 from longctx.data.token_cache import cached_tokens
 from longctx.errors import ConfigError, DataError, abridge
-from longctx.files import cache_root, new_file
+from longctx.files import cache_root, make_private_folder, new_file
 from longctx.tokenizers import Tokenizer, open_tokenizer
 from longctx.tokenizers.sentencepiece import SentencePieceTokenizer, train_sentencepiece
 from longctx.tokenizers.settings import MODEL_FILE
@@ -171,7 +171,7 @@ def _trained_tokenizer(pieces: int, data: DataConfig) -> Tokenizer:
     if not path.is_file():
         log.info("Training a SentencePiece tokenizer of %s pieces", f"{pieces:,}")
         model = train_sentencepiece(sample, pieces)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(path.parent)
         with new_file(path, force=True) as partial:
             partial.write_bytes(model)
     return SentencePieceTokenizer({MODEL_FILE: path.read_bytes()}, {})

@@ -20,7 +20,7 @@ from longctx.data.readers import CHUNK_CHARS, format_of
 from longctx.data.source_files import Source
 from longctx.display.progress import progress_bar
 from longctx.errors import DataError, LongctxError
-from longctx.files import new_folder, read_versioned, write_json
+from longctx.files import make_private_folder, new_folder, read_versioned, write_json
 from longctx.tokenizers import Tokenizer
 from longctx.tokenizers.streaming import TextChunk, split_into_chunks
 
@@ -80,7 +80,7 @@ def filled(root: Path, identity: list[Any], source: Source, tokenizer: Tokenizer
     name = hashlib.sha256(json.dumps([FORMAT_VERSION, tokenizer.options, *identity]).encode()).hexdigest()[:32]
     stored = TokenCache(root / "tokens" / name)
     if not stored.is_whole():
-        stored.folder.parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(stored.folder.parent)
         with FileLock(stored.folder.with_suffix(".lock")):  # ranks that start together tokenize once
             if not stored.is_whole():
                 with new_folder(stored.folder, force=True) as folder:

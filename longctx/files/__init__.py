@@ -1,6 +1,6 @@
 """Reading files as people save them, and writing results that appear whole or not at all."""
 
-from longctx.files.cache_folder import cache_root
+from longctx.files.cache_folder import cache_root, make_private_folder
 from longctx.files.json_files import (
     append_line,
     check_version,

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from longctx.errors import DataError, LongctxError
-from longctx.files import make_private_folder, cache_root, write_text
+from longctx.files import cache_root, make_private_folder, write_text
 from longctx.tokenizers.settings import SETTINGS_FILE
 
 log = logging.getLogger(__name__)

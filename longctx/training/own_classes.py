@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from longctx.checkpoints.runs import Run
 from longctx.config.schema import TARGET, Experiment
 from longctx.errors import ConfigError
-from longctx.files import cache_root
+from longctx.files import cache_root, make_private_folder
 
 # Others of Lightning's can be told to load a pickle from a URL, or to start a program.
 _HARMLESS_CALLBACK = re.compile(
@@ -39,7 +39,7 @@ def note_own_classes(experiment: Experiment) -> None:
     """The user has chosen these settings."""
     with suppress(OSError):  # without a cache folder, `--resume` asks for the names again
         for component in _needing_trust(experiment).values():
-            component.note.parent.mkdir(parents=True, exist_ok=True)
+            make_private_folder(component.note.parent)
             component.note.touch()
 
 
