@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from longctx import __version__
-from longctx.commands import bench, compress, convert, evaluate, generate, serve, shard, train
+from longctx.commands import bench, cache, chat, compress, convert, evaluate, generate, serve, shard, train
 from longctx.commands.options import group
 from longctx.display.console import show_error, show_messages
 from longctx.errors import explain
@@ -20,12 +20,14 @@ from longctx.system.allocator import reuse_freed_memory
 app = group("Train, convert, evaluate and run long-context language models.")
 app.add_typer(train.app)
 app.add_typer(generate.app)
+app.add_typer(chat.app)
 app.add_typer(compress.app)
 app.add_typer(serve.app)
 app.add_typer(shard.app)
 app.add_typer(evaluate.app, name="eval")
 app.add_typer(convert.app, name="convert")
 app.add_typer(bench.app, name="bench")
+app.add_typer(cache.app, name="cache")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,4 +1,4 @@
-"""`longctx serve` and `longctx chat`."""
+"""`longctx serve`."""
 
 import os
 from pathlib import Path
@@ -9,13 +9,14 @@ from typer import Option
 from longctx.commands.options import (
     ChatTemplate,
     Device,
+    Fast,
     Model,
-    Overrides,
+    ModelAndOverrides,
     ParseSpecial,
-    SamplingSeed,
     TopK,
     TopP,
     group,
+    split_model,
 )
 from longctx.config.serving import CACHE_DISK, CACHE_MEMORY, MAX_BATCH_SIZE, PREFILL_CHUNK_SIZE
 from longctx.display.units import parse_bytes
@@ -35,7 +36,7 @@ MaxContext = Annotated[
 
 @app.command()
 def serve(
-    overrides: Overrides = None,
+    overrides: ModelAndOverrides = None,
     checkpoint: Model = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port. 0 takes a free one.")] = 8000,
@@ -65,27 +66,40 @@ def serve(
     prefill_chunk_size: Annotated[
         int, Option(min=1, help="Read prompts in pieces of this many tokens.")
     ] = PREFILL_CHUNK_SIZE,
+    temperature: Annotated[
+        float | None,
+        Option(
+            help="For a request with no temperature, top-k or top-p, as are the next two. Default: the model's, or 0.7."
+        ),
+    ] = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
     chat_template: ChatTemplate = "hf",
     parse_special: ParseSpecial = False,
     device: Device = "auto",
+    fast: Fast = False,
 ) -> None:
-    """Answer requests in OpenAI's protocol. What has been read once is not read again.
+    """Answer requests in OpenAI's and Anthropic's protocols. What has been read once is not read again.
 
-    Example: longctx serve --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --cache-dir prefixes
+    Example: longctx serve HuggingFaceTB/SmolLM2-135M-Instruct --cache-dir prefixes
     """
+    checkpoint, overrides = split_model(overrides or [], checkpoint)
+    from longctx.runtime.sampling import Sampling
     from longctx.serving.access import Access
     from longctx.serving.server import ServerConfig, serve
 
-    settings = _service_config(
+    settings = service_config(
         cache_memory,
         cache_disk,
         cache_dir=cache_dir,
         max_context=max_context,
         max_batch_size=max_batch_size,
         prefill_chunk_size=prefill_chunk_size,
+        sampling=Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p}),
         chat_template=chat_template,
         parse_special=parse_special,
         device=device,
+        fast=fast,
     )
     # Typer would split the variable at spaces, and make several weak keys of one phrase.
     keys = api_key or [line for line in os.environ.get("LONGCTX_API_KEY", "").splitlines() if line]
@@ -93,55 +107,10 @@ def serve(
     access = Access.parse({"api_keys": keys, "no_api_key": no_api_key} | allowed)
     address = {"host": host, "port": port, "access": access, "served_name": served_name}
     config = ServerConfig.parse(address | {"max_requests": max_requests, "max_body": parse_bytes(max_body)})
-    serve(checkpoint, overrides or [], settings, config)
+    serve(checkpoint, overrides, settings, config)
 
 
-@app.command()
-def chat(
-    overrides: Overrides = None,
-    checkpoint: Model = None,
-    file: Annotated[
-        list[Path] | None, Option(metavar="PATH", help="A text to talk about. Repeat it for several.")
-    ] = None,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
-    max_new_tokens: Annotated[
-        int | None, Option(min=1, help="The most tokens of a reply. Default: as many as fit.")
-    ] = None,
-    temperature: Annotated[
-        float | None, Option(help="Sample at this temperature. 0 is greedy. Default: the model's, or 0.7.")
-    ] = None,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    seed: SamplingSeed = None,
-    cache_dir: CacheDir = None,
-    cache_memory: CacheMemory = CACHE_MEMORY,
-    cache_disk: CacheDisk = CACHE_DISK,
-    max_context: MaxContext = None,
-    chat_template: ChatTemplate = "hf",
-    parse_special: ParseSpecial = False,
-    device: Device = "auto",
-) -> None:
-    """Talk to a model, about files if you name some. Ctrl-C ends a reply and keeps the conversation.
-
-    Example: longctx chat --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --file report.txt --cache-dir prefixes
-    """
-    from longctx.runtime.sampling import Sampling
-    from longctx.serving.chat import ChatConfig, chat
-
-    settings = _service_config(
-        cache_memory,
-        cache_disk,
-        cache_dir=cache_dir,
-        max_context=max_context,
-        chat_template=chat_template,
-        parse_special=parse_special,
-        device=device,
-    )
-    sampling = Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed})
-    chat(checkpoint, overrides or [], settings, ChatConfig(file or (), system, max_new_tokens, sampling))
-
-
-def _service_config(memory: str, disk: str, **settings: Any) -> "ServiceConfig":
+def service_config(memory: str, disk: str, **settings: Any) -> "ServiceConfig":
     from longctx.serving.service import ServiceConfig
 
     return ServiceConfig.parse(settings | {"cache_memory": parse_bytes(memory), "cache_disk": parse_bytes(disk)})

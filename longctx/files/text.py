@@ -41,29 +41,31 @@ def uncompressed_name(path: Path) -> str:
 def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
     """Open a text file, compressed or not, in UTF-8 or an encoding that its byte-order mark names. Lines end in LF."""
     try:
-        with _open_bytes(path) as raw:
+        with open_bytes(path) as raw:
             encoding = json.detect_encoding(head := raw.peek(4)[:4])
             if b"\0" in head and encoding not in ("utf-16", "utf-32"):  # which are those with a byte-order mark
                 raise UnicodeError
             yield io.TextIOWrapper(raw, encoding)
     except UnicodeError as error:
         raise DataError(f"{path} is not valid UTF-8 text. Save it as UTF-8, or leave it out.") from error
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """Open a file, compressed or not."""
+    try:
+        raw = path.open("rb")
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+    try:
+        with raw:
+            decompress = gzip.open if raw.peek(2).startswith(_GZIP_MAGIC) else _DECOMPRESSORS.get(path.suffix.lower())
+            yield raw if decompress is None else io.BufferedReader(decompress(raw))
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         if getattr(error, "errno", None):  # the system's, where a decompressor's has no number
             raise
         kind = path.suffix[1:] if path.suffix.lower() in _DECOMPRESSORS else "gzip"
         raise DataError(f"{path} is a damaged {kind} file ({error}). Fetch or compress it again.") from error
-
-
-@contextmanager
-def _open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    try:
-        raw = path.open("rb")
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
-    with raw:
-        decompress = gzip.open if raw.peek(2).startswith(_GZIP_MAGIC) else _DECOMPRESSORS.get(path.suffix.lower())
-        yield raw if decompress is None else io.BufferedReader(decompress(raw))
 
 
 def read_text(path: Path, limit: int = sys.maxsize) -> str:

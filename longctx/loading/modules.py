@@ -2,12 +2,13 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from longctx.checkpoints.assembly import Assembly, assemble
 from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.display.progress import progress_bar
 from longctx.display.units import format_bytes
 from longctx.errors import ResourceError
 from longctx.loading.sources import ModelSource, open_with
@@ -40,11 +41,19 @@ def build(checkpoint: Checkpoint, device: torch.device) -> LanguageModel:
         places = _spread_layers(assembly)
     for place in dict.fromkeys(places.values()):
         check_fits(checkpoint, [size for name, size in sizes.items() if places[name] == place], place)
-    for place in dict.fromkeys(places.values()):
-        own = ((name, lazy.read()) for name, lazy in assembly.parameters.items() if places[name] == place)
-        materialize(model, own, place)
-    for name in assembly.quantized:
-        assembly.quantize(name, places[name])
+    with progress_bar("Loading", len(assembly.parameters) + len(assembly.quantized), unit="tensors") as advance:
+
+        def read(place: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
+            for name, lazy in assembly.parameters.items():
+                if places[name] == place:
+                    yield name, lazy.read()
+                    advance(1)
+
+        for place in dict.fromkeys(places.values()):
+            materialize(model, read(place), place)
+        for name in assembly.quantized:
+            assembly.quantize(name, places[name])
+            advance(1)
     assembly.freeze()
     return model.eval()
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from longctx.errors import DataError
+from longctx.inference.parts import Marks
 from longctx.tokenizers import Tokenizer
 from longctx.tokenizers.chat import Message, Tool
 from longctx.tokenizers.reasoning import CLOSING, OPENING
@@ -40,6 +41,7 @@ _CALL_FORMS = (
 BEFORE_NAME, BEFORE_ARGUMENTS, AFTER_ARGUMENTS = '\n{"name": "', '", "arguments": ', "}\n"
 _JSON_CALL = re.compile("(.+?)".join(map(re.escape, (BEFORE_NAME, BEFORE_ARGUMENTS, AFTER_ARGUMENTS))), re.DOTALL)
 
+_TAIL_CHARS = 32  # of a prompt, in which its template may have opened or closed the reasoning
 _OFFERED, _CALLED = "offered_function", "called_function"
 
 
@@ -68,6 +70,16 @@ class Syntax:
     def ids(self, tags: Tags) -> tuple[int, int] | None:
         encoded = [self._tokenizer.encode(tag, parse_special=True) for tag in (tags.opening, tags.closing)]
         return (encoded[0][0], encoded[1][0]) if all(len(ids) == 1 for ids in encoded) else None
+
+    def reasoning_marks(self, prompt: str, begun: str | None = None) -> Marks:
+        """The marks for what follows `prompt`, which may end in a reply that has `begun`."""
+        if (tags := self.reasoning) is None:
+            return Marks()
+        tail = prompt[-_TAIL_CHARS - len(begun or "") :]
+        opened, closed = tail.rfind(tags.opening), tail.rfind(tags.closing)
+        if opened > closed:
+            return Marks(self.ids(tags), is_reasoning=True)
+        return Marks() if closed >= 0 or begun is not None else Marks(self.ids(tags), label=tags.label)
 
     def with_calls_shown(self, message: Message) -> Message:
         """Write a message's calls into its content if the template leaves them out, as SmolLM3's does."""

@@ -17,7 +17,6 @@ from longctx.serving.syntax import Syntax
 from longctx.tokenizers.chat import Message, Tool
 
 _GOES_ON_HERE = "\ufdd1"  # a character that Unicode sets aside for a program's own use
-_TAIL_CHARS = 32  # of a prompt, in which its template may have opened or closed the reasoning
 
 
 class Function(NamedTuple):
@@ -149,15 +148,8 @@ class Turns:
 
     def _marks(self, turn: Turn, text: str) -> Marks:
         syntax = self.syntax
-        marks = Marks(call=syntax.ids(syntax.calls.tags) if turn.functions and syntax.calls else None)
-        if (tags := syntax.reasoning) is None:
-            return marks
-        tail = text[-_TAIL_CHARS - len(turn.messages[-1]["content"]) * turn.continues :]
-        opened, closed = tail.rfind(tags.opening), tail.rfind(tags.closing)
-        if opened > closed:
-            return marks._replace(reasoning=syntax.ids(tags), is_reasoning=True)
-        is_past = closed >= 0 or turn.continues
-        return marks if is_past else marks._replace(reasoning=syntax.ids(tags), label=tags.label)
+        marks = syntax.reasoning_marks(text, turn.messages[-1]["content"] if turn.continues else None)
+        return marks._replace(call=syntax.ids(syntax.calls.tags) if turn.functions and syntax.calls else None)
 
     def _shape(self, turn: Turn) -> Shape | None:
         """Even a call that is free of its schema is held to the form, if that is JSON, so that it can be read."""

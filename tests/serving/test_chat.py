@@ -8,7 +8,7 @@ import pytest
 
 from longctx.inference.prefill import ChunkedPrefill
 from longctx.runtime.sampling import Sampling
-from longctx.serving.chat import ChatConfig, Conversation
+from longctx.serving.conversation import ChatConfig, Conversation
 from longctx.serving.service import ServiceConfig, open_service
 from tests.data.test_dates import dated_model, set_day  # noqa: F401
 from tests.helpers import prose
@@ -20,7 +20,7 @@ from tests.tuning import base_model, chat
 def talk(cli, monkeypatch):
     def run(lines, *arguments):
         monkeypatch.setattr("sys.stdin", io.StringIO("".join(line + "\n" for line in lines)))
-        return cli("chat", "--checkpoint", "base", "--temperature", 0, "--max-new-tokens", 12, *arguments)
+        return cli("chat", "base", "--exact", "--temperature", 0, "--max-new-tokens", 12, *arguments)
 
     return run
 
@@ -49,7 +49,7 @@ def test_sampling_follows_the_flags_then_the_model_then_a_default(published, giv
         jobs, submit = [], service.scheduler.submit
         monkeypatch.setattr(service, "_published", published)
         monkeypatch.setattr(service.scheduler, "submit", lambda new, notify: jobs.extend(new) or submit(new, notify))
-        Conversation(service, "", ChatConfig((), None, 1, Sampling(**given))).ask("Who?", lambda _: None)
+        Conversation(service, [], ChatConfig((), None, 1, Sampling(**given))).ask("Who?", lambda _: None)
     assert [(job.config.sampling.temperature, job.config.sampling.top_p) for job in jobs] == [used]
 
 
@@ -62,7 +62,7 @@ def test_ctrl_c_ends_the_reply_and_keeps_the_conversation(monkeypatch):
             signal.raise_signal(signal.SIGINT)
 
     with open_service(base_model(), [], ServiceConfig(prefill_chunk_size=8)) as service:
-        conversation = Conversation(service, "", ChatConfig((), None, 100, Sampling(temperature=0)))
+        conversation = Conversation(service, [], ChatConfig((), None, 100, Sampling(temperature=0)))
         conversation.ask("Who?", write)
         assert len(shown) == 5
         assert conversation.turns == chat("Who?", "".join(shown))
@@ -87,7 +87,7 @@ def test_a_piped_line_that_is_not_utf8_is_lost_alone(cli, talk, monkeypatch):
     base_model()
     expected = talk(["Who?", "Why?"])
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfWho?\r\ncaf\xe9?\nWhy?"), "utf-8"))
-    outcome = cli("chat", "--checkpoint", "base", "--temperature", 0, "--max-new-tokens", 12)
+    outcome = cli("chat", "base", "--exact", "--temperature", 0, "--max-new-tokens", 12)
     assert (outcome.status, outcome.out, outcome.err.count("not valid UTF-8")) == (2, expected.out, 1)
     assert (expected.status, expected.err.count("cut off after 12 tokens")) == (0, 2)
     assert "as the context is full" in talk(["Who?"], "--max-context", 23).err
@@ -113,7 +113,7 @@ def test_files_that_cannot_be_talked_about(talk):
     Path("long.txt").write_text("x" * 600)
     assert "Cannot read missing.txt" in talk([], "--file", "missing.txt").error
     assert "has no text" in talk([], "--file", "empty.txt").error
-    assert "--max-context" in talk([], "--file", "long.txt").error
+    assert "--max-context" in talk([], "--file", "long.txt", "--read-all").error
 
 
 def test_archives_and_huge_files_are_refused_before_the_model_is_looked_for(talk):
