@@ -111,9 +111,9 @@ class Scheduler:
 
     def submit(self, jobs: Sequence[Job], listeners: Sequence[Listener]) -> None:
         """Queue the jobs of one request. Each one's last event is `Finished` or `Failed`, unless it is cancelled."""
-        works = (
-            _Work(job, listener, np.array(job.prompt, np.int32)) for job, listener in zip(jobs, listeners, strict=True)
-        )
+        prompts = {id(job.prompt): job.prompt for job in jobs}  # the choices for one prompt share its list
+        tokens = {key: np.array(prompt, np.int32) for key, prompt in prompts.items()}
+        works = (_Work(job, listener, tokens[id(job.prompt)]) for job, listener in zip(jobs, listeners, strict=True))
         request = _Request(deque(works), sum(job.score_bytes for job in jobs), jobs)
         with self._closing:
             if not self._closed:

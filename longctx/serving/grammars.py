@@ -1,6 +1,7 @@
 """From a request's schemas and tools to the grammar of its reply, in llguidance's dialect of Lark."""
 
 import json
+import re
 import threading
 from collections.abc import Collection, Mapping
 from functools import cached_property, lru_cache
@@ -21,6 +22,7 @@ ANY_OBJECT: Schema = {"type": "object"}
 
 # With free white space, a model can go on writing it for ever. This is also how chat templates write JSON.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "default", "$defs", "$schema"}
 _CONTROL = b"\xff"  # to llguidance, a token that starts so is no text
 
 
@@ -101,7 +103,27 @@ class Grammars:
 
 
 def _json(schema: Schema) -> str:
-    return json.dumps({**schema, "x-guidance": _LAYOUT})
+    is_combined = re.search('"(allOf|oneOf)"', json.dumps(schema))  # its parts could then not be closed one by one
+    return json.dumps({**(schema if is_combined else _closed(schema)), "x-guidance": _LAYOUT})
+
+
+def _closed(schema: Any) -> Any:
+    """Allow a plain object only the properties that it lists. A small model would add others without end."""
+    if not isinstance(schema, dict):
+        return schema
+    closed = dict(schema)
+    for name in ("properties", "$defs"):
+        if isinstance(schema.get(name), dict):
+            closed[name] = {key: _closed(part) for key, part in schema[name].items()}
+    if "items" in schema:
+        closed["items"] = _closed(schema["items"])
+    if isinstance(schema.get("anyOf"), list) and not schema.keys() & {"properties", "required"}:
+        closed["anyOf"] = list(map(_closed, schema["anyOf"]))
+    listed, required = schema.get("properties"), schema.get("required", [])
+    is_plain = schema.keys() <= _PLAIN_OBJECT and isinstance(listed, dict) and isinstance(required, list)
+    if is_plain and listed and all(str(name) in listed for name in required):
+        closed["additionalProperties"] = False
+    return closed
 
 
 def _check(schemas: Mapping[str, Schema]) -> None:

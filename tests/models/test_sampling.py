@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -16,6 +18,8 @@ LOGITS = torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log()
         ({"top_p": 0.75}, [0, 4, 2, 3]),
         ({"top_p": 1e-6}, [0, 1, 0, 0]),
         ({"top_k": 2, "top_p": 0.5}, [0, 1, 0, 0]),
+        ({"temperature": 1, "min_p": 0.6}, [0, 4, 0, 3]),
+        ({"temperature": 1, "logit_bias": [(0, math.log(5)), (1, -100)]}, [5, 0, 2, 3]),
         ({"temperature": 0, "top_k": 9}, [0, 1, 0, 0]),
     ],
 )
@@ -24,6 +28,23 @@ def test_draws_follow_the_filtered_distribution(settings, weights):
     counts = torch.cat([choose(LOGITS) for _ in range(2000)]).bincount(minlength=4)
     assert (counts / 2000).tolist() == pytest.approx([weight / sum(weights) for weight in weights], abs=0.035)
     assert (counts > 0).tolist() == [weight > 0 for weight in weights]
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokens"), [({"presence_penalty": 1}, [1, 3, 2, 1, 1]), ({"frequency_penalty": 1}, [1, 3, 2, 1, 3])]
+)
+def test_penalties_count_the_reply_so_far(settings, tokens):
+    choose = Sampler(Sampling(**settings), torch.device("cpu"))
+    assert [choose(LOGITS).item() for _ in tokens] == tokens
+
+
+@pytest.mark.parametrize("top_p", [1e-9, 0.5, 0.9, 0.999])
+def test_top_p_keeps_what_sorting_all_tokens_would(top_p):
+    logits = torch.randn(4, 500, generator=torch.Generator().manual_seed(0)).round()  # with many ties
+    logits *= torch.tensor([[0], [1], [3], [9]])
+    ranked, tokens = logits.double().softmax(-1).sort(descending=True, stable=True)
+    kept = torch.zeros(4, 500, dtype=torch.bool).scatter(-1, tokens, ranked.cumsum(-1) - ranked < top_p)
+    assert (Sampling(top_p=top_p).probabilities(logits) > 0).equal(kept)
 
 
 def test_a_seed_repeats_a_row_whatever_else_is_in_the_batch():

@@ -70,7 +70,8 @@ class Script:
 def scripted(folder, tokenizer=None, variant="llama", **settings):
     """`server.says(texts)` dictates the next replies; others are random. `server.prompts` are the ids that it got."""
     tokenizer, scripts = tokenizer or agent_tokenizer(), []
-    model = tiny_model(variant, vocab_size=tokenizer.vocab_size, eos_token_ids=[tokenizer.eos_id])
+    sizes = {"max_position_embeddings": 4096} | ({"n_layers": 1} if variant == "llama" else {})
+    model = tiny_model(variant, vocab_size=tokenizer.vocab_size, eos_token_ids=[tokenizer.eos_id], **sizes)
 
     def sampler(sampling, device, prompts, processors):
         return Sampler(sampling, device, prompts, [scripts.pop(0), *processors] if scripts else processors)
@@ -80,7 +81,7 @@ def scripted(folder, tokenizer=None, variant="llama", **settings):
 
     with (
         pytest.MonkeyPatch.context() as patch,
-        running(saved(model, folder / "base", tokenizer), max_context=4096, **settings) as server,
+        running(saved(model, folder / "base", tokenizer), **settings) as server,
     ):
         scheduler, submit = server.service.scheduler, server.service.scheduler.submit
         patch.setattr("longctx.inference.replies.Sampler", sampler)

@@ -1,22 +1,27 @@
-"""The types of the `openai` package, field by field."""
+"""The types of the `openai` and `anthropic` packages, field by field."""
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, Required, Union, get_args, get_origin, get_type_hints
 
 import openai
 import pytest
+from anthropic.types import message_create_params
 from openai.types import Completion, completion_create_params
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_create_params
+from openai.types.responses import response_create_params
 from typing_extensions import is_typeddict
 
 from longctx.inference import GenerationConfig, Stops
 from longctx.inference.jobs import Finished, Job, NewToken, TokenScore
 from longctx.inference.parts import Marks, PartedCompletion
 from longctx.runtime.sampling import Sampling
+from longctx.serving.api_error import ApiError
 from longctx.serving.protocols.chat import ChatAnswer, ChatRequest
+from longctx.serving.protocols.messages import MessagesRequest
+from longctx.serving.protocols.responses import ResponsesRequest
 from tests.data.test_tokenizers import tokenizer  # noqa: F401
 from tests.helpers import saved, tiny_model
 from tests.serving.servers import running
@@ -84,7 +89,7 @@ def values_of(kind):
         return [least, *(least | {name: x} for name, xs in fields.items() for x in xs if least.get(name, ...) != x)]
     if origin is dict:
         return [{}, *({"5": value} for value in values_of(arguments[1]))]
-    if origin in (list, Iterable) or "SequenceNotStr" in str(origin):
+    if origin in (list, Iterable, Sequence) or "SequenceNotStr" in str(origin):
         return [[], *([value] for value in values_of(arguments[0]))]
     return [None] if kind is type(None) else SAMPLES.get(kind, ["a"])
 
@@ -112,6 +117,42 @@ def test_each_value_of_each_field_is_honoured_or_refused_by_name(server, route):
                 is_right = response.status_code in (400, 404) and (error["param"] or "").partition(".")[0] == name
             wrong += [] if is_right else [f"{name}={value!r}: {response.text[:200]}"]
     assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize(
+    ("types", "kind", "plain", "followed", "without_effect"),
+    [
+        (
+            response_create_params.ResponseCreateParamsStreaming,
+            ResponsesRequest,
+            {"input": "a"},
+            "input instructions max_output_tokens temperature top_p tools tool_choice parallel_tool_calls text "
+            "reasoning model stream stream_options prompt_cache_key include",
+            "metadata prompt_cache_options prompt_cache_retention safety_identifier service_tier store user "
+            "background context_management top_logprobs truncation",
+        ),
+        (
+            message_create_params.MessageCreateParamsStreaming,
+            MessagesRequest,
+            {"messages": chat("a")},
+            "messages system max_tokens stop_sequences tools tool_choice thinking output_config model stream",
+            "cache_control inference_geo metadata service_tier speed",
+        ),
+    ],
+    ids=["responses", "messages"],
+)
+def test_each_value_of_the_other_protocols_is_taken_or_refused_by_name(types, kind, plain, followed, without_effect):
+    expected, taken = kind.parse(json.dumps(plain).encode()), set()
+    for name, hint in get_type_hints(types).items():
+        for value in (value for value in values_of(hint) if value is not None):
+            try:
+                asked = kind.parse(json.dumps(plain | {name: value}).encode())
+            except ApiError as error:
+                assert (error.status, error.param.partition(".")[0]) == (400, name)  # noqa: PT017
+            else:
+                assert asked.turn() if name in followed.split() else asked == expected
+                taken.add(name)
+    assert taken == {*followed.split(), *without_effect.split()}
 
 
 def test_the_ends_of_the_sampling_ranges(server):

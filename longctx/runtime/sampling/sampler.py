@@ -50,12 +50,23 @@ class Sampling(Settings):
             logits = torch.full_like(logits, -torch.inf).scatter(-1, tokens, best)
         probabilities = logits.softmax(-1)
         if self.top_p is not None and self.top_p < 1:
-            ranked, tokens = probabilities.sort(descending=True)
+            ranked, tokens = _ranked(probabilities, self.top_p)
             share_before = ranked.cumsum(-1) - ranked
-            probabilities = probabilities.scatter(-1, tokens, ranked * (share_before < self.top_p))
+            probabilities = torch.zeros_like(probabilities).scatter(-1, tokens, ranked * (share_before < self.top_p))
         if self.min_p:
             probabilities = probabilities * (probabilities >= self.min_p * probabilities.amax(-1, keepdim=True))
         return probabilities / probabilities.sum(-1, keepdim=True)
+
+
+def _ranked(probabilities: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    """Sort the tokens that can be within `top_p`. On a CPU, sorting all takes a good part of a small model's step."""
+    if probabilities.device.type != "cpu":  # there, counting them would wait for the device
+        ranked, tokens = probabilities.sort(descending=True)
+        return ranked, tokens
+    # Even all of the less likely ones together have less than 1 - top_p.
+    candidates = (probabilities >= (1 - top_p) / probabilities.shape[-1] / 2).any(0).nonzero()[:, 0]
+    ranked, order = probabilities[:, candidates].sort(descending=True, stable=True)
+    return ranked, candidates[order]
 
 
 class Sampler:

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from longctx.inference.jobs import Event, Job, NewToken, Progress, TokenScore
 from longctx.serving.api_error import ApiError
-from longctx.serving.limits import MAX_PROMPTS
+from longctx.serving.limits import MAX_JSON_VALUES, MAX_PROMPTS
 from longctx.serving.protocols.answer import Json
 from longctx.serving.protocols.choices import ChoicesAnswer, ChoicesRequest, by_id, bytes_of, token_name
 from longctx.serving.protocols.request import TopLogprobs, choices_of
@@ -44,10 +44,13 @@ class CompletionRequest(ChoicesRequest):
             raise ApiError(400, "invalid_value", f"That is more than {MAX_PROMPTS} choices in all. Lower n.", "n")
         service = turns.service
         options = {"top_logprobs": self.logprobs, "score_prompt": self.echo and self.logprobs is not None}
-        jobs = (
+        jobs = [
             self._job(service, ids, service.text_stops, _COMPLETION_TOKENS, continue_text=True, **options)
             for ids in map(service.encode_prompt, self.prompt)
-        )
+        ]
+        if self.echo and (self.n - 1) * sum(len(job.prompt) for job in jobs) > MAX_JSON_VALUES:
+            message = f"The choices would echo more than {MAX_JSON_VALUES:,} tokens. Lower n."
+            raise ApiError(400, "invalid_value", message, "n")
         return [choice for job in jobs for choice in choices_of(job, self.n)]
 
     def answer(self, model: str, turns: Turns, jobs: list[Job]) -> "CompletionAnswer":
