@@ -2,19 +2,21 @@
 
 import re
 import sqlite3
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from longctx.documents.document import Document
 
-# Where a passage may end, the best first: a paragraph, a sentence, a line, a word.
-_BREAKS = tuple(map(re.compile, (r"\n\s*\n", r"""[.!?]["'\u201d\u2019]?\s|\u3002""", r"\n", r"\s")))
-# Kana and Han have no spaces between words, so each character counts as one. Their pairs are then phrases.
+# The full stop of "Dr." ends none.
+_SENTENCE_END = re.compile(r"""(?<=[^\sA-Z]{3})[.!?]["'\u201d\u2019]?\s|\u3002|\n\s*\n""")
+_BREAKS = (re.compile(r"\n\s*\n"), _SENTENCE_END, re.compile(r"\n"), re.compile(r"\s"))  # of passages, the best first
+# Kana and Han have no spaces between words, so each character counts as one.
 _UNSPACED = "[\u3040-\u30ff\u3400-\u9fff]"
 # Documents seldom ask, so BM25 would take these for rare and telling words.
 _ASKING = frozenset(["what", "which", "who", "whom", "whose", "when", "where", "why", "how", "do", "does", "did"])
-_MAX_TERMS = 256
+_MAX_WORDS = 256
 
 
 class Passage(NamedTuple):
@@ -31,26 +33,36 @@ class Passage(NamedTuple):
 
 
 class Index:
-    """The passages of some documents, each of at most `size` characters. It is held in memory alone."""
+    """The passages of some documents, each of at most `size` characters. It is held in memory alone.
+
+    A passage's score is its own plus that of its best sentence. By the first alone, a passage that keeps repeating a
+    name from the question would beat the one that states the fact.
+    """
 
     def __init__(self, documents: Sequence[Document], size: int) -> None:
         self.passages = [passage for document in documents for passage in _passages(document, size)]
         self._database = sqlite3.connect(":memory:")
-        self._database.execute("CREATE VIRTUAL TABLE passages USING fts5(source, text, content='', tokenize=porter)")
-        rows = ((row, _spaced(each.source), _spaced(each.text)) for row, each in enumerate(self.passages))
-        self._database.executemany("INSERT INTO passages (rowid, source, text) VALUES (?, ?, ?)", rows)
+        sentences = [(row, text) for row, each in enumerate(self.passages) for text in _SENTENCE_END.split(each.text)]
+        self._passage_of = [row for row, _ in sentences]
+        self._fill("passages", (each.for_prompt() for each in self.passages))
+        self._fill("sentences", (text for _, text in sentences))
 
     def search(self, question: str, count: int) -> list[Passage]:
         """Return the best passages, the best first. Each has a word of the question."""
-        words = re.findall(r"[^\W_]+", _spaced(question.lower()))
-        pairs = [f"{a} {b}" for a, b in pairwise(words) if not _ASKING & {a, b}]
-        terms = list(dict.fromkeys([*(word for word in words if word not in _ASKING), *pairs]))[:_MAX_TERMS]
-        query = " OR ".join(f'"{term}"' for term in terms) or '""'  # in quotes, no word is an operator
-        found = "SELECT rowid FROM passages WHERE passages MATCH ? ORDER BY rank LIMIT ?"
-        return [self.passages[row] for (row,) in self._database.execute(found, (query, count))]
+        words = dict.fromkeys(word for word in re.findall(r"[^\W_]+", _spaced(question.lower())) if word not in _ASKING)
+        query = " OR ".join(f'"{word}"' for word in islice(words, _MAX_WORDS)) or '""'  # quoted, none is an operator
+        scores = Counter(dict(self._scores("passages", query)))
+        # The best of a passage's sentences comes last, and so stays.
+        scores.update({self._passage_of[row]: score for row, score in self._scores("sentences", query)})
+        return [self.passages[row] for row, _ in scores.most_common(count)]
 
-    def close(self) -> None:
-        self._database.close()
+    def _fill(self, table: str, texts: Iterable[str]) -> None:
+        self._database.execute(f"CREATE VIRTUAL TABLE {table} USING fts5(text, content='', tokenize=porter)")
+        self._database.executemany(f"INSERT INTO {table} (rowid, text) VALUES (?, ?)", enumerate(map(_spaced, texts)))
+
+    def _scores(self, table: str, query: str) -> sqlite3.Cursor:
+        """The rows that match and their scores, the lowest first."""
+        return self._database.execute(f"SELECT rowid, -rank FROM {table}(?) ORDER BY rank DESC", (query,))
 
 
 def _spaced(text: str) -> str:

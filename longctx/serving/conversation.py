@@ -141,7 +141,7 @@ class Conversation:
         return Job(prompt, config, marks=marks)
 
     def _run(self, job: Job, doing: str, write: Writer, write_reasoning: Writer) -> tuple[str, Finished | None]:
-        reply, end, forecast = "", None, Forecast(self._service.scheduler.model, len(job.prompt))
+        reply, end, forecast = "", None, Forecast(self._service.scheduler.model.config, len(job.prompt))
         with handling([signal.SIGINT], lambda: setattr(job, "cancelled", True)), ExitStack() as reading:
             advance = reading.enter_context(progress_bar(doing, len(job.prompt), unit="tokens"))
             for event in self._events(job):

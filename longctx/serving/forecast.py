@@ -3,7 +3,8 @@
 import logging
 from time import monotonic
 
-from longctx.models.base import LanguageModel
+from longctx.models.config import ModelConfig
+from longctx.models.registry import meta_model
 from longctx.planning.work import prefill_flops
 
 log = logging.getLogger(__name__)
@@ -14,8 +15,8 @@ _TIMED_TOKENS, _LONG_SECONDS = 256, 10
 class Forecast:
     """Times some early tokens, and scales by FLOPs, since attention makes later ones dearer. It speaks at most once."""
 
-    def __init__(self, model: LanguageModel, tokens: int) -> None:
-        self._model, self._tokens = model, tokens
+    def __init__(self, config: ModelConfig, tokens: int) -> None:
+        self._config, self._tokens = config, tokens
         self._reports = self._read = self._timed_from = 0
         self._began, self._is_done = 0.0, False
 
@@ -25,10 +26,11 @@ class Forecast:
             self._timed_from, self._began = self._read, monotonic()
         elif not self._is_done and self._read - self._timed_from >= _TIMED_TOKENS:
             self._is_done = True
-            start, now, end = (prefill_flops(self._model, n) for n in (self._timed_from, self._read, self._tokens))
+            plain = meta_model(self._config)  # quantized layers have no weights to count
+            start, now, end = (prefill_flops(plain, n) for n in (self._timed_from, self._read, self._tokens))
             if (seconds := (monotonic() - self._began) * (end - now) / (now - start)) >= _LONG_SECONDS:
                 left, wait = f"{self._tokens - self._read:,}", _roughly(seconds)
-                log.info("%s tokens are left to read, which will take about %s. --search reads less.", left, wait)
+                log.info("%s tokens are left to read, which will take about %s.", left, wait)
 
 
 def _roughly(seconds: float) -> str:
