@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 def read_documents(paths: Sequence[Path], limit: int) -> list[Document]:
     """Read files, folders and globs, of at most `limit` characters together. A file is read once."""
     reader, names = _Reader(limit), Counter(path.name for path in set(paths))
-    for path in map(Path.expanduser, paths):
+    for path in (Path(os.path.expanduser(each)) for each in paths):  # noqa: PTH111  (Path's raises at ~$a.txt)
         if path.is_dir() or is_glob(path):
             reader.add_all(path)
         else:

@@ -34,12 +34,12 @@ _KINDS = {
 class Kept:
     kind: str
     bytes: int
-    folder: str
     holds: str
 
 
 @dataclass(frozen=True)
 class CacheListing:
+    folder: str
     total_bytes: int
     kinds: list[Kept]
     model_downloads: str  # which other programs share, so `clear_cache` leaves them
@@ -72,11 +72,8 @@ def list_cache() -> CacheListing:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     root = cache_root()
-    kinds = [
-        Kept(name, sum(map(_size, _entries(root, kind))), str(root / kind.folder), kind.holds)
-        for name, kind in _KINDS.items()
-    ]
-    return CacheListing(sum(each.bytes for each in kinds), kinds, HF_HUB_CACHE, _size(Path(HF_HUB_CACHE)))
+    kinds = [Kept(name, sum(map(_size, _entries(root, kind))), kind.holds) for name, kind in _KINDS.items()]
+    return CacheListing(str(root), sum(each.bytes for each in kinds), kinds, HF_HUB_CACHE, _size(Path(HF_HUB_CACHE)))
 
 
 def clear_cache(kinds: Sequence[str] = ()) -> Cleared:

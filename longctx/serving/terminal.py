@@ -64,6 +64,11 @@ def _line_editor() -> Callable[[], str]:
     return partial(PromptSession[str](history=_history(), key_bindings=keys, output=output).prompt, "> ")
 
 
+class _FileHistory(FileHistory):
+    def store_string(self, string: str) -> None:
+        super().store_string(string.encode(errors="replace").decode())  # the terminal may send what is not UTF-8
+
+
 def _history() -> History:
     file = cache_root() / "chat" / "history"
     try:
@@ -71,4 +76,4 @@ def _history() -> History:
         file.touch(0o600)
     except OSError:
         return InMemoryHistory()
-    return FileHistory(file)
+    return _FileHistory(file)

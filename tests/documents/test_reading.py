@@ -41,6 +41,7 @@ def test_what_has_no_text_is_refused_by_its_cause_before_the_model_is_looked_for
         "cut.pdf": "damaged PDF",
         "none.pdf": "damaged PDF",
         "missing.pdf": "Cannot read missing.pdf",
+        "~$a.txt": "Cannot read ~$a.txt",
         "a.docx": "Export it as PDF",
         "app.html": "has no text",
         "pictures": "has no text. Its files: 1 binary or not UTF-8, 1 empty",

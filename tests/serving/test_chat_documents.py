@@ -107,6 +107,7 @@ def test_the_editor_takes_a_paste_as_one_message_and_remembers(monkeypatch):
     monkeypatch.setattr(terminal, "create_output", lambda **_: DummyOutput())
     assert typed("\x1b[200~one\rtwo\x1b[201~\rlost\x03a\x1b\rc\x02b\r") == ["one\ntwo", "a\nbc"]
     assert list(terminal._history().load_history_strings()) == ["a\nbc", "one\ntwo"]
+    terminal._history().store_string("caf\udce9")
     assert Path("cache/chat/history").stat().st_mode & 0o077 == 0
 
 
