@@ -1,7 +1,8 @@
-"""Time any server of OpenAI's protocol: questions about a document, or the tokens a second of several clients.
+"""Time any server of OpenAI's protocol: questions about a document, several clients at once, or a schema's cost.
 
 python time_serving.py ask URL book.txt 29000 "Who tells the story?" "Where does it begin?"
 python time_serving.py clients URL 4
+python time_serving.py schema URL
 """
 
 import statistics
@@ -59,8 +60,27 @@ def clients(client, count):
     print(f"{same} of {3 * len(prompts)} replies were those that they are alone")
 
 
+def schema(client, rounds=9):
+    def seconds_a_token(**options):
+        messages = [{"role": "user", "content": "List ten cities in JSON, each with name, population and history."}]
+        options |= {"max_tokens": 64, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+        chunks = client.chat.completions.create(model=model, messages=messages, **options)
+        timed = [(time.perf_counter(), chunk) for chunk in chunks]
+        first = next(moment for moment, chunk in timed if chunk.choices[0].delta.content)
+        return (timed[-1][0] - first) / (timed[-1][1].usage.completion_tokens - 1)
+
+    fields = {"name": {"type": "string"}, "population": {"type": "integer"}, "history": {"type": "string"}}
+    cities = {"type": "array", "minItems": 10, "items": {"type": "object", "properties": fields, "required": [*fields]}}
+    held = {"type": "json_schema", "json_schema": {"name": "cities", "schema": cities}}
+    pairs = [(seconds_a_token(), seconds_a_token(response_format=held)) for _ in range(int(rounds))]
+    free, bound = (statistics.median(side) for side in zip(*pairs, strict=True))
+    ratios = sorted(second / first for first, second in pairs)
+    print(f"{1000 * free:.1f} ms a token, and {1000 * bound:.1f} under a schema")
+    print(f"The ratio of a pair is {statistics.median(ratios):.3f}, from {ratios[0]:.3f} to {ratios[-1]:.3f}")
+
+
 if __name__ == "__main__":
     what, url, *arguments = sys.argv[1:]
     client = openai.OpenAI(base_url=url, api_key="none", timeout=3600)
     model = client.models.list().data[0].id
-    {"ask": ask, "clients": clients}[what](client, *arguments)
+    {"ask": ask, "clients": clients, "schema": schema}[what](client, *arguments)

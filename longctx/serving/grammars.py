@@ -22,6 +22,8 @@ ANY_OBJECT: Schema = {"type": "object"}
 
 # With free white space, a model can go on writing it for ever. This is also how chat templates write JSON.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+# Otherwise a model that starts to write "\u00f3" has to end it as a control character.
+_LAYOUT["json_allow_general_unicode_escapes"] = True
 _PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "default", "$defs", "$schema"}
 _CONTROL = b"\xff"  # to llguidance, a token that starts so is no text
 

@@ -92,6 +92,15 @@ def test_an_object_has_unlisted_properties_only_if_its_schema_speaks_of_them(ser
     )
 
 
+@pytest.mark.parametrize("text", ["Kraków 🦈", "a\x00\n\\"])
+def test_a_string_may_have_escapes(server, text):
+    server.says(json.dumps(text))
+    assert (
+        json.loads(server.chat(chat("a"), max_tokens=40, **as_format({"type": "string"})).choices[0].message.content)
+        == text
+    )
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
