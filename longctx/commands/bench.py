@@ -13,7 +13,10 @@ app = group("Time longctx beside transformers and the machine's limit.")
 Lengths = Annotated[list[int] | None, Option("--length", min=1, help="Tokens in a sequence. Repeat it for several.")]
 Batches = Annotated[list[int] | None, Option("--batch-size", min=1, help="Sequences at once. Repeat it for several.")]
 Repeats = Annotated[int, Option(min=1, help="Timed runs of each side. The median counts.")]
-LlamaBench = Annotated[Path | None, Option(metavar="PROGRAM", help="llama.cpp's llama-bench, to time it too.")]
+LlamaBench = Annotated[
+    list[Path] | None,
+    Option(metavar="PROGRAM", help="The llama-bench of llama.cpp or ik_llama.cpp, to time it too. Repeat it for both."),
+]
 Gguf = Annotated[list[Path] | None, Option(metavar="FILE", help="The same model for llama.cpp. Repeat it for several.")]
 
 
