@@ -32,7 +32,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesse
 test: install
 	$(PYTEST) -m 'not slow'
 
-# Also kills runs sixty times, downloads three small models, and installs the package from a wheel and from git.
+# Also kills runs sixty times, downloads small models, and installs the package from a wheel and from git.
 test-all: install
 	$(PYTEST)
 

@@ -79,8 +79,9 @@ def test_chat(cli):
     assert ("Paris" in reply["text"], reply["finish_reason"]) == (True, "stop")
 
 
-def test_granite_has_transformers_logits_and_prompts_and_is_fused():
-    name, messages = "ibm-granite/granite-4.0-350m", [{"role": "user", "content": TEXT}]
+@pytest.mark.parametrize("name", ["ibm-granite/granite-4.0-350m", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+def test_granite_has_transformers_logits_and_prompts_and_is_fused(name):
+    messages = [{"role": "user", "content": TEXT}]
     ids = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(messages, add_generation_prompt=True)
     assert longctx.load_tokenizer(name).encode_chat(messages) == ids["input_ids"]
     ours, theirs = longctx.load(name), transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -103,7 +103,7 @@ class _Transformers:
 
     def fill_with_noise(self, batch: int, length: int, room: int) -> None:
         self.prefill(torch.zeros(batch, 1, dtype=torch.long, device=self.model.device), room)
-        for layer in self._cache.layers:
+        for layer in (layer for layer in self._cache.layers if getattr(layer, "keys", None) is not None):
             noise = torch.randn(length - 1, layer.keys.shape[3]).to(layer.keys).expand(*layer.keys.shape[:2], -1, -1)
             layer.update(noise, noise)
 

@@ -154,7 +154,7 @@ def _why_none_fits(config: ModelConfig, candidates: Sequence[HfFormat]) -> str:
         types_by_reason[form.unsupported_reason(config)].append(form.model_type)
     lacking = f"transformers has no class for this {config.family} model"
     commonest, names = max(types_by_reason.items(), key=lambda item: len(item[1]))
-    if len(names) >= max(len(candidates) - 1, 2):  # one type is only ever read, and has a reason of its own
+    if len(names) >= max(sum(not form.is_only_read for form in candidates), 2):
         return f"{lacking}: {commonest}."
     own = {reason: [name] for reason, names in types_by_reason.items() if (name := config.preferred_hf_type) in names}
     reasons = "".join(f" It is no {' or '.join(names)}: {why}." for why, names in (own or types_by_reason).items())

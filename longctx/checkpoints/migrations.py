@@ -39,7 +39,13 @@ _PREFIX_HEADER = "longctx_prefix"
 _NF4_SCALES = (".absmax", ".nested_absmax", ".absmax_offset")
 _NOT_SETTINGS = ("compute_dtype", "cache_dtype", "weights")
 _NOT_ALWAYS_KEPT = ("nf4_scales", "lora_alpha")
-_NEWER_SETTINGS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")
+# The settings of the release that wrote version 1 of the measurements, where their defaults are not None.
+_MEASURED_SETTINGS = (
+    *("family", "tie_embeddings", "eos_token_ids", "norm_eps", "qkv_bias", "out_bias", "mlp_bias", "qk_norm"),
+    *("first_window_layer", "activation", "post_norms", "unit_offset_norms", "scale_embeddings", "rope_theta"),
+    *("layers_without_rope", "partial_rotary_factor", "rope_factor", "rope_beta_fast", "rope_beta_slow"),
+    *("rope_truncate", "rope_low_freq_factor", "rope_high_freq_factor"),
+)
 _INCLUDED_FACTOR = "rope_included_factor"  # newer, and without effect on what a model computes
 _GEMMA_3 = {"hf_model_type": "gemma3_text", "max_position_embeddings": 131_072, "rope_factor": 8}
 _SUMMED_TOGETHER = 256
@@ -102,7 +108,8 @@ class MeasurementsV1:
     """The files of `compress`, each named after all that it depends on."""
 
     def __init__(self, model: LanguageModel) -> None:
-        self._identity = {n: x for n, x in identity_v1(model).items() if not (n in _NEWER_SETTINGS and x == 1)}
+        newer = model.config.stored().keys() - {*_MEASURED_SETTINGS, *model.config.changed()}
+        self._identity = {name: value for name, value in identity_v1(model).items() if name not in newer}
 
     def read(self, folder: Path, key: Sequence[object]) -> dict[str, Tensor] | None:
         name = hashlib.sha256(json.dumps([1, self._identity, *key], sort_keys=True).encode()).hexdigest()[:32]

@@ -86,6 +86,11 @@ def widened_for_decoding(x: Tensor) -> Tensor:
     return x.float() if few else x
 
 
+def widened_for_inference(x: Tensor) -> Tensor:
+    """For an operation whose CPU kernel is in fp32, and beats PyTorch's form at any length."""
+    return x.float() if x.is_cpu and x.dtype in _HALF and not torch.is_grad_enabled() else x
+
+
 def triton_choice(autotune: bool) -> int | None:
     """Which stored configuration the Triton kernels run: the first or, for None, the fastest."""
     return None if autotune else 0

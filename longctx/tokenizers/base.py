@@ -66,7 +66,7 @@ class Tokenizer(ABC):
         return text
 
     def escape_all(self, value: Any, marks: frozenset[str] = frozenset()) -> Any:
-        """`escape_special` on every string in messages, tools or any other JSON value."""
+        """`escape_special`, with these `marks`, on every string in messages, tools or any other JSON value."""
         if isinstance(value, Mapping):
             return {self.escape_all(name, marks): self.escape_all(item, marks) for name, item in value.items()}
         if isinstance(value, list | tuple):

@@ -9,6 +9,7 @@ from longctx.bench import compare
 from longctx.bench.limits import matmul_rate, read_rate
 from longctx.bench.worker import Worker
 from longctx.bench.workloads import workload
+from tests.helpers import saved, tiny_model
 
 SMALL = [
     "model.dim=32",
@@ -56,6 +57,13 @@ def test_training_puts_our_llama_between_yoco_and_the_peer(cli):
         ("transformers", "llama", "fp32"),
     ]
     assert results[0]["speedup"] == pytest.approx(results[0]["tokens_per_second"] / results[2]["tokens_per_second"])
+
+
+def test_a_hybrid_decodes_after_noise_on_both_sides(cli):
+    model = saved(tiny_model("qwen3_5"), "hybrid")
+    options = ["--synthetic-cache", "--length", 24, "--batch-size", 1, "--repeats", 1, "--new-tokens", 2, "--json"]
+    results = cli("bench", "decode", "--checkpoint", model, *options).json["results"]
+    assert [row["engine"] for row in results] == ["longctx", "transformers"]
 
 
 def test_decoding_reports_each_storage_and_checks_the_tokens(cli):

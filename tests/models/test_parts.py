@@ -1,5 +1,7 @@
 """Experts, recurrent mixers and shared KV caches: each fast form equals its reference."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -70,6 +72,19 @@ def test_the_kernel_of_the_experts(tokens, width, hidden, bits):
 @pytest.mark.parametrize("variant", WITH_EXTRA_PARTS)
 def test_every_part_is_on_the_fused_path(variant, quantization):
     assert "every layer in the fused kernel" in tiny_model(variant, quantization=quantization).explain()
+
+
+@pytest.mark.parametrize("variant", ["granite_hybrid", "qwen3_5"])
+@torch.no_grad()
+def test_bf16_arithmetic_takes_the_fp32_kernels(variant, monkeypatch):
+    ids, spies = random_ids(1, 40), {name: Mock(wraps=getattr(launch, name)) for name in ("recurrence", "experts")}
+    expected = tiny_model(variant, quantization="int8")(ids)
+    for name, spy in spies.items():
+        monkeypatch.setattr(launch, name, spy)
+    model = tiny_model(variant, quantization="int8", compute_dtype="bf16")
+    actual = model(ids, cache=model.new_cache())
+    assert all(spy.called for spy in spies.values())
+    assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.05
 
 
 def test_decoding_reads_only_the_chosen_experts():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from longctx import kernels
 from longctx.kernels import Backend
-from longctx.kernels.backend import decoding_kernels, inference_kernels, use_reference
+from longctx.kernels.backend import decoding_kernels, inference_kernels, use_reference, widened_for_inference
 from longctx.kernels.blocks import Activation, FusedExperts, FusedLinear, FusedMoe
 from longctx.kernels.dtypes import accumulator_dtype
 from longctx.kernels.linear import grouped_linear
@@ -69,10 +69,10 @@ class Experts(nn.Module):
         """Return, for each token of x [B, T, D], the sum of its `chosen` experts [B, T, K] under `weights`."""
         # For many tokens, PyTorch's product of floats is the faster.
         kernels_for = decoding_kernels if isinstance(self.down_proj, ExpertLinear) else inference_kernels
-        if not use_reference(self.backend, x) and (cpu := kernels_for(x)):
+        if not use_reference(self.backend, x) and (cpu := kernels_for(wide := widened_for_inference(x))):
             with suppress(NotFusable):
-                if (out := cpu.experts(x, chosen, weights, self.fused_form())) is not None:
-                    return out
+                if (out := cpu.experts(wide, chosen, weights, self.fused_form())) is not None:
+                    return out.to(x.dtype)
         order = chosen.flatten().argsort(stable=True)
         counts = chosen.flatten().bincount(minlength=self.spec.n_experts).tolist()
         gate, up = self.gate_up_proj(x.flatten(0, 1)[order // chosen.shape[-1]], counts).chunk(2, -1)

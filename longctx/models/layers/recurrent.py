@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from longctx.cache import CacheDtype, RecurrentState, StateBatch
 from longctx.kernels import Backend
-from longctx.kernels.backend import inference_kernels, use_reference
+from longctx.kernels.backend import inference_kernels, use_reference, widened_for_inference
 from longctx.kernels.blocks import FusedRecurrence, FusedRecurrentMixer
 from longctx.kernels.chunked_retention import CHUNK
 from longctx.kernels.convolution import causal_convolution
@@ -141,7 +141,9 @@ class RecurrentMixer(Part, ABC):
 
     def _mix_in_kernel(self, projected: Tensor, layout: Layout, cache: StateBatch) -> Tensor | None:
         """On a CPU a head's state stays in the first-level cache, so token by token beats chunks."""
-        if not use_reference(self.backend, projected) and (cpu := inference_kernels(projected)):
+        wide = widened_for_inference(projected)
+        if not use_reference(self.backend, wide) and (cpu := inference_kernels(wide)):
             with suppress(NotFusable):
-                return cpu.recurrence(projected, self.fused_recurrence(), cache.writable(), layout.counts)
+                out = cpu.recurrence(wide, self.fused_recurrence(), cache.writable(), layout.counts)
+                return None if out is None else out.to(projected.dtype)
         return None

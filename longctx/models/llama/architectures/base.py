@@ -106,6 +106,7 @@ def multimodal(text: HfFormat, model_type: str, architecture: str) -> HfFormat:
         architecture=architecture,
         read_config=read_config,
         unsupported_reason=lambda config: "it has a vision tower",
+        is_only_read=True,
     )
 
 
