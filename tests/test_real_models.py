@@ -86,8 +86,9 @@ def test_granite_has_transformers_logits_and_prompts_and_is_fused(name):
     assert longctx.load_tokenizer(name).encode_chat(messages) == ids["input_ids"]
     ours, theirs = longctx.load(name), transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ids = torch.tensor([ids["input_ids"]])
-    with torch.no_grad():
-        torch.testing.assert_close(ours(ids), theirs(ids).logits, atol=1e-4, rtol=1e-5)
     expected = theirs.generate(ids, max_new_tokens=16, do_sample=False)[:, ids.shape[1] :]
+    with torch.no_grad():
+        # Two results in fp32 each have their own rounding, which depends on the CPU. So the reference is in fp64.
+        torch.testing.assert_close(ours(ids).double(), theirs.double()(ids).logits, atol=1e-4, rtol=1e-5)
     assert ours.generate(ids, max_new_tokens=16, stop_at_eos=True).equal(expected)
     assert "every layer in the fused kernel" in ours.explain()
