@@ -84,11 +84,15 @@ def test_granite_has_transformers_logits_and_prompts_and_is_fused(name):
     messages = [{"role": "user", "content": TEXT}]
     ids = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(messages, add_generation_prompt=True)
     assert longctx.load_tokenizer(name).encode_chat(messages) == ids["input_ids"]
-    ours, theirs = longctx.load(name), transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ours, theirs = (
+        longctx.load(name),
+        transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, experts_implementation="eager"),
+    )
     ids = torch.tensor([ids["input_ids"]])
     expected = theirs.generate(ids, max_new_tokens=16, do_sample=False)[:, ids.shape[1] :]
     with torch.no_grad():
-        # Two results in fp32 each have their own rounding, which depends on the CPU. So the reference is in fp64.
-        torch.testing.assert_close(ours(ids).double(), theirs.double()(ids).logits, atol=1e-4, rtol=1e-5)
+        actual, rounded, exact = ours(ids), theirs(ids).logits, theirs.double()(ids).logits
+    # On some CPUs transformers' own fp32 logits are 1e-4 from those in fp64, so its error sets the scale.
+    assert (actual - exact).abs().max() < max(1e-4, 2 * (rounded - exact).abs().max())
     assert ours.generate(ids, max_new_tokens=16, stop_at_eos=True).equal(expected)
     assert "every layer in the fused kernel" in ours.explain()

@@ -44,7 +44,7 @@ class LanguageModel(nn.Module, ABC):
     """
 
     # Tokens that `prefill` reads at a time on a CPU; a GPU takes a multiple. This bounds its activations.
-    prefill_chunk_size = 4096
+    prefill_chunk_size = 1024  # on a CPU, the activations of a longer chunk leave the caches and are paged in anew
     # With a tail, a prompt goes through `write_cache` but for its last tokens, and for its document's first ones.
     exact_start = exact_tail = 0
     tail_phase: ClassVar = Phase.PREFILL

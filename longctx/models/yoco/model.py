@@ -88,8 +88,6 @@ class CrossDecoder(Part):
 
 
 class Yoco(LanguageModel):
-    # Activations of this many tokens stay in a CPU's cache, and retention loses nothing by small chunks.
-    prefill_chunk_size = 1024
     exact_tail, tail_phase = 1, Phase.DECODE  # a prompt's last token gives the first new one
     embedding_name, head_name = "embed_tokens", "output_projection"
     config: YocoConfig
