@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from longctx.inference.parts import Marks
-from longctx.runtime.sampling.grammar import Grammar
+from longctx.runtime.sampling.grammar import CallAfterAnswer, Grammar
 from longctx.serving.limits import MAX_SCHEMA_CHARS, count_characters
 from longctx.serving.schema_trial import first_problem
 from longctx.serving.syntax import AFTER_ARGUMENTS, BEFORE_ARGUMENTS, BEFORE_NAME
@@ -44,6 +44,7 @@ class Shape(NamedTuple):
     must_call: bool = False
     parallel: bool = True
     free_calls: bool = False  # the model writes them in its own form, and not in JSON
+    answered: Collection[str] = ()  # the functions whose results end the conversation so far
 
 
 class Grammars:
@@ -59,14 +60,23 @@ class Grammars:
     def compile(self, shape: Shape, marks: Marks) -> Grammar:
         """This may take seconds, but llguidance lets go of the GIL."""
         _check({"": ANY_OBJECT if shape.schema is None else shape.schema, **shape.functions})
-        source = self._source(shape, marks)
+        others = {name: schema for name, schema in shape.functions.items() if name not in shape.answered}
+        if not (shape.must_call and 0 < len(others) < len(shape.functions)):
+            return Grammar(self._matcher(self._source(shape, marks)))
+        # A small model that is done with its results, and is made to call at once, repeats its last call for ever.
+        assert marks.call is not None
+        free = self._source(shape._replace(must_call=False, schema=None), marks)
+        forced = self._source(shape._replace(functions=others), marks._replace(reasoning=None))
+        return CallAfterAnswer(self._matcher(free), self._matcher(forced), marks.call[0], self._ends)
+
+    def _matcher(self, source: str) -> LLMatcher:
         with self._first_use:
             vocabulary = self._vocabulary
         matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()
         if matcher.is_error():
             raise SchemaError(matcher.get_error().partition("\n")[0])
-        return Grammar(matcher)
+        return matcher
 
     def _source(self, shape: Shape, marks: Marks) -> str:
         rules, start, bodies = [r"TEXT: /(?s:.+)/", r"GAP: /[ \n]{1,2}/"], "", list[str]()

@@ -73,6 +73,14 @@ class Turn:
     def tools(self) -> list[Tool]:
         return [function.for_template for function in self.functions]
 
+    @property
+    def answered(self) -> set[str]:
+        """The functions whose results are the last messages."""
+        if self.messages[-1]["role"] != "tool":
+            return set()
+        asking = next((message for message in reversed(self.messages) if message["role"] == "assistant"), {})
+        return {call["function"]["name"] for call in asking.get("tool_calls", ())}
+
 
 class Prompt(NamedTuple):
     ids: list[int]
@@ -160,7 +168,7 @@ class Turns:
         is_held = must_call or chosen is not None or any(each.strict for each in functions)
         is_json = self.syntax.calls is None or self.syntax.calls.model_type is None
         schemas = {each.name: each.schema if must_call or each.strict else ANY_OBJECT for each in functions}
-        return Shape(turn.schema, schemas, must_call, turn.parallel_calls, free_calls=not (is_json or is_held))
+        return Shape(turn.schema, schemas, must_call, turn.parallel_calls, not (is_json or is_held), turn.answered)
 
     @cached_property
     def _grammars(self) -> Grammars:

@@ -51,7 +51,7 @@ def call(name, **arguments):
 
 
 class Script:
-    """A logits processor that favours its next token, for as long as it takes to be drawn."""
+    """A logits processor that favours its next token, for as long as it takes to be drawn, and failing that its last."""
 
     def __init__(self, tokens):
         self._tokens = tokens
@@ -59,6 +59,7 @@ class Script:
     def apply(self, logits):
         logits = logits.clone()
         logits[0, self._tokens[0]] += 1e4
+        logits[0, self._tokens[-1]] += 1e3
         return logits
 
     def accept(self, tokens):

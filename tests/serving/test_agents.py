@@ -168,6 +168,20 @@ def test_tool_choice_holds_a_model_that_wants_otherwise(agent):
     assert calls(call("clock"), agent.none | {agent.length: 8}) == []
 
 
+def test_a_model_that_must_call_but_is_done_with_its_results_calls_another_tool(agent):
+    def after_the_weather(script):
+        agent.history = chat("Weather?")
+        agent.ask(call("weather", city="Oslo"), **agent.tools)
+        agent.give("Rain")
+        return agent.ask(script, **agent.tools, **agent.required)[:3]
+
+    assert after_the_weather(THOUGHT + "It rains.") == ("Hm. Well.", "It rains.", [("clock", {})])
+    assert after_the_weather("") == ("", "", [("clock", {})])
+    again = [("weather", {"city": "Oslo"})]
+    assert after_the_weather(call("weather", city="Oslo"))[2] == again
+    assert after_the_weather(f"Once more.\n{call('weather', city='Oslo')}") == ("", "Once more.", again)
+
+
 def test_a_format_starts_after_the_thinking(agent):
     assert agent.ask(THOUGHT + '{"city": "Oslo", "size": 7}', **{agent.format: Place})[0] == "Hm. Well."
     assert agent.parsed == Place(city="Oslo", size=7)
