@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from longctx.cache.layer import CacheSize, LayerCache, Parts
-from longctx.cache.pages import CacheDtype, Pages, pack
+from longctx.cache.pages import CacheDtype, Pages, SparseAttention, pack
 from longctx.kernels.kv import KVView, PagedKVView, take_heads
 from longctx.kernels.pages import HeadGroup, PagedKV
 from longctx.layout import Layout
@@ -18,7 +18,17 @@ class KVCache(LayerCache):
 
     def __init__(self, groups: Sequence[HeadGroup], head_dim: int, dtype: CacheDtype = "auto") -> None:
         self.groups, self.head_dim, self.dtype = groups, head_dim, dtype
-        self.pages = [Pages(group, head_dim, dtype) for group in groups]
+        self.sparse: SparseAttention | None = None
+        self.pages = self._no_pages()
+
+    def attend_sparsely(self, sparse: SparseAttention) -> None:
+        """Have an empty cache keep clusters of its keys, through which its queries then attend."""
+        self.sparse = sparse
+        self.pages = self._no_pages()
+
+    def inherit(self, original: Self) -> None:
+        for pages, theirs in zip(self.pages, original.pages, strict=True):
+            pages.clusters = theirs.clusters
 
     def batch(self, caches: Sequence[Self]) -> "KVBatch":
         return KVBatch(caches)
@@ -34,7 +44,7 @@ class KVCache(LayerCache):
         return parts
 
     def load(self, parts: Parts, length: int) -> None:
-        self.pages = [Pages(group, self.head_dim, self.dtype) for group in self.groups]
+        self.pages = self._no_pages()
         for pages in self.pages:
             if pages.group.window is None:
                 pages.load(parts.get("entries", ()), length)
@@ -51,6 +61,9 @@ class KVCache(LayerCache):
     @property
     def nbytes(self) -> int:
         return sum(pages.nbytes for pages in self.pages)
+
+    def _no_pages(self) -> list[Pages]:
+        return [Pages(group, self.head_dim, self.dtype, self.sparse) for group in self.groups]
 
 
 class KVBatch:

@@ -46,6 +46,9 @@ class LayerCache(ABC):
     def load(self, parts: Parts, length: int) -> None:
         """Replace the state with the history and the snapshot of `length` tokens, without copying them."""
 
+    def inherit(self, original: Self) -> None:  # noqa: B027
+        """Having loaded the state of `original`, share what that has derived from it, rather than derive it again."""
+
     def reserve(self, length: int) -> None:  # noqa: B027
         """Expect the sequence to reach this length, so that growing to it takes one allocation."""
 

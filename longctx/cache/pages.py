@@ -5,14 +5,17 @@ by the cache that allocated its slab. Whoever goes on from shared pages copies t
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from longctx.cache.layer import CacheSize
+from longctx.kernels import Backend
+from longctx.kernels.clusters import CLUSTER, Clusters, segment_start, segments_at
 from longctx.kernels.pages import PAGE, SLOTS, HeadGroup, PagedKV, PageTable, page_start, page_stop
 from longctx.kernels.quantized import entry_bytes, pack_entries
+from longctx.kernels.sparse_attention import build_clusters
 from longctx.system.hardware import DTYPES
 
 CacheDtype = Literal["auto", "fp32", "bf16", "int8", "int4"]
@@ -21,11 +24,20 @@ _BITS = {"int8": 8, "int4": 4}
 _LEAST_ROOM_ON_A_GPU = 256
 
 
+class SparseAttention(NamedTuple):
+    budget: float  # as `Clusters` has it
+    backend: Backend
+
+
 class Pages:
     """Slot n is that of the sequence's token n. Pages that have left the window are dropped."""
 
-    def __init__(self, group: HeadGroup, head_dim: int, dtype: CacheDtype) -> None:
+    def __init__(
+        self, group: HeadGroup, head_dim: int, dtype: CacheDtype, sparse: SparseAttention | None = None
+    ) -> None:
         self.group, self.head_dim, self.dtype = group, head_dim, dtype
+        self.sparse = sparse if group.window is None else None
+        self.clusters: Clusters | None = None
         self.table, self.length, self.expected_length = PageTable(), 0, 0
         self._writable = 0  # the slots from `length` to here are allocated, and are this cache's to write
 
@@ -43,7 +55,7 @@ class Pages:
         if self.length + count > self._writable:
             self._grow(self.length + count, like)
         self.length += count
-        return PagedKV(self.table, self.length, self.group)
+        return self._view(written=self.length - count)
 
     def append(self, entries: Tensor, like: Tensor) -> PagedKV:
         """Add entries [2, heads, T, entry], as `pack` gives them, and return all that their queries see."""
@@ -52,7 +64,7 @@ class Pages:
         for place, part in zip(places, entries.split([each.shape[SLOTS] for each in places], SLOTS), strict=True):
             place.copy_(part)
         self.drop_unseen()
-        return view
+        return self._view(written=self.length) if self.sparse else view
 
     def slabs(self) -> list[Tensor]:
         """Return views of the slots in use."""
@@ -73,14 +85,26 @@ class Pages:
     def size(self, context: int, dtype: torch.dtype) -> CacheSize:
         (heads, window, sinks), (stored, width) = self.group, self._entry(dtype)
         slot = 2 * len(heads) * width * stored.itemsize
-        if window is None:
-            return CacheSize(per_token=slot)
+        if window is None:  # a cluster has a centroid and a radius, and two bytes for each member
+            index = (slot + 4 * len(heads)) // CLUSTER + 2 * len(heads) if self.sparse else 0
+            return CacheSize(per_token=slot + index)
         return CacheSize(in_windows=slot * min(page_stop(context) + sinks, page_stop(window - 1) + PAGE + sinks))
 
     @property
     def nbytes(self) -> int:
         held = [*self.table.slabs, *([] if self.table.sinks is None else [self.table.sinks])]
-        return sum(slab.untyped_storage().nbytes() for slab in held)
+        return sum(slab.untyped_storage().nbytes() for slab in held) + (self.clusters.nbytes if self.clusters else 0)
+
+    def _view(self, written: int) -> PagedKV:
+        """Return all slots, with the clusters that the last query needs if the `written` ones are enough for those."""
+        built, needed = (
+            self.clusters.segments if self.clusters else 0,
+            segments_at(self.length - 1) if self.sparse else 0,
+        )
+        if self.sparse and built < needed and segment_start(needed) <= written:
+            new = build_clusters(self.table, self.head_dim, range(built, needed), *self.sparse)
+            self.clusters = self.clusters.followed_by(new) if self.clusters else new
+        return PagedKV(self.table, self.length, self.group, self.clusters)
 
     def _first_seen(self) -> int:
         """Return the first slot that the next query sees, apart from the sinks."""

@@ -52,6 +52,8 @@ class SequenceCache:
         """Return a cache that shares this one's pages, and goes on by itself."""
         forked = SequenceCache([copy.copy(layer) for layer in self.layers])
         forked.load(self.state())
+        for layer, original in zip(forked.layers, self.layers, strict=True):
+            layer.inherit(original)
         return forked
 
     def truncate(self, length: int, snapshot: Parts | None = None) -> None:

@@ -25,6 +25,8 @@ def identity(model: LanguageModel) -> Identity:
     settings = {name: value for name, value in settings.items() if name not in config.RUNTIME_KEYS}
     if scalings := [module.scaling["default"] for module in lora_modules(model).values()]:
         settings["lora_alpha"] = digest((), scalings)
+    if config.sparse_attention:
+        settings |= {"sparse_attention": True, "attention_budget": config.attention_budget}
     dtypes = {"cache_dtype": config.resolved_cache_dtype, "compute_dtype": DTYPE_NAMES[model.compute_dtype]}
     return settings | dtypes | {"family": config.family, "weights": digest(sorted(model.state_dict().items()))}
 

@@ -17,6 +17,7 @@ from longctx.kernels.reference import mask_heads
 from longctx.kernels.rows import Row, by_document
 from longctx.kernels.sink_attention import sink_attention
 from longctx.kernels.sparse import selected_attention
+from longctx.kernels.sparse_attention import sparse_attention
 from longctx.kernels.top_k import top_k_attention
 
 
@@ -65,12 +66,15 @@ class PagedKVView:
         self.sequences, self.counts = sequences, counts
 
     def attend(self, q: Tensor, backend: Backend, dropout: float = 0.0) -> Tensor:
-        cpu = None if dropout else _paged_kernels("attention", q, wide := widened_for_decoding(q), backend)
+        is_sparse = any(kv.clusters for sequence in self.sequences for kv in sequence)
+        wide = q.float() if is_sparse and q.is_cpu and q.itemsize < 4 else widened_for_decoding(q)
+        cpu = None if dropout else _paged_kernels("attention", q, wide, backend)
         if cpu and (out := cpu.paged_attention(wide, self.sequences, self.counts)) is not None:
             return out.to(q.dtype)
 
         def of_group(sequence: Sequence[PagedKV], index: int, q: Tensor) -> Tensor:
-            return _gathered(sequence[index], q).attend(q, backend, dropout)
+            kv = sequence[index]
+            return sparse_attention(q, kv) if kv.clusters else _gathered(kv, q).attend(q, backend, dropout)
 
         parts = [by_head_group(partial(of_group, kv), part, [each.group for each in kv]) for kv, part in self._split(q)]
         return _joined(parts, q)

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from longctx.kernels.clusters import Clusters
+
 PAGE = 64
 SLOTS = 2  # the axis of a slab
 
@@ -54,6 +56,7 @@ class PagedKV(NamedTuple):
     table: PageTable
     length: int
     group: HeadGroup
+    clusters: Clusters | None = None  # under sparse attention, once the sequence is long enough
 
     def gather(self, queries: int) -> tuple[Tensor, Tensor]:
         """Return the keys and values [1, slots, heads, entry] that the last `queries` tokens see.
@@ -73,7 +76,8 @@ class PagedKV(NamedTuple):
         if table.slabs[0].device == device:
             return self
         slabs, sinks = table.between(table.start, self.length), None if table.sinks is None else table.sinks.to(device)
-        return self._replace(table=PageTable([slab.to(device) for slab in slabs], table.start, sinks))
+        moved = PageTable([slab.to(device) for slab in slabs], table.start, sinks)
+        return self._replace(table=moved, clusters=self.clusters and self.clusters.to(device))
 
 
 def page_start(slot: int) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from longctx import kernels
-from longctx.cache import Cache, CacheSize, SequenceCache
+from longctx.cache import Cache, CacheSize, KVCache, SequenceCache, SparseAttention
 from longctx.errors import ConfigError
 from longctx.kernels.transfer import to_device, to_host
 from longctx.layout import Layout, Phase
@@ -162,7 +162,11 @@ class LanguageModel(nn.Module, ABC):
 
     def new_sequence(self) -> SequenceCache:
         """Return the empty cache of one sequence. `hidden_states` gets its layers in the order of their parts."""
-        caches = (part.new_cache(self.config.resolved_cache_dtype) for part in _parts(self))
+        config = self.config
+        caches = [part.new_cache(config.resolved_cache_dtype) for part in _parts(self)]
+        for cache in caches:
+            if config.sparse_attention and isinstance(cache, KVCache):
+                cache.attend_sparsely(SparseAttention(config.attention_budget, config.backend))
         return SequenceCache([cache for cache in caches if cache is not None])
 
     def new_cache(self, capacity: int | None = None) -> Cache:
@@ -354,7 +358,7 @@ class LanguageModel(nn.Module, ABC):
             self.config.check_decodable()
             if scored is not None and fills_prompts(self):
                 return teacher_force(runner_for(self, repeats=False), ids, attention_mask, document_ids, scored)
-            if self.config.resolved_cache_dtype != "auto":  # its rounding is part of decoding
+            if self.config.resolved_cache_dtype != "auto" or self.config.sparse_attention:  # these act in a cache
                 runner = runner_for(self, repeats=False)
                 return advance(runner, self.new_cache(), ids, attention_mask, document_ids, phase, scored)
         check_inputs(ids, attention_mask, document_ids, self.config.vocab)

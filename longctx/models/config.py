@@ -39,7 +39,7 @@ class ModelConfig(Settings):
     # These say how to run a model, not what it is, so checkpoints leave them out.
     RUNTIME_KEYS: ClassVar = frozenset(
         {"backend", "autotune", "cuda_graph", "activation_checkpointing", "device_map"}
-        | {"dtype", "compute_dtype", "cache_dtype", "quantization"}
+        | {"dtype", "compute_dtype", "cache_dtype", "quantization", "sparse_attention", "attention_budget"}
     )
 
     # Parts of the names of parameters that a setting adds to the plain model, and that changing it takes away again.
@@ -61,6 +61,8 @@ class ModelConfig(Settings):
     dtype: Dtype = "auto"  # of the weights; auto keeps a checkpoint's, and is fp32 for a new model
     compute_dtype: Dtype = "auto"  # of the arithmetic; auto is fp32 on a CPU, and the weights' on a GPU
     cache_dtype: CacheDtype = "auto"  # of the KV cache; auto is that of the arithmetic
+    sparse_attention: bool = False  # with a cache, each query reads a few clusters of its distant keys
+    attention_budget: Annotated[float, Field(gt=0, le=1)] = 0.06  # their share at 32K tokens; 1 is dense
     activation_checkpointing: bool = False
     quantization: Literal["none", "int8", "int4", "nf4"] = "none"  # the format of the frozen matrices
     device_map: Literal["none", "auto"] = "none"  # auto spreads the layers over the devices there are
@@ -91,7 +93,7 @@ class ModelConfig(Settings):
         dtypes = {"weights": self.quantization if self.is_quantized else self.dtype, "arithmetic": self.compute_dtype}
         dtypes["cache"] = self.resolved_cache_dtype
         rounded = [f"{dtype} {part}" for part, dtype in dtypes.items() if dtype not in ("auto", "fp32")]
-        return rounded + ["sparse decoding"] * self.decodes_sparsely
+        return rounded + ["sparse attention"] * self.sparse_attention + ["sparse decoding"] * self.decodes_sparsely
 
     @property
     def vocab(self) -> int:
@@ -125,7 +127,7 @@ class ModelConfig(Settings):
     @property
     def has_uniform_steps(self) -> bool:
         """Whether every decoding step launches the same kernels with the same arguments, as a CUDA graph does."""
-        return not (self.decodes_sparsely or self.depends_on_call_length)
+        return not (self.decodes_sparsely or self.sparse_attention or self.depends_on_call_length)
 
     @property
     def extra_parts(self) -> list[str]:

@@ -17,7 +17,7 @@ from longctx.kernels.cpu.records import Address
 from longctx.kernels.cpu.scores import TileScratch, carve_tile_scratch, round_queries, score_tile
 from longctx.kernels.cpu.scratch import MEASURE, THREAD_GAP, allocate, carve
 from longctx.kernels.cpu.simd import FP32, exp, largest, load, pointer, store, total
-from longctx.kernels.cpu.spans import Span, end_of_page, entries_at, share_of, span_at
+from longctx.kernels.cpu.spans import Span, clusters_at, end_of_page, entries_at, share_of, span_at
 from longctx.kernels.cpu.values import add_values
 
 
@@ -29,8 +29,8 @@ class _Softmax(NamedTuple):
     denominators: Address  # [heads]; 0 before the first key
 
 
-class _Task(NamedTuple):
-    """One group of query heads, and the slots [start, stop) of their KV head."""
+class Task(NamedTuple):
+    """One group of query heads, and the slots [start, stop) of their KV head, or those of its clusters."""
 
     span: Span
     start: int
@@ -40,33 +40,39 @@ class _Task(NamedTuple):
     head_dim: int
     softmax: _Softmax
     scratch: TileScratch
+    estimates: Address  # [group, clusters]: the scores of the centroids
 
 
-def _attend_slots(task: _Task) -> None:
-    span, group, scratch, width = task.span, task.group, task.scratch, padded(task.head_dim)
-    scores, sums = pointer(scratch.scores, FP32), pointer(task.softmax.sums, FP32)
+@helper
+def add_tile(task: Task, values: Address, upcoming: Address, count: int) -> None:
+    """Take the scores in the scratch, and these values, into the softmax."""
+    width, scores, sums = padded(task.head_dim), pointer(task.scratch.scores, FP32), pointer(task.softmax.sums, FP32)
     maxima, denominators = pointer(task.softmax.maxima, FP32), pointer(task.softmax.denominators, FP32)
-    round_queries(task.queries, group, width, scratch)
-    slot = task.start
+    for g in range(task.group):
+        tile_scores = load(scores, g * TILE, TILE)
+        maximum = max(largest(tile_scores), np.float32(-1e30))  # finite, for a head that reads nothing of the tile
+        if denominators[g] == 0:
+            maxima[g] = maximum
+        elif maximum > maxima[g]:
+            shrink = np.float32(math.exp(maxima[g] - maximum))
+            for d in range(width):
+                sums[g * width + d] *= shrink
+            maxima[g], denominators[g] = maximum, denominators[g] * shrink
+        weights = exp(tile_scores - maxima[g])
+        store(scores, g * TILE, weights)
+        denominators[g] += total(weights)
+    add_values(task.softmax.sums, task.group, task.head_dim, task.span, values, upcoming, count, task.scratch)
+
+
+def _attend_slots(task: Task) -> None:
+    span, slot = task.span, task.start
+    round_queries(task.queries, task.group, padded(task.head_dim), task.scratch)
     while slot < task.stop:
         stop = min(end_of_page(slot), task.stop)
         keys, values = entries_at(span, slot)
         next_keys, next_values = entries_at(span, min(stop, task.stop - 1))
-        score_tile(task.queries, group, task.head_dim, span, keys, next_keys, stop - slot, scratch)
-        for g in range(group):
-            tile_scores = load(scores, g * TILE, TILE)
-            maximum = largest(tile_scores)
-            if denominators[g] == 0:
-                maxima[g] = maximum
-            elif maximum > maxima[g]:
-                shrink = np.float32(math.exp(maxima[g] - maximum))
-                for d in range(width):
-                    sums[g * width + d] *= shrink
-                maxima[g], denominators[g] = maximum, denominators[g] * shrink
-            weights = exp(tile_scores - maxima[g])
-            store(scores, g * TILE, weights)
-            denominators[g] += total(weights)
-        add_values(task.softmax.sums, group, task.head_dim, span, values, next_values, stop - slot, scratch)
+        score_tile(task.queries, task.group, task.head_dim, span, keys, next_keys, stop - slot, task.scratch)
+        add_tile(task, values, next_values, stop - slot)
         slot = stop
 
 
@@ -114,6 +120,8 @@ def _attend_share(
     group: int,
     head_dim: int,
     loop: Address,
+    estimates: Address,
+    only_estimates: bool,
     memory: Address,
     thread: int,
     threads: int,
@@ -123,12 +131,30 @@ def _attend_share(
     for n in range(count):
         span, part = span_at(spans, n), (thread + n) % threads  # so that the short last page goes round
         query, softmax = queries + 4 * n * group * width, _from_head(softmaxes, n * group, width)
+        if span.clusters:
+            clusters = clusters_at(span.clusters, 0)
+            start, stop = share_of(0, clusters.n_clusters, part, threads)
+            task = Task(span, start, stop, query, group, head_dim, softmax, scratch, estimates)
+            call_at(clusters.estimate_loop if only_estimates else clusters.attend_loop, task)
+            estimates += 4 * group * clusters.n_clusters
+        if only_estimates:
+            continue
         first = max(span.length - span.window, 0)
         if part == 0 and min(span.sinks, first):
-            call_at(loop, _Task(span, 0, min(span.sinks, first), query, group, head_dim, softmax, scratch))
+            call_at(loop, Task(span, 0, min(span.sinks, first), query, group, head_dim, softmax, scratch, 0))
         start, stop = share_of(first, span.length, part, threads)
         if start < stop:
-            call_at(loop, _Task(span, start, stop, query, group, head_dim, softmax, scratch))
+            call_at(loop, Task(span, start, stop, query, group, head_dim, softmax, scratch, 0))
+
+
+@helper
+def _count_clusters(spans: Address, count: int) -> int:
+    clusters = 0
+    for n in range(count):
+        span = span_at(spans, n)
+        if span.clusters:
+            clusters += clusters_at(span.clusters, 0).n_clusters
+    return clusters
 
 
 @helper
@@ -171,12 +197,15 @@ def attend(
 ) -> None:
     """Attend with `group` query heads for each of `count` spans. q and out are [heads, head_dim], and may be one."""
     width, heads = padded(head_dim), count * group
-    spacing = _thread_bytes(heads, group, width)
-    buffer, memory = allocate(4 * heads * width + threads * spacing)
-    queries, start = carve(memory, heads * width)
+    spacing, scored = _thread_bytes(heads, group, width), group * _count_clusters(spans, count)
+    buffer, memory = allocate(4 * (heads * width + scored) + threads * spacing)
+    queries, memory = carve(memory, heads * width)
+    estimates, start = carve(memory, scored)
     scale_queries(q, spans, count, group, head_dim, scale, queries)
-    for thread in prange(threads):
-        index = np.intp(thread)
-        _attend_share(spans, count, queries, group, head_dim, loop, start + index * spacing, index, threads)
+    for left in range(1 if scored else 0, -1, -1):  # choosing clusters takes the scores of all centroids
+        for thread in prange(threads):
+            index = np.intp(thread)
+            own = start + index * spacing
+            _attend_share(spans, count, queries, group, head_dim, loop, estimates, left > 0, own, index, threads)
     _merge(out, spans, count, group, head_dim, start, spacing, threads)
     keep_alive(buffer)

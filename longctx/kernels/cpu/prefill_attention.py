@@ -19,7 +19,7 @@ from longctx.kernels.cpu.spans import Span, end_of_page, entries_at, span_at
 QUERIES = 64 if LANES == 16 else 16  # in a block. Four such vectors of sums fill half of the registers
 
 
-class _Scratch(NamedTuple):
+class Scratch(NamedTuple):
     row: Address  # [width]
     keys: Address  # [TILE, width]
     values: Address  # [TILE, width]
@@ -30,8 +30,8 @@ class _Scratch(NamedTuple):
     denominators: Address  # [group, QUERIES]
 
 
-class _Task(NamedTuple):
-    """A block of a span's queries, from its token `first` on."""
+class Task(NamedTuple):
+    """A block of a span's queries, from its token `first` on. A span with clusters is one task."""
 
     span: Span
     first: int
@@ -40,11 +40,11 @@ class _Task(NamedTuple):
     heads: int
     group: int
     head_dim: int
-    scratch: _Scratch
+    scratch: Scratch
 
 
 @inline
-def _carve_thread(start: Address, group: int, width: int) -> tuple[_Scratch, Address]:
+def _carve_thread(start: Address, group: int, width: int) -> tuple[Scratch, Address]:
     row, start = carve(start, width)
     keys, start = carve(start, TILE * width)
     values, start = carve(start, TILE * width)
@@ -53,7 +53,7 @@ def _carve_thread(start: Address, group: int, width: int) -> tuple[_Scratch, Add
     sums, start = carve(start, group * width * QUERIES)
     maxima, start = carve(start, group * QUERIES)
     denominators, start = carve(start, group * QUERIES)
-    return _Scratch(row, keys, values, scores, queries, sums, maxima, denominators), start + THREAD_GAP
+    return Scratch(row, keys, values, scores, queries, sums, maxima, denominators), start + THREAD_GAP
 
 
 @inline
@@ -74,18 +74,20 @@ def _four_rows(a: Any, a_stride: int, a_step: int, b: Any, count: int, out: Any,
 
 
 @helper
-def _attend_tile(scratch: _Scratch, head: int, width: int, count: int, ahead: int, window: int) -> None:
-    """Attend with one head's block of queries to a tile, whose first key is `ahead` slots after the first query."""
-    queries, scores = pointer(scratch.queries + 4 * head * width * QUERIES, FP32), pointer(scratch.scores, FP32)
-    before = maxima = load(pointer(scratch.maxima, FP32), head * QUERIES, QUERIES)
+def score_keys(scratch: Scratch, head: int, width: int, count: int, out: Address) -> None:
+    """Write the scores [count, QUERIES] of the keys in the scratch, for one head's block of queries."""
+    queries = pointer(scratch.queries + 4 * head * width * QUERIES, FP32)
     for t in range(0, count, 4):
-        keys, out = pointer(scratch.keys + 4 * t * width, FP32), pointer(scratch.scores + 4 * t * QUERIES, FP32)
-        _four_rows(keys, width, 1, queries, width, out, before, False)
+        keys = pointer(scratch.keys + 4 * t * width, FP32)
+        _four_rows(keys, width, 1, queries, width, pointer(out + 4 * t * QUERIES, FP32), splat(0, QUERIES), False)
+
+
+@helper
+def add_tile(scratch: Scratch, head: int, width: int, count: int) -> None:
+    """Take the scores and the values in the scratch into one head's softmax."""
+    scores = pointer(scratch.scores, FP32)
+    before = maxima = load(pointer(scratch.maxima, FP32), head * QUERIES, QUERIES)
     for t in range(count):
-        for lane in range(min(ahead + t, QUERIES)):
-            scores[t * QUERIES + lane] = -np.inf
-        for lane in range(max(ahead + t + window, 0), QUERIES):
-            scores[t * QUERIES + lane] = -np.inf
         maxima = clamp(maxima, load(scores, t * QUERIES, QUERIES), np.inf)
     shrink = exp(before - maxima)
     denominators = load(pointer(scratch.denominators, FP32), head * QUERIES, QUERIES) * shrink
@@ -101,9 +103,9 @@ def _attend_tile(scratch: _Scratch, head: int, width: int, count: int, ahead: in
 
 
 @helper
-def _attend_slots(task: _Task, slot: int, end: int, position: int, window: int) -> None:
+def attend_slots(task: Task, slot: int, end: int, position: int, window: int) -> None:
     """Attend to the slots [slot, end), a page at a time. The block's first query is at `position`."""
-    span, scratch = task.span, task.scratch
+    span, scratch, width, scores = task.span, task.scratch, padded(task.head_dim), pointer(task.scratch.scores, FP32)
     while slot < end:
         stop = min(end_of_page(slot), end)
         keys, values = entries_at(span, slot)
@@ -111,35 +113,52 @@ def _attend_slots(task: _Task, slot: int, end: int, position: int, window: int) 
         widen(keys, next_keys, span.stride, stop - slot, task.head_dim, span.storage, scratch.keys)
         widen(values, next_values, span.stride, stop - slot, task.head_dim, span.storage, scratch.values)
         for g in range(task.group):
-            _attend_tile(scratch, g, padded(task.head_dim), stop - slot, slot - position, window)
+            score_keys(scratch, g, width, stop - slot, scratch.scores)
+            for t in range(stop - slot):
+                for lane in range(min(slot + t - position, QUERIES)):
+                    scores[t * QUERIES + lane] = -np.inf
+                for lane in range(max(slot + t - position + window, 0), QUERIES):
+                    scores[t * QUERIES + lane] = -np.inf
+            add_tile(scratch, g, width, stop - slot)
         slot = stop
 
 
-def _attend_block(task: _Task) -> None:
-    span, scratch, head_dim, width = task.span, task.scratch, task.head_dim, padded(task.head_dim)
-    rows, position = min(QUERIES, span.tokens - task.first), span.length - span.tokens + task.first
+@inline
+def head_offset(task: Task, token: int, head: int) -> int:
+    """Return the bytes before one of the group's heads of one of the span's tokens, in `q` and in `out`."""
+    return 4 * (task.span.query + token * task.heads + head) * task.head_dim
+
+
+@helper
+def begin_block(task: Task, first: int, rows: int) -> None:
+    """Put the queries of `rows` tokens into the lanes of the scratch, with an empty softmax."""
+    scratch, head_dim, width = task.scratch, task.head_dim, padded(task.head_dim)
     row, queries, sums = pointer(scratch.row, FP32), pointer(scratch.queries, FP32), pointer(scratch.sums, FP32)
-    denominators, first_head = pointer(scratch.denominators, FP32), span.query + task.first * task.heads
     for n in range(task.group * width * QUERIES):
         queries[n] = sums[n] = 0
     for g in range(task.group):
         # The maximum is finite, for a query that sees nothing of a tile.
         store(pointer(scratch.maxima, FP32), g * QUERIES, splat(-1e30, QUERIES))
-        store(denominators, g * QUERIES, splat(0, QUERIES))
+        store(pointer(scratch.denominators, FP32), g * QUERIES, splat(0, QUERIES))
         for r in range(rows):
-            query = task.q + 4 * (first_head + r * task.heads + g) * head_dim
-            to_row(query, head_dim, head_dim**-0.5, span.storage, scratch.row)
+            to_row(task.q + head_offset(task, first + r, g), head_dim, head_dim**-0.5, task.span.storage, scratch.row)
             for d in range(width):
                 queries[(g * width + d) * QUERIES + r] = row[d]
-    end = position + rows
-    _attend_slots(task, np.intp(0), min(span.sinks, end), position, end)  # no query is too far from a sink
-    _attend_slots(task, max(position - span.window + 1, span.sinks), end, position, span.window)
+
+
+def _attend_block(task: Task) -> None:
+    span, scratch, width = task.span, task.scratch, padded(task.head_dim)
+    rows, position = min(QUERIES, span.tokens - task.first), span.length - span.tokens + task.first
+    row, sums, end = pointer(scratch.row, FP32), pointer(scratch.sums, FP32), position + rows
+    begin_block(task, task.first, rows)
+    attend_slots(task, np.intp(0), min(span.sinks, end), position, end)  # no query is too far from a sink
+    attend_slots(task, max(position - span.window + 1, span.sinks), end, position, span.window)
     for g in range(task.group):
         for r in range(rows):
             for d in range(width):
                 row[d] = sums[(g * width + d) * QUERIES + r]
-            out = task.out + 4 * (first_head + r * task.heads + g) * head_dim
-            from_row(scratch.row, head_dim, 1 / denominators[g * QUERIES + r], span.storage, out)
+            factor = 1 / pointer(scratch.denominators, FP32)[g * QUERIES + r]
+            from_row(scratch.row, task.head_dim, factor, span.storage, task.out + head_offset(task, task.first + r, g))
 
 
 @cache
@@ -169,9 +188,9 @@ def _attend_share(
     scratch, turn = _carve_thread(memory, group, padded(head_dim))[0], 0
     for n in range(count):
         span = span_at(spans, n)
-        for first in range(0, span.tokens, QUERIES):
+        for first in range(0, span.tokens, span.tokens if span.clusters else QUERIES):
             if turn == thread:
-                call_at(loop, _Task(span, first, q, out, heads, group, head_dim, scratch))
+                call_at(loop, Task(span, first, q, out, heads, group, head_dim, scratch))
             turn = (turn + 1) % threads
 
 

@@ -2,8 +2,12 @@
 
 from typing import NamedTuple
 
+from numba import int16
+
+from longctx.kernels.clusters import CLUSTER, CLUSTERS_IN_A_SEGMENT, SEGMENT, SINKS
 from longctx.kernels.cpu.jit import inline
 from longctx.kernels.cpu.records import Address, reader_of
+from longctx.kernels.cpu.simd import INT8, pointer, prefetch
 from longctx.kernels.pages import PAGE
 
 
@@ -28,9 +32,23 @@ class Span(NamedTuple):
     sinks: int
     query: int  # the index of the first token's first query head, among all tokens' heads
     tokens: int
+    clusters: Address  # 0, or the `HeadClusters` of the slots between the sinks and the first query's window
 
 
-page_at, span_at = reader_of(Page), reader_of(Span)
+class HeadClusters(NamedTuple):
+    """The part of a `Clusters` that a span reads."""
+
+    keys: Address  # the centroids, with the stride and the storage of the span's slots
+    values: Address
+    radii: Address
+    members: Address
+    n_clusters: int
+    cutoff: float
+    estimate_loop: Address  # what `sparse_decoding.loops` gives
+    attend_loop: Address
+
+
+page_at, span_at, clusters_at = reader_of(Page), reader_of(Span), reader_of(HeadClusters)
 
 
 @inline
@@ -39,6 +57,19 @@ def entries_at(span: Span, slot: int) -> tuple[Address, Address]:
     page = page_at(span.pages, max(slot // PAGE - span.dropped, 0))
     offset = span.head * page.head_stride + slot % PAGE * span.stride
     return page.keys + offset, page.values + offset
+
+
+@inline
+def member_at(span: Span, clusters: HeadClusters, cluster: int, member: int) -> tuple[Address, Address]:
+    """Return the addresses of the key and the value of a cluster's member."""
+    within = pointer(clusters.members, int16)[cluster * CLUSTER + member]
+    return entries_at(span, SINKS + cluster // CLUSTERS_IN_A_SEGMENT * SEGMENT + within)
+
+
+@inline
+def prefetch_entry(entry: Address, size: int) -> None:
+    for line in range(entry - entry % 64, entry + size, 64):
+        prefetch(pointer(line, INT8), 0)
 
 
 @inline

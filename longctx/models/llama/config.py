@@ -378,6 +378,8 @@ class LlamaConfig(ModelConfig):
     def _beacons_fit(self) -> Self:
         if self.beacon is None:
             return self
+        if self.sparse_attention:
+            raise ValueError("Beacons leave no distant keys for model.sparse_attention to skip. Set it to false.")
         misfits = [f"model.{name}" for name in _WITHOUT_BEACONS if getattr(self, name)]
         if misfits := misfits + ["model.rope_method=longrope"] * (self.rope_method == "longrope"):
             raise ValueError(

@@ -91,7 +91,7 @@ class _StaticKV:
     def attend(self, q: Tensor, backend: str, dropout: float = 0.0) -> Tensor:
         def of_row(row: int) -> Tensor:
             def of_group(index: int, q: Tensor) -> Tensor:
-                (table, _, (_, window, sinks)), span = self._sequences[row][index], self._slots[row, index, None, :2]
+                (table, _, (_, window, sinks), _), span = self._sequences[row][index], self._slots[row, index, None, :2]
                 entries = table.slabs[0]
                 if window and sinks:  # the kernel reads one span
                     seen = entries.index_select(SLOTS, span[0, :1] + torch.arange(window, device=q.device))
@@ -175,7 +175,7 @@ def _why_not_capturable(model: CausalModel) -> str:
     if config.backend not in ("auto", "triton"):
         return f"it attends with a Triton kernel, and model.backend is {config.backend}"
     if not config.has_uniform_steps:
-        return "steps differ from each other under Beacon, experts, routers, top-k attention, dynamic RoPE and LongRoPE"
+        return "steps differ under Beacon, experts, routers, sparse or top-k attention, dynamic RoPE and LongRoPE"
     # Such weights and caches are converted for each call, and a graph would keep the memory of the copies for good.
     if config.is_quantized or model.head.weight.dtype != dtype:
         return "the weights are not in the dtype of the arithmetic (model.quantization, model.dtype)"

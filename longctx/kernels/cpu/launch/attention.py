@@ -1,6 +1,7 @@
 """The launchers of attention. Queries are [B, T, H, D], with the tokens of one sequence after another."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -8,16 +9,26 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from longctx.kernels.cpu import attention, prefill_attention, top_k
+from longctx.kernels.clusters import (
+    CLUSTER,
+    CLUSTERS_IN_A_SEGMENT,
+    SINKS,
+    Clusters,
+    runs_of_queries,
+    segment_start,
+    segments_at,
+)
+from longctx.kernels.cpu import attention, clustering, prefill_attention, sparse_decoding, sparse_prefill, top_k
 from longctx.kernels.cpu.launch.threads import thread_count
 from longctx.kernels.cpu.launch.weights import QUANTIZED, STORAGE
 from longctx.kernels.cpu.records import Address, Table, address
-from longctx.kernels.cpu.spans import Span
+from longctx.kernels.cpu.spans import HeadClusters, Span
 from longctx.kernels.pages import PAGE, HeadGroup, PagedKV, PageTable
 from longctx.kernels.quantized import entry_bytes
 
 Sequences = Sequence[Sequence[PagedKV]]
 _SPANS_IN_A_SCAN = 256  # bounds the memory of the heaps
+_FEATURES_IN_CACHE = 2**16  # of the queries of a sparse span. With their sums they stay in the second-level cache
 
 
 class _Run(NamedTuple):
@@ -65,35 +76,36 @@ def as_pages(k: Tensor, v: Tensor, head_dim: int, window: int | None = None, sin
 def spans_of(
     sequences: Sequences, counts: Sequence[int], heads: int, head_dim: int, *, by_token: bool = False
 ) -> list[Span] | None:
-    """Return a span for each KV head of each sequence or, with `by_token`, of each token."""
+    """Return a span for each KV head of each sequence or, with `by_token`, of each token.
+
+    A sequence with clusters has spans for each run of its queries that read the same ones.
+    """
     spans, first = [], 0
     for groups, count in zip(sequences, counts, strict=True):
         kv_heads = sum(len(kv.group.heads) for kv in groups)
-        calls = [(first + n, count - 1 - n, 1) for n in range(count)] if by_token else [(first, 0, count)]
-        for table, length, (members, window, sinks) in groups:
+        for table, length, (members, window, sinks), clusters in groups:
             found = table.addresses or _addresses(table, head_dim)
             if found is None or heads % kv_heads or (found.heads, found.head_dim) != (len(members), head_dim):
                 return None
             assert count <= length <= found.slots
             assert table.start <= max(length - count + 1 - (window or length), 0)
-            pages, dropped, stride, storage = found[1:5]
-            for token, later, tokens in calls:
+            (pages, dropped, stride, storage), past = found[1:5], length - count
+            if by_token:
+                runs = [(start, start + 1) for start in range(past, length)]
+            else:
+                most = max(_FEATURES_IN_CACHE * kv_heads // (heads * head_dim), prefill_attention.QUERIES)
+                runs = runs_of_queries(past, length, most) if clusters else [(past, length)]
+            for start, stop in runs:
+                records = (
+                    _cluster_records(clusters, segments) if clusters and (segments := segments_at(start)) else None
+                )
+                seen = (stop - segment_start(segments), SINKS) if records else (window or length, sinks)
                 for index, head in enumerate(members):
-                    query = token * heads + head * heads // kv_heads
-                    spans.append(
-                        Span(
-                            pages,
-                            dropped,
-                            index,
-                            stride,
-                            storage,
-                            length - later,
-                            window or length,
-                            sinks,
-                            query,
-                            tokens,
-                        )
+                    query, own = (
+                        (first + start - past) * heads + head * heads // kv_heads,
+                        records[index] if records else 0,
                     )
+                    spans.append(Span(pages, dropped, index, stride, storage, stop, *seen, query, stop - start, own))
         first += count
     return spans
 
@@ -102,21 +114,39 @@ def paged_attention(q: Tensor, sequences: Sequences, counts: Sequence[int]) -> T
     (batch, length, heads, head_dim), q = q.shape, q.contiguous()
     if sum(counts) != batch * length or (spans := spans_of(sequences, counts, heads, head_dim)) is None:
         return None
-    out, group = torch.empty_like(q), heads * len(counts) // len(spans)
-    if single := [span for span in spans if span.tokens == 1]:
+    out, group = torch.empty_like(q), heads // sum(len(kv.group.heads) for kv in sequences[0])
+    alone = {stop - 1 for stop, count in zip(accumulate(counts), counts, strict=True) if count == 1}
+    if single := [span for span in spans if span.query // heads in alone]:
         _attend_single(q, out, single, group)
-    if len(single) < len(spans):
-        table, loop = Table([span for span in spans if span.tokens > 1]), prefill_attention.block_loop()
-        prefill_attention.attend(
-            address(q), address(out), table.address, table.count, heads, group, head_dim, loop, thread_count()
-        )
+    for is_sparse, loop in ((False, prefill_attention.block_loop), (True, sparse_prefill.span_loop)):
+        if own := [span for span in spans if span.query // heads not in alone and bool(span.clusters) == is_sparse]:
+            table, sizes = Table(own), (heads, group, head_dim)
+            prefill_attention.attend(
+                address(q), address(out), table.address, table.count, *sizes, loop(), thread_count()
+            )
     return out
+
+
+def build_clusters(table: PageTable, head_dim: int, segments: range, budget: float) -> Clusters | None:
+    (_, heads, _, entry), count = table.slabs[0].shape, len(segments) * CLUSTERS_IN_A_SEGMENT
+    kv = PagedKV(table, segment_start(segments.stop), HeadGroup(tuple(range(heads))))
+    if (spans := spans_of([[kv]], [1], heads, head_dim)) is None:
+        return None
+    centroids, listed = table.slabs[0].new_empty(2, heads, count, entry), Table(spans)
+    radii = centroids.new_empty(heads, count, dtype=torch.float32)
+    members = centroids.new_empty(heads, count, CLUSTER, dtype=torch.int16)
+    outputs = address(centroids), address(radii), address(members)
+    clustering.cluster_segments(
+        listed.address, heads, segments.start, len(segments), head_dim, *outputs, thread_count()
+    )
+    return Clusters(centroids, radii, members, budget)
 
 
 def top_k_attention(q: Tensor, sequences: Sequences, counts: Sequence[int], k: int) -> Tensor | None:
     """Attend to each head's `k` best keys."""
     (batch, length, heads, head_dim), q = q.shape, q.contiguous()
-    spans = spans_of(sequences, counts, heads, head_dim, by_token=True)
+    every_key = [[kv._replace(clusters=None) for kv in groups] for groups in sequences]
+    spans = spans_of(every_key, counts, heads, head_dim, by_token=True)
     if sum(counts) != batch * length or spans is None or any(span.window < span.length for span in spans):
         return None
     out, group, k = torch.empty_like(q), heads * sum(counts) // len(spans), min(k, max(each.length for each in spans))
@@ -145,6 +175,18 @@ def _attend_single(q: Tensor, out: Tensor, spans: Sequence[Span], group: int) ->
     attention.attend(
         address(q), address(out), table.address, table.count, group, head_dim, head_dim**-0.5, loop, thread_count()
     )
+
+
+def _cluster_records(clusters: Clusters, segments: int) -> list[Address]:
+    """Return the address of each head's `HeadClusters`."""
+    if segments not in clusters.records:
+        tensors = *clusters.centroids, clusters.radii, clusters.members
+        assert segments <= clusters.segments
+        assert all(x.is_cpu and x.is_contiguous() for x in tensors)
+        rest = segments * CLUSTERS_IN_A_SEGMENT, clusters.cutoff(segments), *sparse_decoding.loops()
+        tables = [Table([HeadClusters._make((*map(address, own), *rest))]) for own in zip(*tensors, strict=True)]
+        clusters.records[segments] = [table.address for table in tables], tables
+    return clusters.records[segments][0]
 
 
 def _addresses(table: PageTable, head_dim: int) -> _Addresses | None:
