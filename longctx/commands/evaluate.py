@@ -17,6 +17,10 @@ Data = Annotated[
 Models = Annotated[
     list[str] | None, Option(metavar="MODEL", help="Repeat it to compare several. Default: the newest run.")
 ]
+Versus = Annotated[
+    list[str] | None,
+    Option(metavar="OVERRIDES", help="Score the same samples with these settings too. Repeat it for several."),
+]
 Window = Annotated[int | None, Option(help="Tokens read at once. Default: the trained length, up to 8,192.")]
 Devices = Annotated[int, Option(min=1, help="Split the data over this many ranks, each with the whole model.")]
 LogPath = Annotated[str | None, Option(metavar="FILE", help="Append the time, the command and the result to this log.")]
@@ -157,6 +161,7 @@ def sparsity(
 def needle(
     overrides: Overrides = None,
     checkpoint: Model = None,
+    versus: Versus = None,
     length: Annotated[
         list[int] | None, Option(help="Tokens in a prompt. Repeat it for several. Default: up to the trained length.")
     ] = None,
@@ -192,12 +197,12 @@ def needle(
     Example: longctx eval needle --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --length 512 --length 2048 --trials 1
     """
     from longctx.evaluation.needle import NeedleGrid, NeedleTask, needle_test
-    from longctx.tasks.selection import select
+    from longctx.evaluation.variants import variants_of
 
     hiding = {"needles": needles, "questions": questions, "passkey": passkey, "remove_needle": remove_needle}
     task = NeedleTask.parse(hiding | {"chat": chat, "chat_template": chat_template, "seed": seed})
     grid = NeedleGrid.parse({"lengths": length, "depths": depth, "trials": trials, "threshold": threshold})
-    chosen = select(checkpoint, overrides or [], fast=fast, device=device, world_size=world_size)
+    chosen = variants_of([checkpoint], overrides or [], versus or [], fast=fast, device=device, world_size=world_size)
     return needle_test(chosen, haystack or [], task, grid, out=out, device=device, world_size=world_size, force=force)
 
 
@@ -205,6 +210,7 @@ def needle(
 def ruler(
     overrides: Overrides = None,
     checkpoint: Models = None,
+    versus: Versus = None,
     length: Annotated[
         list[int] | None,
         Option(help="Tokens in a prompt and its reply. Repeat it. Default: 4,096, doubling to the trained length."),
@@ -213,6 +219,9 @@ def ruler(
         list[str] | None, Option(metavar="NAME", help="Repeat it for several. Default: all whose data is given.")
     ] = None,
     samples: Annotated[int, Option(help="For each task and length.")] = 20,
+    questions: Annotated[
+        int, Option(help="Ask up to this many about each haystack, from one reading, where the task has several.")
+    ] = 1,
     haystack: Annotated[
         list[str] | None, Option(metavar="PATH", help="The prose to hide needles in. Default: Python's help topics.")
     ] = None,
@@ -238,12 +247,12 @@ def ruler(
     Example: longctx eval ruler --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --length 1024 --task vt --samples 2
     """
     from longctx.evaluation.ruler import RulerGrid, RulerSettings, run_ruler
+    from longctx.evaluation.variants import variants_of
 
     asking = {"remove_haystack": remove_haystack, "chat": chat, "chat_template": chat_template, "seed": seed}
     return run_ruler(
-        checkpoint or [None],
-        overrides or [],
-        RulerSettings.parse(asking),
+        variants_of(checkpoint or [None], overrides or [], versus or [], fast=fast, device=device, world_size=world_size),
+        RulerSettings.parse(asking | {"questions": questions}),
         RulerGrid.parse({"tasks": task, "lengths": length, "samples": samples, "threshold": threshold}),
         haystack=haystack or [],
         squad=squad,
@@ -251,7 +260,6 @@ def ruler(
         out=out,
         device=device,
         world_size=world_size,
-        fast=fast,
         force=force,
     )
 

@@ -5,7 +5,8 @@ import logging
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import chain, count, islice, product, takewhile
 from pathlib import Path
 from statistics import fmean
@@ -25,8 +26,9 @@ from longctx.data.sources import find_sources, python_help
 from longctx.display.plots import plot_heat_map
 from longctx.display.progress import progress_bar
 from longctx.errors import ConfigError, DataError
-from longctx.evaluation.replies import ASK_PLAINLY, count_unanswered, greedy_reply, model_setup
+from longctx.evaluation.replies import ASK_PLAINLY, check_shared_readings, count_unanswered, greedy_reply, model_setup, read_once
 from longctx.evaluation.trial_log import RESULTS_FILE, LogFormat, Setup, TrialLog, default_folder
+from longctx.evaluation.variants import Variant, difference_of, mean_of
 from longctx.files import write_json
 from longctx.loading.distributed import build_on_ranks
 from longctx.models.base import LanguageModel
@@ -97,16 +99,18 @@ class Retrieval:
     task: dict[str, Any]
     trials_per_cell: int
     accuracy: float
+    standard_error: float | None  # of the accuracy, from the spread between readings
     effective_length: int  # the longest at which accuracy reaches the threshold, as it does at all shorter ones; or 0
     threshold: float
     out: Path
     by_length: list[dict[str, float]]
     approximations: list[str]
     ended_while_thinking: int  # of the trials
+    versus: list[dict[str, Any]] | None = None  # other settings, on the same trials
 
 
 def needle_test(
-    chosen: Checkpoint,
+    variants: Sequence[Variant],
     haystack: Sequence[str],
     task: NeedleTask,
     grid: NeedleGrid,
@@ -116,24 +120,54 @@ def needle_test(
     world_size: int,
     force: bool,
 ) -> Retrieval:
+    """Test the first variant, and then the others beside it. Their folders are inside its own."""
+    run = partial(_test, haystack=haystack, task=task, device=device, world_size=world_size, force=force)
+    lengths = _with_defaults(grid, task, variants[0].checkpoint.config.trained_length)[0]
+    grid = grid.replace(lengths=tuple(lengths))
+    (result, first), rows = run(variants[0].checkpoint, grid=grid, out=out, parent=Path("needle")), []
+    for name, chosen in variants[1:]:
+        own, readings = run(chosen, grid=grid, out=None, parent=result.out)
+        difference, error = difference_of(readings, first)
+        row = {"model": name, "accuracy": own.accuracy, "standard_error": own.standard_error}
+        rows.append(row | {"difference": difference, "difference_error": error, "out": str(own.out)})
+    if rows:
+        _write(result := replace(result, versus=rows))
+    return result
+
+
+def _write(result: Retrieval) -> None:
+    if ranks.rank() == 0:
+        write_json(result.out / RESULTS_FILE, asdict(result) | {"out": str(result.out)})
+
+
+def _test(
+    chosen: Checkpoint,
+    haystack: Sequence[str],
+    task: NeedleTask,
+    grid: NeedleGrid,
+    *,
+    out: Path | None,
+    parent: Path,
+    device: str,
+    world_size: int,
+    force: bool,
+) -> tuple[Retrieval, list[list[float]]]:
+    """Return the result and, for each length, the accuracy of each trial over the depths."""
     tokenizer = with_chat_template(chosen.tokenizer(), task.chat_template).with_fixed_date()
     task = task.replace(chat=tokenizer.chat_template is not None) if task.chat is None else task
     trials = _Trials(tokenizer, task, _haystack(haystack, tokenizer, task))
     lengths, depths, repeats = _with_defaults(grid, task, chosen.config.trained_length)
     check_cache_fits(chosen.config, lengths[-1], 1, pick_device(device), world_size)
     trials.check_room(lengths[0])
-    if task.questions and chosen.config.adapts_to_prompt:
-        raise ConfigError(
-            "What this model keeps of a text depends on the whole prompt, so questions cannot share a reading. "
-            "Drop --questions."
-        )
+    if task.questions:
+        check_shared_readings(chosen.config)
     model = build_on_ranks(chosen, device, tp_size=world_size)
     model.check_length(lengths[-1], _ANSWER_TOKENS)
 
     digest = hashlib.sha256(trials.haystack.tobytes()).hexdigest()
     closes = (task.chat and opens_reasoning(tokenizer.chat_frame()[1])) or None
     setup = Setup(model, task.to_dict() | model_setup(model, tokenizer) | {"haystack": digest, "closed_think": closes})
-    out = out.expanduser() if out else ranks.on_rank_zero(lambda: default_folder(Path("needle"), _LOG, setup))
+    out = out.expanduser() if out else ranks.on_rank_zero(lambda: default_folder(parent, _LOG, setup))
     cells = list(product(lengths, depths, range(repeats)))
     with TrialLog(out, _LOG, setup, force=force) as done:
         left = [cell for cell in cells if cell not in done]
@@ -155,13 +189,17 @@ def needle_test(
         ]
         effective = lengths[holding[-1]] if holding else 0
         replies = {"length {}, depth {:g}, trial {}".format(*cell): done[cell].reply for cell in cells}
-        scores = repeats, fmean(means), effective, grid.threshold, out, rows
+        readings = [
+            [fmean(done[length, depth, index].scored().found for depth in depths) for index in range(repeats)]
+            for length in lengths
+        ]
+        scores = repeats, fmean(means), mean_of(*readings).error, effective, grid.threshold, out, rows
         notes = model.config.approximations, count_unanswered(replies, ASK_PLAINLY)
         result = Retrieval(chosen.name, task.to_dict(), *scores, *notes)
+        _write(result)
         if ranks.rank() == 0:
-            write_json(out / RESULTS_FILE, asdict(result) | {"out": str(out)})
             plot_heat_map(table, lengths, depths, out / _PLOT_FILE)
-    return result
+    return result, readings
 
 
 def _with_defaults(grid: NeedleGrid, task: NeedleTask, trained: int | None) -> tuple[list[int], list[float], int]:
@@ -225,9 +263,8 @@ class _Trials:
     def _read_once(
         self, model: LanguageModel, length: int, depths: Sequence[float], index: int, progress: Callable[[int], object]
     ) -> Iterator[Trial]:
-        """Each question goes on from a fork of the cache, so it sees no other question."""
-        (context, asked), read = self._shared_context(length, index), model.new_cache()
-        model.prefill(torch.from_numpy(context)[None].to(model.device), cache=read, progress=progress)
+        context, asked = self._shared_context(length, index)
+        read = read_once(model, context.tolist(), progress)
         for depth in depths:
             cache, needle = read.fork(), asked[depth]
             reply = greedy_reply(model, self._tokenizer, self._needles.question(needle), _ANSWER_TOKENS, cache=cache)

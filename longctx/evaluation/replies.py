@@ -5,8 +5,11 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from longctx.cache import Cache
 from longctx.checkpoints.identity import identity
+from longctx.errors import ConfigError
 from longctx.inference import GenerationConfig, NativeEngine, Stops, TextGenerator
 from longctx.models.base import LanguageModel, LengthWarning
 from longctx.models.config import ModelConfig
@@ -38,6 +41,21 @@ def greedy_reply(
     generator = TextGenerator(NativeEngine(model, cache), tokenizer)
     with warnings.catch_warnings(action="ignore", category=LengthWarning):  # a test warns once, of its longest prompt
         return generator.generate([prompt], config, continue_text=True, mark_reasoning=True, progress=progress)[0].text
+
+
+def check_shared_readings(config: ModelConfig) -> None:
+    if config.adapts_to_prompt:
+        raise ConfigError(
+            "What this model keeps of a text depends on the whole prompt, so questions cannot share a reading. "
+            "Drop --questions."
+        )
+
+
+def read_once(model: LanguageModel, ids: list[int], progress: Callable[[int], object]) -> Cache:
+    """Return the cache of a text. Each question goes on from a fork of it, and so sees no other question."""
+    cache = model.new_cache()
+    model.prefill(torch.tensor([ids], device=model.device), cache=cache, progress=progress)
+    return cache
 
 
 def count_unanswered(replies: Mapping[str, str], way_out: str) -> int:

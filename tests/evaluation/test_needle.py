@@ -55,6 +55,20 @@ def test_the_table_shows_where_a_model_stops_finding(cli, reader, task):
     assert ("whale" in BYTES.decode(reader[-1])) == ("--haystack" in task)
 
 
+def test_other_settings_get_the_same_prompts_and_are_compared(cli, reader, monkeypatch):
+    def reply(model, *arguments, **options):
+        answer = greedy_reply(model, *arguments, **options)
+        return "" if len(reader) in (5, 7) else answer  # trial 0 of the second model, at both depths
+
+    monkeypatch.setattr("longctx.evaluation.needle.greedy_reply", reply)
+    result = cli(*SMALL, "--length", 300, "--versus", "model.cache_dtype=int8").json
+    (other,) = result["versus"]
+    assert reader[:4] == reader[4:]
+    assert (result["accuracy"], result["standard_error"], other["accuracy"]) == (1, 0, 0.5)
+    assert [other[name] for name in ("standard_error", "difference", "difference_error")] == pytest.approx([0.5, -0.5, 0.5])
+    assert json.loads(Path(result["out"], "results.json").read_text()) == result
+
+
 def test_without_the_needle_nothing_is_found(cli, reader):
     result = cli(*SMALL, "--length", 300, "--needles", 3, "--remove-needle").json
     assert (result["accuracy"], result["effective_length"], len(reader[0])) == (0, 0, 300)

@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import longctx
+from longctx.evaluation.replies import greedy_reply
 from longctx.evaluation.ruler import run
 from longctx.evaluation.ruler.prompts import Prompts
 from longctx.evaluation.ruler.tasks import TASKS, Draw
-from longctx.evaluation.ruler.texts import read_squad
+from longctx.evaluation.ruler.texts import read_hotpotqa, read_squad
 from longctx.tokenizers import open_tokenizer
 from tests.helpers import prose, saved, tiny_model
 from tests.tuning import base_model, chat_tokenizer, read_lines
@@ -95,17 +96,17 @@ def test_an_oracle_scores_100_on_all_13_tasks_and_0_without_the_haystack(cli, as
 @given(name=st.sampled_from(SYNTHETIC), length=st.integers(1200, 4095), chat=st.booleans(), seed=st.integers(0, 99))
 def test_a_prompt_fills_its_length_and_only_its_haystack_holds_the_answer(name, length, chat, seed):
     prompts = Prompts(CHAT, {"haystack": prose(50).split()}, chat, seed, remove_haystack=False)
-    ids, references = prompts.make(name, length, 0)
+    ((ids, references),) = prompts.make(name, length, 0)
     assert length - 110 < len(ids) + TASKS[name].max_new_tokens <= length  # the longest unit is a line of two UUIDs
     assert TASKS[name].score(CHAT.decode(ids), references) == 1
     assert ("assistant\n" in CHAT.decode(ids)) == chat
-    blind = Prompts(CHAT, prompts.texts, chat, seed, remove_haystack=True).make(name, length, 0)
+    blind = Prompts(CHAT, prompts.texts, chat, seed, remove_haystack=True).make(name, length, 0)[0]
     assert (blind.references, TASKS[name].score(CHAT.decode(blind.ids), references)) == (references, 0)
 
 
 def test_the_words_have_rulers_counts():
     def ranked(name):
-        ids, references = Prompts(BYTES, {}, False, 0, False).make(name, 6000, 0)
+        ids, references = Prompts(BYTES, {}, False, 0, False).make(name, 6000, 0)[0]
         found = re.findall(r"[a-z]+|\.\.\.", BYTES.decode(ids).splitlines()[1])
         return *zip(*Counter(found).most_common(), strict=True), references
 
@@ -133,7 +134,7 @@ def test_squads_distractors_come_from_the_same_article_first():
     for size, same in (3, 4), (5, 6), (12, 6):
         problem = TASKS["qa_1"].make(Draw(random.Random(size), size, 4096, read_squad(Path("squad.json"))))
         shown = set(re.findall(r"[a-e]\d", problem.haystack))
-        assert (len(shown), sum(each[0] == problem.references[0][0] for each in shown)) == (size + 1, same)
+        assert (len(shown), sum(each[0] == problem.query.references[0][0] for each in shown)) == (size + 1, same)
 
 
 def test_a_reply_scores_its_share_of_the_references_or_in_qa_any_one():
@@ -149,6 +150,43 @@ def test_several_models_get_the_same_prompts_and_each_its_effective_length(cli, 
         ("short", 2000),
     ]
     assert asked[:4] == asked[4:]
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_further_questions_are_new_and_the_same_haystack_answers_them(asked, name):
+    texts = {"haystack": prose(50).split(), "squad": read_squad(Path("squad.json"))}
+    texts["hotpotqa"] = read_hotpotqa(Path("hotpot.json"))
+    one, many = (Prompts(BYTES, texts, False, 0, False, questions).make(name, 2500, 0) for questions in (1, 5))
+    assert many[:1] == one
+    assert len(many) == {"niah_multikey_1": 4}.get(name, 5 if name.startswith(("niah_multikey", "qa")) else 1)
+    prompts = [BYTES.decode(each.ids) for each in many]
+    assert (len(set(prompts)), len({each.rsplit("\n", 2)[0] for each in prompts})) == (len(many), 1)
+    assert all(TASKS[name].score(oracle(text), each.references) == 1 for text, each in zip(prompts, many, strict=True))
+
+
+def test_a_question_of_a_shared_reading_gets_the_reply_of_its_whole_prompt(cli):
+    model = tiny_model("llama", vocab_size=BYTES.vocab_size)
+    saved(model, "model", BYTES)
+    result = cli(*RULER, "--task", "niah_multikey_2", "--length", 600, "--questions", 3, "--samples", 1).json
+    (trial,) = read_lines(Path(result["models"][0]["trials"], "trials.jsonl"))
+    whole = Prompts(BYTES, {}, False, 0, False, 3).make("niah_multikey_2", 600, 0)
+    expected = [greedy_reply(model, BYTES, ids, min(128, 600 - len(ids))) for ids, _ in whole]
+    assert [trial["reply"], *(reply for _, reply in trial["further"])] == expected
+
+
+def test_settings_are_compared_on_the_same_samples_with_the_errors_of_their_means(cli, asked, monkeypatch):
+    def reply(model, tokenizer, ids, *_, **__):
+        asked.append(ids)
+        return "" if len(asked) in (1, 5, 6, 7) else oracle(tokenizer.decode(ids))
+
+    monkeypatch.setattr(run, "greedy_reply", reply)
+    options = ["--task", "vt", "--length", 900, "--samples", 4, "--versus", "model.cache_dtype=int8 model.dtype=bf16"]
+    result = cli(*RULER, *options).json
+    assert asked[:4] == asked[4:]
+    assert [(row["900"], row["900_error"]) for row in result["by_task"]] == [(75, 25), (25, 25)]
+    assert result["models"][1]["approximations"] == ["bf16 weights", "int8 cache"]
+    name = "model model.cache_dtype=int8 model.dtype=bf16"
+    assert result["differences"] == [{"model": name, "900": -50, "900_error": 28.9}]
 
 
 def test_an_interrupted_run_goes_on_and_another_text_is_not_taken_for_the_old(cli, asked):
@@ -187,6 +225,7 @@ def test_runs_that_cannot_start(cli, asked):
         (["--squad", "hotpot.json"], "not laid out as SQuAD"),
         (["--hotpotqa", "none.json"], "no question"),
         (["--haystack", "empty.txt"], "no text"),
+        (["--versus", "model.dtype='bf16"], "left open"),
         (["--length", 300], "leaves no room"),
         (["--length", 2000, "--out", "model", "--force"], "something other"),
     ]:

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import count, product, takewhile
 from pathlib import Path
 from statistics import fmean
@@ -19,11 +20,12 @@ from longctx.data.chat_templates import with_chat_template
 from longctx.display.plots import plot_scores
 from longctx.display.progress import progress_bar
 from longctx.errors import CheckpointError, ConfigError, suggest
-from longctx.evaluation.replies import ASK_PLAINLY, count_unanswered, greedy_reply, model_setup
-from longctx.evaluation.ruler.prompts import Prompts
+from longctx.evaluation.replies import ASK_PLAINLY, check_shared_readings, count_unanswered, greedy_reply, model_setup, read_once
+from longctx.evaluation.ruler.prompts import Prompt, Prompts
 from longctx.evaluation.ruler.tasks import TASKS
 from longctx.evaluation.ruler.texts import read_hotpotqa, read_prose, read_squad
 from longctx.evaluation.trial_log import RESULTS_FILE, LogFormat, Setup, TrialLog, default_folder
+from longctx.evaluation.variants import Mean, Variant, difference_of, mean_of
 from longctx.files import write_json
 from longctx.loading.distributed import build_on_ranks
 from longctx.models.base import LanguageModel
@@ -56,6 +58,7 @@ class RulerGrid(Settings):
 
 
 class RulerSettings(Settings):
+    questions: PositiveInt = 1  # at most, about each haystack
     remove_haystack: bool = False
     chat: bool | None = None  # None uses a chat template if there is one
     chat_template: ChatTemplate = "hf"
@@ -71,6 +74,11 @@ class Trial(NamedTuple):
     references: list[str]
     reply: str  # with any reasoning
     score: float
+    further: Sequence[tuple[list[str], str]] = ()  # the references and the reply of each further question
+
+    @property
+    def answers(self) -> list[tuple[list[str], str]]:
+        return [(self.references, self.reply), *self.further]
 
 
 _LOG = LogFormat("ruler", Trial)
@@ -80,13 +88,13 @@ _LOG = LogFormat("ruler", Trial)
 class RulerResult:
     samples_per_cell: int
     out: Path
-    by_task: list[dict[str, Any]]  # for each model and task, the score out of 100 at each length
+    by_task: list[dict[str, Any]]  # for each model and task, the score out of 100 at each length, and its error
     models: list[dict[str, Any]]  # for each model, the mean over the tasks at each length, and how it was run
+    differences: list[dict[str, Any]] | None  # of each further model's mean from the first's
 
 
 def run_ruler(
-    checkpoints: Sequence[str | None],
-    overrides: Sequence[str],
+    variants: Sequence[Variant],
     settings: RulerSettings,
     grid: RulerGrid,
     *,
@@ -96,10 +104,9 @@ def run_ruler(
     out: Path,
     device: str,
     world_size: int,
-    fast: bool,
     force: bool,
 ) -> RulerResult:
-    chosen = [select(each, overrides, fast=fast, device=device, world_size=world_size) for each in checkpoints]
+    chosen = [each.checkpoint for each in variants]
     out = out.expanduser()
     tasks, texts = _tasks_and_texts(grid, haystack, squad, hotpotqa)
     lengths = sorted(set(grid.lengths or _default_lengths(chosen)))
@@ -108,33 +115,40 @@ def run_ruler(
     for each, own in zip(chosen, prompts, strict=True):  # a mistake in the last model need not wait for the first
         meta_model(each.config).check_length(lengths[-1])
         check_cache_fits(each.config, lengths[-1], 1, pick_device(device), world_size)
+        if settings.questions > 1:
+            check_shared_readings(each.config)
         for cell in cells:
             own.smallest(*cell)
     if out.is_file() or (any(out.glob("[!.]*")) and not any(out.glob(f"*/{_LOG.header}"))):
         raise CheckpointError(f"{out} holds something other than RULER's results. Name a new folder with --out.")
 
-    by_task, models, curves = [], [], []
-    for given, each, own in zip(checkpoints, chosen, prompts, strict=True):
-        name = given or each.name
+    by_task, models, curves, samples = [], [], [], []
+    for (name, each), own in zip(variants, prompts, strict=True):
         model = build_on_ranks(each, device, tp_size=world_size)
         approximations, (folder, trials) = model.config.approximations, _run(model, own, cells, out, force=force)
         del model  # before the next is loaded
-        scores = {cell: TASKS[cell[0]].score(trials[cell].reply, trials[cell].references) for cell in cells}
-        table = {
-            task: {n: 100 * fmean(scores[task, n, index] for index in range(grid.samples)) for n in lengths}
-            for task in tasks
-        }
-        totals = {n: fmean(row[n] for row in table.values()) for n in lengths}
+        scores = {n: [[_score(trials[task, n, i]) for i in range(grid.samples)] for task in tasks] for n in lengths}
+        table = {task: {n: mean_of(scores[n][row]) for n in lengths} for row, task in enumerate(tasks)}
+        totals = {n: mean_of(*scores[n]) for n in lengths}
         bar = grid.threshold
-        effective = None if bar is None else max((n for n in lengths if totals[n] > bar), default=0)
-        replies = {"{} at {}, sample {}".format(*cell): trials[cell].reply for cell in cells}
+        effective = None if bar is None else max((n for n in lengths if totals[n].value > bar), default=0)
+        replies = {
+            "{} at {}, sample {}".format(*cell) + (f", question {index + 1}" if index else ""): reply
+            for cell in cells
+            for index, (_, reply) in enumerate(trials[cell].answers)
+        }
         notes = {"approximations": approximations, "ended_while_thinking": count_unanswered(replies, ASK_PLAINLY)}
         by_task += [{"model": name, "task": task, **_columns(row)} for task, row in table.items()]
         models.append(
             {"model": name, **_columns(totals), "effective_length": effective, **notes, "trials": str(folder)}
         )
-        curves.append((name, list(totals.items())))
-    result = RulerResult(grid.samples, out, by_task, models)
+        curves.append((name, [(n, total.value) for n, total in totals.items()]))
+        samples.append(scores)
+    differences = [
+        {"model": name, **_columns({n: difference_of(own[n], samples[0][n]) for n in lengths})}
+        for (name, _), own in zip(variants[1:], samples[1:], strict=True)
+    ]
+    result = RulerResult(grid.samples, out, by_task, models, differences or None)
     if ranks.rank() == 0:
         write_json(out / RESULTS_FILE, asdict(result) | {"out": str(out)})
         plot_scores(curves, grid.threshold, out / _PLOT_FILE)
@@ -147,6 +161,7 @@ def _run(
     """Run what the model's folder lacks. A sample that was made from another text, or in another way, is run again."""
     asking = {"chat": prompts.chat and prompts.frame(), "remove_haystack": prompts.remove_haystack}
     values = model_setup(model, prompts.tokenizer) | asking | {"seed": prompts.seed}
+    values["questions"] = prompts.questions if prompts.questions > 1 else None
     setup = Setup(model, json.loads(json.dumps(values)))
     digests = {name: hashlib.sha256(json.dumps(text).encode()).hexdigest()[:16] for name, text in prompts.texts.items()}
     text_of = {name: task.needs and digests.get(task.needs) for name, task in TASKS.items()}
@@ -159,14 +174,36 @@ def _run(
         )
         with progress_bar("Reading", sum(length for _, length, _ in left), unit="tokens") as advance:
             for name, length, index in left:
-                task, (ids, references) = TASKS[name], prompts.make(name, length, index)
-                reply = greedy_reply(
-                    model, prompts.tokenizer, ids, task.max_new_tokens, chat=prompts.chat, progress=advance
-                )
-                advance(length - len(ids))
-                score = task.score(reply, references)
-                done.add(Trial(name, length, index, text_of[name], len(ids), references, reply, score))
+                task, asked = TASKS[name], prompts.make(name, length, index)
+                replies = _replies(model, prompts, asked, length, task.max_new_tokens, advance)
+                (references, reply), *further = zip((each.references for each in asked), replies, strict=True)
+                score, tokens = task.score(reply, references), len(asked[0].ids)
+                done.add(Trial(name, length, index, text_of[name], tokens, references, reply, score, further))
     return folder, done
+
+
+def _replies(
+    model: LanguageModel,
+    prompts: Prompts,
+    asked: Sequence[Prompt],
+    length: int,
+    max_new_tokens: int,
+    progress: Callable[[int], object],
+) -> list[str]:
+    """Reply to each prompt within `length`. What several prompts start with is read once."""
+    reply = partial(greedy_reply, model, prompts.tokenizer, chat=prompts.chat)
+    if len(asked) == 1:
+        progress(length - len(asked[0].ids))
+        return [reply(asked[0].ids, max_new_tokens, progress=progress)]
+    columns = zip(*(ids[:-1] for ids, _ in asked), strict=False)
+    shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+    read = read_once(model, shared, progress)
+    progress(length - len(shared))
+    return [reply(ids[len(shared) :], min(max_new_tokens, length - len(ids)), cache=read.fork()) for ids, _ in asked]
+
+
+def _score(trial: Trial) -> float:
+    return 100 * fmean(TASKS[trial.task].score(reply, references) for references, reply in trial.answers)
 
 
 def _tasks_and_texts(
@@ -201,8 +238,11 @@ def _default_lengths(chosen: Sequence[Checkpoint]) -> list[int]:
 def _prompts_for(checkpoint: Checkpoint, texts: Mapping[str, Any], settings: RulerSettings) -> Prompts:
     tokenizer = with_chat_template(checkpoint.tokenizer(), settings.chat_template).with_fixed_date()
     chat = tokenizer.chat_template is not None if settings.chat is None else settings.chat
-    return Prompts(tokenizer, texts, chat, settings.seed, settings.remove_haystack)
+    return Prompts(tokenizer, texts, chat, settings.seed, settings.remove_haystack, settings.questions)
 
 
-def _columns(scores: Mapping[int, float]) -> dict[str, float]:
-    return {str(length): round(score, 1) for length, score in scores.items()}
+def _columns(scores: Mapping[int, Mean]) -> dict[str, float | None]:
+    columns = dict[str, float | None]()
+    for length, (score, error) in scores.items():
+        columns |= {str(length): round(score, 1), f"{length}_error": error and round(error, 1)}
+    return columns

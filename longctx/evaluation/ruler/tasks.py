@@ -4,13 +4,13 @@ import math
 import random
 import string
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import count, cycle, islice
+from itertools import count, cycle, islice, starmap
 from typing import Any, Literal, NamedTuple
 
 from longctx.data.needles import PASSKEY_FILLER, below, shuffled
-from longctx.evaluation.ruler.texts import QuestionSet
+from longctx.evaluation.ruler.texts import Question, QuestionSet
 from longctx.tokenizers.reasoning import answer_in
 
 _Kind = Literal["word", "number", "code"]
@@ -19,12 +19,17 @@ _NOISE = PASSKEY_FILLER.strip()
 _LONGEST_SENTENCE = 64  # in words. Some texts have no full stops
 
 
-class Problem(NamedTuple):
-    instruction: str
-    haystack: str
+class Query(NamedTuple):
     question: str
     answer_start: str
     references: list[str]
+
+
+class Problem(NamedTuple):
+    instruction: str
+    haystack: str
+    query: Query
+    further: Iterable[Query] = ()  # of the same kind, which the same haystack answers
 
 
 class Draw(NamedTuple):
@@ -62,10 +67,15 @@ def _needles(
     rng = draw.rng
     new_keys, new_values = _distinct(rng, key), iter(partial(_random, rng, value), None)
     facts = {name: list(islice(new_values, values)) for name in islice(new_keys, keys)}
-    names = list(facts)[:asked]
 
     def line(name: str, content: str) -> str:
         return f"The {value} of {name} is {content}."
+
+    def query(*names: str) -> Query:
+        references = [each for name in names for each in facts[name]]
+        subject, verb = (f"{value}s", "are") if len(references) > 1 else (value, "is")
+        subject += f" of {', '.join(names[:-1])} and {names[-1]}" if asked > 1 else f" of {names[0]}"
+        return Query(f"What {verb} the {subject}?", f"The {subject} {verb}", references)
 
     needles = shuffled(rng, [line(name, each) for name in facts for each in facts[name]])
     depths = sorted(rng.random() for _ in needles)
@@ -73,14 +83,14 @@ def _needles(
         start = below(rng, len(draw.text))
         words = list(islice(cycle(draw.text), start, start + draw.size))
         haystack = " ".join(_hide(needles, _between_sentences(words, depths), words))
+    elif among == "noise":
+        haystack = _among_lines(needles, depths, [_NOISE] * draw.size)
     else:
-        lines = cycle([_NOISE]) if among == "noise" else map(line, new_keys, new_values)
-        haystack = _among_lines(needles, depths, list(islice(lines, draw.size)))
-    references = [each for name in names for each in facts[name]]
-    subject, verb = (f"{value}s", "are") if len(references) > 1 else (value, "is")
-    subject += f" of {', '.join(names[:-1])} and {names[-1]}" if asked > 1 else f" of {names[0]}"
-    instruction = f"Some {value}s are hidden in this text. Remember them."
-    return Problem(instruction, haystack, f"What {verb} the {subject}?", f"The {subject} {verb}", references)
+        others = list(islice(zip(new_keys, new_values, strict=False), draw.size))
+        haystack = _among_lines(needles, depths, list(starmap(line, others)))
+        facts |= {name: [content] for name, content in shuffled(rng, others)}
+    names, instruction = list(facts), f"Some {value}s are hidden in this text. Remember them."
+    return Problem(instruction, haystack, query(*names[:asked]), map(query, names[asked:]))
 
 
 def _variable_tracking(draw: Draw) -> Problem:
@@ -90,9 +100,7 @@ def _variable_tracking(draw: Draw) -> Problem:
     return Problem(
         "Some variables are set in this text. Keep track of their values.",
         _among_lines(chain, sorted(rng.random() for _ in chain), [_NOISE] * draw.size),
-        f"Which variables have the value {value}?",
-        f"Five variables have the value {value}. They are",
-        names,
+        Query(f"Which variables have the value {value}?", f"Five variables have the value {value}. They are", names),
     )
 
 
@@ -104,9 +112,7 @@ def _common_words(draw: Draw) -> Problem:
     return Problem(
         "Some words of this list occur more often than the others. Remember which.",
         " ".join(f"{number}. {word}" for number, word in enumerate(entries, 1)),
-        "Which 10 words occur most often in the list?",
-        "The 10 words that occur most often are",
-        common,
+        Query("Which 10 words occur most often in the list?", "The 10 words that occur most often are", common),
     )
 
 
@@ -117,9 +123,9 @@ def _frequent_words(draw: Draw) -> Problem:
     return Problem(
         "This text is written in made-up words. Count how often each occurs, and ignore the dots.",
         " ".join(text),
-        "Which three words, apart from the dots, occur most often in the text?",
+        Query("Which three words, apart from the dots, occur most often in the text?",
         "The three words that occur most often are",
-        words[1:4],
+        words[1:4]),
     )
 
 
@@ -132,12 +138,17 @@ def _question_answering(draw: Draw) -> Problem:
     unrelated = shuffled(rng, [each for each in source.paragraphs if each not in question.paragraphs])
     others = [each for each in dict.fromkeys([*related, *unrelated]) if each not in question.paragraphs] or [_NOISE]
     paragraphs = shuffled(rng, [*question.paragraphs, *islice(cycle(others), draw.size)])
+    shown = set(paragraphs)
+    answerable = [each for each in source.questions if each is not question and shown.issuperset(each.paragraphs)]
+
+    def query(asked: Question) -> Query:
+        return Query(f"Answer from the documents, in as few words as you can. {asked.text}", "The answer is", asked.answers)
+
     return Problem(
         "Read these documents. A question about them follows.",
         "\n\n".join(f"Document {number}:\n{text}" for number, text in enumerate(paragraphs, 1)),
-        f"Answer from the documents, in as few words as you can. {question.text}",
-        "The answer is",
-        question.answers,
+        query(question),
+        map(query, shuffled(rng, answerable)),
     )
 
 
