@@ -2,8 +2,8 @@
 
 Usage: python long_prompt_quality.py MODEL TEXT_FILE --length 32000 --seeds 1 2 3 -- '' 'model.sparse_attention=true'
 
-Each seed takes a stretch of the text, and plants facts on unlike subjects in it. The prompt is read once. The 256 tokens
-that follow it are then decoded one by one, and each fact is asked for. The first setting is the reference. Readings are
+Each seed takes a stretch of the text, and plants facts on unlike subjects in it. The prompt is read once. The next 256
+tokens are then decoded one by one, and each fact is asked for. The first setting is the reference. Readings are
 kept in --out, so the same command goes on.
 """
 

@@ -67,6 +67,8 @@ def identity_v1(model: LanguageModel) -> dict[str, Any]:
     settings.pop(_INCLUDED_FACTOR, None)
     if model.config.cache_dtype != "auto":
         settings["cache_dtype"] = model.config.cache_dtype
+    if model.config.sparse_attention:  # whatever has this identity was read densely
+        settings["sparse_attention"] = True
     weights = model.state_dict()
     if scales := {name: weights.pop(name) for name in list(weights) if name.endswith(_NF4_SCALES)}:
         settings["nf4_scales"] = _checksum(scales)

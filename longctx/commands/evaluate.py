@@ -251,7 +251,9 @@ def ruler(
 
     asking = {"remove_haystack": remove_haystack, "chat": chat, "chat_template": chat_template, "seed": seed}
     return run_ruler(
-        variants_of(checkpoint or [None], overrides or [], versus or [], fast=fast, device=device, world_size=world_size),
+        variants_of(
+            checkpoint or [None], overrides or [], versus or [], fast=fast, device=device, world_size=world_size
+        ),
         RulerSettings.parse(asking | {"questions": questions}),
         RulerGrid.parse({"tasks": task, "lengths": length, "samples": samples, "threshold": threshold}),
         haystack=haystack or [],

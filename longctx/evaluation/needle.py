@@ -13,7 +13,6 @@ from statistics import fmean
 from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from pydantic import Field, PositiveInt, model_validator
 
 from longctx.checkpoints.checkpoint import Checkpoint
@@ -26,7 +25,14 @@ from longctx.data.sources import find_sources, python_help
 from longctx.display.plots import plot_heat_map
 from longctx.display.progress import progress_bar
 from longctx.errors import ConfigError, DataError
-from longctx.evaluation.replies import ASK_PLAINLY, check_shared_readings, count_unanswered, greedy_reply, model_setup, read_once
+from longctx.evaluation.replies import (
+    ASK_PLAINLY,
+    check_shared_readings,
+    count_unanswered,
+    greedy_reply,
+    model_setup,
+    read_once,
+)
 from longctx.evaluation.trial_log import RESULTS_FILE, LogFormat, Setup, TrialLog, default_folder
 from longctx.evaluation.variants import Variant, difference_of, mean_of
 from longctx.files import write_json

@@ -63,7 +63,7 @@ class TrialLog(dict[tuple[Any, ...], _Trial]):
 
     def add(self, trial: _Trial) -> None:
         self[trial[:3]] = trial
-        ranks.on_rank_zero(lambda: files.append_line(self._lines, trial._asdict()))
+        ranks.on_rank_zero(lambda: files.append_line(self._lines, _record(trial)))
 
     def _open(self) -> list[_Trial]:
         folder, header = self._folder, {"format_version": FORMAT_VERSION, **self._setup.values}
@@ -88,8 +88,12 @@ class TrialLog(dict[tuple[Any, ...], _Trial]):
             )
         with files.interpreting(self._lines):
             trials = [self._form.trial(**record) for record in files.read_lines(self._lines)]
-        files.write_lines(self._lines, (trial._asdict() for trial in trials))
+        files.write_lines(self._lines, map(_record, trials))
         return trials
+
+
+def _record(trial: NamedTuple) -> dict[str, Any]:
+    return {name: value for name, value in trial._asdict().items() if value != ()}
 
 
 def default_folder(parent: Path, form: LogFormat[Any], setup: Setup) -> Path:

@@ -65,7 +65,9 @@ def test_other_settings_get_the_same_prompts_and_are_compared(cli, reader, monke
     (other,) = result["versus"]
     assert reader[:4] == reader[4:]
     assert (result["accuracy"], result["standard_error"], other["accuracy"]) == (1, 0, 0.5)
-    assert [other[name] for name in ("standard_error", "difference", "difference_error")] == pytest.approx([0.5, -0.5, 0.5])
+    assert [other[name] for name in ("standard_error", "difference", "difference_error")] == pytest.approx(
+        [0.5, -0.5, 0.5]
+    )
     assert json.loads(Path(result["out"], "results.json").read_text()) == result
 
 

@@ -51,7 +51,7 @@ def call(name, **arguments):
 
 
 class Script:
-    """A logits processor that favours its next token, for as long as it takes to be drawn, and failing that its last."""
+    """A logits processor that favours its next token, until that is drawn, and failing that its last."""
 
     def __init__(self, tokens):
         self._tokens = tokens

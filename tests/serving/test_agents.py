@@ -163,7 +163,7 @@ def test_tool_choice_holds_a_model_that_wants_otherwise(agent):
         return agent.ask(script, **agent.tools, **choice)[2]
 
     assert calls(call("clock"), agent.forced) in ([("weather", {"city": city})] for city in ("Oslo", "Århus"))
-    assert calls("No.", agent.required)
+    assert calls(THOUGHT + "No.", agent.required)
     assert calls(call("clock") * 2, agent.one_call) == [("clock", {})]
     assert calls(call("clock"), agent.none | {agent.length: 8}) == []
 

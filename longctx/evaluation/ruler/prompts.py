@@ -45,7 +45,10 @@ class Prompts:
             return [first]
         problem = self._problem(name, length, index, size)
         further = (self._prompt(problem, query) for query in problem.further)
-        return [first, *islice((each for each in further if len(each.ids) <= length - new_tokens // 2), self.questions - 1)]
+        return [
+            first,
+            *islice((each for each in further if len(each.ids) <= length - new_tokens // 2), self.questions - 1),
+        ]
 
     def smallest(self, name: str, length: int, index: int) -> Prompt:
         """The prompt with nothing but what its question needs. It is an error if even that does not fit."""

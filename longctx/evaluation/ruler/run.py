@@ -20,7 +20,14 @@ from longctx.data.chat_templates import with_chat_template
 from longctx.display.plots import plot_scores
 from longctx.display.progress import progress_bar
 from longctx.errors import CheckpointError, ConfigError, suggest
-from longctx.evaluation.replies import ASK_PLAINLY, check_shared_readings, count_unanswered, greedy_reply, model_setup, read_once
+from longctx.evaluation.replies import (
+    ASK_PLAINLY,
+    check_shared_readings,
+    count_unanswered,
+    greedy_reply,
+    model_setup,
+    read_once,
+)
 from longctx.evaluation.ruler.prompts import Prompt, Prompts
 from longctx.evaluation.ruler.tasks import TASKS
 from longctx.evaluation.ruler.texts import read_hotpotqa, read_prose, read_squad
@@ -33,7 +40,6 @@ from longctx.models.registry import meta_model
 from longctx.planning.inference import check_cache_fits
 from longctx.sharding import ranks
 from longctx.system.hardware import pick_device
-from longctx.tasks.selection import select
 
 log = logging.getLogger(__name__)
 
@@ -178,7 +184,7 @@ def _run(
                 replies = _replies(model, prompts, asked, length, task.max_new_tokens, advance)
                 (references, reply), *further = zip((each.references for each in asked), replies, strict=True)
                 score, tokens = task.score(reply, references), len(asked[0].ids)
-                done.add(Trial(name, length, index, text_of[name], tokens, references, reply, score, further))
+                done.add(Trial(name, length, index, text_of[name], tokens, references, reply, score, tuple(further)))
     return folder, done
 
 

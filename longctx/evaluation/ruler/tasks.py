@@ -123,9 +123,11 @@ def _frequent_words(draw: Draw) -> Problem:
     return Problem(
         "This text is written in made-up words. Count how often each occurs, and ignore the dots.",
         " ".join(text),
-        Query("Which three words, apart from the dots, occur most often in the text?",
-        "The three words that occur most often are",
-        words[1:4]),
+        Query(
+            "Which three words, apart from the dots, occur most often in the text?",
+            "The three words that occur most often are",
+            words[1:4],
+        ),
     )
 
 
@@ -142,7 +144,9 @@ def _question_answering(draw: Draw) -> Problem:
     answerable = [each for each in source.questions if each is not question and shown.issuperset(each.paragraphs)]
 
     def query(asked: Question) -> Query:
-        return Query(f"Answer from the documents, in as few words as you can. {asked.text}", "The answer is", asked.answers)
+        return Query(
+            f"Answer from the documents, in as few words as you can. {asked.text}", "The answer is", asked.answers
+        )
 
     return Problem(
         "Read these documents. A question about them follows.",
