@@ -41,6 +41,6 @@ def test_the_check_sees_a_read_past_a_tensor_and_a_write_into_the_next_part_of_t
 @pytest.mark.slow
 def test_the_kernels_tests_pass_with_every_access_checked():
     files = [TESTS / name for name in ("kernels/test_cpu.py", "kernels/test_sparse.py", "models/test_sequences.py")]
-    files.append(TESTS / "models/test_parts.py")
+    files += [TESTS / "models/test_parts.py", TESTS / "kernels/test_sparse_attention.py"]
     done = subprocess.run([sys.executable, "-m", "pytest", "-qx", *files], env=CHECKED, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]

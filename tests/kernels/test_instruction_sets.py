@@ -20,6 +20,7 @@ def test_the_kernels(name):
     if not SETS[name] <= FEATURES:
         pytest.skip(f"this CPU cannot run {name}")
     target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ",".join(f"+{each}" for each in sorted(SETS[name]))}
-    command = [sys.executable, "-m", "pytest", "-q", "-x", Path(__file__).with_name("test_cpu.py")]
+    files = ("kernels/test_cpu.py", "kernels/test_sparse_attention.py", "models/test_parts.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-x", *(Path(__file__).parents[1] / each for each in files)]
     done = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
