@@ -16,17 +16,19 @@ from longctx.models.registry import meta_model
 from longctx.sharding import ranks
 
 _OWN_PACKAGES = ("longctx.", "torch.", "contextlib")  # FSDP adds methods and hooks, and decorators wrap ours
-_PROBE_TOKENS = 16
+_PROBE_TOKENS = 128
+_GLOBAL_HOOKS = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
 
 
 def check_unaltered(model: LanguageModel, *, sharded: bool) -> None:
     """Refuse a model that its config and weights would not give back. Every rank of a sharded one must call this."""
-    if alteration := next(_alterations(model), None):
+    if alteration := next(_alterations(model, sharded=sharded), None):
         raise CheckpointError(
             f"The model's {alteration}. A checkpoint holds settings and weights alone, and would give the stock model. "
             "Undo the change and make it again after loading, or keep model.state_dict() with torch.save."
         )
     hooked = [name or "model" for name, module in model.named_modules() if any(map(_foreign_hooks, _hooks(module)))]
+    hooked += ["every module"] * any(map(_foreign_hooks, _GLOBAL_HOOKS))
     if sharded:  # all ranks take part in a call, though only one may have a hook
         hooked = [name for names in ranks.all_gather_object(hooked) for name in names]
     if hooked and _hooks_change_logits(model):
@@ -36,17 +38,20 @@ def check_unaltered(model: LanguageModel, *, sharded: bool) -> None:
         )
 
 
-def _alterations(model: LanguageModel) -> Iterator[str]:
+def _alterations(model: LanguageModel, *, sharded: bool) -> Iterator[str]:
     modules = dict(model.named_modules(remove_duplicate=False))
     for path, stock in meta_model(model.config).named_modules(remove_duplicate=False):
         module, prefix = modules.get(f"{path}.base_layer", modules.get(path)), f"{path}." if path else ""
         if module is None:
             yield f"{path} is missing"
         elif isinstance(module, type(stock)):
-            foreign = (name for name in _methods(type(stock)) if not _is_own(inspect.getattr_static(module, name)))
+            foreign = (name for name in _methods(type(stock)) if not _is_own_method(module, name))
             yield from (f"{prefix}{name} is not longctx's" for name in foreign)
-            changed = (name for name, value in _constants(stock).items() if getattr(module, name, None) != value)
+            constants = _constants(stock, with_specs=not sharded)  # a rank's spec has only its own heads
+            changed = (name for name, value in constants.items() if getattr(module, name, None) != value)
             yield from (f"{prefix}{name} is not what its config says" for name in changed)
+            if isinstance(module, nn.ModuleList) and len(module) != len(list(stock._modules)):
+                yield f"{path} has {len(module)} entries, which is not what its config says"
         elif not _stands_in(module, stock):
             yield f"{path} is a {type(module).__name__}, where its config has a {type(stock).__name__}"
 
@@ -57,9 +62,13 @@ def _methods(kind: type) -> list[str]:
     return [name for name in dict.fromkeys(["forward", "__call__", *names]) if name != "__init__"]
 
 
-def _constants(module: nn.Module) -> dict[str, object]:
+def _constants(module: nn.Module, *, with_specs: bool) -> dict[str, object]:
     """Such as a norm's epsilon. Sizes show in the weights, and neither dropout nor the backend changes a prediction."""
-    constants = {name: value for name, value in vars(module).items() if isinstance(value, float | str)}
+    constants = {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, float | str) or (with_specs and name == "spec")
+    }
     return {name: value for name, value in constants.items() if name not in ("dropout", "backend")}
 
 
@@ -69,6 +78,12 @@ def _stands_in(module: nn.Module, stock: nn.Module) -> bool:
         return isinstance(stock, type(module))
     is_matrix = isinstance(stock, nn.Linear | nn.Embedding | ExpertLinear)
     return is_matrix and type(module).__module__.startswith("longctx.") and _is_own(module.forward)
+
+
+def _is_own_method(module: nn.Module, name: str) -> bool:
+    """Another module's method is our code too, but it uses that module's weights."""
+    method = inspect.getattr_static(module, name)
+    return _is_own(method) and getattr(method, "__self__", module) is module
 
 
 def _is_own(function: Any) -> bool:
@@ -89,13 +104,13 @@ def _foreign_hooks(hooks: dict[int, Any]) -> list[int]:
 @torch.no_grad()
 def _hooks_change_logits(model: LanguageModel) -> bool:
     """Most hooks only watch, as those of a logger do. A few tokens, read with and without them, tell."""
-    length = min(_PROBE_TOKENS, model.config.vocab, model.config.position_limit or _PROBE_TOKENS)
-    ids = torch.arange(length, device=model.device)[None]
+    length = min(_PROBE_TOKENS, model.config.position_limit or _PROBE_TOKENS)
+    ids = torch.arange(length, device=model.device)[None] % model.config.vocab
     with ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
         hooked = model.eval()(ids)
-        for hooks in (each for module in model.modules() for each in _hooks(module)):
+        for hooks in (*_GLOBAL_HOOKS, *(each for module in model.modules() for each in _hooks(module))):
             for key in _foreign_hooks(hooks):
                 undo.callback(hooks.__setitem__, key, hooks[key])
                 hooks[key] = lambda *_: None

@@ -1,5 +1,6 @@
 """`longctx.save` gives back the model that it was given, or refuses it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,8 @@ ALTERATIONS = {
     "hidden_states is not longctx's": lambda model, name, mlp: setattr(model, "hidden_states", lambda *_: None),
     "is a Identity": lambda model, name, mlp: model.set_submodule(name, nn.Identity()),
     "activation is not what": lambda model, name, mlp: setattr(mlp, "activation", "gelu_tanh"),
+    "fc2.forward is not longctx's": lambda model, name, mlp: setattr(mlp.fc2, "forward", mlp.fc1.forward),
+    "layers has 3 entries": lambda model, name, mlp: (layers := model.self_decoder.layers).append(layers[0]),
     "A hook changes": lambda model, name, mlp: mlp.register_forward_hook(lambda _, inputs, output: output / 2),
 }
 
@@ -41,6 +44,21 @@ def test_changed_code_is_refused(message):
     with pytest.raises(longctx.LongctxError, match=message):
         longctx.save(model, "out")
     assert not Path("out").exists()
+
+
+def test_another_window_and_a_hook_on_every_module_are_refused():
+    model = tiny_model("mistral")
+    with (
+        nn.modules.module.register_module_forward_hook(
+            lambda each, _, out: out / 2 if isinstance(each, GatedMlp) else None
+        ),
+        pytest.raises(longctx.LongctxError, match="on every module"),
+    ):
+        longctx.save(model, "out")
+    attention = model.model.layers[0].self_attn
+    attention.spec = replace(attention.spec, window=2)
+    with pytest.raises(longctx.LongctxError, match="spec is not what"):
+        longctx.save(model, "out")
 
 
 def test_a_hook_that_watches_and_a_subclass_that_only_adds_are_no_change():
