@@ -64,7 +64,8 @@ def _read_pdf(path: Path, limit: int) -> list[str]:
 
 def _read_html(path: Path) -> str:
     """Headings, lists, tables and code keep their shape, as Markdown. Addresses and pictures would only cost tokens."""
-    from bs4 import BeautifulSoup
+    from bs4 import BeautifulSoup, UnicodeDammit
+    from bs4.dammit import EncodingDetector
     from markdownify import MarkdownConverter
 
     with open_bytes(path) as file:
@@ -72,7 +73,9 @@ def _read_html(path: Path) -> str:
     if len(markup) > _MAX_MARKUP_BYTES:
         raise DataError(f"{path} has over {_MAX_MARKUP_BYTES:,} bytes of HTML. Save the page as text.")
     with warnings.catch_warnings(action="ignore"):  # they advise a programmer on the choice of parser
-        page = BeautifulSoup(markup, "lxml")
+        declared = EncodingDetector.find_declared_encoding(markup, is_html=True)
+        encodings = [declared or "utf-8", "windows-1252"]  # a browser's, where a detector would guess
+        page = BeautifulSoup(UnicodeDammit(markup, user_encodings=encodings).unicode_markup or "", "lxml")
     for element in page.select(_NOT_SHOWN):
         element.extract()
     converter = MarkdownConverter(

@@ -73,6 +73,15 @@ def test_a_page_is_what_a_browser_shows(encoding):
     assert read("a.html")[0].pages[0].strip() == f"# Café\n\nA big_fish & chips\n\n{table}\n\n```\nif a:\n    b\n```"
 
 
+@pytest.mark.parametrize(
+    ("head", "text", "encoding"),
+    [("", "Zoë paid £47", "utf-8"), ("", "Zoë paid £47", "cp1252"), ("<meta charset=koi8-r>", "Да", "koi8-r")],
+)
+def test_a_page_has_its_declared_encoding_or_a_browsers(head, text, encoding):
+    write_files({"a.html": f"<html>{head}<p>{text}".encode(encoding)})
+    assert read("a.html")[0].pages[0].strip() == text
+
+
 def test_tags_that_are_never_closed_lose_no_text():
     write_files({"page": "<html>" + "".join(f"<div>word{n} " for n in range(1500))})
     assert read("page")[0].pages[0].split() == [f"word{n}" for n in range(1500)]
