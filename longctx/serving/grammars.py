@@ -44,7 +44,7 @@ class Shape(NamedTuple):
     must_call: bool = False
     parallel: bool = True
     free_calls: bool = False  # the model writes them in its own form, and not in JSON
-    answered: Collection[str] = ()  # the functions whose results end the conversation so far
+    repeated: Collection[str] = ()  # the functions that the model has just called twice alike
 
 
 class Grammars:
@@ -60,12 +60,12 @@ class Grammars:
     def compile(self, shape: Shape, marks: Marks) -> Grammar:
         """This may take seconds, but llguidance lets go of the GIL."""
         _check({"": ANY_OBJECT if shape.schema is None else shape.schema, **shape.functions})
-        others = {name: schema for name, schema in shape.functions.items() if name not in shape.answered}
-        if not (shape.must_call and 0 < len(others) < len(shape.functions)):
+        others = {name: schema for name, schema in shape.functions.items() if name not in shape.repeated}
+        if not (shape.must_call and shape.schema is None and 0 < len(others) < len(shape.functions)):
             return Grammar(self._matcher(self._source(shape, marks)))
         # A small model that is done with its results, and is made to call at once, repeats its last call for ever.
         assert marks.call is not None
-        free = self._source(shape._replace(must_call=False, schema=None), marks)
+        free = self._source(shape._replace(must_call=False), marks)
         forced = self._source(shape._replace(functions=others), marks._replace(reasoning=None))
         return CallAfterAnswer(self._matcher(free), self._matcher(forced), marks.call[0], self._ends)
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice, takewhile
 from typing import Any, Literal, NamedTuple
 
 from longctx.errors import DataError
@@ -74,12 +75,12 @@ class Turn:
         return [function.for_template for function in self.functions]
 
     @property
-    def answered(self) -> set[str]:
-        """The functions whose results are the last messages."""
-        if self.messages[-1]["role"] != "tool":
-            return set()
-        asking = next((message for message in reversed(self.messages) if message["role"] == "assistant"), {})
-        return {call["function"]["name"] for call in asking.get("tool_calls", ())}
+    def repeated(self) -> set[str]:
+        """The functions of the last two replies, if those made the same calls and have had nothing but results."""
+        since_question = takewhile(lambda message: message["role"] in ("assistant", "tool"), reversed(self.messages))
+        replies = islice((message for message in since_question if message["role"] == "assistant"), 2)
+        calls = [[call["function"] for call in reply.get("tool_calls", ())] for reply in replies]
+        return {call["name"] for call in calls[0]} if calls[1:] and calls[0] == calls[1] else set()
 
 
 class Prompt(NamedTuple):
@@ -168,7 +169,7 @@ class Turns:
         is_held = must_call or chosen is not None or any(each.strict for each in functions)
         is_json = self.syntax.calls is None or self.syntax.calls.model_type is None
         schemas = {each.name: each.schema if must_call or each.strict else ANY_OBJECT for each in functions}
-        return Shape(turn.schema, schemas, must_call, turn.parallel_calls, not (is_json or is_held), turn.answered)
+        return Shape(turn.schema, schemas, must_call, turn.parallel_calls, not (is_json or is_held), turn.repeated)
 
     @cached_property
     def _grammars(self) -> Grammars:

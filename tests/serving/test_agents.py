@@ -168,18 +168,39 @@ def test_tool_choice_holds_a_model_that_wants_otherwise(agent):
     assert calls(call("clock"), agent.none | {agent.length: 8}) == []
 
 
-def test_a_model_that_must_call_but_is_done_with_its_results_calls_another_tool(agent):
-    def after_the_weather(script):
-        agent.history = chat("Weather?")
-        agent.ask(call("weather", city="Oslo"), **agent.tools)
+def after_the_weather(agent, *cities):
+    agent.history = chat("Weather?")
+    for city in cities:
+        agent.ask(call("weather", city=city), **agent.tools)
         agent.give("Rain")
-        return agent.ask(script, **agent.tools, **agent.required)[:3]
+    return agent
 
-    assert after_the_weather(THOUGHT + "It rains.") == ("Hm. Well.", "It rains.", [("clock", {})])
-    assert after_the_weather("") == ("", "", [("clock", {})])
+
+def test_a_model_that_has_repeated_a_call_and_would_end_calls_another_tool(agent):
+    def reply(script, cities=("Oslo", "Oslo")):
+        return after_the_weather(agent, *cities).ask(script, **agent.tools, **agent.required)[:3]
+
+    assert reply(THOUGHT + "It rains.") == ("Hm. Well.", "It rains.", [("clock", {})])
+    assert reply("") == ("", "", [("clock", {})])
     again = [("weather", {"city": "Oslo"})]
-    assert after_the_weather(call("weather", city="Oslo"))[2] == again
-    assert after_the_weather(f"Once more.\n{call('weather', city='Oslo')}") == ("", "Once more.", again)
+    assert reply(call("weather", city="Oslo"))[2] == again
+    assert reply(f"Once more.\n{call('weather', city='Oslo')}") == ("", "Once more.", again)
+    for cities in (["Oslo"], ["Århus", "Oslo"]):  # as when a call is tried again with other arguments
+        assert reply(THOUGHT + "It rains.", cities)[1] == ""
+
+
+def test_each_choice_is_made_to_call_after_a_repeated_call(server):
+    agent = after_the_weather(Chat(server, streams=False), "Oslo", "Oslo")
+    server.says("It rains.", "Wet.")
+    options = {"messages": agent.history, "n": 2, **agent.tools, **agent.required}
+    replies = [each.message for each in server.client.chat.completions.create(model="tiny", **options).choices]
+    assert [(each.content, len(each.tool_calls)) for each in replies] == [("It rains.", 1), ("Wet.", 1)]
+
+
+def test_allowed_tools_leave_the_others_out(server):
+    agent, allowed = Responses(server, streams=False), [{"type": "function", "name": "weather"}]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": allowed}
+    assert [name for name, _ in agent.ask(call("clock"), **agent.tools, tool_choice=choice)[2]] == ["weather"]
 
 
 def test_a_format_starts_after_the_thinking(agent):
