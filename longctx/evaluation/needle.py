@@ -42,6 +42,7 @@ from longctx.planning.inference import check_cache_fits
 from longctx.sharding import ranks
 from longctx.system.hardware import pick_device
 from longctx.tokenizers import Tokenizer
+from longctx.tokenizers.chat import FIXED_DATE
 from longctx.tokenizers.reasoning import answer_in, opens_reasoning
 from longctx.tokenizers.streaming import split_into_chunks
 
@@ -172,7 +173,9 @@ def _test(
 
     digest = hashlib.sha256(trials.haystack.tobytes()).hexdigest()
     closes = (task.chat and opens_reasoning(tokenizer.chat_frame()[1])) or None
-    setup = Setup(model, task.to_dict() | model_setup(model, tokenizer) | {"haystack": digest, "closed_think": closes})
+    date = FIXED_DATE.isoformat() if task.chat and tokenizer.prints_date else None
+    prompting = {"haystack": digest, "closed_think": closes, "date": date}
+    setup = Setup(model, task.to_dict() | model_setup(model, tokenizer) | prompting)
     out = out.expanduser() if out else ranks.on_rank_zero(lambda: default_folder(parent, _LOG, setup))
     cells = list(product(lengths, depths, range(repeats)))
     with TrialLog(out, _LOG, setup, force=force) as done:

@@ -6,7 +6,7 @@ from typing import Literal
 from longctx.inference.engine import Engine, GenerationConfig
 from longctx.inference.stopping import Stops, StopStrings
 from longctx.tokenizers import Tokenizer
-from longctx.tokenizers.reasoning import CLOSING, OPENING, has_only_reasoning, opens_reasoning
+from longctx.tokenizers.reasoning import CLOSING, MARKS, OPENING, has_only_reasoning, opens_reasoning
 from longctx.tokenizers.streaming import IncrementalDecoder
 
 _OPENING_TOKENS = 16  # enough for the mark and the line breaks after it, byte by byte
@@ -51,7 +51,8 @@ class MarkedCompletion(Completion):
         self, tokenizer: Tokenizer, config: GenerationConfig, prompt: Sequence[int], context: Sequence[int]
     ) -> None:
         super().__init__(tokenizer, config, context)
-        self._marks = Stops(strings=(OPENING, CLOSING)).special_spellings(tokenizer)
+        spellings = Stops(strings=tuple(MARKS)).special_spellings(tokenizer)
+        self._marks = {token: MARKS[spelling] for token, spelling in spellings.items()}
         ending = (self._marks.get(token) or tokenizer.decode([token]) for token in prompt[-_OPENING_TOKENS:])
         self.text = OPENING if opens_reasoning("".join(ending)) else ""
         self._answers = False

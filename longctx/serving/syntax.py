@@ -11,7 +11,7 @@ from longctx.errors import DataError
 from longctx.inference.parts import Marks
 from longctx.tokenizers import Tokenizer
 from longctx.tokenizers.chat import Message, Tool
-from longctx.tokenizers.reasoning import CLOSING, OPENING
+from longctx.tokenizers.reasoning import CHANNEL_CLOSING, CHANNEL_OPENING, CLOSING, OPENING
 
 
 class Tags(NamedTuple):
@@ -31,7 +31,7 @@ class Call(NamedTuple):
     arguments: str  # a JSON object
 
 
-_REASONING_TAGS = (Tags(OPENING, CLOSING), Tags("<|channel>", "<channel|>", "thought\n"))
+_REASONING_TAGS = (Tags(OPENING, CLOSING), Tags(CHANNEL_OPENING, CHANNEL_CLOSING, "thought\n"))
 _CALL_FORMS = (
     CallForm(Tags("<tool_call>", "</tool_call>"), "<function=", "qwen3_5"),
     CallForm(Tags("<tool_call>", "</tool_call>"), '"arguments"', None),

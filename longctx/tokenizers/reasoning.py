@@ -3,6 +3,8 @@
 import re
 
 OPENING, CLOSING = "<think>", "</think>"
+CHANNEL_OPENING, CHANNEL_CLOSING = "<|channel>", "<channel|>"  # Gemma 4 has these special tokens in their place
+MARKS = {OPENING: OPENING, CLOSING: CLOSING, CHANNEL_OPENING: OPENING, CHANNEL_CLOSING: CLOSING}
 _REASONING = re.compile(rf"{OPENING}.*?(?:{CLOSING}\s*|\Z)", re.DOTALL)
 
 

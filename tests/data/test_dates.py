@@ -1,5 +1,6 @@
 """A chat template that prints today's date, as SmolLM3's does."""
 
+import json
 import shutil
 from datetime import datetime
 from pathlib import Path
@@ -28,6 +29,15 @@ def set_day(monkeypatch):
 def dated_model():
     tokenizer = chat_tokenizer(DATED)
     return saved(tiny_model("llama", vocab_size=tokenizer.vocab_size), "base", tokenizer)
+
+
+def test_needle_trials_of_an_unknown_date_are_run_again(cli, dated_model):
+    command = "eval", "needle", "--checkpoint", dated_model, "--length", 300, "--depth", 0, "--trials", 1, "--json"
+    header = Path(cli(*command).json["out"], "needle.json")
+    assert "0 of 1 trials" in cli(*command).err
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"date": None}))
+    header.parent.rename("needle/earlier")
+    assert "1 of 1 trials" in cli(*command).err
 
 
 def test_a_prompt_has_todays_date_unless_the_user_fixes_one(set_day, monkeypatch):

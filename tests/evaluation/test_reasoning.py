@@ -17,10 +17,10 @@ from tests.tuning import CHATML, chat_tokenizer, read_lines, write_records
 OPENING_TEMPLATE = CHATML.replace("assistant\n'", "assistant\n<think>\n'")
 
 
-def tokenizer_with(template=CHATML, special=False):
+def tokenizer_with(template=CHATML, special=False, marks=("<think>", "</think>")):
     files = chat_tokenizer(template).files
     backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
-    (backend.add_special_tokens if special else backend.add_tokens)(["<think>", "</think>"])
+    (backend.add_special_tokens if special else backend.add_tokens)(list(marks))
     return HuggingFaceTokenizer(files | {"tokenizer.json": backend.to_str().encode()}, {})
 
 
@@ -39,6 +39,15 @@ def replying(monkeypatch):
         return model
 
     return save
+
+
+def test_gemmas_thought_channel_is_reasoning_too(cli, replying):
+    replies = {"France": "Lyon or Nice? <channel|>Paris", "Italy": "maybe Rome"}
+    tokenizer = tokenizer_with(special=True, marks=("<|channel>", "<channel|>"))
+    replying(tokenizer, lambda prompt: "<|channel>thought\n" + replies[prompt.split("?")[1]])
+    write_records("qa.jsonl", [{"question": "?France?", "answer": "Paris"}, {"question": "?Italy?", "answer": "Rome"}])
+    result = cli("eval", "generation", "--checkpoint", "model", "--data", "qa.jsonl", "--metric", "f1", "--json").json
+    assert (result["metrics"], result["ended_while_thinking"]) == ({"f1": 0.5}, 1)
 
 
 @pytest.mark.parametrize("special", [False, True], ids=["plain marks", "special marks"])
