@@ -44,10 +44,10 @@ class HfFormat:
     read_config: Callable[[Mapping[str, Any]], dict[str, Any]]
     write_config: Callable[[Any], dict[str, Any]]
     unsupported_reason: Callable[[Any], str | None]  # why this type cannot hold a model, if it cannot
-    is_only_read: bool = False  # a multimodal type, of which longctx keeps the text model
     imposes_tokenizer: bool = False  # AutoTokenizer puts this type's own splitting rules on any vocabulary
     modeling_file: Path | None = None  # the code that an export carries, where transformers has no class
     unused_modules: Callable[[Any], Iterable[str]] = lambda config: ()  # a checkpoint may hold these all the same
+    is_only_read: bool = False  # a multimodal type, of which longctx keeps the text model
 
 
 def read_fields(source: Mapping[str, Any], fields: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:

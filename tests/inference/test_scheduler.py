@@ -37,7 +37,8 @@ def test_a_long_prompt_lets_a_short_one_pass_and_a_reply_go_on():
     assert 0 < sum(event.tokens for event in long) < 100
 
 
-def test_sequences_of_20_and_of_7000_tokens_share_a_step():
+def test_sequences_of_20_and_of_7000_tokens_share_a_step(monkeypatch):
+    monkeypatch.setattr(model_of("llama"), "prefill_chunk_size", 4096)  # or the short reply would be over first
     scheduler, prompts = scheduler_for(model := model_of("llama"), chunk_size=8192), [text(7000), text(20, 1)]
     jobs = [submitted(scheduler, job_for(prompt, 11)) for prompt in prompts]
     drain(scheduler)
