@@ -185,9 +185,9 @@ def _test(
         )
         for trial in trials.run(model, left):
             done.add(trial)
+        found = {cell: done[cell].scored().found for cell in cells}
         table = [
-            [fmean(done[length, depth, index].scored().found for index in range(repeats)) for length in lengths]
-            for depth in depths
+            [fmean(found[length, depth, index] for index in range(repeats)) for length in lengths] for depth in depths
         ]
         means = [fmean(column) for column in zip(*table, strict=True)]
         holding = list(takewhile(lambda index: means[index] >= grid.threshold - 1e-9, range(len(lengths))))
@@ -199,8 +199,7 @@ def _test(
         effective = lengths[holding[-1]] if holding else 0
         replies = {"length {}, depth {:g}, trial {}".format(*cell): done[cell].reply for cell in cells}
         readings = [
-            [fmean(done[length, depth, index].scored().found for depth in depths) for index in range(repeats)]
-            for length in lengths
+            [fmean(found[length, depth, index] for depth in depths) for index in range(repeats)] for length in lengths
         ]
         scores = repeats, fmean(means), mean_of(*readings).error, effective, grid.threshold, out, rows
         notes = model.config.approximations, count_unanswered(replies, ASK_PLAINLY)

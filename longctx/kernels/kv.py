@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from longctx.kernels.attention import attention
-from longctx.kernels.backend import Backend, choose, inference_kernels, use_reference, widened_for_decoding
+from longctx.kernels.backend import (
+    Backend,
+    choose,
+    inference_kernels,
+    use_reference,
+    widened_for_decoding,
+    widened_for_inference,
+)
 from longctx.kernels.dtypes import matmul_dtype
 from longctx.kernels.operations import Operation
 from longctx.kernels.pages import HeadGroup, PagedKV
@@ -67,7 +74,7 @@ class PagedKVView:
 
     def attend(self, q: Tensor, backend: Backend, dropout: float = 0.0) -> Tensor:
         is_sparse = any(kv.clusters for sequence in self.sequences for kv in sequence)
-        wide = q.float() if is_sparse and q.is_cpu and q.itemsize < 4 else widened_for_decoding(q)
+        wide = widened_for_inference(q) if is_sparse else widened_for_decoding(q)
         cpu = None if dropout else _paged_kernels("attention", q, wide, backend)
         if cpu and (out := cpu.paged_attention(wide, self.sequences, self.counts)) is not None:
             return out.to(q.dtype)

@@ -50,7 +50,7 @@ def _alterations(model: LanguageModel, *, sharded: bool) -> Iterator[str]:
             constants = _constants(stock, with_specs=not sharded)  # a rank's spec has only its own heads
             changed = (name for name, value in constants.items() if getattr(module, name, None) != value)
             yield from (f"{prefix}{name} is not what its config says" for name in changed)
-            if isinstance(module, nn.ModuleList) and len(module) != len(list(stock._modules)):
+            if isinstance(module, nn.ModuleList) and len(module) != len(stock._modules):
                 yield f"{path} has {len(module)} entries, which is not what its config says"
         elif not _stands_in(module, stock):
             yield f"{path} is a {type(module).__name__}, where its config has a {type(stock).__name__}"

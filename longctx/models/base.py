@@ -43,8 +43,9 @@ class LanguageModel(nn.Module, ABC):
     stand anywhere. A document ends where `document_ids` changes, and the next one sees nothing of it.
     """
 
-    # Tokens that `prefill` reads at a time on a CPU; a GPU takes a multiple. This bounds its activations.
-    prefill_chunk_size = 1024  # on a CPU, the activations of a longer chunk leave the caches and are paged in anew
+    # Tokens that `prefill` reads at a time on a CPU; a GPU takes a multiple. This bounds its activations,
+    # which for a longer chunk would leave a CPU's caches.
+    prefill_chunk_size = 1024
     # With a tail, a prompt goes through `write_cache` but for its last tokens, and for its document's first ones.
     exact_start = exact_tail = 0
     tail_phase: ClassVar = Phase.PREFILL

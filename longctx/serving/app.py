@@ -87,7 +87,7 @@ class _Routes:
 
     async def count_tokens(self, request: Request) -> Response:
         asked, _ = await asyncio.to_thread(self._parse, MessagesRequest, await read_body(request, self._max_body))
-        count = await asyncio.to_thread(lambda: self._service.count_rendered(self._turns.render(asked.turn())))
+        count = await asyncio.to_thread(lambda: self._service.count_rendered(self._turns.render(asked.turn)))
         return json_response({"input_tokens": count})
 
     async def generate(self, request: Request) -> Response:

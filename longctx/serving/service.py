@@ -29,7 +29,7 @@ from longctx.models.base import LanguageModel
 from longctx.models.device_map import CPU
 from longctx.planning.work import cache_bytes
 from longctx.runtime.sampling import Sampling
-from longctx.serving.limits import CHARS_PER_TOKEN, count_characters
+from longctx.serving.limits import CHARS_PER_TOKEN
 from longctx.system.hardware import available_memory, pick_device
 from longctx.tasks.selection import select
 from longctx.tokenizers.chat import DATE_VARIABLE, Message, current_date
@@ -67,10 +67,6 @@ class Service:
         self._model_config, self._parse_special = scheduler.model.config, config.parse_special
         self._sampling = config.sampling
         self.vocab = self._model_config.vocab
-
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        self.check_chars(count_characters(messages))
-        return self.encode_rendered(self.tokenizer.render_chat([self.escape_message(each) for each in messages]))
 
     def encode_rendered(self, text: str) -> list[int]:
         """The ids of what the chat template has made of escaped messages."""

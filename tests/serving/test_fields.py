@@ -150,7 +150,7 @@ def test_each_value_of_the_other_protocols_is_taken_or_refused_by_name(types, ki
             except ApiError as error:
                 assert (error.status, error.param.partition(".")[0]) == (400, name)  # noqa: PT017
             else:
-                assert asked.turn() if name in followed.split() else asked == expected
+                assert asked.turn if name in followed.split() else asked == expected
                 taken.add(name)
     assert taken == {*followed.split(), *without_effect.split()}
 

@@ -140,19 +140,22 @@ def _question_answering(draw: Draw) -> Problem:
     unrelated = shuffled(rng, [each for each in source.paragraphs if each not in question.paragraphs])
     others = [each for each in dict.fromkeys([*related, *unrelated]) if each not in question.paragraphs] or [_NOISE]
     paragraphs = shuffled(rng, [*question.paragraphs, *islice(cycle(others), draw.size)])
-    shown = set(paragraphs)
-    answerable = [each for each in source.questions if each is not question and shown.issuperset(each.paragraphs)]
 
     def query(asked: Question) -> Query:
         return Query(
             f"Answer from the documents, in as few words as you can. {asked.text}", "The answer is", asked.answers
         )
 
+    def further() -> Iterator[Query]:  # a problem is made several times to find its size, and most are never asked
+        shown = set(paragraphs)
+        answerable = (each for each in source.questions if each is not question and shown.issuperset(each.paragraphs))
+        yield from map(query, shuffled(rng, answerable))
+
     return Problem(
         "Read these documents. A question about them follows.",
         "\n\n".join(f"Document {number}:\n{text}" for number, text in enumerate(paragraphs, 1)),
         query(question),
-        map(query, shuffled(rng, answerable)),
+        further(),
     )
 
 

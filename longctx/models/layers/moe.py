@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 from longctx import kernels
 from longctx.kernels import Backend
-from longctx.kernels.backend import decoding_kernels, inference_kernels, use_reference, widened_for_inference
+from longctx.kernels.backend import (
+    decoding_kernels,
+    inference_kernels,
+    use_reference,
+    widened_for_decoding,
+    widened_for_inference,
+)
 from longctx.kernels.blocks import Activation, FusedExperts, FusedLinear, FusedMoe
 from longctx.kernels.dtypes import accumulator_dtype
 from longctx.kernels.linear import grouped_linear
@@ -68,8 +74,10 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Return, for each token of x [B, T, D], the sum of its `chosen` experts [B, T, K] under `weights`."""
         # For many tokens, PyTorch's product of floats is the faster.
-        kernels_for = decoding_kernels if isinstance(self.down_proj, ExpertLinear) else inference_kernels
-        if not use_reference(self.backend, x) and (cpu := kernels_for(wide := widened_for_inference(x))):
+        is_float = isinstance(self.down_proj, ExpertLinear)
+        wide = widened_for_decoding(x) if is_float else widened_for_inference(x)
+        kernels_for = decoding_kernels if is_float else inference_kernels
+        if not use_reference(self.backend, x) and (cpu := kernels_for(wide)):
             with suppress(NotFusable):
                 if (out := cpu.experts(wide, chosen, weights, self.fused_form())) is not None:
                     return out.to(x.dtype)

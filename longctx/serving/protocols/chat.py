@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
@@ -152,6 +152,7 @@ class ChatRequest(ChoicesRequest, TurnRequest):
             raise ValueError("it must be the opposite of continue_final_message")
         return starts
 
+    @cached_property
     def turn(self) -> Turn:
         choice = self.tool_choice
         return Turn(
@@ -171,8 +172,7 @@ class ChatRequest(ChoicesRequest, TurnRequest):
         return choices_of(job, self.n)
 
     def answer(self, model: str, turns: Turns, jobs: list[Job]) -> "ChatAnswer":
-        read_call = partial(turns.syntax.read_call, tools=self.turn().tools)
-        return ChatAnswer(model, turns.service.tokenizer, jobs, self, read_call)
+        return ChatAnswer(model, turns.service.tokenizer, jobs, self, self._call_reader(turns))
 
     def _default_length(self, service: Service, prompt: list[int]) -> int | None:
         fitting = service.scheduler.max_score_bytes // bytes_of_a_score(self.top_logprobs) // self.n

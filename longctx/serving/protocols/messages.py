@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -124,6 +124,7 @@ class MessagesRequest(TurnRequest):
     thinking: _ThinkingOptions = _ThinkingOptions()
     output_config: _OutputOptions = _OutputOptions()
 
+    @cached_property
     def turn(self) -> Turn:
         choice, output = self.tool_choice, self.output_config
         messages: list[Json] = [{"role": "system", "content": _joined(self.system)}] if self.system else []
@@ -143,8 +144,7 @@ class MessagesRequest(TurnRequest):
         )
 
     def answer(self, model: str, turns: Turns, jobs: list[Job]) -> "MessagesAnswer":
-        read_call = partial(turns.syntax.read_call, tools=self.turn().tools)
-        return MessagesAnswer(model, jobs[0], self._stop_strings(), read_call)
+        return MessagesAnswer(model, jobs[0], self._stop_strings(), self._call_reader(turns))
 
     def _stop_strings(self) -> list[str]:
         return self.stop_sequences + self.stop

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator, model_validator
@@ -12,7 +13,7 @@ from longctx.inference.jobs import Job
 from longctx.runtime.sampling import Sampling
 from longctx.serving.api_error import ApiError
 from longctx.serving.limits import MAX_BIASES, MAX_LOGPROBS, MAX_STOP_CHARS, MAX_STOPS
-from longctx.serving.protocols.answer import Answer
+from longctx.serving.protocols.answer import Answer, CallReader
 from longctx.serving.service import ContextError, Service
 from longctx.serving.turns import Turn, Turns
 
@@ -168,21 +169,25 @@ class GenerationRequest(Object):
 class TurnRequest(GenerationRequest):
     """A request for the next turn of a conversation. A protocol only has to say what that is."""
 
+    @cached_property
     def turn(self) -> Turn:
         raise NotImplementedError
 
     @property
     def has_schema(self) -> bool:
-        turn = self.turn()
+        turn = self.turn
         return turn.schema is not None or turn.tool_choice == "required" or any(each.strict for each in turn.functions)
 
     def jobs(self, turns: Turns) -> list[Job]:
-        ids, marks, grammar = turns.prompt(turn := self.turn())
+        ids, marks, grammar = turns.prompt(turn := self.turn)
         if grammar and self.ignore_eos:
             message = "A reply with a schema or tools has to end. Leave out ignore_eos."
             raise ApiError(400, "invalid_value", message, "ignore_eos")
         service, options = turns.service, {"marks": marks, "grammar": grammar, "continue_text": turn.continues}
         return [self._job(service, ids, service.chat_stops, self._default_length(service, ids), **options)]
+
+    def _call_reader(self, turns: Turns) -> CallReader:
+        return partial(turns.syntax.read_call, tools=self.turn.tools)
 
     def _default_length(self, service: Service, prompt: list[int]) -> int | None:
         return None

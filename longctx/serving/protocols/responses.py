@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property
 from itertools import count
 from typing import Annotated, Any, Literal
 
@@ -114,6 +114,7 @@ class ResponsesRequest(TurnRequest):
     def _as_a_message(cls, given: Any) -> Any:
         return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
+    @cached_property
     def turn(self) -> Turn:
         choice = self.tool_choice
         allowed = None if choice.tools is None else [tool.name for tool in choice.tools]
@@ -130,7 +131,7 @@ class ResponsesRequest(TurnRequest):
         )
 
     def answer(self, model: str, turns: Turns, jobs: list[Job]) -> "ResponsesAnswer":
-        return ResponsesAnswer(model, jobs[0], self, partial(turns.syntax.read_call, tools=self.turn().tools))
+        return ResponsesAnswer(model, jobs[0], self, self._call_reader(turns))
 
     def _messages(self) -> list[Json]:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
