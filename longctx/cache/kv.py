@@ -22,13 +22,13 @@ class KVCache(LayerCache):
         self.pages = self._no_pages()
 
     def attend_sparsely(self, sparse: SparseAttention) -> None:
-        """Have an empty cache keep clusters of its keys, through which its queries then attend."""
+        """Have an empty cache keep sketches of its keys, through which its queries then attend."""
         self.sparse = sparse
         self.pages = self._no_pages()
 
     def inherit(self, original: Self) -> None:
         for pages, theirs in zip(self.pages, original.pages, strict=True):
-            pages.clusters = theirs.clusters
+            pages.sketches = theirs.sketches
 
     def batch(self, caches: Sequence[Self]) -> "KVBatch":
         return KVBatch(caches)

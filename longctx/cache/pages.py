@@ -12,10 +12,10 @@ from torch import Tensor
 
 from longctx.cache.layer import CacheSize
 from longctx.kernels import Backend
-from longctx.kernels.clusters import CLUSTER, Clusters, segment_start, segments_at
-from longctx.kernels.pages import PAGE, SLOTS, HeadGroup, PagedKV, PageTable, page_start, page_stop
+from longctx.kernels.pages import PAGE, SLOTS, HeadGroup, PagedKV, PageTable, Sketches, page_start, page_stop
 from longctx.kernels.quantized import entry_bytes, pack_entries
-from longctx.kernels.sparse_attention import build_clusters
+from longctx.kernels.sketches import first_slot, sketch_bytes, sketched_pages
+from longctx.kernels.sparse_attention import sketch_pages
 from longctx.system.hardware import DTYPES
 
 CacheDtype = Literal["auto", "fp32", "bf16", "int8", "int4"]
@@ -25,7 +25,7 @@ _LEAST_ROOM_ON_A_GPU = 256
 
 
 class SparseAttention(NamedTuple):
-    budget: float  # as `Clusters` has it
+    threshold: float  # as `Sketches` has it
     backend: Backend
 
 
@@ -37,7 +37,7 @@ class Pages:
     ) -> None:
         self.group, self.head_dim, self.dtype = group, head_dim, dtype
         self.sparse = sparse if group.window is None else None
-        self.clusters: Clusters | None = None
+        self.sketches: Sketches | None = None
         self.table, self.length, self.expected_length = PageTable(), 0, 0
         self._writable = 0  # the slots from `length` to here are allocated, and are this cache's to write
 
@@ -85,26 +85,23 @@ class Pages:
     def size(self, context: int, dtype: torch.dtype) -> CacheSize:
         (heads, window, sinks), (stored, width) = self.group, self._entry(dtype)
         slot = 2 * len(heads) * width * stored.itemsize
-        if window is None:  # a cluster has a centroid and a radius, and two bytes for each member
-            index = (slot + 4 * len(heads)) // CLUSTER + 2 * len(heads) if self.sparse else 0
+        if window is None:
+            index = (slot + len(heads) * sketch_bytes(self.head_dim)) // PAGE if self.sparse else 0
             return CacheSize(per_token=slot + index)
         return CacheSize(in_windows=slot * min(page_stop(context) + sinks, page_stop(window - 1) + PAGE + sinks))
 
     @property
     def nbytes(self) -> int:
         held = [*self.table.slabs, *([] if self.table.sinks is None else [self.table.sinks])]
-        return sum(slab.untyped_storage().nbytes() for slab in held) + (self.clusters.nbytes if self.clusters else 0)
+        return sum(slab.untyped_storage().nbytes() for slab in held) + (self.sketches.nbytes if self.sketches else 0)
 
     def _view(self, written: int) -> PagedKV:
-        """Return all slots, with the clusters that the last query needs if the `written` ones are enough for those."""
-        built, needed = (
-            self.clusters.segments if self.clusters else 0,
-            segments_at(self.length - 1) if self.sparse else 0,
-        )
-        if self.sparse and built < needed and segment_start(needed) <= written:
-            new = build_clusters(self.table, self.head_dim, range(built, needed), *self.sparse)
-            self.clusters = self.clusters.followed_by(new) if self.clusters else new
-        return PagedKV(self.table, self.length, self.group, self.clusters)
+        """Return all slots, with the sketches that the last query needs if the `written` ones are enough for those."""
+        built, needed = self.sketches.pages if self.sketches else 0, sketched_pages(self.length - 1)
+        if self.sparse and built < needed and first_slot(needed) <= written:
+            new = sketch_pages(self.table, self.head_dim, range(built, needed), *self.sparse)
+            self.sketches = self.sketches.followed_by(new) if self.sketches else new
+        return PagedKV(self.table, self.length, self.group, self.sketches)
 
     def _first_seen(self) -> int:
         """Return the first slot that the next query sees, apart from the sinks."""

@@ -26,7 +26,7 @@ def identity(model: LanguageModel) -> Identity:
     if scalings := [module.scaling["default"] for module in lora_modules(model).values()]:
         settings["lora_alpha"] = digest((), scalings)
     if config.sparse_attention:
-        settings |= {"sparse_attention": True, "attention_budget": config.attention_budget}
+        settings |= {"sparse_attention": True, "attention_threshold": config.attention_threshold}
     dtypes = {"cache_dtype": config.resolved_cache_dtype, "compute_dtype": DTYPE_NAMES[model.compute_dtype]}
     return settings | dtypes | {"family": config.family, "weights": digest(sorted(model.state_dict().items()))}
 

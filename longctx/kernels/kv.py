@@ -73,7 +73,7 @@ class PagedKVView:
         self.sequences, self.counts = sequences, counts
 
     def attend(self, q: Tensor, backend: Backend, dropout: float = 0.0) -> Tensor:
-        is_sparse = any(kv.clusters for sequence in self.sequences for kv in sequence)
+        is_sparse = any(kv.sketches for sequence in self.sequences for kv in sequence)
         wide = widened_for_inference(q) if is_sparse else widened_for_decoding(q)
         cpu = None if dropout else _paged_kernels("attention", q, wide, backend)
         if cpu and (out := cpu.paged_attention(wide, self.sequences, self.counts)) is not None:
@@ -81,7 +81,7 @@ class PagedKVView:
 
         def of_group(sequence: Sequence[PagedKV], index: int, q: Tensor) -> Tensor:
             kv = sequence[index]
-            return sparse_attention(q, kv) if kv.clusters else _gathered(kv, q).attend(q, backend, dropout)
+            return sparse_attention(q, kv) if kv.sketches else _gathered(kv, q).attend(q, backend, dropout)
 
         parts = [by_head_group(partial(of_group, kv), part, [each.group for each in kv]) for kv, part in self._split(q)]
         return _joined(parts, q)

@@ -6,12 +6,10 @@ then values, head by head, so that a CPU reads a head in order.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-
-from longctx.kernels.clusters import Clusters
 
 PAGE = 64
 SLOTS = 2  # the axis of a slab
@@ -50,13 +48,44 @@ class PageTable:
         return (self.slabs[0] if self.sinks is None else self.sinks)[:, :, :count]
 
 
+class Sketches:
+    """What sparse attention keeps of the pages after the first; see `sketches`. Like a table, it never changes.
+
+    Args:
+        means: [2, heads, pages, entry], the mean keys and values, stored as the cache's entries are.
+        parts: consecutive runs of pages, as `pack_sketches` gives them. Caches that share pages share these too.
+        threshold: the share of a query's attention from which a key is read.
+    """
+
+    def __init__(self, means: Tensor, parts: Sequence[Tensor], threshold: float) -> None:
+        self.means, self.parts, self.threshold = means, tuple(parts), threshold
+        self.addresses: Any = None  # the CPU kernels' form of it, which they make on first use
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sketches, (self.means.clone(), [part.clone() for part in self.parts], self.threshold)
+
+    @property
+    def pages(self) -> int:
+        return self.means.shape[SLOTS]
+
+    @property
+    def nbytes(self) -> int:
+        return self.means.nbytes + sum(part.nbytes for part in self.parts)
+
+    def followed_by(self, later: Self) -> "Sketches":
+        return Sketches(torch.cat([self.means, later.means], SLOTS), self.parts + later.parts, self.threshold)
+
+    def to(self, device: torch.device) -> "Sketches":
+        return Sketches(self.means.to(device), [part.to(device) for part in self.parts], self.threshold)
+
+
 class PagedKV(NamedTuple):
     """The keys and values of one group of heads of one sequence. The last query sits on the last of them."""
 
     table: PageTable
     length: int
     group: HeadGroup
-    clusters: Clusters | None = None  # under sparse attention, once the sequence is long enough
+    sketches: Sketches | None = None  # under sparse attention, once the sequence is long enough
 
     def gather(self, queries: int) -> tuple[Tensor, Tensor]:
         """Return the keys and values [1, slots, heads, entry] that the last `queries` tokens see.
@@ -77,7 +106,7 @@ class PagedKV(NamedTuple):
             return self
         slabs, sinks = table.between(table.start, self.length), None if table.sinks is None else table.sinks.to(device)
         moved = PageTable([slab.to(device) for slab in slabs], table.start, sinks)
-        return self._replace(table=moved, clusters=self.clusters and self.clusters.to(device))
+        return self._replace(table=moved, sketches=self.sketches and self.sketches.to(device))
 
 
 def page_start(slot: int) -> int:

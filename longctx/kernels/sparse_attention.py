@@ -1,8 +1,8 @@
-"""Sparse attention: building a cache's clusters, and the reference of attending through them.
+"""Sparse attention: sketching a cache's keys, and the reference of attending through the sketches.
 
-A query reads its document's first and its recent keys, and the clusters whose centroids score best. Every other
-cluster joins the softmax as its centroid, once for each member. A query chooses alone, and from earlier keys only. So a
-token is computed alike in any chunk or batch, in prefill and in decoding.
+A query reads its document's first and its recent keys, and each key whose sketch promises enough of its attention. The
+other keys of a page join the softmax as one, with the page's mean value. A query chooses alone, and from earlier keys
+only. So a token is computed alike in any chunk or batch, in prefill and in decoding.
 """
 
 import math
@@ -11,72 +11,70 @@ import torch
 from torch import Tensor
 
 from longctx.kernels.backend import Backend, inference_kernels, use_reference
-from longctx.kernels.clusters import (
-    CLUSTER,
-    CLUSTERS_IN_A_SEGMENT,
-    SEGMENT,
-    SINKS,
-    Clusters,
-    cluster_members,
+from longctx.kernels.pages import PAGE, PagedKV, PageTable, Sketches, join_slots
+from longctx.kernels.quantized import entry_bits, pack_entries, to_blocks, unpack_entries
+from longctx.kernels.sketches import (
+    MOST_OF_THE_GAP,
+    first_slot,
+    pack_sketches,
     runs_of_queries,
-    segment_start,
-    segments_at,
+    sketched_pages,
+    unpack_sketches,
 )
-from longctx.kernels.pages import PagedKV, PageTable, join_slots
-from longctx.kernels.quantized import entry_bits, pack_entries, unpack_entries
-
-_QUERIES_AT_A_TIME = 128  # bounds the memory of the scores
 
 
-def build_clusters(table: PageTable, head_dim: int, segments: range, budget: float, backend: Backend) -> Clusters:
-    """Cluster these segments of a table that has all its slots."""
+def sketch_pages(table: PageTable, head_dim: int, pages: range, threshold: float, backend: Backend) -> Sketches:
+    """Sketch these pages of a table that has all its slots."""
     probe = table.slabs[0].new_empty(1, dtype=torch.float32)
     cpu = None if use_reference(backend, probe) else inference_kernels(probe)
-    if cpu and (built := cpu.build_clusters(table, head_dim, segments, budget)) is not None:
+    if cpu and (built := cpu.sketch_pages(table, head_dim, pages, threshold)) is not None:
         return built
-    stored = join_slots(table.between(segment_start(segments.start), segment_start(segments.stop)))
-    with torch.autocast(stored.device.type, enabled=False):
-        entries = unpack_entries(stored, head_dim, torch.float32).unflatten(2, (-1, SEGMENT))
-        members = cluster_members(entries[0])
-    grouped = entries[:, :, :, None].take_along_dim(members[None, ..., None], -2).flatten(2, 3)
-    means, radii = grouped.mean(3), grouped[0].var(2, correction=0).mean(-1).sqrt()
-    is_packed = stored.dtype == torch.uint8
-    centroids = pack_entries(means, entry_bits(stored, head_dim)) if is_packed else means.to(stored.dtype)
-    return Clusters(centroids, radii, members.flatten(1, 2).short(), budget)
+    stored = join_slots(table.between(first_slot(pages.start), first_slot(pages.stop)))
+    entries = unpack_entries(stored, head_dim, torch.float32).unflatten(2, (-1, PAGE))
+    means, is_packed = entries.mean(3), stored.dtype == torch.uint8
+    means = pack_entries(means, entry_bits(stored, head_dim)) if is_packed else means.to(stored.dtype)
+    differences = entries[0] - unpack_entries(means[0], head_dim, torch.float32)[:, :, None]
+    return Sketches(means, [pack_sketches(differences)], threshold)
 
 
 def sparse_attention(q: Tensor, kv: PagedKV) -> Tensor:
-    """Attend with the last queries q [1, T, H, D] of a sequence that has clusters. It scores every key to do so."""
-    assert kv.clusters is not None
+    """Attend with the last queries q [1, T, H, D] of a sequence that has sketches. It scores every key to do so."""
+    assert kv.sketches is not None
     (_, length, _, head_dim), wide = q.shape, torch.promote_types(q.dtype, torch.float32)
     keys, values = (unpack_entries(x[0], head_dim, wide).transpose(0, 1) for x in kv.gather(length))
-    centroids, past = unpack_entries(kv.clusters.centroids, head_dim, wide), kv.length - length
-    queries, outputs = (q[0].to(wide) * head_dim**-0.5).unflatten(1, (len(keys), -1)).permute(1, 2, 0, 3), []
+    means, (codes, scales) = (
+        unpack_entries(kv.sketches.means, head_dim, wide),
+        unpack_sketches(torch.cat(kv.sketches.parts, 1)),
+    )
+    queries, outputs = (q[0].to(wide) * head_dim**-0.5).unflatten(1, (len(keys), -1)).transpose(0, 1), []
+    past = kv.length - length
     with torch.autocast(q.device.type, enabled=False):
-        for first, last in runs_of_queries(past, kv.length, _QUERIES_AT_A_TIME):
-            for start in range(first, last, _QUERIES_AT_A_TIME):
-                stop = min(start + _QUERIES_AT_A_TIME, last)
-                own = queries[:, :, start - past : stop - past]
-                outputs.append(_attend(own, keys[:, None, :stop], values[:, None, :stop], kv.clusters, centroids))
-    return torch.cat(outputs, 2).permute(2, 0, 1, 3).reshape(q.shape).to(q.dtype)
+        for start, stop in runs_of_queries(past, kv.length):
+            own, pages = queries[:, start - past : stop - past], sketched_pages(start)
+            slots = torch.arange(stop, device=q.device)
+            positions, own = slots[start:, None].repeat_interleave(own.shape[2], 0), own.flatten(1, 2)
+            scores = (own @ keys[:, :stop].mT).masked_fill_(slots > positions, -torch.inf)
+            if pages:
+                estimates = own @ means[0, :, :pages].mT
+                scores = _choose(own, scores, estimates, codes[:, :pages], scales[:, :pages], kv.sketches.threshold)
+            weights = scores.softmax(-1)
+            mixed = weights[..., :stop] @ values[:, :stop] + weights[..., stop:] @ means[1, :, :pages]
+            outputs.append(mixed.unflatten(1, (stop - start, -1)))
+    return torch.cat(outputs, 1).transpose(0, 1).reshape(q.shape).to(q.dtype)
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, clusters: Clusters, centroids: Tensor) -> Tensor:
-    """q is [KV heads, group, T, D], and the keys [KV heads, 1, slots, D] end with the last query's."""
-    slots = torch.arange(keys.shape[2], device=q.device)
-    scores = (q @ keys.mT).masked_fill_(slots > slots[-q.shape[2] :, None], -torch.inf)
-    if not (segments := segments_at(len(slots) - 1)):
-        return scores.softmax(-1) @ values
-    count = segments * CLUSTERS_IN_A_SEGMENT
-    mean_keys, mean_values = centroids[:, :, None, :count]
-    estimates = q @ mean_keys.mT
-    # A wide cluster may hold a key that scores far better than its centroid.
-    promise = estimates + q.norm(dim=-1, keepdim=True) * clusters.radii[:, None, None, :count]
-    spread, mean = torch.std_mean(promise, -1, correction=0, keepdim=True)
-    chosen = promise > mean + clusters.cutoff(segments) * spread
-    cluster_of = clusters.members[:, :count].reshape(-1, segments, SEGMENT).argsort() // CLUSTER
-    cluster_of += torch.arange(0, count, CLUSTERS_IN_A_SEGMENT, device=q.device)[:, None]
-    is_read = chosen.take_along_dim(cluster_of.flatten(1)[:, None, None], -1)
-    scores[..., SINKS : segment_start(segments)].masked_fill_(~is_read, -torch.inf)
-    weights = torch.cat([scores, (estimates + math.log(CLUSTER)).masked_fill(chosen, -torch.inf)], -1).softmax(-1)
-    return weights[..., :-count] @ values + weights[..., -count:] @ mean_values
+def _choose(q: Tensor, scores: Tensor, estimates: Tensor, codes: Tensor, scales: Tensor, threshold: float) -> Tensor:
+    """Return the scores [heads, rows, slots] with the unread keys masked, and after them one for each page's rest.
+
+    `estimates` [heads, rows, pages] are the scores of the mean keys.
+    """
+    sinks, distant, recent = scores.tensor_split([first_slot(0), first_slot(estimates.shape[2])], -1)
+    known = torch.cat([sinks, estimates + math.log(PAGE), recent], -1).logsumexp(-1, keepdim=True)
+    gaps = known + (math.log(threshold) if threshold else -math.inf) - estimates
+    rotated = to_blocks(q).flatten(-2)
+    step = rotated.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    products = ((rotated / step).round() @ codes.flatten(1, 2).mT).unflatten(-1, (-1, PAGE))
+    is_unread = products * scales[:, None] <= (gaps / step)[..., None]
+    variances = q.square().sum(-1, keepdim=True) * scales.mean(-1).square()[:, None]
+    rest = estimates + is_unread.sum(-1).log() + torch.minimum(variances / 2, MOST_OF_THE_GAP * gaps.clamp(min=0))
+    return torch.cat([sinks, distant.masked_fill(is_unread.flatten(2), -torch.inf), recent, rest], -1)

@@ -167,7 +167,7 @@ class LanguageModel(nn.Module, ABC):
         caches = [part.new_cache(config.resolved_cache_dtype) for part in _parts(self)]
         for cache in caches:
             if config.sparse_attention and isinstance(cache, KVCache):
-                cache.attend_sparsely(SparseAttention(config.attention_budget, config.backend))
+                cache.attend_sparsely(SparseAttention(config.attention_threshold, config.backend))
         return SequenceCache([cache for cache in caches if cache is not None])
 
     def new_cache(self, capacity: int | None = None) -> Cache:

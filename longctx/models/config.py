@@ -39,7 +39,7 @@ class ModelConfig(Settings):
     # These say how to run a model, not what it is, so checkpoints leave them out.
     RUNTIME_KEYS: ClassVar = frozenset(
         {"backend", "autotune", "cuda_graph", "activation_checkpointing", "device_map"}
-        | {"dtype", "compute_dtype", "cache_dtype", "quantization", "sparse_attention", "attention_budget"}
+        | {"dtype", "compute_dtype", "cache_dtype", "quantization", "sparse_attention", "attention_threshold"}
     )
 
     # Parts of the names of parameters that a setting adds to the plain model, and that changing it takes away again.
@@ -61,8 +61,8 @@ class ModelConfig(Settings):
     dtype: Dtype = "auto"  # of the weights; auto keeps a checkpoint's, and is fp32 for a new model
     compute_dtype: Dtype = "auto"  # of the arithmetic; auto is fp32 on a CPU, and the weights' on a GPU
     cache_dtype: CacheDtype = "auto"  # of the KV cache; auto is that of the arithmetic
-    sparse_attention: bool = False  # with a cache, each query reads a few clusters of its distant keys
-    attention_budget: Annotated[float, Field(gt=0, le=1)] = 0.06  # their share at 32K tokens; 1 is dense
+    sparse_attention: bool = False  # with a cache, each query reads only some of its distant keys
+    attention_threshold: Annotated[float, Field(ge=0, le=1)] = 3e-4  # the least weight of those; 0 is dense
     activation_checkpointing: bool = False
     quantization: Literal["none", "int8", "int4", "nf4"] = "none"  # the format of the frozen matrices
     device_map: Literal["none", "auto"] = "none"  # auto spreads the layers over the devices there are

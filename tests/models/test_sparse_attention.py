@@ -7,8 +7,8 @@ import longctx
 from tests.helpers import VOCAB, assert_close, tiny_model
 from tests.inference.scheduling import ask, scheduler_for
 
-# The first sparse query stands at 4,352, and a further segment joins at 5,376.
-PROMPT, LENGTH = 5370, 5382
+# The first sparse query stands at 4,096, and a further page is sketched at 4,224.
+PROMPT, LENGTH = 4218, 4230
 IDS = torch.randint(1, VOCAB, (2, LENGTH), generator=torch.Generator().manual_seed(0))
 FAMILIES = ["llama", "gpt2", "yoco", "gemma3", "windowed_heads", "qwen3_5", "gemma4"]
 
@@ -34,20 +34,20 @@ def logits(model, ids=IDS[:1], prompt=PROMPT, cache=None):
 
 
 def error(actual, expected):
-    """The median over tokens, since rounding moves a cluster past a threshold for a few of them."""
+    """The median over tokens, since rounding moves a key past a threshold for a few of them."""
     return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
 
 
 @pytest.mark.parametrize("variant", FAMILIES)
-def test_the_whole_budget_is_dense_attention_and_the_default_is_not(variant):
+def test_a_threshold_of_zero_is_dense_attention_and_the_default_is_not(variant):
     dense = logits(sparse(variant, sparse_attention=False))
-    assert_close(logits(sparse(variant, attention_budget=1)), dense)
+    assert_close(logits(sparse(variant, attention_threshold=0)), dense)
     assert 1e-3 < error(logits(sparse(variant)), dense) < 1
 
 
 def test_a_short_prompt_is_read_densely():
     models = sparse(), sparse(sparse_attention=False)
-    assert torch.equal(*(model.prefill(IDS[:1, :4352], cache=model.new_cache()) for model in models))
+    assert torch.equal(*(model.prefill(IDS[:1, :4096], cache=model.new_cache()) for model in models))
 
 
 @pytest.mark.parametrize("cache_dtype", ["auto", "int8"])
@@ -77,11 +77,11 @@ def test_a_saved_cache_goes_on_alike_and_dense_attention_refuses_it():
 
 def test_a_reply_does_not_depend_on_what_the_prefix_cache_held(tmp_path):
     model, first = sparse(), IDS[0].tolist()
-    second = first[:5000] + IDS[1, :400].tolist()
+    second = first[:4150] + IDS[1, :200].tolist()
     expected, warm = ask(scheduler_for(model, chunk_size=512), second), scheduler_for(model, chunk_size=512)
     ask(warm, first)
     actual = ask(warm, second)
-    assert (actual.tokens, actual.cached) == (expected.tokens, 5000)
+    assert (actual.tokens, actual.cached) == (expected.tokens, 4150)
     assert actual.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
 
 

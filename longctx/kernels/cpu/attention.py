@@ -12,16 +12,16 @@ import numpy as np
 from numba import prange
 
 from longctx.kernels.cpu.entries import TILE, from_row, padded, to_row
-from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
+from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel, specialized
 from longctx.kernels.cpu.records import Address
 from longctx.kernels.cpu.scores import TileScratch, carve_tile_scratch, round_queries, score_tile
 from longctx.kernels.cpu.scratch import MEASURE, THREAD_GAP, allocate, carve
 from longctx.kernels.cpu.simd import FP32, exp, largest, load, pointer, store, total
-from longctx.kernels.cpu.spans import Span, clusters_at, end_of_page, entries_at, share_of, span_at
+from longctx.kernels.cpu.spans import Span, end_of_page, entries_at, pages_with_sketches, share_of, sketches_at, span_at
 from longctx.kernels.cpu.values import add_values
 
 
-class _Softmax(NamedTuple):
+class Softmax(NamedTuple):
     """The online softmax of some query heads, over the keys that one thread has read."""
 
     sums: Address  # [heads, width]: the weighted values
@@ -30,7 +30,7 @@ class _Softmax(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One group of query heads, and the slots [start, stop) of their KV head, or those of its clusters."""
+    """One group of query heads, and the slots [start, stop) of their KV head, or those of its pages with sketches."""
 
     span: Span
     start: int
@@ -38,29 +38,36 @@ class Task(NamedTuple):
     queries: Address  # [group, width], scaled
     group: int
     head_dim: int
-    softmax: _Softmax
+    softmax: Softmax
     scratch: TileScratch
-    estimates: Address  # [group, clusters]: the scores of the centroids
+    estimates: Address  # [tiles, group, TILE]: the scores of the mean keys
+    thresholds: Address  # [group]: the score from which a key is read
+
+
+@specialized
+def weigh_tile(task: Task, head: int) -> None:
+    """Turn one head's scores in the scratch into weights, and take those into its softmax."""
+    width, scores, sums = padded(task.head_dim), pointer(task.scratch.scores, FP32), pointer(task.softmax.sums, FP32)
+    maxima, denominators = pointer(task.softmax.maxima, FP32), pointer(task.softmax.denominators, FP32)
+    tile_scores = load(scores, head * TILE, TILE)
+    maximum = max(largest(tile_scores), np.float32(-1e30))  # finite, for a head that reads nothing of the tile
+    if denominators[head] == 0:
+        maxima[head] = maximum
+    elif maximum > maxima[head]:
+        shrink = np.float32(math.exp(maxima[head] - maximum))
+        for d in range(width):
+            sums[head * width + d] *= shrink
+        maxima[head], denominators[head] = maximum, denominators[head] * shrink
+    weights = exp(tile_scores - maxima[head])
+    store(scores, head * TILE, weights)
+    denominators[head] += total(weights)
 
 
 @helper
 def add_tile(task: Task, values: Address, upcoming: Address, count: int) -> None:
     """Take the scores in the scratch, and these values, into the softmax."""
-    width, scores, sums = padded(task.head_dim), pointer(task.scratch.scores, FP32), pointer(task.softmax.sums, FP32)
-    maxima, denominators = pointer(task.softmax.maxima, FP32), pointer(task.softmax.denominators, FP32)
-    for g in range(task.group):
-        tile_scores = load(scores, g * TILE, TILE)
-        maximum = max(largest(tile_scores), np.float32(-1e30))  # finite, for a head that reads nothing of the tile
-        if denominators[g] == 0:
-            maxima[g] = maximum
-        elif maximum > maxima[g]:
-            shrink = np.float32(math.exp(maxima[g] - maximum))
-            for d in range(width):
-                sums[g * width + d] *= shrink
-            maxima[g], denominators[g] = maximum, denominators[g] * shrink
-        weights = exp(tile_scores - maxima[g])
-        store(scores, g * TILE, weights)
-        denominators[g] += total(weights)
+    for head in range(task.group):
+        weigh_tile(task, head)
     add_values(task.softmax.sums, task.group, task.head_dim, task.span, values, upcoming, count, task.scratch)
 
 
@@ -82,17 +89,28 @@ def slots_loop() -> Address:
 
 
 @inline
-def _carve_thread(start: Address, heads: int, group: int, width: int) -> tuple[_Softmax, TileScratch, Address]:
-    sums, start = carve(start, heads * width)
-    maxima, start = carve(start, heads)
-    denominators, start = carve(start, heads)
-    scratch, start = carve_tile_scratch(start, group, width)
-    return _Softmax(sums, maxima, denominators), scratch, start + THREAD_GAP
+def estimate_words(pages: int) -> int:
+    return (pages + TILE - 1) // TILE * TILE
 
 
 @inline
-def _from_head(softmax: _Softmax, head: int, width: int) -> _Softmax:
-    return _Softmax(softmax.sums + 4 * head * width, softmax.maxima + 4 * head, softmax.denominators + 4 * head)
+def carve_softmax(start: Address, heads: int, width: int) -> tuple[Softmax, Address]:
+    sums, start = carve(start, heads * width)
+    maxima, start = carve(start, heads)
+    denominators, start = carve(start, heads)
+    return Softmax(sums, maxima, denominators), start
+
+
+@inline
+def _carve_thread(start: Address, heads: int, group: int, width: int) -> tuple[Softmax, TileScratch, Address]:
+    softmax, start = carve_softmax(start, heads, width)
+    scratch, start = carve_tile_scratch(start, group, width)
+    return softmax, scratch, start + THREAD_GAP
+
+
+@inline
+def _from_head(softmax: Softmax, head: int, width: int) -> Softmax:
+    return Softmax(softmax.sums + 4 * head * width, softmax.maxima + 4 * head, softmax.denominators + 4 * head)
 
 
 @helper
@@ -113,6 +131,18 @@ def scale_queries(
 
 
 @helper
+def _attend_without_sketches(loop: Address, task: Task, part: int, parts: int) -> None:
+    """Attend to one share of the span's sinks and window."""
+    span, first = task.span, max(task.span.length - task.span.window, 0)
+    sinks = min(span.sinks, first) if part == 0 else 0
+    for start, stop in ((0, sinks), share_of(first, span.length, part, parts)):
+        if start < stop:
+            call_at(
+                loop, Task(span, start, stop, task.queries, task.group, task.head_dim, task.softmax, task.scratch, 0, 0)
+            )
+
+
+@helper
 def _attend_share(
     spans: Address,
     count: int,
@@ -121,7 +151,8 @@ def _attend_share(
     head_dim: int,
     loop: Address,
     estimates: Address,
-    only_estimates: bool,
+    thresholds: Address,
+    sets_thresholds: bool,
     memory: Address,
     thread: int,
     threads: int,
@@ -131,30 +162,25 @@ def _attend_share(
     for n in range(count):
         span, part = span_at(spans, n), (thread + n) % threads  # so that the short last page goes round
         query, softmax = queries + 4 * n * group * width, _from_head(softmaxes, n * group, width)
-        if span.clusters:
-            clusters = clusters_at(span.clusters, 0)
-            start, stop = share_of(0, clusters.n_clusters, part, threads)
-            task = Task(span, start, stop, query, group, head_dim, softmax, scratch, estimates)
-            call_at(clusters.estimate_loop if only_estimates else clusters.attend_loop, task)
-            estimates += 4 * group * clusters.n_clusters
-        if only_estimates:
-            continue
-        first = max(span.length - span.window, 0)
-        if part == 0 and min(span.sinks, first):
-            call_at(loop, Task(span, 0, min(span.sinks, first), query, group, head_dim, softmax, scratch, 0))
-        start, stop = share_of(first, span.length, part, threads)
-        if start < stop:
-            call_at(loop, Task(span, start, stop, query, group, head_dim, softmax, scratch, 0))
+        pages, own = pages_with_sketches(span), thresholds + 4 * n * group
+        start, stop = share_of(0, pages, part, threads)
+        task = Task(span, start, stop, query, group, head_dim, softmax, scratch, estimates, own)
+        estimates += 4 * group * estimate_words(pages)
+        if not pages and not sets_thresholds:
+            _attend_without_sketches(loop, task, part, threads)
+        elif pages and sets_thresholds and part == 0:
+            _attend_without_sketches(loop, task, part, np.intp(1))
+            call_at(sketches_at(span.sketches, span.head).estimate_loop, task)
+        elif start < stop and not sets_thresholds:
+            call_at(sketches_at(span.sketches, span.head).attend_loop, task)
 
 
 @helper
-def _count_clusters(spans: Address, count: int) -> int:
-    clusters = 0
+def _count_estimates(spans: Address, count: int) -> int:
+    words = 0
     for n in range(count):
-        span = span_at(spans, n)
-        if span.clusters:
-            clusters += clusters_at(span.clusters, 0).n_clusters
-    return clusters
+        words += estimate_words(pages_with_sketches(span_at(spans, n)))
+    return words
 
 
 @helper
@@ -197,15 +223,18 @@ def attend(
 ) -> None:
     """Attend with `group` query heads for each of `count` spans. q and out are [heads, head_dim], and may be one."""
     width, heads = padded(head_dim), count * group
-    spacing, scored = _thread_bytes(heads, group, width), group * _count_clusters(spans, count)
-    buffer, memory = allocate(4 * (heads * width + scored) + threads * spacing)
+    spacing, scored = _thread_bytes(heads, group, width), group * _count_estimates(spans, count)
+    buffer, memory = allocate(4 * (heads * width + scored + heads + TILE) + threads * spacing)
     queries, memory = carve(memory, heads * width)
-    estimates, start = carve(memory, scored)
+    estimates, memory = carve(memory, scored)
+    thresholds, start = carve(memory, heads)
     scale_queries(q, spans, count, group, head_dim, scale, queries)
-    for left in range(1 if scored else 0, -1, -1):  # choosing clusters takes the scores of all centroids
+    for left in range(1 if scored else 0, -1, -1):  # no thread can choose keys before the thresholds are set
         for thread in prange(threads):
             index = np.intp(thread)
             own = start + index * spacing
-            _attend_share(spans, count, queries, group, head_dim, loop, estimates, left > 0, own, index, threads)
+            _attend_share(
+                spans, count, queries, group, head_dim, loop, estimates, thresholds, left > 0, own, index, threads
+            )
     _merge(out, spans, count, group, head_dim, start, spacing, threads)
     keep_alive(buffer)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from longctx.kernels.cpu.integer_simd import load_nibbles, store_nibbles
-from longctx.kernels.cpu.jit import helper, inline
+from longctx.kernels.cpu.jit import helper, inline, specialized
 from longctx.kernels.cpu.records import Address
 from longctx.kernels.cpu.simd import (
     BF16,
@@ -46,36 +46,43 @@ def _widen_floats(entry: Any, head_dim: int, tile: Any, at: int) -> None:
         tile[at + d] = load_one(entry, d)
 
 
+@specialized
+def widen_entry(entry: Address, head_dim: int, storage: int, tile: Any, at: int) -> None:
+    """Put an entry into the fp32 row at tile[at]. A quantized one stays rotated."""
+    width = padded(head_dim)
+    if storage == IN_INT8:
+        for d in range(0, width, BLOCK):
+            store(tile, at + d, load(pointer(entry, INT8), d, BLOCK) * load_one(pointer(entry + width, BF16), d >> 5))
+    elif storage == IN_INT4:
+        for block in range(width // BLOCK):
+            steps = load_nibbles(pointer(entry, INT8), block * BLOCK // 2) - 7.5
+            store(tile, at + block * BLOCK, steps * load_one(pointer(entry + width // 2, BF16), block))
+    elif storage == IN_FP32:
+        _widen_floats(pointer(entry, FP32), head_dim, tile, at)
+    elif storage == IN_BF16:
+        _widen_floats(pointer(entry, BF16), head_dim, tile, at)
+    else:
+        _widen_floats(pointer(entry, FP16), head_dim, tile, at)
+
+
 @helper
 def widen(
     source: Address, upcoming: Address, stride: int, count: int, head_dim: int, storage: int, out: Address
 ) -> None:
-    """Put `count` entries, `stride` bytes apart, into a tile of fp32 rows. Quantized ones stay rotated.
+    """Put `count` entries, `stride` bytes apart, into a tile of fp32 rows.
 
     As many entries are prefetched from `upcoming`, since the next page may lie anywhere.
     """
     width, tile = padded(head_dim), pointer(out, FP32)
     if storage == IN_INT8:
         for t in range(count):
-            codes, scales = pointer(source + t * stride, INT8), pointer(source + t * stride + width, BF16)
-            prefetch(codes, upcoming - source)
-            for d in range(0, width, BLOCK):
-                store(tile, t * width + d, load(codes, d, BLOCK) * load_one(scales, d >> 5))
+            prefetch(pointer(upcoming, INT8), t * stride)
+            widen_entry(source + t * stride, head_dim, np.intp(IN_INT8), tile, t * width)
         return
     for t in range(count):
-        entry = source + t * stride
         for line in range(0, min(stride, 4 * head_dim), 64):
-            prefetch(pointer(entry, INT8), upcoming - source + line)
-        if storage == IN_INT4:
-            for block in range(width // BLOCK):
-                steps = load_nibbles(pointer(entry, INT8), block * BLOCK // 2) - 7.5
-                store(tile, t * width + block * BLOCK, steps * load_one(pointer(entry + width // 2, BF16), block))
-        elif storage == IN_FP32:
-            _widen_floats(pointer(entry, FP32), head_dim, tile, t * width)
-        elif storage == IN_BF16:
-            _widen_floats(pointer(entry, BF16), head_dim, tile, t * width)
-        else:
-            _widen_floats(pointer(entry, FP16), head_dim, tile, t * width)
+            prefetch(pointer(upcoming, INT8), t * stride + line)
+        widen_entry(source + t * stride, head_dim, storage, tile, t * width)
 
 
 @helper

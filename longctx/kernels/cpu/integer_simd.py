@@ -1,5 +1,7 @@
 """Integer dot products in the best instructions that the CPU has: VNNI, AVX-512, AVX2, or LLVM's portable ones."""
 
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -26,7 +28,7 @@ from longctx.kernels.cpu.simd import (
 from longctx.kernels.quantized import BLOCK, GROUP
 
 _BITS = 512 if "avx512bw" in FEATURES else 256
-_LANES = _BITS // 32
+WORDS = _BITS // 32  # in a register
 HAS_VNNI = ("avx512vnni" if _BITS == 512 else "avxvnni") in FEATURES
 _X86 = {512: "llvm.x86.avx512.{}.512", 256: "llvm.x86.avx2.{}"}[_BITS]
 _PAIR_SUMS = _X86.format("pmaddw.d" if _BITS == 512 else "pmadd.wd")
@@ -38,9 +40,23 @@ _OFFSET_WORDS = {8: SCALE_WORD + 1, 4: SCALE_WORD + 2}
 BLOCK_WORDS = SCALE_WORD + 3
 
 
-def _dot_bytes(builder: Any, sums: Any, codes: Any, x: Any, bits: int) -> Any:
-    """Add to each 32-bit lane the dot product of its four unsigned `codes` and its four signed bytes of `x`."""
-    words, halves, octets = sums.type, ir.VectorType(I16, 2 * _LANES), ir.VectorType(I8, 4 * _LANES)
+def add_dots(builder: Any, sums: Any, pairs: Sequence[tuple[Any, Any]], bits: int) -> Any:
+    """Add to each 32-bit lane, for each pair, the dot product of four unsigned codes and four signed bytes.
+
+    The codes have so many `bits`, and there are at most eight pairs.
+    """
+    if bits < 8 and "avx2" in FEATURES and not HAS_VNNI:  # with 8 bits, these sums would not fit 16
+        name, halves = _X86.format("pmaddubs.w" if _BITS == 512 else "pmadd.ub.sw"), ir.VectorType(I16, 2 * WORDS)
+        octets = ([builder.bitcast(each, ir.VectorType(I8, 4 * WORDS)) for each in pair] for pair in pairs)
+        short = reduce(builder.add, [call(builder, name, halves, *pair) for pair in octets])
+        return builder.add(sums, call(builder, _PAIR_SUMS, sums.type, short, filled(short, 1)))
+    for codes, x in pairs:
+        sums = _dot_bytes(builder, sums, codes, x)
+    return sums
+
+
+def _dot_bytes(builder: Any, sums: Any, codes: Any, x: Any) -> Any:
+    words, halves = sums.type, ir.VectorType(I16, 2 * WORDS)
     if HAS_VNNI:
         return call(builder, f"llvm.x86.avx512.vpdpbusd.{_BITS}", words, sums, codes, x)
     if "avx2" not in FEATURES:
@@ -49,10 +65,6 @@ def _dot_bytes(builder: Any, sums: Any, codes: Any, x: Any, bits: int) -> Any:
             right = builder.ashr(builder.shl(x, filled(sums, 24 - 8 * byte)), filled(sums, 24))
             sums = builder.add(sums, builder.mul(left, right))
         return sums
-    if bits == 4:  # with 8 bits, this instruction would saturate
-        name = _X86.format("pmaddubs.w" if _BITS == 512 else "pmadd.ub.sw")
-        pairs = call(builder, name, halves, builder.bitcast(codes, octets), builder.bitcast(x, octets))
-        return builder.add(sums, call(builder, _PAIR_SUMS, words, pairs, filled(pairs, 1)))
     codes, x = builder.bitcast(codes, halves), builder.bitcast(x, halves)
     eight = filled(x, 8)
     even = call(
@@ -62,17 +74,17 @@ def _dot_bytes(builder: Any, sums: Any, codes: Any, x: Any, bits: int) -> Any:
     return builder.add(sums, builder.add(even, odd))
 
 
-def _joined(builder: Any, parts: list[Any]) -> Any:
+def joined(builder: Any, parts: list[Any]) -> Any:
     while len(parts) > 1:
         parts = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
 
 
 def dot_words(builder: Any, sums: Any, codes: Any, x: Any) -> Any:
-    """`_dot_bytes` of 8-bit codes, for vectors that take several registers."""
-    registers = (range(first, first + _LANES) for first in range(0, sums.type.count, _LANES))
+    """`add_dots` of one pair with 8-bit codes, for vectors that take several registers."""
+    registers = (range(first, first + WORDS) for first in range(0, sums.type.count, WORDS))
     parts = ([shuffle(builder, each, each, places) for each in (sums, codes, x)] for places in registers)
-    return _joined(builder, [_dot_bytes(builder, own[0], own[1], own[2], 8) for own in parts])
+    return joined(builder, [_dot_bytes(builder, own[0], own[1], own[2]) for own in parts])
 
 
 @with_literals
@@ -88,17 +100,17 @@ def block_dots(typing: Any, weight: Any, at: Any, x: Any, x_at: Any, bits: Any) 
 
         def x_word(index: int) -> Any:
             word = read(builder, x, builder.add(x_at, x_at.type(index)), I32, 1)
-            return broadcast(builder, builder.extract_element(word, I32(0)), _LANES)
+            return broadcast(builder, builder.extract_element(word, I32(0)), WORDS)
 
-        parts = [x_word(_OFFSET_WORDS[width])] * (GROUP // _LANES)
+        parts = [x_word(_OFFSET_WORDS[width])] * (GROUP // WORDS)
         for step in range(BLOCK // 4):
             for index, sums in enumerate(parts):
-                place = builder.add(at, at.type(step % width * GROUP + index * _LANES))
-                codes = read(builder, weight, place, I32, _LANES)
+                place = builder.add(at, at.type(step % width * GROUP + index * WORDS))
+                codes = read(builder, weight, place, I32, WORDS)
                 if width == 4:
                     codes = builder.and_(builder.lshr(codes, filled(codes, step // 4 * 4)), filled(codes, 0x0F0F0F0F))
-                parts[index] = _dot_bytes(builder, sums, codes, x_word(step), width)
-        return builder.sitofp(_joined(builder, parts), ir.VectorType(F32, GROUP))
+                parts[index] = add_dots(builder, sums, [(codes, x_word(step))], width)
+        return builder.sitofp(joined(builder, parts), ir.VectorType(F32, GROUP))
 
     return Vector(GROUP)(weight, types.intp, x, types.intp, bits), emit
 
@@ -125,13 +137,13 @@ def transpose_codes(typing: Any, codes: Any, stride: Any, out: Any) -> Typed:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         codes, stride, out = args
-        for first in range(0, GROUP, _LANES):
-            places = (builder.mul(stride, stride.type(first + row)) for row in range(_LANES))
-            entries, each = [read(builder, codes, place, I32, steps) for place in places], _LANES // steps
-            words = [_joined(builder, entries[start : start + each]) for start in range(0, _LANES, each)]
+        for first in range(0, GROUP, WORDS):
+            places = (builder.mul(stride, stride.type(first + row)) for row in range(WORDS))
+            entries, each = [read(builder, codes, place, I32, steps) for place in places], WORDS // steps
+            words = [joined(builder, entries[start : start + each]) for start in range(0, WORDS, each)]
             for _ in range(steps.bit_length() - 1):  # each round moves one bit of a word's index to the front
                 pairs = list(zip(words[::2], words[1::2], strict=True))
-                words = [shuffle(builder, a, b, range(odd, 2 * _LANES, 2)) for odd in (0, 1) for a, b in pairs]
+                words = [shuffle(builder, a, b, range(odd, 2 * WORDS, 2)) for odd in (0, 1) for a, b in pairs]
             for step, word in enumerate(words):
                 write(builder, out, I32(step * GROUP + first), builder.xor(word, filled(word, 0x80808080)))
 

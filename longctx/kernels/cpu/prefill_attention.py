@@ -31,7 +31,7 @@ class Scratch(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A block of a span's queries, from its token `first` on. A span with clusters is one task."""
+    """A block of a span's queries, from its token `first` on."""
 
     span: Span
     first: int
@@ -188,7 +188,7 @@ def _attend_share(
     scratch, turn = _carve_thread(memory, group, padded(head_dim))[0], 0
     for n in range(count):
         span = span_at(spans, n)
-        for first in range(0, span.tokens, span.tokens if span.clusters else QUERIES):
+        for first in range(0, span.tokens, QUERIES):
             if turn == thread:
                 call_at(loop, Task(span, first, q, out, heads, group, head_dim, scratch))
             turn = (turn + 1) % threads

@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -265,38 +264,8 @@ def above(typing: Any, a: Any, limit: Any) -> Typed:
 
 
 @intrinsic
-def where_positive(typing: Any, a: Any, then: Any, otherwise: Any) -> Typed:
-    """`then` for the elements that `above(a, 0)` marks, and `otherwise` for the rest."""
-    signature, as_vectors = _operands(a, then, otherwise)
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values, first, second = as_vectors(builder, args)
-        return builder.select(builder.fcmp_unordered(">", values, filled(values, 0.0)), first, second)
-
-    return signature, emit
-
-
-@intrinsic
-def square_root(typing: Any, a: Any) -> Typed:
-    return a(a), lambda _, builder, __, args: elementwise(builder, "sqrt", *args)
-
-
-@with_literals
-def repeat(typing: Any, a: Any, size: Any) -> Typed:
-    """`a` again and again, to `size` elements."""
-    places = [place % a.size for place in range(size.literal_value)]
-    return Vector(len(places))(a, size), lambda _, builder, __, args: shuffle(builder, args[0], args[0], places)
-
-
-@with_literals
-def sum_neighbours(typing: Any, a: Any, count: Any) -> Typed:
-    """The sum of each `count` consecutive elements."""
-    step = count.literal_value
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return reduce(builder.fadd, (shuffle(builder, args[0], args[0], range(n, a.size, step)) for n in range(step)))
-
-    return Vector(a.size // step)(a, count), emit
+def count_bits(typing: Any, bits: Any) -> Typed:
+    return types.int64(types.int64), lambda _, builder, __, args: builder.ctpop(args[0])
 
 
 @intrinsic

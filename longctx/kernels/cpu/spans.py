@@ -2,9 +2,6 @@
 
 from typing import NamedTuple
 
-from numba import int16
-
-from longctx.kernels.clusters import CLUSTER, CLUSTERS_IN_A_SEGMENT, SEGMENT, SINKS
 from longctx.kernels.cpu.jit import inline
 from longctx.kernels.cpu.records import Address, reader_of
 from longctx.kernels.cpu.simd import INT8, pointer, prefetch
@@ -32,23 +29,21 @@ class Span(NamedTuple):
     sinks: int
     query: int  # the index of the first token's first query head, among all tokens' heads
     tokens: int
-    clusters: Address  # 0, or the `HeadClusters` of the slots between the sinks and the first query's window
+    sketches: Address  # 0, or a `HeadSketches` for each head, of the slots between the sinks and the window
 
 
-class HeadClusters(NamedTuple):
-    """The part of a `Clusters` that a span reads."""
+class HeadSketches(NamedTuple):
+    """One head of a `Sketches`."""
 
-    keys: Address  # the centroids, with the stride and the storage of the span's slots
+    keys: Address  # the means, with the stride and the storage of the span's slots
     values: Address
-    radii: Address
-    members: Address
-    n_clusters: int
-    cutoff: float
-    estimate_loop: Address  # what `sparse_decoding.loops` gives
+    pages: Address  # a table of the address of each page's sketches
+    threshold: float
+    estimate_loop: Address  # what `sparse_attention.loops` gives
     attend_loop: Address
 
 
-page_at, span_at, clusters_at = reader_of(Page), reader_of(Span), reader_of(HeadClusters)
+page_at, span_at, sketches_at = reader_of(Page), reader_of(Span), reader_of(HeadSketches)
 
 
 @inline
@@ -60,10 +55,8 @@ def entries_at(span: Span, slot: int) -> tuple[Address, Address]:
 
 
 @inline
-def member_at(span: Span, clusters: HeadClusters, cluster: int, member: int) -> tuple[Address, Address]:
-    """Return the addresses of the key and the value of a cluster's member."""
-    within = pointer(clusters.members, int16)[cluster * CLUSTER + member]
-    return entries_at(span, SINKS + cluster // CLUSTERS_IN_A_SEGMENT * SEGMENT + within)
+def pages_with_sketches(span: Span) -> int:
+    return (span.length - span.window - span.sinks) // PAGE if span.sketches else 0
 
 
 @inline

@@ -5,10 +5,10 @@ The loops trust their sizes, so each function checks them, and returns None for 
 
 from longctx.kernels.cpu.launch.attention import (
     as_pages,
-    build_clusters,
     paged_attention,
     reads_in_place,
     selected_attention,
+    sketch_pages,
     top_k_attention,
 )
 from longctx.kernels.cpu.launch.decoder import Program, can_fuse

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -9,26 +10,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from longctx.kernels.clusters import (
-    CLUSTER,
-    CLUSTERS_IN_A_SEGMENT,
-    SINKS,
-    Clusters,
-    runs_of_queries,
-    segment_start,
-    segments_at,
-)
-from longctx.kernels.cpu import attention, clustering, prefill_attention, sparse_decoding, sparse_prefill, top_k
+from longctx.kernels.cpu import attention, prefill_attention, sketching, sparse_attention, sparse_prefill, top_k
 from longctx.kernels.cpu.launch.threads import thread_count
 from longctx.kernels.cpu.launch.weights import QUANTIZED, STORAGE
 from longctx.kernels.cpu.records import Address, Table, address
-from longctx.kernels.cpu.spans import HeadClusters, Span
-from longctx.kernels.pages import PAGE, HeadGroup, PagedKV, PageTable
+from longctx.kernels.cpu.spans import HeadSketches, Span
+from longctx.kernels.pages import PAGE, HeadGroup, PagedKV, PageTable, Sketches
 from longctx.kernels.quantized import entry_bytes
+from longctx.kernels.sketches import first_slot, runs_of_queries, sketch_bytes, sketched_pages
 
 Sequences = Sequence[Sequence[PagedKV]]
 _SPANS_IN_A_SCAN = 256  # bounds the memory of the heaps
-_FEATURES_IN_CACHE = 2**16  # of the queries of a sparse span. With their sums they stay in the second-level cache
 
 
 class _Run(NamedTuple):
@@ -78,12 +70,12 @@ def spans_of(
 ) -> list[Span] | None:
     """Return a span for each KV head of each sequence or, with `by_token`, of each token.
 
-    A sequence with clusters has spans for each run of its queries that read the same ones.
+    A sequence with sketches has spans for each run of its queries that read the same ones.
     """
     spans, first = [], 0
     for groups, count in zip(sequences, counts, strict=True):
         kv_heads = sum(len(kv.group.heads) for kv in groups)
-        for table, length, (members, window, sinks), clusters in groups:
+        for table, length, (members, window, sinks), sketches in groups:
             found = table.addresses or _addresses(table, head_dim)
             if found is None or heads % kv_heads or (found.heads, found.head_dim) != (len(members), head_dim):
                 return None
@@ -93,19 +85,17 @@ def spans_of(
             if by_token:
                 runs = [(start, start + 1) for start in range(past, length)]
             else:
-                most = max(_FEATURES_IN_CACHE * kv_heads // (heads * head_dim), prefill_attention.QUERIES)
-                runs = runs_of_queries(past, length, most) if clusters else [(past, length)]
+                runs = runs_of_queries(past, length) if sketches else [(past, length)]
             for start, stop in runs:
-                records = (
-                    _cluster_records(clusters, segments) if clusters and (segments := segments_at(start)) else None
-                )
-                seen = (stop - segment_start(segments), SINKS) if records else (window or length, sinks)
+                seen, records = (window or length, sinks), 0
+                if sketches and (sketched := sketched_pages(start)):
+                    assert sketched <= sketches.pages
+                    seen, records = (stop - first_slot(sketched), PAGE), (sketches.addresses or _records(sketches))[0]
                 for index, head in enumerate(members):
-                    query, own = (
-                        (first + start - past) * heads + head * heads // kv_heads,
-                        records[index] if records else 0,
+                    query = (first + start - past) * heads + head * heads // kv_heads
+                    spans.append(
+                        Span(pages, dropped, index, stride, storage, stop, *seen, query, stop - start, records)
                     )
-                    spans.append(Span(pages, dropped, index, stride, storage, stop, *seen, query, stop - start, own))
         first += count
     return spans
 
@@ -118,34 +108,32 @@ def paged_attention(q: Tensor, sequences: Sequences, counts: Sequence[int]) -> T
     alone = {stop - 1 for stop, count in zip(accumulate(counts), counts, strict=True) if count == 1}
     if single := [span for span in spans if span.query // heads in alone]:
         _attend_single(q, out, single, group)
-    for is_sparse, loop in ((False, prefill_attention.block_loop), (True, sparse_prefill.span_loop)):
-        if own := [span for span in spans if span.query // heads not in alone and bool(span.clusters) == is_sparse]:
-            table, sizes = Table(own), (heads, group, head_dim)
+    for is_sparse, loop in ((False, prefill_attention.block_loop), (True, sparse_prefill.block_loop)):
+        if own := [span for span in spans if span.query // heads not in alone and bool(span.sketches) == is_sparse]:
+            # All threads work on one KV head at a time, which then stays in their caches.
+            table, sizes = Table(sorted(own, key=attrgetter("pages", "head"))), (heads, group, head_dim)
             prefill_attention.attend(
                 address(q), address(out), table.address, table.count, *sizes, loop(), thread_count()
             )
     return out
 
 
-def build_clusters(table: PageTable, head_dim: int, segments: range, budget: float) -> Clusters | None:
-    (_, heads, _, entry), count = table.slabs[0].shape, len(segments) * CLUSTERS_IN_A_SEGMENT
-    kv = PagedKV(table, segment_start(segments.stop), HeadGroup(tuple(range(heads))))
+def sketch_pages(table: PageTable, head_dim: int, pages: range, threshold: float) -> Sketches | None:
+    (_, heads, _, entry), size = table.slabs[0].shape, sketch_bytes(head_dim)
+    kv = PagedKV(table, first_slot(pages.stop), HeadGroup(tuple(range(heads))))
     if (spans := spans_of([[kv]], [1], heads, head_dim)) is None:
         return None
-    centroids, listed = table.slabs[0].new_empty(2, heads, count, entry), Table(spans)
-    radii = centroids.new_empty(heads, count, dtype=torch.float32)
-    members = centroids.new_empty(heads, count, CLUSTER, dtype=torch.int16)
-    outputs = address(centroids), address(radii), address(members)
-    clustering.cluster_segments(
-        listed.address, heads, segments.start, len(segments), head_dim, *outputs, thread_count()
-    )
-    return Clusters(centroids, radii, members, budget)
+    means, listed = table.slabs[0].new_empty(2, heads, len(pages), entry), Table(spans)
+    packed = means.new_empty(heads, len(pages), size, dtype=torch.uint8)
+    outputs = address(means), address(packed), size
+    sketching.sketch(listed.address, heads, first_slot(pages.start), len(pages), head_dim, *outputs, thread_count())
+    return Sketches(means, [packed], threshold)
 
 
 def top_k_attention(q: Tensor, sequences: Sequences, counts: Sequence[int], k: int) -> Tensor | None:
     """Attend to each head's `k` best keys."""
     (batch, length, heads, head_dim), q = q.shape, q.contiguous()
-    every_key = [[kv._replace(clusters=None) for kv in groups] for groups in sequences]
+    every_key = [[kv._replace(sketches=None) for kv in groups] for groups in sequences]
     spans = spans_of(every_key, counts, heads, head_dim, by_token=True)
     if sum(counts) != batch * length or spans is None or any(span.window < span.length for span in spans):
         return None
@@ -177,16 +165,17 @@ def _attend_single(q: Tensor, out: Tensor, spans: Sequence[Span], group: int) ->
     )
 
 
-def _cluster_records(clusters: Clusters, segments: int) -> list[Address]:
-    """Return the address of each head's `HeadClusters`."""
-    if segments not in clusters.records:
-        tensors = *clusters.centroids, clusters.radii, clusters.members
-        assert segments <= clusters.segments
-        assert all(x.is_cpu and x.is_contiguous() for x in tensors)
-        rest = segments * CLUSTERS_IN_A_SEGMENT, clusters.cutoff(segments), *sparse_decoding.loops()
-        tables = [Table([HeadClusters._make((*map(address, own), *rest))]) for own in zip(*tensors, strict=True)]
-        clusters.records[segments] = [table.address for table in tables], tables
-    return clusters.records[segments][0]
+def _records(sketches: Sketches) -> tuple[Address, Table, NDArray[np.int64]]:
+    """Return the address of a `HeadSketches` for each head, and what keeps those alive."""
+    assert all(x.is_cpu and x.is_contiguous() for x in (sketches.means, *sketches.parts))
+    heads, _, size = sketches.parts[0].shape
+    starts, counts = np.array([(address(part), part.shape[1]) for part in sketches.parts], np.int64).T
+    within = np.arange(sketches.pages) - (counts.cumsum() - counts).repeat(counts)
+    pages = starts.repeat(counts) + (np.arange(heads)[:, None] * counts.repeat(counts) + within) * size
+    rest, (keys, values) = (sketches.threshold, *sparse_attention.loops()), sketches.means
+    table = Table([HeadSketches(address(keys[n]), address(values[n]), address(pages[n]), *rest) for n in range(heads)])
+    sketches.addresses = table.address, table, pages
+    return sketches.addresses
 
 
 def _addresses(table: PageTable, head_dim: int) -> _Addresses | None:
