@@ -17,6 +17,9 @@ MIDDLE_CODE = 1.5
 FEATURES_IN_A_WORD = 16
 FIRST_SPARSE = 4096  # before this position, dense attention is as fast
 _RECENT = 128  # a query reads at least so many slots before its own
+# Rounding adds this share to the variance of a page's scores, and half of that to the log of a key's expected weight.
+# So where the sketches say little, a query reads more keys, and loses time in place of accuracy.
+NOISE = 0.1
 # Unread keys weigh more than their mean does, since exp is convex. That is worth at most this share of the way from
 # the mean's score to the threshold, which they all stayed under.
 MOST_OF_THE_GAP = 0.25

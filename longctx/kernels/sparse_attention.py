@@ -15,6 +15,7 @@ from longctx.kernels.pages import PAGE, PagedKV, PageTable, Sketches, join_slots
 from longctx.kernels.quantized import entry_bits, pack_entries, to_blocks, unpack_entries
 from longctx.kernels.sketches import (
     MOST_OF_THE_GAP,
+    NOISE,
     first_slot,
     pack_sketches,
     runs_of_queries,
@@ -74,7 +75,7 @@ def _choose(q: Tensor, scores: Tensor, estimates: Tensor, codes: Tensor, scales:
     rotated = to_blocks(q).flatten(-2)
     step = rotated.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     products = ((rotated / step).round() @ codes.flatten(1, 2).mT).unflatten(-1, (-1, PAGE))
-    is_unread = products * scales[:, None] <= (gaps / step)[..., None]
-    variances = q.square().sum(-1, keepdim=True) * scales.mean(-1).square()[:, None]
-    rest = estimates + is_unread.sum(-1).log() + torch.minimum(variances / 2, MOST_OF_THE_GAP * gaps.clamp(min=0))
+    half_variances = q.square().sum(-1, keepdim=True) * scales.mean(-1).square()[:, None] / 2
+    is_unread = products * scales[:, None] <= ((gaps - NOISE * half_variances) / step)[..., None]
+    rest = estimates + is_unread.sum(-1).log() + torch.minimum(half_variances, MOST_OF_THE_GAP * gaps.clamp(min=0))
     return torch.cat([sinks, distant.masked_fill(is_unread.flatten(2), -torch.inf), recent, rest], -1)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.overrides import parse_overrides
+from longctx.models.llama.beacon_config import beacon_of
 from longctx.system.hardware import pick_device
 
 log = logging.getLogger(__name__)
@@ -34,4 +35,5 @@ def _on_a_cpu(checkpoint: Checkpoint, world_size: int) -> dict[str, bool]:
     return {
         "model.quantization=int8": has_plain_weights and world_size == 1,
         "model.cache_dtype=int8": config.resolved_cache_dtype == "auto",
+        "model.sparse_attention=true": not config.sparse_attention and beacon_of(config) is None,
     }

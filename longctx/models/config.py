@@ -62,7 +62,7 @@ class ModelConfig(Settings):
     compute_dtype: Dtype = "auto"  # of the arithmetic; auto is fp32 on a CPU, and the weights' on a GPU
     cache_dtype: CacheDtype = "auto"  # of the KV cache; auto is that of the arithmetic
     sparse_attention: bool = False  # with a cache, each query reads only some of its distant keys
-    attention_threshold: Annotated[float, Field(ge=0, le=1)] = 3e-4  # the least weight of those; 0 is dense
+    attention_threshold: Annotated[float, Field(ge=0, le=1)] = 5e-4  # the least weight of those; 0 is dense
     activation_checkpointing: bool = False
     quantization: Literal["none", "int8", "int4", "nf4"] = "none"  # the format of the frozen matrices
     device_map: Literal["none", "auto"] = "none"  # auto spreads the layers over the devices there are

@@ -89,7 +89,10 @@ def widen(
 def to_row(x: Address, head_dim: int, scale: float, storage: int, out: Address) -> None:
     """Copy one head, scaled and padded to whole blocks. For a quantized cache it is also rotated."""
     inputs, row = pointer(x, FP32), pointer(out, FP32)
-    for d in range(padded(head_dim)):
+    body = head_dim - head_dim % BLOCK
+    for d in range(0, body, BLOCK):
+        store(row, d, load(inputs, d, BLOCK) * np.float32(scale))
+    for d in range(body, padded(head_dim)):
         row[d] = inputs[d] * np.float32(scale) if d < head_dim else 0
     if storage >= IN_INT8:
         for d in range(0, head_dim, BLOCK):

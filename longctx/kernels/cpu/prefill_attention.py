@@ -12,8 +12,21 @@ from numba import prange
 from longctx.kernels.cpu.entries import TILE, from_row, padded, to_row, widen
 from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
 from longctx.kernels.cpu.records import Address
-from longctx.kernels.cpu.scratch import MEASURE, THREAD_GAP, allocate, carve
-from longctx.kernels.cpu.simd import FP32, LANES, clamp, exp, fma, load, pointer, splat, store
+from longctx.kernels.cpu.scratch import MEASURE, THREAD_GAP, allocate, carve, take_turn
+from longctx.kernels.cpu.simd import (
+    FP32,
+    INT8,
+    LANES,
+    clamp,
+    exp,
+    fma,
+    load,
+    masked_outside,
+    pointer,
+    prefetch,
+    splat,
+    store,
+)
 from longctx.kernels.cpu.spans import Span, end_of_page, entries_at, span_at
 
 QUERIES = 64 if LANES == 16 else 16  # in a block. Four such vectors of sums fill half of the registers
@@ -114,11 +127,10 @@ def attend_slots(task: Task, slot: int, end: int, position: int, window: int) ->
         widen(values, next_values, span.stride, stop - slot, task.head_dim, span.storage, scratch.values)
         for g in range(task.group):
             score_keys(scratch, g, width, stop - slot, scratch.scores)
-            for t in range(stop - slot):
-                for lane in range(min(slot + t - position, QUERIES)):
-                    scores[t * QUERIES + lane] = -np.inf
-                for lane in range(max(slot + t - position + window, 0), QUERIES):
-                    scores[t * QUERIES + lane] = -np.inf
+            if stop - 1 > position or slot + window < position + QUERIES:
+                for t in range(stop - slot):
+                    first, own = slot + t - position, load(scores, t * QUERIES, QUERIES)
+                    store(scores, t * QUERIES, masked_outside(own, first, min(first + window, QUERIES)))
             add_tile(scratch, g, width, stop - slot)
         slot = stop
 
@@ -140,7 +152,10 @@ def begin_block(task: Task, first: int, rows: int) -> None:
         # The maximum is finite, for a query that sees nothing of a tile.
         store(pointer(scratch.maxima, FP32), g * QUERIES, splat(-1e30, QUERIES))
         store(pointer(scratch.denominators, FP32), g * QUERIES, splat(0, QUERIES))
-        for r in range(rows):
+    for r in range(rows):
+        for line in range(0, 4 * task.group * head_dim, 64):  # the hardware does not prefetch across such strides
+            prefetch(pointer(task.q + head_offset(task, first + r + 2, 0), INT8), line)
+        for g in range(task.group):
             to_row(task.q + head_offset(task, first + r, g), head_dim, head_dim**-0.5, task.span.storage, scratch.row)
             for d in range(width):
                 queries[(g * width + d) * QUERIES + r] = row[d]
@@ -182,16 +197,17 @@ def _attend_share(
     head_dim: int,
     loop: Address,
     memory: Address,
-    thread: int,
-    threads: int,
+    counter: Address,
 ) -> None:
-    scratch, turn = _carve_thread(memory, group, padded(head_dim))[0], 0
+    """Take the next block that no thread has taken, until there is none. Blocks differ in their work."""
+    scratch, block, turn = _carve_thread(memory, group, padded(head_dim))[0], 0, take_turn(counter)
     for n in range(count):
         span = span_at(spans, n)
         for first in range(0, span.tokens, QUERIES):
-            if turn == thread:
+            if block == turn:
                 call_at(loop, Task(span, first, q, out, heads, group, head_dim, scratch))
-            turn = (turn + 1) % threads
+                turn = take_turn(counter)
+            block += 1
 
 
 @kernel(parallel=True)
@@ -208,8 +224,9 @@ def attend(
 ) -> None:
     """Attend with all the queries of `count` spans. q and out are [tokens, heads, head_dim]."""
     spacing = _thread_bytes(group, head_dim)
-    buffer, start = allocate(threads * spacing)
+    buffer, start = allocate(threads * spacing + THREAD_GAP)
+    counter = start + threads * spacing
     for thread in prange(threads):
         memory = start + np.intp(thread) * spacing
-        _attend_share(q, out, spans, count, heads, group, head_dim, loop, memory, np.intp(thread), threads)
+        _attend_share(q, out, spans, count, heads, group, head_dim, loop, memory, counter)
     keep_alive(buffer)

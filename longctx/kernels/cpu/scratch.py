@@ -25,6 +25,17 @@ def _allow(typing: Any, start: Any, size: Any) -> Any:
     return types.void(types.intp, types.intp), lambda _, builder, __, args: bounds.emit_allow(builder, *args)
 
 
+@intrinsic
+def take_turn(typing: Any, counter: Any) -> Any:
+    """Count up the int64 at this address, which threads share, and return what it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        one = args[0].type(1)
+        return builder.atomic_rmw("add", builder.inttoptr(args[0], one.type.as_pointer()), one, "monotonic")
+
+    return types.intp(types.intp), emit
+
+
 @inline
 def carve(start: Address, words: int) -> tuple[Address, Address]:
     """Return a part of this many 32-bit words, and the start of the next one."""

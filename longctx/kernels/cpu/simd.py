@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -125,6 +126,15 @@ def _narrowed(builder: Any, values: Any, dtype: Any) -> Any:
     if dtype == INT8:
         return builder.trunc(rounded(builder, values), stored)
     return builder.fptrunc(values, stored) if dtype == FP16 else values
+
+
+def _totals(builder: Any, vectors: list[Any]) -> Any:
+    while len(vectors) > 1:  # adding neighbours halves the vectors, and keeps them in order
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [
+            builder.fadd(*(shuffle(builder, *pair, range(odd, 2 * LANES, 2)) for odd in (0, 1))) for pair in pairs
+        ]
+    return vectors[0]
 
 
 # Functions that compiled code calls.
@@ -264,6 +274,19 @@ def above(typing: Any, a: Any, limit: Any) -> Typed:
 
 
 @intrinsic
+def masked_outside(typing: Any, a: Any, start: Any, stop: Any) -> Typed:
+    """a[start:stop] in its place, and -inf around it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        places = ir.VectorType(I32, a.size)(list(range(a.size)))
+        low, high = (broadcast(builder, builder.trunc(each, I32), a.size) for each in args[1:])
+        inside = builder.and_(builder.icmp_signed(">=", places, low), builder.icmp_signed("<", places, high))
+        return builder.select(inside, args[0], filled(args[0], -math.inf))
+
+    return a(a, types.intp, types.intp), emit
+
+
+@intrinsic
 def count_bits(typing: Any, bits: Any) -> Typed:
     return types.int64(types.int64), lambda _, builder, __, args: builder.ctpop(args[0])
 
@@ -320,15 +343,33 @@ def dots(typing: Any, x: Any, rows: Any, index: Any, width: Any) -> Typed:
             for each in sums:
                 right, place = read(builder, rows, place, F32, LANES), builder.add(place, width)
                 builder.store(elementwise(builder, "fmuladd", left, right, builder.load(each)), each)
-        vectors = [builder.load(each) for each in sums]
-        while len(vectors) > 1:  # adding neighbours halves the vectors, and keeps the rows in order
-            pairs = zip(vectors[::2], vectors[1::2], strict=True)
-            vectors = [
-                builder.fadd(*(shuffle(builder, *pair, range(odd, 2 * LANES, 2)) for odd in (0, 1))) for pair in pairs
-            ]
-        return vectors[0]
+        return _totals(builder, [builder.load(each) for each in sums])
 
     return Vector(LANES)(x, rows, types.intp, types.intp), emit
+
+
+@intrinsic
+def totals(typing: Any, rows: Any, index: Any) -> Typed:
+    """The sum of each of the LANES rows of LANES numbers that start at rows[index]."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        places = (builder.add(args[1], args[1].type(row * LANES)) for row in range(LANES))
+        return _totals(builder, [read(builder, args[0], place, F32, LANES) for place in places])
+
+    return Vector(LANES)(rows, types.intp), emit
+
+
+@intrinsic
+def folded_products(typing: Any, a: Any, b: Any) -> Typed:
+    """LANES numbers whose sum is the dot product of two longer vectors."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        parts = [[shuffle(builder, x, x, range(at, at + LANES)) for x in args] for at in range(0, a.size, LANES)]
+        return reduce(
+            lambda sums, pair: elementwise(builder, "fmuladd", *pair, sums), parts[1:], builder.fmul(*parts[0])
+        )
+
+    return Vector(LANES)(a, b), emit
 
 
 @intrinsic

@@ -37,7 +37,7 @@ from longctx.kernels.cpu.simd import (
 )
 from longctx.kernels.pages import PAGE
 from longctx.kernels.quantized import BLOCK
-from longctx.kernels.sketches import FEATURES_IN_A_WORD, MIDDLE_CODE
+from longctx.kernels.sketches import FEATURES_IN_A_WORD, MIDDLE_CODE, NOISE
 
 ROWS = 4  # that share each load of the codes. A row is one head's query of one token
 _KEYS = 64 if WORDS == 16 else 16  # whose sums for ROWS rows fill half of the registers
@@ -50,6 +50,7 @@ class RoundedRows(NamedTuple):
     steps: Address  # [rows]: what a code of 1 stands for
     offsets: Address  # [rows]: what the middle of the sketches' codes adds to a product
     squares: Address  # [rows]: the squared length
+    margins: Address  # [rows]: by how much the limit falls, for each unit of a page's squared mean scale
     spare: Address  # [width]
 
 
@@ -59,8 +60,9 @@ def carve_rounded_rows(start: Address, rows: int, width: int) -> tuple[RoundedRo
     steps, start = carve(start, rows)
     offsets, start = carve(start, rows)
     squares, start = carve(start, rows)
+    margins, start = carve(start, rows)
     spare, start = carve(start, width)
-    return RoundedRows(codes, steps, offsets, squares, spare), start
+    return RoundedRows(codes, steps, offsets, squares, margins, spare), start
 
 
 @helper
@@ -81,6 +83,7 @@ def round_rows(queries: Address, count: int, width: int, storage: int, out: Roun
             code_sum += total(codes)
         pointer(out.steps, FP32)[row], pointer(out.squares, FP32)[row] = step, squares
         pointer(out.offsets, FP32)[row] = np.float32(MIDDLE_CODE) * code_sum
+        pointer(out.margins, FP32)[row] = np.float32(NOISE / 2) * squares / step
 
 
 @intrinsic
@@ -114,8 +117,9 @@ def _products(typing: Any, codes: Any, queries: Any, words: Any) -> Typed:
 
 
 @inline
-def _passing(products: Any, scales: Any, rounded: RoundedRows, row: int, limits: Any) -> int:
-    return above((products - pointer(rounded.offsets, FP32)[row]) * scales, limits[row * PAGE])
+def _passing(products: Any, scales: Any, rounded: RoundedRows, row: int, limits: Any, spread: float) -> int:
+    limit = limits[row * PAGE] - pointer(rounded.margins, FP32)[row] * (spread * spread)
+    return above((products - pointer(rounded.offsets, FP32)[row]) * scales, limit)
 
 
 @specialized
@@ -131,6 +135,7 @@ def scan_page(
 ) -> float:
     """Set masks[row * pitch] to a bit for each key that passes limits[row * PAGE], and return the mean scale."""
     scales, bounds, out = pointer(sketches + PAGE * width // 4, BF16), pointer(limits, FP32), pointer(masks, int64)
+    spread = total(load(scales, 0, PAGE)) / np.float32(PAGE)
     for line in range(0, PAGE * (width // 4 + 2), 64):
         prefetch(pointer(upcoming, INT8), line)
     for row in range(0, rows, ROWS):
@@ -138,9 +143,9 @@ def scan_page(
         for key in range(0, PAGE, _KEYS):
             products = _products(pointer(sketches + 4 * key, int32), queries, width // FEATURES_IN_A_WORD)
             own = load(scales, key, _KEYS)
-            a |= _passing(products[0], own, rounded, row, bounds) << key
-            b |= _passing(products[1], own, rounded, row + 1, bounds) << key
-            c |= _passing(products[2], own, rounded, row + 2, bounds) << key
-            d |= _passing(products[3], own, rounded, row + 3, bounds) << key
+            a |= _passing(products[0], own, rounded, row, bounds, spread) << key
+            b |= _passing(products[1], own, rounded, row + 1, bounds, spread) << key
+            c |= _passing(products[2], own, rounded, row + 2, bounds, spread) << key
+            d |= _passing(products[3], own, rounded, row + 3, bounds, spread) << key
         out[row * pitch], out[(row + 1) * pitch], out[(row + 2) * pitch], out[(row + 3) * pitch] = a, b, c, d
-    return total(load(scales, 0, PAGE)) / np.float32(PAGE)
+    return spread

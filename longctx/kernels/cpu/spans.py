@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from longctx.kernels.cpu.jit import inline
 from longctx.kernels.cpu.records import Address, reader_of
-from longctx.kernels.cpu.simd import INT8, pointer, prefetch
 from longctx.kernels.pages import PAGE
 
 
@@ -57,12 +56,6 @@ def entries_at(span: Span, slot: int) -> tuple[Address, Address]:
 @inline
 def pages_with_sketches(span: Span) -> int:
     return (span.length - span.window - span.sinks) // PAGE if span.sketches else 0
-
-
-@inline
-def prefetch_entry(entry: Address, size: int) -> None:
-    for line in range(entry - entry % 64, entry + size, 64):
-        prefetch(pointer(line, INT8), 0)
 
 
 @inline

@@ -1,5 +1,5 @@
 """Attending to the pages that have sketches, with some rows that have read their other slots. Prefill and decoding both
-call these two loops, so they choose alike. A tile is the means of TILE pages, or as many keys that one row has chosen.
+call these two loops, so they choose alike. A tile is the means of TILE pages.
 """
 
 import math
@@ -7,35 +7,30 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from numba import int32, int64
+from numba import int64
 
-from longctx.kernels.cpu.attention import Task, add_tile, weigh_tile
-from longctx.kernels.cpu.entries import TILE, padded, widen_entry
-from longctx.kernels.cpu.jit import address_of, helper, inline, keep_alive, specialized
+from longctx.kernels.cpu.attention import Task, add_tile
+from longctx.kernels.cpu.chosen_keys import ChosenScratch, carve_chosen_scratch, read_chosen
+from longctx.kernels.cpu.entries import TILE, padded
+from longctx.kernels.cpu.jit import address_of, helper, inline, keep_alive
 from longctx.kernels.cpu.records import Address
 from longctx.kernels.cpu.scores import COMMON_WIDTH, round_queries, score_tile
 from longctx.kernels.cpu.scratch import MEASURE, allocate, carve
 from longctx.kernels.cpu.simd import (
     FP32,
-    IN_INT8,
-    LANES,
     clamp,
     count_bits,
-    dots,
     exp,
-    fma,
     largest,
     load,
-    lowest_bit,
     pointer,
     splat,
     store,
     total,
 )
 from longctx.kernels.cpu.sketch_scan import ROWS, RoundedRows, carve_rounded_rows, round_rows, scan_page
-from longctx.kernels.cpu.spans import entries_at, pages_with_sketches, prefetch_entry, sketches_at
+from longctx.kernels.cpu.spans import pages_with_sketches, sketches_at
 from longctx.kernels.pages import PAGE
-from longctx.kernels.quantized import BLOCK
 from longctx.kernels.sketches import MOST_OF_THE_GAP
 
 _PAGES_AHEAD = 4
@@ -47,8 +42,7 @@ class _Scratch(NamedTuple):
     limits: Address  # [rows, TILE]: what a key's product with the rounded row must pass
     spreads: Address  # [TILE]: the mean scale of each page's sketches
     masks: Address  # [rows, pages] of int64, with a bit for each key that is read
-    pages: Address  # [pages] of int32: those in which one row reads any
-    entries: Address  # [2, TILE] of int64: the addresses of chosen keys, and of their values
+    chosen: ChosenScratch
 
 
 @inline
@@ -57,10 +51,9 @@ def _carve(start: Address, group: int, pages: int, width: int) -> tuple[_Scratch
     rounded, start = carve_rounded_rows(start, rows, width)
     limits, start = carve(start, rows * TILE)
     spreads, start = carve(start, TILE)
-    masks, start = carve(start, 2 * (rows * pages + 1))
-    listed, start = carve(start, pages)
-    entries, start = carve(start, 4 * TILE)
-    return _Scratch(rounded, limits, spreads, masks, listed, entries), start
+    masks, start = carve(start, 2 * rows * pages)
+    chosen, start = carve_chosen_scratch(start, pages)
+    return _Scratch(rounded, limits, spreads, masks, chosen), start
 
 
 def _estimate(task: Task) -> None:
@@ -124,56 +117,6 @@ def _add_unread(task: Task, scratch: _Scratch, first: int, count: int) -> None:
     add_tile(task, values, values + TILE * task.span.stride, count)
 
 
-@specialized
-def _read_entries(task: Task, row: int, entries: Address, count: int, head_dim: int, storage: int) -> None:
-    width, addresses, tile = padded(head_dim), pointer(entries, int64), pointer(task.scratch.tile, FP32)
-    scores, sums = (
-        pointer(task.scratch.scores + 4 * row * TILE, FP32),
-        pointer(task.softmax.sums + 4 * row * width, FP32),
-    )
-    for t in range(count):
-        widen_entry(addresses[t], head_dim, storage, tile, t * width)
-    for t in range(0, count, LANES):
-        store(scores, t, dots(pointer(task.queries + 4 * row * width, FP32), tile, t * width, width))
-    for t in range(count, TILE):
-        scores[t] = -np.inf
-    weigh_tile(task, row)
-    for t in range(count):
-        widen_entry(addresses[TILE + t], head_dim, storage, tile, t * width)
-    for d in range(0, width, BLOCK):
-        even, odd = load(sums, d, BLOCK), splat(0, BLOCK)
-        for t in range(0, count, 2):  # past the last, the weight is 0
-            even = fma(load(tile, t * width + d, BLOCK), scores[t], even)
-            odd = fma(load(tile, min(t + 1, count - 1) * width + d, BLOCK), scores[t + 1], odd)
-        store(sums, d, even + odd)
-
-
-@helper
-def _read_chosen(task: Task, scratch: _Scratch, row: int) -> None:
-    """Attend to the keys that a row has marked. Listing them takes no branch that depends on a mask."""
-    span, masks = task.span, pointer(scratch.masks + 8 * row * (task.stop - task.start), int64)
-    pages, addresses, count = pointer(scratch.pages, int32), pointer(scratch.entries, int64), 0
-    for n in range(task.stop - task.start):
-        bits = masks[n]
-        pages[count], masks[count] = task.start + n, bits
-        count += bits != 0
-    n, bits = 0, masks[0]
-    while n < count:
-        taken = 0
-        while n < count and taken < TILE:
-            key, value = entries_at(span, (1 + pages[n]) * PAGE + lowest_bit(bits))
-            prefetch_entry(key, span.stride)
-            prefetch_entry(value, span.stride)
-            addresses[taken], addresses[TILE + taken], taken = key, value, taken + 1
-            bits &= bits - 1
-            is_done = int(bits == 0)
-            n, bits = n + is_done, bits | (masks[n + 1] & -is_done)
-        if task.head_dim == COMMON_WIDTH and span.storage == IN_INT8:
-            _read_entries(task, row, scratch.entries, taken, np.intp(COMMON_WIDTH), np.intp(IN_INT8))
-        else:
-            _read_entries(task, row, scratch.entries, taken, task.head_dim, span.storage)
-
-
 def _attend(task: Task) -> None:
     """Attend to the pages [start, stop), of which the first begins a tile."""
     width, pages = padded(task.head_dim), task.stop - task.start
@@ -183,8 +126,7 @@ def _attend(task: Task) -> None:
     for first in range(task.start, task.stop, TILE):
         _scan_tile(task, scratch, first, min(TILE, task.stop - first))
         _add_unread(task, scratch, first, min(TILE, task.stop - first))
-    for row in range(task.group):
-        _read_chosen(task, scratch, row)
+    read_chosen(task, scratch.masks, scratch.chosen)
     keep_alive(buffer)
 
 
