@@ -1,18 +1,17 @@
-"""Integer dot products in the best instructions that the CPU has: VNNI, AVX-512, AVX2, or LLVM's portable ones."""
+"""The blocks of 8-bit and 4-bit codes that weights, activations and caches are made of."""
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from longctx.kernels.cpu.dot_products import WORDS, add_dots, joined
 from longctx.kernels.cpu.simd import (
     F32,
-    FEATURES,
     I8,
-    I16,
     I32,
     Typed,
     Vector,
@@ -27,11 +26,8 @@ from longctx.kernels.cpu.simd import (
 )
 from longctx.kernels.quantized import BLOCK, GROUP
 
-_BITS = 512 if "avx512bw" in FEATURES else 256
-WORDS = _BITS // 32  # in a register
-HAS_VNNI = ("avx512vnni" if _BITS == 512 else "avxvnni") in FEATURES
-_X86 = {512: "llvm.x86.avx512.{}.512", 256: "llvm.x86.avx2.{}"}[_BITS]
-_PAIR_SUMS = _X86.format("pmaddw.d" if _BITS == 512 else "pmadd.wd")
+# Four rows by so many outputs are a tile, whose sums fill half of the registers or a quarter.
+TILE_OUTPUTS = 2 * WORDS
 
 # A block of activations is these 32-bit words: its 8-bit codes, its scale, and what the offsets of 8-bit and of 4-bit
 # weights add to a dot product with it, negated.
@@ -40,51 +36,26 @@ _OFFSET_WORDS = {8: SCALE_WORD + 1, 4: SCALE_WORD + 2}
 BLOCK_WORDS = SCALE_WORD + 3
 
 
-def add_dots(builder: Any, sums: Any, pairs: Sequence[tuple[Any, Any]], bits: int) -> Any:
-    """Add to each 32-bit lane, for each pair, the dot product of four unsigned codes and four signed bytes.
+def _block_sums(builder: Any, weight: Any, at: Any, x: Any, rows: Sequence[Any], bits: int, outputs: int) -> list[Any]:
+    def x_word(row: Any, index: int) -> Any:
+        word = read(builder, x, builder.add(row, row.type(index)), I32, 1)
+        return broadcast(builder, builder.extract_element(word, I32(0)), WORDS)
 
-    The codes have so many `bits`, and there are at most eight pairs.
-    """
-    if bits < 8 and "avx2" in FEATURES and not HAS_VNNI:  # with 8 bits, these sums would not fit 16
-        name, halves = _X86.format("pmaddubs.w" if _BITS == 512 else "pmadd.ub.sw"), ir.VectorType(I16, 2 * WORDS)
-        octets = ([builder.bitcast(each, ir.VectorType(I8, 4 * WORDS)) for each in pair] for pair in pairs)
-        short = reduce(builder.add, [call(builder, name, halves, *pair) for pair in octets])
-        return builder.add(sums, call(builder, _PAIR_SUMS, sums.type, short, filled(short, 1)))
-    for codes, x in pairs:
-        sums = _dot_bytes(builder, sums, codes, x)
-    return sums
+    def pairs(step: int) -> Iterator[tuple[Any, Any]]:
+        places = (builder.add(at, at.type(step % bits * GROUP + first)) for first in range(0, outputs, WORDS))
+        parts = [read(builder, weight, place, I32, WORDS) for place in places]
+        if bits == 4:
+            shifted = (builder.lshr(codes, filled(codes, step // 4 * 4)) for codes in parts)
+            parts = [builder.and_(codes, filled(codes, 0x0F0F0F0F)) for codes in shifted]
+        for row in rows:
+            yield from zip(parts, repeat(x_word(row, step)))
 
-
-def _dot_bytes(builder: Any, sums: Any, codes: Any, x: Any) -> Any:
-    words, halves = sums.type, ir.VectorType(I16, 2 * WORDS)
-    if HAS_VNNI:
-        return call(builder, f"llvm.x86.avx512.vpdpbusd.{_BITS}", words, sums, codes, x)
-    if "avx2" not in FEATURES:
-        for byte in range(4):
-            left = builder.and_(builder.lshr(codes, filled(sums, 8 * byte)), filled(sums, 255))
-            right = builder.ashr(builder.shl(x, filled(sums, 24 - 8 * byte)), filled(sums, 24))
-            sums = builder.add(sums, builder.mul(left, right))
-        return sums
-    codes, x = builder.bitcast(codes, halves), builder.bitcast(x, halves)
-    eight = filled(x, 8)
-    even = call(
-        builder, _PAIR_SUMS, words, builder.and_(codes, filled(x, 255)), builder.ashr(builder.shl(x, eight), eight)
-    )
-    odd = call(builder, _PAIR_SUMS, words, builder.lshr(codes, eight), builder.ashr(x, eight))
-    return builder.add(sums, builder.add(even, odd))
-
-
-def joined(builder: Any, parts: list[Any]) -> Any:
-    while len(parts) > 1:
-        parts = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-    return parts[0]
-
-
-def dot_words(builder: Any, sums: Any, codes: Any, x: Any) -> Any:
-    """`add_dots` of one pair with 8-bit codes, for vectors that take several registers."""
-    registers = (range(first, first + WORDS) for first in range(0, sums.type.count, WORDS))
-    parts = ([shuffle(builder, each, each, places) for each in (sums, codes, x)] for places in registers)
-    return joined(builder, [_dot_bytes(builder, own[0], own[1], own[2]) for own in parts])
+    each = outputs // WORDS
+    offsets = [word for row in rows for word in [x_word(row, _OFFSET_WORDS[bits])] * each]
+    steps = sorted(range(BLOCK // 4), key=lambda step: step % bits)  # the halves of a byte one after the other
+    sums = add_dots(builder, offsets, map(pairs, steps), bits)
+    integers = (joined(builder, sums[first : first + each]) for first in range(0, len(sums), each))
+    return [builder.sitofp(own, ir.VectorType(F32, outputs)) for own in integers]
 
 
 @with_literals
@@ -93,26 +64,23 @@ def block_dots(typing: Any, weight: Any, at: Any, x: Any, x_at: Any, bits: Any) 
 
     Both pointers are to 32-bit words. `QuantizedMatrix` describes the weights' layout.
     """
-    width = bits.literal_value
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        weight, at, x, x_at, _ = args
-
-        def x_word(index: int) -> Any:
-            word = read(builder, x, builder.add(x_at, x_at.type(index)), I32, 1)
-            return broadcast(builder, builder.extract_element(word, I32(0)), WORDS)
-
-        parts = [x_word(_OFFSET_WORDS[width])] * (GROUP // WORDS)
-        for step in range(BLOCK // 4):
-            for index, sums in enumerate(parts):
-                place = builder.add(at, at.type(step % width * GROUP + index * WORDS))
-                codes = read(builder, weight, place, I32, WORDS)
-                if width == 4:
-                    codes = builder.and_(builder.lshr(codes, filled(codes, step // 4 * 4)), filled(codes, 0x0F0F0F0F))
-                parts[index] = add_dots(builder, sums, [(codes, x_word(step))], width)
-        return builder.sitofp(joined(builder, parts), ir.VectorType(F32, GROUP))
+        return _block_sums(builder, args[0], args[1], args[2], [args[3]], bits.literal_value, GROUP)[0]
 
     return Vector(GROUP)(weight, types.intp, x, types.intp, bits), emit
+
+
+@with_literals
+def tile_dots(typing: Any, weight: Any, at: Any, x: Any, places: Any, bits: Any) -> Typed:
+    """`block_dots` for TILE_OUTPUTS outputs, and for the activations at each of four places."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rows = [builder.extract_value(args[3], row) for row in range(4)]
+        sums = _block_sums(builder, args[0], args[1], args[2], rows, bits.literal_value, TILE_OUTPUTS)
+        return context.make_tuple(builder, signature.return_type, sums)
+
+    return types.UniTuple(Vector(TILE_OUTPUTS), 4)(weight, types.intp, x, places, bits), emit
 
 
 @intrinsic

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int32, int64, prange, uint8
 
-from longctx.kernels.cpu.integer_simd import BLOCK_WORDS, SCALE_WORD, block_dots, store_activations
+from longctx.kernels.cpu.dot_products import ADDS_PAIRS
+from longctx.kernels.cpu.integer_simd import (
+    BLOCK_WORDS,
+    SCALE_WORD,
+    TILE_OUTPUTS,
+    block_dots,
+    store_activations,
+    tile_dots,
+)
 from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive, kernel
 from longctx.kernels.cpu.records import Address, reader_of
 from longctx.kernels.cpu.scratch import carve
@@ -29,6 +37,7 @@ from longctx.kernels.cpu.simd import (
     splat,
     store,
     total,
+    unzip,
 )
 from longctx.kernels.quantized import BLOCK, GROUP
 
@@ -36,7 +45,6 @@ ALL_ROWS = np.intp(0)  # in place of a list of picks. A plain 0 would have each 
 _PREFETCH_DISTANCE = 384
 _PREFETCH_WORDS = 1024
 _ROWS_IN_CACHE = 128
-_MANY_REGISTERS = LANES == 16
 
 
 class Projection(NamedTuple):
@@ -152,7 +160,11 @@ def _quantize_row(x: Address, width: int, out: Address) -> None:
             for k in range(BLOCK):
                 floats[at + k] = inputs[block * BLOCK + k] if block * BLOCK + k < width else 0
             values = hadamard(load(floats, at, BLOCK))
-        scale = largest(absolute(values)) / np.float32(127)
+        extreme = largest(absolute(values))
+        if ADDS_PAIRS:  # a step that is a quarter larger spares a quarter of the products' instructions
+            even, odd = unzip(values)
+            extreme = max(extreme, largest(absolute(even + odd)))
+        scale = extreme / np.float32(127)
         store_activations(words, at, values * (np.float32(1) / scale if scale > 1e-30 else np.float32(0)))
         floats[at + SCALE_WORD] = scale
 
@@ -164,8 +176,8 @@ def _copy(source: Any, out: Any, at: int, count: int) -> None:
 
 
 @inline
-def _put(out: Any, at: int, values: Any, count: int, spare: Any) -> None:
-    if count >= GROUP:
+def _put(out: Any, at: int, values: Any, count: int, size: int, spare: Any) -> None:
+    if count >= size:
         store(out, at, values)
     else:
         store(spare, 0, values)
@@ -189,23 +201,28 @@ def _group_products(
 ) -> None:
     """One group of outputs for rows [first, last) of x. Four rows at a time share each load of the weights."""
     words, floats, r = pointer(x, int32), pointer(x, FP32), first
-    while _MANY_REGISTERS and r + 1 < last:
+    while r + 1 < last:
         r1, r2, r3 = r + 1, min(r + 2, last - 1), min(r + 3, last - 1)
-        a = b = c = d = splat(0, GROUP)
-        for block in range(blocks):
-            at, x_at, scale = block * bits * GROUP, block * BLOCK_WORDS, load(scales, block * GROUP, GROUP)
-            if r == first:
-                for line in range(0, bits * GROUP, 16):
-                    prefetch(weight, at + line + _PREFETCH_WORDS)
-            x0, x1, x2, x3 = r * x_stride + x_at, r1 * x_stride + x_at, r2 * x_stride + x_at, r3 * x_stride + x_at
-            a = fma(block_dots(weight, at, words, x0, bits), scale * floats[x0 + SCALE_WORD], a)
-            b = fma(block_dots(weight, at, words, x1, bits), scale * floats[x1 + SCALE_WORD], b)
-            c = fma(block_dots(weight, at, words, x2, bits), scale * floats[x2 + SCALE_WORD], c)
-            d = fma(block_dots(weight, at, words, x3, bits), scale * floats[x3 + SCALE_WORD], d)
-        _put(out, r * out_stride, a, count, spare)
-        _put(out, r1 * out_stride, b, count, spare)
-        _put(out, r2 * out_stride, c, count, spare)
-        _put(out, r3 * out_stride, d, count, spare)
+        for n in range(0, min(count, GROUP), TILE_OUTPUTS):
+            a = b = c = d = splat(0, TILE_OUTPUTS)
+            for block in range(blocks):
+                at, x_at = block * bits * GROUP + n, block * BLOCK_WORDS
+                if r == first and n == 0:
+                    for line in range(0, bits * GROUP, 16):
+                        prefetch(weight, at + line + _PREFETCH_WORDS)
+                x0, x1, x2, x3 = r * x_stride + x_at, r1 * x_stride + x_at, r2 * x_stride + x_at, r3 * x_stride + x_at
+                dots, scale = (
+                    tile_dots(weight, at, words, (x0, x1, x2, x3), bits),
+                    load(scales, block * GROUP + n, TILE_OUTPUTS),
+                )
+                a = fma(dots[0], scale * floats[x0 + SCALE_WORD], a)
+                b = fma(dots[1], scale * floats[x1 + SCALE_WORD], b)
+                c = fma(dots[2], scale * floats[x2 + SCALE_WORD], c)
+                d = fma(dots[3], scale * floats[x3 + SCALE_WORD], d)
+            _put(out, r * out_stride + n, a, count - n, TILE_OUTPUTS, spare)
+            _put(out, r1 * out_stride + n, b, count - n, TILE_OUTPUTS, spare)
+            _put(out, r2 * out_stride + n, c, count - n, TILE_OUTPUTS, spare)
+            _put(out, r3 * out_stride + n, d, count - n, TILE_OUTPUTS, spare)
         r += 4
     for row in range(r, last):
         sums = splat(0, GROUP)
@@ -216,7 +233,7 @@ def _group_products(
             prefetch(scales, (block + 8) * GROUP)
             scale = load(scales, block * GROUP, GROUP) * floats[x0 + SCALE_WORD]
             sums = fma(block_dots(weight, at, words, x0, bits), scale, sums)
-        _put(out, row * out_stride, sums, count, spare)
+        _put(out, row * out_stride, sums, count, GROUP, spare)
 
 
 @cache

@@ -11,7 +11,8 @@ from llvmlite import ir
 from numba import int32, types
 from numba.extending import intrinsic
 
-from longctx.kernels.cpu.integer_simd import dot_words, load_scales
+from longctx.kernels.cpu.dot_products import add_any_dots
+from longctx.kernels.cpu.integer_simd import load_scales
 from longctx.kernels.cpu.jit import helper, inline, specialized
 from longctx.kernels.cpu.records import Address
 from longctx.kernels.cpu.scratch import carve
@@ -80,7 +81,7 @@ def _pair_dots(typing: Any, pairs: Any, query: Any) -> Typed:
         sums = [filled(query[0], 0)] * 4
         for index in range(KEYS_AT_ONCE):
             codes = builder.bitcast(builder.extract_value(args[0], index), query[0].type)
-            sums[index // 4] = dot_words(builder, sums[index // 4], codes, query[index % 4])
+            sums[index // 4] = add_any_dots(builder, sums[index // 4], codes, query[index % 4])
         blocks = lanes(builder.add(*lanes(*sums[:2])), builder.add(*lanes(*sums[2:])))
         dots = [builder.sitofp(block, ir.VectorType(F32, KEYS_AT_ONCE)) for block in blocks]
         return context.make_tuple(builder, signature.return_type, dots)

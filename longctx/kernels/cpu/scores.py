@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int32
 
+from longctx.kernels.cpu.dot_products import HAS_VNNI
 from longctx.kernels.cpu.entries import TILE, padded, widen
 from longctx.kernels.cpu.integer_simd import (
     BLOCK_WORDS,
-    HAS_VNNI,
     SCALE_WORD,
     block_dots,
     load_scales,

@@ -1,5 +1,7 @@
 """Finding the keys whose sketches pass a limit. A page of sketches is multiplied as a matrix of 2-bit weights is."""
 
+from collections.abc import Iterator
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +10,7 @@ from numba import int32, int64, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from longctx.kernels.cpu.integer_simd import WORDS, add_dots, joined
+from longctx.kernels.cpu.dot_products import WORDS, add_dots, joined
 from longctx.kernels.cpu.jit import helper, inline, specialized
 from longctx.kernels.cpu.records import Address
 from longctx.kernels.cpu.scratch import carve
@@ -101,14 +103,16 @@ def _products(typing: Any, codes: Any, queries: Any, words: Any) -> Typed:
             four = read(builder, queries, at(builder.add(at(words, row, 0), word), 4, step), I32, 1)
             return broadcast(builder, builder.extract_element(four, I32(0)), WORDS)
 
+        def pairs(word: Any, step: int) -> Iterator[tuple[Any, Any]]:
+            packed = (read(builder, codes, at(word, PAGE, first), I32, WORDS) for first in range(0, _KEYS, WORDS))
+            parts = [builder.and_(builder.lshr(own, filled(own, 2 * step)), filled(own, 0x03030303)) for own in packed]
+            for row in range(ROWS):
+                yield from zip(parts, repeat(features(row, word, step)))
+
         with cgutils.for_range(builder, words) as loop:
-            for part, first in enumerate(range(0, _KEYS, WORDS)):
-                packed = read(builder, codes, at(loop.index, PAGE, first), I32, WORDS)
-                shifted = (builder.lshr(packed, filled(packed, 2 * step)) for step in range(4))
-                steps = [builder.and_(each, filled(packed, 0x03030303)) for each in shifted]
-                for row, own in enumerate(sums):
-                    pairs = [(each, features(row, loop.index, step)) for step, each in enumerate(steps)]
-                    builder.store(add_dots(builder, builder.load(own[part]), pairs, 2), own[part])
+            slots, steps = [part for own in sums for part in own], (pairs(loop.index, step) for step in range(4))
+            for slot, own in zip(slots, add_dots(builder, list(map(builder.load, slots)), steps, 2), strict=True):
+                builder.store(own, slot)
         integers = (joined(builder, [builder.load(part) for part in own]) for own in sums)
         floats = [builder.sitofp(each, ir.VectorType(F32, _KEYS)) for each in integers]
         return context.make_tuple(builder, signature.return_type, floats)
