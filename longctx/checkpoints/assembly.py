@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from longctx.checkpoints.checkpoint import Checkpoint
+from longctx.checkpoints.quantized_cache import packed_once
 from longctx.checkpoints.weights import LazyTensor, Weights
 from longctx.models.base import LanguageModel
 from longctx.models.layers import ExpertLinear
@@ -41,6 +42,8 @@ class Assembly:
         assert isinstance(module, QuantizedModule)
         if lazy.packed and lazy.packed.format == quantizer:
             module.load(lazy.packed.read(device))
+        elif quantizer.storable and device.type == "cpu":
+            module.load(packed_once(quantizer, lazy.read()))
         else:
             module.fill(lazy.read().to(device))
         for tied in self.ties.get(name, ()):

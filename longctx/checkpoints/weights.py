@@ -19,6 +19,7 @@ from longctx.models.quantization import Quantizer
 _DTYPE_CODES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}  # only to be refused by name
+_CACHE_LINE = 64
 
 
 class LazyTensor(NamedTuple):
@@ -54,7 +55,9 @@ class Packed(NamedTuple):
     parts: Weights
 
     def read(self, device: torch.device) -> dict[str, Tensor]:
-        return {name: lazy.read().to(device, copy=True) for name, lazy in self.parts.items()}
+        """On a CPU the parts stay mapped, so processes share them. The kernels are slower on unaligned ones."""
+        parts = {name: lazy.read() for name, lazy in self.parts.items()}
+        return {name: x.to(device, copy=x.data_ptr() % _CACHE_LINE != 0) for name, x in parts.items()}
 
 
 def read_weights(path: Path) -> Weights:
@@ -87,7 +90,7 @@ def write_weights(path: Path, weights: Mapping[str, LazyTensor], metadata: Mappi
         }
         offset += lazy.nbytes
     encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
+    encoded += b" " * (-(8 + len(encoded)) % _CACHE_LINE)
     with path.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for _, lazy in ordered:

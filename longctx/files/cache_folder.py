@@ -24,6 +24,7 @@ _KINDS = {
     "tokens": _Kind("tokens", r"[0-9a-f]{32}(\.lock)?", "Tokenized data"),
     "tokenizers": _Kind("tokenizers", r"[0-9a-f]{32}(\.model)?", "Trained and converted tokenizers"),
     "compress": _Kind("compress", r"[0-9a-f]{16,}\.safetensors", "The measurements of compress"),
+    "quantized": _Kind("quantized", r"[0-9a-f]{32}\.safetensors", "Weights that were quantized on loading"),
     "imports": _Kind("imports", r"[0-9a-f]{32}", "Which of your classes a run may resume with"),
     "chat": _Kind("chat", "history", "What you have typed in chat"),
     "sample": _Kind("", r"python-[\d.]+-help\.jsonl", "The default training text"),
