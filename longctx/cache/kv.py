@@ -10,6 +10,7 @@ from longctx.cache.layer import CacheSize, LayerCache, Parts
 from longctx.cache.pages import CacheDtype, Pages, SparseAttention, pack
 from longctx.kernels.kv import KVView, PagedKVView, take_heads
 from longctx.kernels.pages import HeadGroup, PagedKV
+from longctx.kernels.sketches import first_slot
 from longctx.layout import Layout
 
 
@@ -28,7 +29,12 @@ class KVCache(LayerCache):
 
     def inherit(self, original: Self) -> None:
         for pages, theirs in zip(self.pages, original.pages, strict=True):
-            pages.sketches = theirs.sketches
+            if theirs.sketches and first_slot(theirs.sketches.pages) <= pages.length:
+                pages.sketches = theirs.sketches
+
+    def take_back(self, count: int) -> None:
+        for pages in self.pages:
+            pages.length -= count
 
     def batch(self, caches: Sequence[Self]) -> "KVBatch":
         return KVBatch(caches)

@@ -47,7 +47,10 @@ class LayerCache(ABC):
         """Replace the state with the history and the snapshot of `length` tokens, without copying them."""
 
     def inherit(self, original: Self) -> None:  # noqa: B027
-        """Having loaded the state of `original`, share what that has derived from it, rather than derive it again."""
+        """Having loaded the state of `original`, or a start of it, share what that has derived from it."""
+
+    def take_back(self, count: int) -> None:  # noqa: B027
+        """Forget the last tokens of the history in place. Only a sequence without a snapshot is asked to."""
 
     def reserve(self, length: int) -> None:  # noqa: B027
         """Expect the sequence to reach this length, so that growing to it takes one allocation."""

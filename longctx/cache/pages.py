@@ -1,7 +1,7 @@
 """The pages of one group of KV heads of one sequence.
 
-PyTorch's allocator is the pool, and a tensor's reference count is that of its pages. A slot is written once, and only
-by the cache that allocated its slab. Whoever goes on from shared pages copies the last one, if that is not full.
+PyTorch's allocator is the pool, and a tensor's reference count is that of its pages. A slot is written only by the
+cache that allocated its slab, and never once it is shared. Whoever goes on from a shared page copies it, if not full.
 """
 
 from collections.abc import Sequence

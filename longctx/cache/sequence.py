@@ -69,7 +69,19 @@ class SequenceCache:
                 "This model keeps a window or a recurrent state, which cannot be rewound. "
                 f"Pass the snapshot that was taken at {length:,} tokens."
             )
+        before = [copy.copy(layer) for layer in self.layers]
         self.load(SequenceState(length, cut(self.history(), 0, length), snapshot or {}))
+        for layer, original in zip(self.layers, before, strict=True):
+            layer.inherit(original)
+
+    def take_back(self, count: int) -> None:
+        """`truncate` by a few tokens of the last step, whose slots are then written again.
+
+        It copies nothing. So the history must be all the state, and must not have been handed out since that step.
+        """
+        for layer in self.layers:
+            layer.take_back(count)
+        self.length -= count
 
     def reserve(self, length: int) -> None:
         """Expect to reach this `length`, so that the layers which keep every token allocate once."""

@@ -1,6 +1,6 @@
 """Replies, and the decoding step that any of them can share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -11,10 +11,13 @@ from longctx.errors import not_finite
 from longctx.inference.jobs import Failed, Finished, Job, Listener, NewToken, TokenScore
 from longctx.inference.parts import PartedCompletion
 from longctx.inference.prefix_cache import PrefixCache
+from longctx.kernels.backend import FEW_TOKENS
 from longctx.kernels.transfer import to_device
-from longctx.runtime.generation import decode_step
+from longctx.runtime.generation import decode_step, speculates
+from longctx.runtime.interface import CausalModel
 from longctx.runtime.runners import Runner
 from longctx.runtime.sampling import Sampler
+from longctx.runtime.speculation import Speculation, speculative_step
 from longctx.tokenizers import Tokenizer
 
 
@@ -28,8 +31,10 @@ class Reply:
         tokenizer: Tokenizer,
         cache: SequenceCache,
         cached: int,
-        device: torch.device,
+        model: CausalModel,
     ) -> None:
+        device, steps = model.device, job.config.max_new_tokens - 1
+        self.speculation = Speculation(cache, job.prompt, steps) if speculates(model) else None
         self.job, self.listener, self.cache, self._cached = job, listener, cache, cached
         self.completion = PartedCompletion(tokenizer, job.config, job.marks, job.prompt if job.continue_text else ())
         prompt = torch.tensor([job.prompt], device=device) if job.config.sampling.repetition_penalty else None
@@ -39,6 +44,17 @@ class Reply:
     @property
     def over(self) -> bool:
         return self.failed or self.job.cancelled or self.completion.finish_reason is not None
+
+    @property
+    def length_after_a_step(self) -> int:
+        """The most that its cache may then hold."""
+        left = self.job.config.max_new_tokens - len(self.completion.token_ids)
+        return (
+            len(self.job.prompt)
+            + len(self.completion.token_ids)
+            - 1
+            + (min(FEW_TOKENS, left) if self.speculation else 1)
+        )
 
     def take(self, token: int, is_finite: bool, score: TokenScore | None) -> None:
         """Report the token that `sample` has drawn."""
@@ -50,8 +66,10 @@ class Reply:
             text = self.completion.push(token)
             self.listener(NewToken(text, score if self.completion.is_text else None, self.completion.part))
 
-    def keep(self, prefixes: PrefixCache) -> None:
+    def keep(self, prefixes: PrefixCache, runner: Runner) -> None:
         """Add the reply to the prefix cache, for the conversation's next turn."""
+        if self.speculation:
+            self.speculation.settle(runner)
         if read := self.completion.token_ids[: self.cache.length - len(self.job.prompt)]:
             prefixes.add(np.array(self.job.prompt + read, np.int32), self.cache.state())
 
@@ -65,7 +83,12 @@ class Reply:
 
 
 def decode_replies(runner: Runner, replies: Sequence[Reply]) -> None:
-    """Give each reply one more token, in one pass over the weights."""
+    """Give each reply one more token in one pass over the weights, and as many more as its draft foresaw."""
+    if speculating := {reply: reply.speculation for reply in replies if reply.speculation}:
+        _decode_with_drafts(runner, speculating)
+        replies = [reply for reply in replies if not reply.speculation]
+    if not replies:
+        return
     device = runner.model.device
 
     def texts() -> list[Tensor]:
@@ -73,6 +96,15 @@ def decode_replies(runner: Runner, replies: Sequence[Reply]) -> None:
 
     last = to_device(torch.tensor([reply.completion.token_ids[-1] for reply in replies]), device)
     choose(replies, decode_step(runner, [reply.cache for reply in replies], last, texts))
+
+
+def _decode_with_drafts(runner: Runner, going: Mapping[Reply, Speculation]) -> None:
+    while going:
+        last = [reply.completion.token_ids[-1] for reply in going]
+        choose(list(going), speculative_step(runner, list(going.values()), last, in_step=False))
+        going = {
+            reply: own for reply, own in going.items() if not reply.over and own.expects(reply.completion.token_ids[-1])
+        }
 
 
 def choose(replies: Sequence[Reply], logits: Tensor) -> None:

@@ -231,7 +231,7 @@ class Scheduler:
                 if has_replies:  # they get as much time as the chunk took
                     self._next_chunk_at = 2 * time.monotonic() - began
                 return
-            reply = Reply(work.job, work.listener, self.tokenizer, prefill.cache, prefill.cached, self.model.device)
+            reply = Reply(work.job, work.listener, self.tokenizer, prefill.cache, prefill.cached, self.model)
             work.prefill, work.reply = None, reply
             if not reply.over:
                 choose([reply], prefill.logits)
@@ -245,14 +245,16 @@ class Scheduler:
 
     def _decode(self) -> None:
         replies = {work: work.reply for work in self._running() if work.reply and not (work.reply.over or work.failed)}
-        going = [work for work, reply in replies.items() if self._grow(work, reply.cache.length + 1)]
+        going = [work for work, reply in replies.items() if self._grow(work, reply.length_after_a_step)]
         # Under these, the sequences of a step would change each other's results.
         alone = self.model.config.decodes_sparsely or self.model.config.depends_on_call_length
         for batch in [[work] for work in going] if alone or not going else [going]:
             with _reporting_failure(batch):
-                decode_replies(self._runner, [replies[work] for work in batch])
+                members = [replies[work] for work in batch]
+                before = sum(len(reply.completion.token_ids) for reply in members)
+                decode_replies(self._runner, members)
                 self.totals.decoding_steps += 1
-                self.totals.generated_tokens += len(batch)
+                self.totals.generated_tokens += sum(len(reply.completion.token_ids) for reply in members) - before
 
     def _retire(self) -> None:
         """Drop the jobs that have finished, failed or been cancelled."""
@@ -282,7 +284,7 @@ class Scheduler:
                 work.prefill.keep()
             if reply is not None:
                 if is_reusable and not work.job.score_prompt:
-                    reply.keep(self.prefixes.within(work.job.cache_scope))
+                    reply.keep(self.prefixes.within(work.job.cache_scope), self._runner)
                 reply.finish()
 
 

@@ -36,4 +36,5 @@ def _on_a_cpu(checkpoint: Checkpoint, world_size: int) -> dict[str, bool]:
         "model.quantization=int8": has_plain_weights and world_size == 1,
         "model.cache_dtype=int8": config.resolved_cache_dtype == "auto",
         "model.sparse_attention=true": not config.sparse_attention and beacon_of(config) is None,
+        "model.speculation=ngram": config.can_speculate,
     }

@@ -39,7 +39,15 @@ class ModelConfig(Settings):
     # These say how to run a model, not what it is, so checkpoints leave them out.
     RUNTIME_KEYS: ClassVar = frozenset(
         {"backend", "autotune", "cuda_graph", "activation_checkpointing", "device_map"}
-        | {"dtype", "compute_dtype", "cache_dtype", "quantization", "sparse_attention", "attention_threshold"}
+        | {
+            "dtype",
+            "compute_dtype",
+            "cache_dtype",
+            "quantization",
+            "sparse_attention",
+            "attention_threshold",
+            "speculation",
+        }
     )
 
     # Parts of the names of parameters that a setting adds to the plain model, and that changing it takes away again.
@@ -63,6 +71,7 @@ class ModelConfig(Settings):
     cache_dtype: CacheDtype = "auto"  # of the KV cache; auto is that of the arithmetic
     sparse_attention: bool = False  # with a cache, each query reads only some of its distant keys
     attention_threshold: Annotated[float, Field(ge=0, le=1)] = 5e-4  # the least weight of those; 0 is dense
+    speculation: Literal["none", "ngram"] = "none"  # ngram drafts what followed the last tokens earlier in the text
     activation_checkpointing: bool = False
     quantization: Literal["none", "int8", "int4", "nf4"] = "none"  # the format of the frozen matrices
     device_map: Literal["none", "auto"] = "none"  # auto spreads the layers over the devices there are
@@ -71,6 +80,15 @@ class ModelConfig(Settings):
     @classmethod
     def _resolve_aliases(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         return resolve_aliases(values)
+
+    @model_validator(mode="after")
+    def _speculation_fits(self) -> Self:
+        if self.speculation != "none" and not self.can_speculate:
+            raise ValueError(
+                "model.speculation does not work with beacons, sparse decoding, a CUDA graph, or RoPE frequencies "
+                "that follow a text's length. Set it to none."
+            )
+        return self
 
     @classmethod
     def keys_below(cls, prefix: str = "") -> Iterator[str]:
@@ -123,6 +141,11 @@ class ModelConfig(Settings):
     @property
     def decodes_sparsely(self) -> bool:
         return False
+
+    @property
+    def can_speculate(self) -> bool:
+        """Whether a step of several tokens gives what a step for each does, and can be undone."""
+        return not (self.decodes_sparsely or self.depends_on_call_length or self.cuda_graph)
 
     @property
     def has_uniform_steps(self) -> bool:

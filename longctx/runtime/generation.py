@@ -1,5 +1,6 @@
 """The decode loop. `generate` and every front end draw their tokens from it."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 
@@ -16,10 +17,20 @@ from longctx.runtime.interface import CausalModel
 from longctx.runtime.prefill import Progress, prefill_sequences
 from longctx.runtime.runners import Runner, runner_for
 from longctx.runtime.sampling import Sampler, Sampling
+from longctx.runtime.speculation import Speculation, speculative_step
 from longctx.runtime.step import Step
 
 # A huge max_new_tokens means "until it stops", so past this the cache grows as needed.
 _MAX_TOKENS_RESERVED = 8192
+
+
+def speculates(model: CausalModel) -> bool:
+    return model.config.speculation != "none" and not _must_be_called(model)
+
+
+def _must_be_called(model: CausalModel) -> bool:
+    """As under FSDP, whose hooks gather the head."""
+    return isinstance(model, nn.Module) and bool(why_altered(model))
 
 
 @torch.no_grad()
@@ -44,7 +55,7 @@ def decode_step(
             "Give the whole text as the prompt, without the cache.",
             stacklevel=1,
         )
-    if isinstance(model, nn.Module) and why_altered(model):  # as under FSDP, whose hooks gather the head
+    if _must_be_called(model):
         return model(tokens[:, None], cache=Cache.around(sequences, model.config))[:, 0]
     return model.head(runner.run(Step(sequences, tokens, [1] * len(sequences), Phase.DECODE)))
 
@@ -87,22 +98,39 @@ def decode(
     def texts() -> list[Tensor]:
         return [text[text >= 0] for text in torch.cat(columns, 1)[going]]
 
-    for left in range(max_new_tokens - 1, -1, -1):
-        yield token
-        if stops and left:
-            drawn = token.tolist()
-            going = [row for row in going if drawn[row] not in stops]
-        if not (left and going):
-            return
-        columns += [token[:, None]] if columns else []
+    def logits_after(tokens: Tensor) -> Tensor:
+        if speculations:
+            return speculative_step(runner, [speculations[row] for row in going], tokens.tolist(), in_step=True)
         cache.lengths_after([row in going for row in range(len(read))])
-        sequences = [cache.sequences[row] for row in going]
-        if len(going) == len(read):
-            token = sample(logits := decode_step(runner, sequences, token, texts if columns else None))
-        else:
-            rows = to_device(torch.tensor(going), token.device)
-            logits = logits.index_copy(0, rows, decode_step(runner, sequences, token[rows], texts if columns else None))
-            token = token.index_copy(0, rows, sample(logits)[rows])
+        return decode_step(runner, [cache.sequences[row] for row in going], tokens, texts if columns else None)
+
+    speculations = _speculations(model, cache, read, max_new_tokens - 1)
+    try:
+        for left in range(max_new_tokens - 1, -1, -1):
+            yield token
+            if stops and left:
+                drawn = token.tolist()
+                going = [row for row in going if drawn[row] not in stops]
+            if not (left and going):
+                return
+            columns += [token[:, None]] if columns else []
+            if len(going) == len(read):
+                token = sample(logits := logits_after(token))
+            else:
+                rows = to_device(torch.tensor(going), token.device)
+                logits = logits.index_copy(0, rows, logits_after(token[rows]))
+                token = token.index_copy(0, rows, sample(logits)[rows])
+    finally:
+        for speculation in speculations:
+            speculation.settle(runner)
+
+
+def _speculations(model: CausalModel, cache: Cache, prompts: Tensor, steps: int) -> list[Speculation]:
+    """A cache that may run full is filled token by token, so that it refuses at the right one."""
+    if not speculates(model) or max(cache.lengths) + steps > (cache.capacity or math.inf):
+        return []
+    rows = zip(cache.sequences, prompts, strict=True)
+    return [Speculation(sequence, prompt[prompt >= 0].tolist(), steps) for sequence, prompt in rows]
 
 
 def generate(

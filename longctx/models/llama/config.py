@@ -260,6 +260,10 @@ class LlamaConfig(ModelConfig):
         return self.hf_model_type
 
     @property
+    def can_speculate(self) -> bool:
+        return super().can_speculate and self.beacon is None
+
+    @property
     def adapts_to_prompt(self) -> bool:
         return self.depends_on_call_length or (self.beacon is not None and self.beacon.headroom is not None)
 
