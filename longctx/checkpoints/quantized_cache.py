@@ -4,6 +4,7 @@ A file is named by the digest of the matrix that it was made from, so it is neve
 """
 
 import logging
+import os
 import shutil
 from contextlib import suppress
 from functools import cache
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from longctx import files
 from longctx.checkpoints.identity import digest
-from longctx.checkpoints.weights import LazyTensor, Packed, read_weights, write_weights
+from longctx.checkpoints.weights import LazyTensor, Packed, read_metadata, read_weights, write_weights
 from longctx.display.units import format_bytes
 from longctx.errors import LongctxError
+from longctx.files.cache_folder import kept_files
 from longctx.models.quantization import Quantizer
 
 log = logging.getLogger(__name__)
@@ -32,10 +34,11 @@ def packed_once(quantizer: Quantizer, weight: Tensor) -> dict[str, Tensor]:
         return quantizer.pack(weight)
     path = _folder() / f"{digest([('weight', weight)], [_FORMAT_VERSION, repr(quantizer)])}.safetensors"
     with suppress(LongctxError, OSError):  # it is missing or damaged, and is made again
-        stored = read_weights(path)
-        if {name: lazy.shape for name, lazy in stored.items()} == quantizer.packed_shapes(tuple(weight.shape)):
-            path.touch()
-            return Packed(quantizer, stored).read(torch.device("cpu"))
+        parts = Packed(quantizer, read_weights(path)).read(torch.device("cpu"))
+        if read_metadata(path).get("digest") == digest(sorted(parts.items())):
+            with suppress(OSError):  # the folder may be read-only
+                os.utime(path)
+            return parts
     parts = quantizer.pack(weight)
     try:
         _store(path, parts)
@@ -51,20 +54,20 @@ def _folder() -> Path:
 def _store(path: Path, parts: dict[str, Tensor]) -> None:
     """Make room by deleting the files that were used longest ago."""
     files.make_private_folder(path.parent)
-    kept = sorted(
-        (stat.st_mtime, stat.st_size, each) for each in path.parent.glob("*.safetensors") for stat in [each.stat()]
-    )
+    if shutil.disk_usage(path.parent).free < _LEAST_FREE_BYTES:
+        _warn_once(f"Less than {format_bytes(_LEAST_FREE_BYTES)} are free")
+        return
+    kept = sorted((stat.st_mtime, stat.st_size, each) for each in kept_files("quantized") for stat in [each.stat()])
     excess = sum(size for _, size, _ in kept) + sum(part.nbytes for part in parts.values()) - _MOST_BYTES
     for _, size, each in kept:
         if excess <= 0:
             break
         each.unlink(missing_ok=True)
         excess -= size
-    if shutil.disk_usage(path.parent).free < _LEAST_FREE_BYTES:
-        _warn_once(f"Less than {format_bytes(_LEAST_FREE_BYTES)} are free")
-        return
     with files.new_file(path, force=True) as new:
-        write_weights(new, {name: LazyTensor.of(part) for name, part in parts.items()})
+        write_weights(
+            new, {name: LazyTensor.of(part) for name, part in parts.items()}, {"digest": digest(sorted(parts.items()))}
+        )
 
 
 @cache

@@ -5,7 +5,7 @@ import math
 import pickle
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -133,12 +133,17 @@ def check_weights(found: Mapping[str, LazyTensor], shapes: Mapping[str, Iterable
 
 def _read_safetensors(path: Path) -> Weights:
     def read(name: str) -> Tensor:
-        # A fresh mapping each time, so that the pages read leave memory again with the tensor.
+        # A fresh mapping each time, so that the pages read leave memory again with the tensor. Packed parts stay
+        # mapped in a model, and each would reserve addresses for the whole file.
+        if name in packed:
+            return shared().get_tensor(name)
         with safe_open(path, "pt") as file:
             return file.get_tensor(name)
 
+    shared = cache(partial(safe_open, path, "pt"))
     with safe_open(path, "pt") as file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        packed = {name for name, part in slices.items() if part.get_dtype() == "U8"}
         return {
             name: LazyTensor(tuple(part.get_shape()), _DTYPES.get(part.get_dtype(), torch.uint8), partial(read, name))
             for name, part in slices.items()

@@ -90,6 +90,11 @@ def clear_cache(kinds: Sequence[str] = ()) -> Cleared:
     return Cleared(str(root), freed)
 
 
+def kept_files(kind: str) -> list[Path]:
+    """Return what longctx has written of this kind, and nothing else in its folder."""
+    return _entries(cache_root(), _KINDS[kind])
+
+
 def _entries(root: Path, kind: _Kind) -> list[Path]:
     return [entry for entry in (root / kind.folder).glob("*") if re.fullmatch(kind.names, entry.name)]
 

@@ -1,6 +1,7 @@
 """A matrix is quantized once, and what is kept of it never changes a result."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,9 +52,17 @@ def test_a_changed_matrix_and_a_damaged_file_are_quantized_again(folder, packed)
     packed.clear()
     expected = logits("changed")
     assert packed == [model.head.weight.shape]
-    for file in folder.iterdir():
-        file.write_bytes(file.read_bytes()[:-9])
-    assert logits("changed").equal(expected)
+    for ending in (b"", bytes(9)):
+        for file in folder.iterdir():
+            file.write_bytes(file.read_bytes()[:-9] + ending)
+        assert logits("changed").equal(expected)
+
+
+def test_a_stored_model_maps_its_file_once(cli):
+    cli("convert", "quantize", "model", "small", "model.quantization=int8")
+    codes = [x for name, x in longctx.load("small").named_buffers() if name.endswith("codes")]
+    (file,) = Path("small").glob("*.safetensors")
+    assert max(x.data_ptr() for x in codes) - min(x.data_ptr() for x in codes) < file.stat().st_size
 
 
 def test_a_model_outlives_clearing_the_cache(folder):
@@ -73,8 +82,10 @@ def test_the_files_that_were_used_longest_ago_make_room(folder, monkeypatch):
     monkeypatch.setattr(quantized_cache, "_MOST_BYTES", 2.5 * file.stat().st_size)
     quantized_cache.packed_once(Integer(8), weights[0])
     (unused,) = (each for each in folder.iterdir() if each.stat().st_mtime == 0)
+    (own := folder / "mine.safetensors").write_bytes(bytes(10**5))
+    os.utime(own, (0, 0))
     quantized_cache.packed_once(Integer(8), weights[2])
-    assert (unused.exists(), len(list(folder.iterdir()))) == (False, 2)
+    assert (unused.exists(), own.exists(), len(list(folder.iterdir()))) == (False, True, 3)
 
 
 def test_a_folder_that_cannot_be_written_costs_only_a_warning(folder, caplog):
