@@ -44,6 +44,12 @@ def test_a_saved_cache_is_read_with_the_settings_that_filled_it(cli):
     assert (alone.status, named.status, alone.out) == (0, 0, named.out)
 
 
+def test_it_adds_nothing_that_a_saved_cache_was_filled_without(cli):
+    cli("generate", "--checkpoint", base_model(), WEIGHTS, "--prompt", prose(9), "--save-cache", "a.cache")
+    quick = cli("generate", "--cache", "a.cache", "--prompt", "Who?", "--max-new-tokens", 4, "--fast")
+    assert (quick.status, announced(quick)) == (0, [fast.SPECULATION])
+
+
 @pytest.mark.parametrize(
     ("overrides", "world_size", "expected"),
     [

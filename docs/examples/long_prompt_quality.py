@@ -17,6 +17,7 @@ import torch
 
 import longctx
 from longctx.data.needles import mentions
+from longctx.system.allocator import reuse_freed_memory
 
 FOLLOWING = 256
 # Each fact is these words, a number, and its unit.
@@ -114,6 +115,7 @@ parser.add_argument("--seeds", type=int, nargs="+", default=[1])
 parser.add_argument("--out", type=Path, default=Path("readings"))
 arguments, reference = parser.parse_intermixed_args(), None
 arguments.out.mkdir(exist_ok=True)
+reuse_freed_memory()  # as the command line does
 for overrides in arguments.settings:
     own = readings(arguments, overrides)
     reference = reference or own

@@ -21,7 +21,7 @@ from longctx.inference.document_cache import ModelArguments, PendingText, model_
 from longctx.inference.stopping import Stops
 from longctx.inference.text_generator import TextGenerator
 from longctx.loading.distributed import build_on_ranks
-from longctx.loading.fast import fast_overrides
+from longctx.loading.fast import SPECULATION, fast_overrides
 from longctx.loading.sources import lasting_name
 from longctx.runtime.sampling import Sampling
 from longctx.sharding import ranks
@@ -86,18 +86,18 @@ def generate(
         raise ConfigError(
             "The prompt is not valid UTF-8. Check the terminal's encoding, or use --prompt-file."
         ) from None
-    if (
-        request.cache
-        and checkpoint is None
-        and not chooses_model(overrides)
-        and (own := model_arguments_of(request.cache))
-    ):
+    own = (
+        model_arguments_of(request.cache)
+        if request.cache and checkpoint is None and not chooses_model(overrides)
+        else None
+    )
+    if own:
         log.info("Using %s, which filled %s", own, request.cache)
         checkpoint, overrides = own.checkpoint, [*own.overrides, *overrides]
     chosen = select(checkpoint, overrides)
     if engine_config.fast:  # a saved cache notes the settings themselves, since a later --fast may have others
-        added = fast_overrides(chosen, overrides, engine_config.device, engine_config.world_size)
-        chosen, overrides = chosen.with_overrides(added), [*overrides, *added]
+        added = fast_overrides(chosen, overrides, engine_config.device, engine_config.world_size, has_cache=bool(own))
+        chosen, overrides = chosen.with_overrides(added), [*overrides, *(text for text in added if text != SPECULATION)]
     tokenizer = with_chat_template(chosen.tokenizer(), request.chat_template)
     if request.chat and not request.parse_special:
         request = _escaped(request, tokenizer)

@@ -75,6 +75,15 @@ def test_a_saved_cache_goes_on_alike_and_dense_attention_refuses_it():
         longctx.load_cache(sparse(sparse_attention=False), "cache")
 
 
+@pytest.mark.parametrize("length", [4150, 4000])
+def test_a_cache_that_was_cut_goes_on_as_a_fresh_one(length):
+    model = sparse()
+    model.prefill(IDS[1:], cache=(cache := model.new_cache()))
+    cache.sequences[0].truncate(length)
+    ids = torch.cat([IDS[1:, :length], IDS[:1, length:]], 1)
+    assert error(model(ids[:, length:], cache=cache)[:, PROMPT - 1 - length :], logits(model, ids)) < 1e-4
+
+
 def test_a_reply_does_not_depend_on_what_the_prefix_cache_held(tmp_path):
     model, first = sparse(), IDS[0].tolist()
     second = first[:4150] + IDS[1, :200].tolist()
