@@ -16,6 +16,7 @@ from longctx.commands.options import group
 from longctx.display.console import show_error, show_messages
 from longctx.errors import explain
 from longctx.system.allocator import reuse_freed_memory
+from longctx.system.threads import share_the_machine
 
 app = group("Train, convert, evaluate and run long-context language models.")
 app.add_typer(train.app)
@@ -42,6 +43,7 @@ def _start(
 ) -> None:
     show_messages()
     reuse_freed_memory()
+    share_the_machine()
     if sys.platform == "win32":
         warnings.warn("Windows refuses the calls that save a result safely. Run longctx in WSL 2.", stacklevel=1)
 

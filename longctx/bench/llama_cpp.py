@@ -13,6 +13,7 @@ from typing import Self
 import torch
 
 from longctx.errors import ConfigError, ResourceError
+from longctx.system.threads import users_environment
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +86,6 @@ def _fastest(program: Path, file: Path, common: str, settings: Sequence[str]) ->
 
 def _run(program: Path, arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
     try:
-        return subprocess.run([program.absolute(), *arguments], capture_output=True, text=True)
+        return subprocess.run([program.absolute(), *arguments], capture_output=True, text=True, env=users_environment())
     except OSError as error:
         raise ResourceError(f"{program} cannot be run: {error.strerror}. Name a built llama-bench.") from None

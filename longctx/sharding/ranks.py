@@ -16,6 +16,7 @@ import torch.distributed as dist
 from longctx.errors import CheckpointError, ConfigError, LongctxError
 from longctx.sharding.watchdog import RankProcess, Watchdog
 from longctx.system.hardware import pick_device
+from longctx.system.threads import divide_threads
 
 _Value = TypeVar("_Value")
 _STARTER = "LONGCTX_FIRST_RANK_PID"
@@ -42,6 +43,7 @@ def launch(device: str, devices: int, nodes: int = 1, timeout_minutes: float = 3
         quiet_lightning()
         if started is None and os.environ.get("LOCAL_RANK", "0") == "0":
             os.environ[_STARTER] = str(os.getpid())  # it may be dead by the time that the others can ask the system
+            divide_threads(devices)
         elif started is None:
             threading.Thread(
                 target=_exit_with, args=(int(os.environ.get(_STARTER, os.getppid())),), daemon=True

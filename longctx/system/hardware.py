@@ -9,11 +9,10 @@ import psutil
 import torch
 
 from longctx.errors import ConfigError, ResourceError
+from longctx.system.cgroups import memory_limit
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
@@ -45,8 +44,7 @@ def available_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     available = psutil.virtual_memory().available + psutil.Process().memory_info().rss
-    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
-    return min([available, *(int(limit) for limit in limits if limit.isdigit())])
+    return min(available, memory_limit() or available)
 
 
 def free_disk(path: Path) -> int:

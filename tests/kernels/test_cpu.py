@@ -9,6 +9,10 @@ from hypothesis import strategies as st
 
 from longctx import kernels
 from longctx.kernels.cpu import launch
+from longctx.kernels.cpu.dot_products import ADDS_PAIRS
+from longctx.kernels.cpu.jit import kernel
+from longctx.kernels.cpu.records import address
+from longctx.kernels.cpu.simd import FP16, FP32, load_one, pointer, store
 from longctx.kernels.kv import DenseKVView
 from longctx.kernels.pages import PAGE, HeadGroup, PagedKV, PageTable
 from longctx.kernels.quantized import QuantizedMatrix, from_blocks, pack_entries, to_blocks
@@ -28,6 +32,22 @@ def test_linear(rows, width, size, storage, biased):
     x, weight = torch.randn(rows, 1, 2 * width)[..., ::2], torch.randn(size, width).to(storage)
     bias = torch.randn(size).to(storage) if biased else None
     assert_close(launch.linear(x, weight, bias), kernels.linear(x, weight, bias, "reference"))
+
+
+@kernel()
+def copy_through_fp16(source, halves, out, count):
+    for n in range(count):
+        store(pointer(halves, FP16), n, pointer(source, FP32)[n])
+        pointer(out, FP32)[n] = load_one(pointer(halves, FP16), n)
+
+
+def test_fp16_converts_as_in_pytorch():
+    every = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
+    ties = (every[1:] + every[:-1]) / 2
+    x = torch.cat([every, ties, ties.nextafter(every[1:]), torch.tensor([65519.0, 65520.0, 1e9, 1e-30])])
+    halves, out = torch.empty_like(x, dtype=torch.float16), torch.empty_like(x)
+    copy_through_fp16(address(x), address(halves), address(out), len(x))
+    torch.testing.assert_close([halves, out], [x.half(), x.half().float()], atol=0, rtol=0, equal_nan=True)
 
 
 @given(st.integers(1, 5), st.integers(1, 70), st.none() | storages)
@@ -118,7 +138,8 @@ def test_selected_attention(lengths, group, width):
 def round_activations(x):
     """As the integer kernels see them: in 8 bits, with an fp32 scale for each block."""
     blocks = to_blocks(x)
-    scales = blocks.abs().amax(-1, keepdim=True) / 127
+    bounded = torch.cat([blocks, blocks[..., ::2] + blocks[..., 1::2]], -1) if ADDS_PAIRS else blocks
+    scales = bounded.abs().amax(-1, keepdim=True) / 127
     return from_blocks((blocks * (1 / scales)).round() * scales, x.shape[-1])
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from longctx.kernels.cpu.simd import FEATURES
+from longctx.kernels.cpu.target import FEATURES
 
-PORTABLE = {"sse4.2", "avx", "f16c"}  # no integer instruction of ours; LLVM needs the last for fp16
-AVX2 = PORTABLE | {"avx2", "fma"}
+PORTABLE = {"ssse3", "sse4.2", "popcnt"}  # a virtual machine's baseline: no integer instruction of ours, and no fp16
+AVX2 = PORTABLE | {"avx", "avx2", "fma", "f16c"}
 SETS = {"portable": PORTABLE, "AVX2": AVX2, "AVX-512": AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq"}}
 
 

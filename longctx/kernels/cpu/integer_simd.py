@@ -8,22 +8,21 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from longctx.kernels.cpu.dot_products import WORDS, add_dots, joined
-from longctx.kernels.cpu.simd import (
+from longctx.kernels.cpu.dot_products import CENTERS_CODES, WORDS, add_dots
+from longctx.kernels.cpu.instructions import (
     F32,
     I8,
     I32,
-    Typed,
-    Vector,
     broadcast,
     call,
     filled,
+    joined,
     read,
     rounded,
     shuffle,
-    with_literals,
     write,
 )
+from longctx.kernels.cpu.simd import Typed, Vector, with_literals
 from longctx.kernels.quantized import BLOCK, GROUP
 
 # Four rows by so many outputs are a tile, whose sums fill half of the registers or a quarter.
@@ -92,7 +91,7 @@ def store_activations(typing: Any, x: Any, at: Any, values: Any) -> Typed:
         write(builder, x, at, builder.trunc(codes, ir.VectorType(I8, BLOCK)))
         code_sum = call(builder, f"llvm.vector.reduce.add.v{BLOCK}i32", I32, codes)
         for bits, word in _OFFSET_WORDS.items():
-            offset = builder.mul(code_sum, I32(-(2 ** (bits - 1))))
+            offset = builder.mul(code_sum, I32(0 if bits == 8 and CENTERS_CODES else -(2 ** (bits - 1))))
             write(builder, x, builder.add(at, at.type(word)), broadcast(builder, offset, 1))
 
     return types.void(x, types.intp, values), emit

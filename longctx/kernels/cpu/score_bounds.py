@@ -12,27 +12,23 @@ from numba import int32, types
 from numba.extending import intrinsic
 
 from longctx.kernels.cpu.dot_products import add_any_dots
+from longctx.kernels.cpu.instructions import F32, I32, filled, read, shuffle
 from longctx.kernels.cpu.integer_simd import load_scales
 from longctx.kernels.cpu.jit import helper, inline, specialized
 from longctx.kernels.cpu.records import Address
 from longctx.kernels.cpu.scratch import carve
 from longctx.kernels.cpu.simd import (
-    F32,
     FP32,
-    I32,
     INT8,
     Typed,
     Vector,
     absolute,
-    filled,
     fma,
     largest,
     load,
     nearest,
     pointer,
     prefetch,
-    read,
-    shuffle,
     splat,
     store,
     total,

@@ -7,16 +7,31 @@ from functools import reduce
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
+from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from longctx.kernels.cpu import bounds
+from longctx.kernels.cpu.instructions import (
+    F32,
+    I8,
+    I16,
+    I32,
+    broadcast,
+    call,
+    elementwise,
+    filled,
+    from_bf16,
+    from_fp16,
+    read,
+    rounded,
+    shuffle,
+    to_bf16,
+    to_fp16,
+    write,
+)
+from longctx.kernels.cpu.target import FEATURES
 
-# NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another instruction set than the host's.
-_ENABLED = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-FEATURES = {name[1:] for name in _ENABLED.split(",") if name.startswith("+")}
 LANES = 16 if "avx512f" in FEATURES else 8
 
 # Numba has no 16-bit floats, so two integer types stand for them.
@@ -24,8 +39,7 @@ FP32, BF16, FP16, INT8 = types.float32, types.uint16, types.int16, types.int8
 # How a weight or a cache is stored.
 IN_FP32, IN_BF16, IN_FP16, IN_INT8, IN_INT4 = range(5)
 
-F32, I32, I16, I8 = ir.FloatType(), ir.IntType(32), ir.IntType(16), ir.IntType(8)
-_STORED = {FP32: F32, BF16: I16, FP16: ir.HalfType(), INT8: I8}
+_STORED = {FP32: F32, BF16: I16, FP16: I16, INT8: I8}
 Typed = tuple[Any, Callable[..., Any]] | None
 with_literals = intrinsic(prefer_literal=True)  # a vector's size is a constant
 
@@ -60,72 +74,17 @@ def _checked_set(context: Any, builder: Any, signature: Any, args: Any) -> None:
     write(builder, args[0], args[1], broadcast(builder, args[2], 1))
 
 
-# Functions that write LLVM's instructions.
-
-
-def call(builder: Any, name: str, result: Any, *arguments: Any, **flags: Any) -> Any:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments, **flags)
-
-
-def elementwise(builder: Any, name: str, *arguments: Any) -> Any:
-    return call(builder, f"llvm.{name}.v{arguments[0].type.count}f32", arguments[0].type, *arguments)
-
-
-def filled(like: Any, value: float) -> Any:
-    return like.type([value] * like.type.count)
-
-
-def shuffle(builder: Any, a: Any, b: Any, places: Any) -> Any:
-    places = list(places)
-    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(places))(places))
-
-
-def broadcast(builder: Any, value: Any, size: int) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, size)(ir.Undefined), value, I32(0))
-    return shuffle(builder, first, first, [0] * size)
-
-
-def _vector_at(builder: Any, base: Any, index: Any, vector: Any) -> Any:
-    bits = getattr(vector.element, "width", 32 if vector.element == F32 else 16)
-    place = builder.bitcast(builder.gep(base, [index]), vector.as_pointer())
-    return bounds.emit_check(builder, base, place, vector.count * bits // 8)
-
-
-def read(builder: Any, base: Any, index: Any, element: Any, size: int) -> Any:
-    return builder.load(_vector_at(builder, base, index, ir.VectorType(element, size)), align=1)
-
-
-def write(builder: Any, base: Any, index: Any, values: Any) -> None:
-    builder.store(values, _vector_at(builder, base, index, values.type), align=1)
-
-
-def rounded(builder: Any, values: Any) -> Any:
-    """The nearest 32-bit integers."""
-    return builder.fptosi(elementwise(builder, "rint", values), ir.VectorType(I32, values.type.count))
-
-
 def _widened(builder: Any, base: Any, index: Any, dtype: Any, size: int) -> Any:
-    values, floats = read(builder, base, index, _STORED[dtype], size), ir.VectorType(F32, size)
-    if dtype == BF16:  # the upper half of an fp32
-        wide = builder.zext(values, ir.VectorType(I32, size))
-        return builder.bitcast(builder.shl(wide, filled(wide, 16)), floats)
-    return {FP16: builder.fpext, INT8: builder.sitofp}[dtype](values, floats) if dtype != FP32 else values
+    values = read(builder, base, index, _STORED[dtype], size)
+    if dtype == INT8:
+        return builder.sitofp(values, ir.VectorType(F32, size))
+    return values if dtype == FP32 else {BF16: from_bf16, FP16: from_fp16}[dtype](builder, values)
 
 
 def _narrowed(builder: Any, values: Any, dtype: Any) -> Any:
-    """Rounds to the nearest, and ties to even, as PyTorch does."""
-    size = values.type.count
-    stored, words = ir.VectorType(_STORED[dtype], size), ir.VectorType(I32, size)
-    if dtype == BF16:
-        bits = builder.bitcast(values, words)
-        odd = builder.and_(builder.lshr(bits, filled(bits, 16)), filled(bits, 1))
-        return builder.trunc(
-            builder.lshr(builder.add(builder.add(bits, odd), filled(bits, 0x7FFF)), filled(bits, 16)), stored
-        )
     if dtype == INT8:
-        return builder.trunc(rounded(builder, values), stored)
-    return builder.fptrunc(values, stored) if dtype == FP16 else values
+        return builder.trunc(rounded(builder, values), ir.VectorType(I8, values.type.count))
+    return values if dtype == FP32 else {BF16: to_bf16, FP16: to_fp16}[dtype](builder, values)
 
 
 def _totals(builder: Any, vectors: list[Any]) -> Any:
@@ -135,9 +94,6 @@ def _totals(builder: Any, vectors: list[Any]) -> Any:
             builder.fadd(*(shuffle(builder, *pair, range(odd, 2 * LANES, 2)) for odd in (0, 1))) for pair in pairs
         ]
     return vectors[0]
-
-
-# Functions that compiled code calls.
 
 
 @intrinsic

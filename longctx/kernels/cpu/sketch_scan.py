@@ -10,30 +10,26 @@ from numba import int32, int64, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from longctx.kernels.cpu.dot_products import WORDS, add_dots, joined
+from longctx.kernels.cpu.dot_products import WORDS, add_dots
+from longctx.kernels.cpu.instructions import F32, I32, broadcast, filled, joined, read
 from longctx.kernels.cpu.jit import helper, inline, specialized
 from longctx.kernels.cpu.records import Address
 from longctx.kernels.cpu.scratch import carve
 from longctx.kernels.cpu.simd import (
     BF16,
-    F32,
     FP32,
-    I32,
     IN_INT8,
     INT8,
     Typed,
     Vector,
     above,
     absolute,
-    broadcast,
-    filled,
     hadamard,
     largest,
     load,
     nearest,
     pointer,
     prefetch,
-    read,
     store,
     total,
 )

@@ -1,0 +1,78 @@
+import os
+
+import pytest
+import torch
+
+from longctx.system import cgroups, threads
+from longctx.system.hardware import available_memory
+
+VERSION_1 = "4:memory:/job/step\n3:cpu,cpuacct:/job/step\n1:name=systemd:/\n0::/\n"
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """A host of 64 cores, whose control groups are the given files."""
+
+    def make(own_groups, files):
+        for name, text in {"own": own_groups, **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(threads, "_added", set())
+    before = torch.get_num_threads()
+    yield make
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("own_groups", "files"),
+    [
+        ("0::/\n", {"memory.max": "5000\n"}),
+        ("0::/job/step\n", {"job/memory.max": "5000\n", "job/step/memory.max": "max\n"}),
+        ("0::/job/step\n", {"job/memory.max": "9000\n", "job/step/memory.max": "5000\n"}),
+        (VERSION_1, {"memory/job/memory.limit_in_bytes": "5000\n", "memory/other/memory.limit_in_bytes": "10\n"}),
+        (VERSION_1, {"memory/memory.limit_in_bytes": "5000\n"}),  # a container sees its own group as the root
+    ],
+)
+def test_the_lowest_memory_limit_above_the_process_counts(machine, own_groups, files):
+    machine(own_groups, files)
+    assert available_memory(torch.device("cpu")) == 5000
+
+
+@pytest.mark.parametrize(
+    ("own_groups", "files", "count"),
+    [
+        ("0::/\n", {"cpu.max": "400000 100000\n"}, "4"),
+        ("0::/job/step\n", {"job/cpu.max": "250000 100000\n", "job/step/cpu.max": "max 100000\n"}, "2"),
+        ("0::/\n", {"cpu.max": "50000 100000\n"}, "1"),
+        ("0::/\n", {"cpu.max": "max 100000\n"}, None),
+        ("0::/\n", {"cpu.max": "9900000 100000\n"}, None),
+        (VERSION_1, {"cpu,cpuacct/cpu.cfs_quota_us": "300000\n", "cpu,cpuacct/cpu.cfs_period_us": "100000\n"}, "3"),
+        (VERSION_1, {"cpu,cpuacct/cpu.cfs_quota_us": "-1\n", "cpu,cpuacct/cpu.cfs_period_us": "100000\n"}, None),
+    ],
+)
+def test_a_cpu_quota_limits_the_threads(machine, own_groups, files, count):
+    machine(own_groups, files)
+    threads.share_the_machine()
+    assert os.environ.get("OMP_NUM_THREADS") == count
+
+
+def test_ranks_divide_a_quota_and_other_programs_see_none_of_it(machine):
+    machine("0::/\n", {"cpu.max": "600000 100000\n"})
+    threads.share_the_machine()
+    threads.divide_threads(2)
+    assert (os.environ["OMP_NUM_THREADS"], torch.get_num_threads()) == ("3", 3)
+    assert os.environ.keys() - threads.users_environment().keys() == {"GOMP_SPINCOUNT", "OMP_NUM_THREADS"}
+
+
+def test_the_users_own_settings_stay(machine):
+    machine("0::/\n", {"cpu.max": "600000 100000\n"})
+    os.environ.update(OMP_NUM_THREADS="8", OMP_WAIT_POLICY="active")
+    own = dict(os.environ)
+    threads.share_the_machine()
+    threads.divide_threads(2)
+    assert os.environ == threads.users_environment() == own
