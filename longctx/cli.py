@@ -16,7 +16,7 @@ from longctx.commands.options import group
 from longctx.display.console import show_error, show_messages
 from longctx.errors import explain
 from longctx.system.allocator import reuse_freed_memory
-from longctx.system.threads import share_the_machine
+from longctx.system.threads import keep_to_cpu_quota, leave_busy_cores, spin_briefly
 
 app = group("Train, convert, evaluate and run long-context language models.")
 app.add_typer(train.app)
@@ -39,11 +39,16 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _start(
+    context: typer.Context,
     version: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     show_messages()
     reuse_freed_memory()
-    share_the_machine()
+    keep_to_cpu_quota()
+    if context.invoked_subcommand == "train":
+        spin_briefly()
+    elif context.invoked_subcommand in ("generate", "chat", "serve", "eval"):
+        leave_busy_cores()
     if sys.platform == "win32":
         warnings.warn("Windows refuses the calls that save a result safely. Run longctx in WSL 2.", stacklevel=1)
 

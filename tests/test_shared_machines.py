@@ -1,10 +1,12 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from longctx.system import cgroups, threads
 from longctx.system.hardware import available_memory
+from tests.helpers import random_ids, tiny_model
 
 VERSION_1 = "4:memory:/job/step\n3:cpu,cpuacct:/job/step\n1:name=systemd:/\n0::/\n"
 
@@ -23,6 +25,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(threads, "_added", set())
+    monkeypatch.setattr(threads, "_load", None)
     before = torch.get_num_threads()
     yield make
     torch.set_num_threads(before)
@@ -57,13 +60,14 @@ def test_the_lowest_memory_limit_above_the_process_counts(machine, own_groups, f
 )
 def test_a_cpu_quota_limits_the_threads(machine, own_groups, files, count):
     machine(own_groups, files)
-    threads.share_the_machine()
+    threads.keep_to_cpu_quota()
     assert os.environ.get("OMP_NUM_THREADS") == count
 
 
 def test_ranks_divide_a_quota_and_other_programs_see_none_of_it(machine):
     machine("0::/\n", {"cpu.max": "600000 100000\n"})
-    threads.share_the_machine()
+    threads.keep_to_cpu_quota()
+    threads.spin_briefly()
     threads.divide_threads(2)
     assert (os.environ["OMP_NUM_THREADS"], torch.get_num_threads()) == ("3", 3)
     assert os.environ.keys() - threads.users_environment().keys() == {"GOMP_SPINCOUNT", "OMP_NUM_THREADS"}
@@ -73,6 +77,51 @@ def test_the_users_own_settings_stay(machine):
     machine("0::/\n", {"cpu.max": "600000 100000\n"})
     os.environ.update(OMP_NUM_THREADS="8", OMP_WAIT_POLICY="active")
     own = dict(os.environ)
-    threads.share_the_machine()
+    threads.keep_to_cpu_quota()
+    threads.spin_briefly()
     threads.divide_threads(2)
     assert os.environ == threads.users_environment() == own
+
+
+@pytest.fixture
+def elapse(machine, monkeypatch):
+    """Four cores, on which time passes when the test says so."""
+    spent = SimpleNamespace(wall=0.0, own=0.0, all=0.0)
+
+    def elapse(seconds, own, others):
+        spent.wall, spent.own = spent.wall + seconds, spent.own + own * seconds
+        spent.all += (own + others) * seconds
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
+    monkeypatch.setattr("psutil.cpu_times", lambda percpu: [SimpleNamespace(user=spent.all / 4, system=0)] * 6)
+    monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic=lambda: spent.wall, process_time=lambda: spent.own))
+    return elapse
+
+
+def test_the_threads_follow_the_cores_that_others_leave(elapse):
+    threads.leave_busy_cores()
+    working = [(1, 3.8, 0.2, 4), (1, 3.2, 0.8, 3), (1, 1, 0, 4), (1, 0.2, 3.8, 1)]
+    waiting = [(1, 0, 0, 1), (60, 0, 4, 4), (1, 0, 4, 4)]
+    for seconds, own, others, usable in working + waiting:
+        elapse(seconds, own, others)
+        assert (threads.usable_threads(4), threads.usable_threads(2)) == (usable, min(usable, 2))
+
+
+def test_a_number_of_threads_that_the_user_set_stays_on_a_busy_machine(elapse):
+    os.environ["OMP_NUM_THREADS"] = "4"
+    threads.leave_busy_cores()
+    elapse(1, 1, 3)
+    assert threads.usable_threads(4) == 4
+
+
+@torch.inference_mode()
+def test_fewer_threads_decode_the_same_bits_and_the_others_come_back(elapse):
+    model, ids, logits = tiny_model("llama"), random_ids(1, 301), []
+    torch.set_num_threads(2)
+    threads.leave_busy_cores()
+    model.prefill(ids[:, :-1], cache=(cache := model.new_cache()))
+    for others, count in ((0, 2), (3, 1), (0, 2)):
+        elapse(1, 1, others)
+        logits.append(model(ids[:, -1:], cache=cache.fork()))
+        assert torch.get_num_threads() == count
+    assert torch.equal(logits[0], logits[1])

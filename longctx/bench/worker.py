@@ -15,6 +15,7 @@ import torch
 from longctx.bench.workloads import Job, Measurement, import_engine, workload
 from longctx.errors import ResourceError
 from longctx.system.allocator import reuse_freed_memory
+from longctx.system.threads import leave_busy_cores
 
 # The state of a worker's process.
 _work: Callable[[], Measurement]
@@ -51,6 +52,8 @@ class Worker(ProcessPoolExecutor):
 def _start(job: Job) -> None:
     global _work, _after_imports
     reuse_freed_memory()  # for the peer too
+    if job.work != "train":
+        leave_busy_cores()
     import_engine(job)
     _after_imports = psutil.Process().memory_info().rss
     _work = workload(job)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from longctx.cache.layer import CacheSize
 from longctx.kernels import Backend
+from longctx.kernels.backend import inference_kernels
 from longctx.kernels.pages import PAGE, SLOTS, HeadGroup, PagedKV, PageTable, Sketches, page_start, page_stop
 from longctx.kernels.quantized import entry_bytes, pack_entries
 from longctx.kernels.sketches import first_slot, sketch_bytes, sketched_pages
@@ -142,4 +143,6 @@ class Pages:
 
 def pack(x: Tensor, dtype: CacheDtype) -> Tensor:
     """Return keys or values [..., head_dim] as a cache of this dtype stores them."""
-    return pack_entries(x, _BITS[dtype]) if dtype in _BITS else x.to(DTYPES.get(dtype, x.dtype))
+    if dtype not in _BITS:
+        return x.to(DTYPES.get(dtype, x.dtype))
+    return (cpu.pack_entries if (cpu := inference_kernels(x)) else pack_entries)(x, _BITS[dtype])

@@ -1,25 +1,71 @@
-"""Setting OpenMP up for a machine that others use too."""
+"""Threads for a machine that others use too.
+
+OpenMP's threads spin while they wait for each other. So when one has lost its core, the others waste theirs. What is
+set here holds for the whole process, so the command line asks for it and the Python API does not.
+"""
 
 import os
+import time
 
 import psutil
 
 from longctx.system.cgroups import cpu_limit
 
-# A thread that waits spins so many times before it sleeps. With libgomp's 300,000, it holds a core for milliseconds
-# while the thread that it waits for has none.
-_SPINS = 3000
 _COUNT = "OMP_NUM_THREADS"
+_SHORT_SPIN = 300  # libgomp's own 300,000 last for milliseconds
+_WAIT, _INTERVAL, _PAUSE = 0.05, 0.25, 5.0  # in seconds
+_NEGLIGIBLE = 0.35  # of a core
+
 _added: set[str] = set()
+_load: "_Load | None" = None
 
 
-def share_the_machine() -> None:
-    """This holds for the whole process, and only before PyTorch is imported, so the command line asks for it."""
-    if "OMP_WAIT_POLICY" not in os.environ:
-        _add("GOMP_SPINCOUNT", _SPINS)
+class _Load:
+    """The cores that other programs have left to this one while it worked. Those of a lower priority do not count."""
+
+    def __init__(self) -> None:
+        self._cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        self._free, self._last_asked = len(self._cores), (time.monotonic(), time.process_time())
+        self._since, self._used = time.monotonic(), self._used_by_others()
+
+    def free_cores(self) -> int:
+        (then, worked), (now, works) = self._last_asked, (time.monotonic(), time.process_time())
+        self._last_asked, has_waited = (now, works), now - then > max(_WAIT, 10 * (works - worked))
+        if has_waited or now - self._since >= _INTERVAL:
+            used = self._used_by_others()
+            if not has_waited:
+                self._free = max(int(len(self._cores) - (used - self._used) / (now - self._since) + _NEGLIGIBLE), 1)
+            elif now - then > _PAUSE:  # on a host that is always full, only this wins its share back
+                self._free = len(self._cores)
+            self._since, self._used = now, used
+        return self._free
+
+    def _used_by_others(self) -> float:
+        cores = (times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores)
+        return sum(times.user + times.system for times in cores) - time.process_time()
+
+
+def keep_to_cpu_quota() -> None:
+    """Call it before PyTorch is imported, which would start a thread for each of the host's cores."""
     limit = cpu_limit()
     if limit is not None and limit < (psutil.cpu_count(logical=False) or 1):
         _add(_COUNT, max(int(limit), 1))
+
+
+def spin_briefly() -> None:
+    """For training, whose sums would change with the number of threads. Call it before PyTorch is imported."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        _add("GOMP_SPINCOUNT", _SHORT_SPIN)
+
+
+def leave_busy_cores() -> None:
+    """For inference: have `usable_threads` follow the machine's load, unless the user has set their number."""
+    global _load
+    _load = None if _COUNT in users_environment() else _Load()
+
+
+def usable_threads(wanted: int) -> int:
+    return wanted if _load is None else min(wanted, _load.free_cores())
 
 
 def divide_threads(processes: int) -> None:

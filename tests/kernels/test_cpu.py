@@ -68,6 +68,13 @@ def test_rotate(length, pairs, interleaved, shared):
     )
 
 
+@given(st.integers(1, 70), head_dims, st.sampled_from([8, 4]))
+def test_pack_entries(count, width, bits):
+    x = torch.randn(count, 2, width).transpose(0, 1)
+    differs = (launch.pack_entries(x, bits) != pack_entries(x, bits)).any(-1)
+    assert differs.sum() <= 1 + count // 30  # a number may lie on a tie, and round the other way
+
+
 def paged(k, v, window=None, sinks=0, queries=1):
     """One row of keys and values as slabs of random sizes, without the pages that the last queries do not see."""
     entries, length = torch.cat([k, v]).transpose(1, 2), k.shape[1]

@@ -7,9 +7,9 @@ import numpy as np
 from numba import prange
 
 from longctx.kernels.cpu.jit import helper, inline, kernel
-from longctx.kernels.cpu.matmul import element
+from longctx.kernels.cpu.matmul import element, elements
 from longctx.kernels.cpu.records import Address
-from longctx.kernels.cpu.simd import FP32, LANES, exp, fma, interleave, load, pointer, store, unzip
+from longctx.kernels.cpu.simd import FP32, LANES, exp, fma, interleave, load, pointer, splat, store, total, unzip
 
 SILU, GELU, SIGMOID = map(np.intp, range(3))  # GELU in its tanh form
 _TWO_VECTORS = 2 * LANES
@@ -30,14 +30,19 @@ def normalize(
     """The gain is `offset` plus the weight, or 1 if its address is 0."""
     for r in range(rows):
         inputs, outputs = pointer(x + 4 * r * width, FP32), pointer(out + 4 * r * width, FP32)
-        squares = np.float32(0)
-        for k in range(width):
+        sums, body = splat(0, LANES), width - width % LANES
+        for k in range(0, body, LANES):
+            sums = fma(load(inputs, k, LANES), load(inputs, k, LANES), sums)
+        squares = total(sums)
+        for k in range(body, width):
             squares += inputs[k] * inputs[k]
         factor = np.float32(1 / math.sqrt(squares / width + eps))
-        for k in range(width):
+        for k in range(0, body, LANES):
+            normed = load(inputs, k, LANES) * factor
+            store(outputs, k, normed * (elements(weight, storage, k, LANES) + offset) if weight else normed)
+        for k in range(body, width):
             outputs[k] = inputs[k] * factor
-        if weight:
-            for k in range(width):
+            if weight:
                 outputs[k] *= np.float32(offset) + element(weight, storage, k)
 
 

@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
+from numba import prange
 
 from longctx.kernels.cpu.integer_simd import load_nibbles, store_nibbles
-from longctx.kernels.cpu.jit import helper, inline, specialized
+from longctx.kernels.cpu.jit import helper, inline, keep_alive, kernel, specialized
 from longctx.kernels.cpu.records import Address
+from longctx.kernels.cpu.scratch import THREAD_GAP, allocate, carve
 from longctx.kernels.cpu.simd import (
     BF16,
     FP16,
@@ -124,6 +126,18 @@ def write_entry(x: Address, head_dim: int, storage: int, entry: Address, spare: 
             store(codes, block * BLOCK, steps)
         else:
             store_nibbles(codes, block * BLOCK // 2, steps + limit)
+
+
+@kernel(parallel=True)
+def write_entries(x: Address, count: int, head_dim: int, storage: int, out: Address, stride: int, threads: int) -> None:
+    spacing = 4 * padded(head_dim) + THREAD_GAP
+    buffer, start = allocate(threads * spacing)
+    for thread in prange(threads):
+        index = np.intp(thread)
+        spare = carve(start + index * spacing, padded(head_dim))[0]
+        for n in range(count * index // threads, count * (index + 1) // threads):
+            write_entry(x + 4 * n * head_dim, head_dim, storage, out + n * stride, spare)
+    keep_alive(buffer)
 
 
 @helper

@@ -23,6 +23,7 @@ from longctx.kernels.cpu.simd import (
     FP16,
     FP32,
     IN_BF16,
+    IN_FP16,
     IN_FP32,
     IN_INT8,
     LANES,
@@ -34,6 +35,7 @@ from longctx.kernels.cpu.simd import (
     load_one,
     pointer,
     prefetch,
+    prefetch_once,
     splat,
     store,
     total,
@@ -149,6 +151,15 @@ def element(address: Address, storage: int, index: int) -> float:
     return load_one(pointer(address, BF16), index) if storage == IN_BF16 else load_one(pointer(address, FP16), index)
 
 
+@inline
+def elements(address: Address, storage: int, index: int, size: int) -> Any:
+    if storage == IN_BF16:
+        return load(pointer(address, BF16), index, size)
+    if storage == IN_FP16:
+        return load(pointer(address, FP16), index, size)
+    return load(pointer(address, FP32), index, size)
+
+
 @helper
 def _quantize_row(x: Address, width: int, out: Address) -> None:
     inputs, words, floats = pointer(x, FP32), pointer(out, int32), pointer(out, FP32)
@@ -229,8 +240,8 @@ def _group_products(
         for block in range(blocks):
             at, x0 = block * bits * GROUP, row * x_stride + block * BLOCK_WORDS
             for line in range(0, bits * GROUP, 16):
-                prefetch(weight, at + line + _PREFETCH_WORDS)
-            prefetch(scales, (block + 8) * GROUP)
+                prefetch_once(weight, at + line + _PREFETCH_WORDS)
+            prefetch_once(scales, (block + 8) * GROUP)
             scale = load(scales, block * GROUP, GROUP) * floats[x0 + SCALE_WORD]
             sums = fma(block_dots(weight, at, words, x0, bits), scale, sums)
         _put(out, row * out_stride, sums, count, GROUP, spare)

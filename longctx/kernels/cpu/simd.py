@@ -133,15 +133,24 @@ def store(typing: Any, base: Any, index: Any, values: Any) -> Typed:
     return types.void(base, types.intp, values if is_vector else FP32), emit
 
 
+def _prefetching(locality: int, base: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
+
+    return types.void(base, types.intp), emit
+
+
 @intrinsic
 def prefetch(typing: Any, base: Any, index: Any) -> Typed:
     """Start fetching base[index] into the second-level cache. It is harmless past the end of the memory."""
+    return _prefetching(2, base)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
-    return types.void(base, types.intp), emit
+@intrinsic
+def prefetch_once(typing: Any, base: Any, index: Any) -> Typed:
+    """`prefetch` for what is read once. On AMD's CPUs, which alone have SSE4a, it then spares the third-level cache."""
+    return _prefetching(0 if "sse4a" in FEATURES else 2, base)
 
 
 @with_literals

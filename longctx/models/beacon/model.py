@@ -62,7 +62,7 @@ class BeaconLlama(Llama):
         x, slots = self.scale_input(x.index_put(plan.layout.beacons, beacon)), plan.layout
         if not (slots.groups or len(slots.beacons[0]) or layout.is_packed):  # an ordinary step, which can be fused
             slots = replace(slots, run_fused=layout.run_fused)
-        x = self.run_layers(self.model.layers, x, slots, dict.fromkeys(self._ropes, plan.rotation), caches)
+        x = self.run_layers(self.model.layers, x, slots, dict.fromkeys(self._frequencies, plan.rotation), caches)
         x = self.head_input(x.take_along_dim(plan.places[..., None], 1))
         return pack_rows(x, layout.counts)[None] if layout.is_packed else x
 

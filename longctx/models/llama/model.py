@@ -62,7 +62,9 @@ class Llama(LanguageModel):
         self.lm_head.softcap = config.logit_softcap
         self.tie_weights()
         self.reread_length = config.unscaled_length if config.rope_method == "longrope" else None
-        self._ropes = {spec.rope for spec in config.attention_specs if spec.rope is not None}
+        ropes = {spec.rope for spec in config.attention_specs if spec.rope is not None}
+        with torch.device("cpu"):  # the model may be built on the meta device
+            self._frequencies = {rope: rotary_frequencies(config, 0, *rope) for rope in ropes}
 
     def hidden_states(self, ids: Tensor, layout: Layout, caches: Sequence[Any] | None) -> Tensor:
         x, layout = self._embed(ids, layout)
@@ -96,9 +98,10 @@ class Llama(LanguageModel):
 
     def rotations(self, layout: Layout, like: Tensor) -> Rotations:
         config, rotations = self.config, Rotations()
-        for rope in self._ropes:
-            frequencies, magnitude = rotary_frequencies(config, layout.longest, *rope)
-            if not config.depends_on_call_length:
+        for rope, (frequencies, magnitude) in self._frequencies.items():
+            if config.depends_on_call_length:
+                frequencies, magnitude = rotary_frequencies(config, layout.longest, *rope)
+            else:
                 frequencies = constant_on(like.device, frequencies)
             rotations[rope] = rotation_at(
                 layout.positions, frequencies, like, interleaved=False, backend=config.backend, magnitude=magnitude

@@ -17,6 +17,7 @@ from longctx.kernels.cpu.launch.operations import (
     gated_activation,
     linear,
     matrix_rows,
+    pack_entries,
     retention,
     rms_norm,
     rotate,

@@ -5,12 +5,12 @@ import torch
 from torch import Tensor
 
 from longctx.kernels.blocks import Activation
-from longctx.kernels.cpu import elementwise, matmul, sparse_mlp
+from longctx.kernels.cpu import elementwise, entries, matmul, sparse_mlp
 from longctx.kernels.cpu import retention as retention_loops
 from longctx.kernels.cpu.launch.threads import thread_count
-from longctx.kernels.cpu.launch.weights import ACTIVATIONS, dense, or_none, projection
+from longctx.kernels.cpu.launch.weights import ACTIVATIONS, QUANTIZED, dense, or_none, projection
 from longctx.kernels.cpu.records import Table, address
-from longctx.kernels.quantized import BLOCK, QuantizedMatrix
+from longctx.kernels.quantized import BLOCK, QuantizedMatrix, entry_bytes
 
 
 def freqs_cis_fit(freqs_cis: Tensor, batch: int, length: int, width: int) -> bool:
@@ -95,3 +95,10 @@ def matrix_rows(matrix: QuantizedMatrix, index: Tensor) -> Tensor | None:
     out, rows = torch.empty(*index.shape, blocks * BLOCK, dtype=torch.float32, device="cpu"), np.array(picks, np.int64)
     matmul.gather_rows(record.weight, record.scales, blocks, address(rows), len(rows), address(out))
     return out[..., :width]
+
+
+def pack_entries(x: Tensor, bits: int) -> Tensor:
+    (*leading, width), x = x.shape, x.contiguous()
+    out = x.new_empty(*leading, stride := entry_bytes(width, bits), dtype=torch.uint8)
+    entries.write_entries(address(x), x.numel() // width, width, QUANTIZED[bits], address(out), stride, thread_count())
+    return out

@@ -7,6 +7,8 @@ import numba
 import torch
 from numba.core import event
 
+from longctx.system.threads import usable_threads
+
 log = logging.getLogger(__name__)
 
 # With OpenMP, Numba shares PyTorch's threads. A second pool would fight them for the cores, and halve the speed.
@@ -31,9 +33,11 @@ event.register("numba:compile", _FirstCompilation())
 
 
 def thread_count() -> int:
-    threads = torch.get_num_threads()
-    if getattr(_told, "threads", None) != threads:
+    """Return into how many shares a kernel divides its work. On a busy machine fewer threads take the same shares."""
+    if (threads := torch.get_num_threads()) != getattr(_told, "threads", None):
+        _told.shares, _told.threads = threads, None
+    if (threads := usable_threads(_told.shares)) != _told.threads:
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        torch.set_num_threads(threads)  # starting Numba's pool resets OpenMP's count
+        torch.set_num_threads(threads)  # also as starting Numba's pool resets OpenMP's count
         _told.threads = threads
-    return threads
+    return _told.shares
