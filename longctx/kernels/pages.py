@@ -73,7 +73,11 @@ class Sketches:
         return self.means.nbytes + sum(part.nbytes for part in self.parts)
 
     def followed_by(self, later: Self) -> "Sketches":
-        return Sketches(torch.cat([self.means, later.means], SLOTS), self.parts + later.parts, self.threshold)
+        """Parts of like sizes are joined. Many small ones would keep the allocator from reusing what lies between."""
+        parts = [*self.parts, *later.parts]
+        while len(parts) > 1 and parts[-2].shape[1] <= parts[-1].shape[1]:
+            parts[-2:] = [torch.cat(parts[-2:], 1)]
+        return Sketches(torch.cat([self.means, later.means], SLOTS), parts, self.threshold)
 
     def to(self, device: torch.device) -> "Sketches":
         return Sketches(self.means.to(device), [part.to(device) for part in self.parts], self.threshold)

@@ -1,5 +1,7 @@
 """The kernels of sparse attention equal their reference, and with a threshold of 0 both equal dense attention."""
 
+from functools import reduce
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 from longctx.kernels.cpu import launch
 from longctx.kernels.kv import DenseKVView
+from longctx.kernels.pages import Sketches
 from longctx.kernels.quantized import to_blocks, unpack_entries
 from longctx.kernels.sketches import FIRST_SPARSE, pack_sketches, runs_of_queries, sketched_pages, unpack_sketches
 from longctx.kernels.sparse_attention import sketch_pages, sparse_attention
@@ -19,7 +22,7 @@ widths = st.sampled_from([6, 64, 80])
 def sketched(k, v, width, threshold):
     """The sketches come in two parts, as those of a growing cache do."""
     (kv,) = paged(k, v)
-    runs = range(7), range(7, sketched_pages(kv.length - 1))
+    runs = range(41), range(41, sketched_pages(kv.length - 1))
     first, second = (launch.sketch_pages(kv.table, width, pages, threshold) for pages in runs)
     return kv._replace(sketches=first.followed_by(second))
 
@@ -54,6 +57,14 @@ def test_sketching(storage, width):
     (codes, scales), (expected_codes, expected_scales) = (unpack_sketches(*each.parts) for each in built)
     assert (codes != expected_codes).float().mean() < 0.002  # a feature may lie between two levels
     assert (scales - expected_scales).norm() < 0.002 * expected_scales.norm()
+
+
+def test_sketches_that_grow_page_by_page_stay_in_order_and_in_few_parts():
+    packed = torch.randint(256, (2, 1023, 8), dtype=torch.uint8)
+    pages = (Sketches(torch.zeros(2, 2, 1, 4), [page], 0.1) for page in packed.split(1, 1))
+    parts = reduce(Sketches.followed_by, pages).parts
+    assert len(parts) == 10
+    assert torch.equal(torch.cat(parts, 1), packed)
 
 
 @settings(max_examples=12)
