@@ -16,7 +16,7 @@ from longctx.commands.options import group
 from longctx.display.console import show_error, show_messages
 from longctx.errors import explain
 from longctx.system.allocator import reuse_freed_memory
-from longctx.system.threads import keep_to_cpu_quota, leave_busy_cores, spin_briefly
+from longctx.system.threads import keep_to_cpu_quota, leave_busy_cores, spin_briefly_if_busy
 
 app = group("Train, convert, evaluate and run long-context language models.")
 app.add_typer(train.app)
@@ -46,7 +46,7 @@ def _start(
     reuse_freed_memory()
     keep_to_cpu_quota()
     if context.invoked_subcommand == "train":
-        spin_briefly()
+        spin_briefly_if_busy()
     elif context.invoked_subcommand in ("generate", "chat", "serve", "eval"):
         leave_busy_cores()
     if sys.platform == "win32":

@@ -67,18 +67,16 @@ def test_a_cpu_quota_limits_the_threads(machine, own_groups, files, count):
 def test_ranks_divide_a_quota_and_other_programs_see_none_of_it(machine):
     machine("0::/\n", {"cpu.max": "600000 100000\n"})
     threads.keep_to_cpu_quota()
-    threads.spin_briefly()
     threads.divide_threads(2)
     assert (os.environ["OMP_NUM_THREADS"], torch.get_num_threads()) == ("3", 3)
-    assert os.environ.keys() - threads.users_environment().keys() == {"GOMP_SPINCOUNT", "OMP_NUM_THREADS"}
+    assert os.environ.keys() - threads.users_environment().keys() == {"OMP_NUM_THREADS"}
 
 
 def test_the_users_own_settings_stay(machine):
     machine("0::/\n", {"cpu.max": "600000 100000\n"})
-    os.environ.update(OMP_NUM_THREADS="8", OMP_WAIT_POLICY="active")
+    os.environ["OMP_NUM_THREADS"] = "8"
     own = dict(os.environ)
     threads.keep_to_cpu_quota()
-    threads.spin_briefly()
     threads.divide_threads(2)
     assert os.environ == threads.users_environment() == own
 
@@ -105,6 +103,16 @@ def test_the_threads_follow_the_cores_that_others_leave(elapse):
     for seconds, own, others, usable in working + waiting:
         elapse(seconds, own, others)
         assert (threads.usable_threads(4), threads.usable_threads(2)) == (usable, min(usable, 2))
+
+
+@pytest.mark.parametrize(
+    ("others", "own", "spins"), [(0.1, {}, None), (1, {}, "300"), (1, {"OMP_WAIT_POLICY": "active"}, None)]
+)
+def test_training_spins_briefly_on_a_busy_machine_alone(elapse, others, own, spins):
+    threads.time.sleep = lambda seconds: elapse(seconds, 0, others)
+    os.environ.update(own)
+    threads.spin_briefly_if_busy()
+    assert os.environ.get("GOMP_SPINCOUNT") == spins
 
 
 def test_a_number_of_threads_that_the_user_set_stays_on_a_busy_machine(elapse):

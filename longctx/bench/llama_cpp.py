@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 
 _FORK, _Q8_CACHE = "ik_llama.cpp", "-fa 1 -ctk q8_0 -ctv q8_0"  # a quantized cache needs flash attention
 # A peer is timed with each of its settings, and the best counts. With -rtr the fork repacks the weights.
-_SETTINGS = {"llama.cpp": ("-fa 0", "-fa 1", _Q8_CACHE), _FORK: ("-rtr 1 -fa 1", f"-rtr 1 {_Q8_CACHE}")}
+_SETTINGS = {
+    "llama.cpp": ("-fa 0", "-fa 1", _Q8_CACHE),
+    _FORK: ("-rtr 1 -fa 1", f"-rtr 1 {_Q8_CACHE}", "-rtr 1 -fa 1 -ctk q8_KV -ctv q8_0"),
+}
 # llama.cpp warms up by reading the whole prompt. Past this length that gains nothing, and doubles the time.
 _LONGEST_WARM_UP = 4096
 

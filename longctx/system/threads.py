@@ -24,24 +24,29 @@ class _Load:
     """The cores that other programs have left to this one while it worked. Those of a lower priority do not count."""
 
     def __init__(self) -> None:
-        self._cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-        self._free, self._last_asked = len(self._cores), (time.monotonic(), time.process_time())
+        self.cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        self._free, self._last_asked = len(self.cores), (time.monotonic(), time.process_time())
         self._since, self._used = time.monotonic(), self._used_by_others()
 
     def free_cores(self) -> int:
         (then, worked), (now, works) = self._last_asked, (time.monotonic(), time.process_time())
         self._last_asked, has_waited = (now, works), now - then > max(_WAIT, 10 * (works - worked))
         if has_waited or now - self._since >= _INTERVAL:
-            used = self._used_by_others()
+            free = self.measure()
             if not has_waited:
-                self._free = max(int(len(self._cores) - (used - self._used) / (now - self._since) + _NEGLIGIBLE), 1)
+                self._free = free
             elif now - then > _PAUSE:  # on a host that is always full, only this wins its share back
-                self._free = len(self._cores)
-            self._since, self._used = now, used
+                self._free = len(self.cores)
         return self._free
 
+    def measure(self) -> int:
+        """Return the cores that have been free since the last measurement."""
+        since, used = self._since, self._used
+        self._since, self._used = time.monotonic(), self._used_by_others()
+        return max(int(len(self.cores) - (self._used - used) / (self._since - since) + _NEGLIGIBLE), 1)
+
     def _used_by_others(self) -> float:
-        cores = (times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores)
+        cores = (times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in self.cores)
         return sum(times.user + times.system for times in cores) - time.process_time()
 
 
@@ -52,10 +57,16 @@ def keep_to_cpu_quota() -> None:
         _add(_COUNT, max(int(limit), 1))
 
 
-def spin_briefly() -> None:
-    """For training, whose sums would change with the number of threads. Call it before PyTorch is imported."""
-    if "OMP_WAIT_POLICY" not in os.environ:
-        _add("GOMP_SPINCOUNT", _SHORT_SPIN)
+def spin_briefly_if_busy() -> None:
+    """For training, whose sums would change with the number of threads. Call it before PyTorch is imported.
+
+    On an idle machine, waking the threads would cost more than their spinning does.
+    """
+    if not {_COUNT, "OMP_WAIT_POLICY"} & users_environment().keys():
+        load = _Load()
+        time.sleep(2 * _WAIT)
+        if load.measure() < min(len(load.cores), psutil.cpu_count(logical=False) or 1):
+            _add("GOMP_SPINCOUNT", _SHORT_SPIN)
 
 
 def leave_busy_cores() -> None:

@@ -37,7 +37,7 @@ def test_its_best_setting_counts_at_our_lengths():
 def test_the_fork_repacks_its_weights_and_decodes_after_a_prompt():
     (result,) = peer("m.gguf", "ik-bench").measure("decode", 512, 64, 3, ours=60)
     assert (result.engine, result.settings) == ("ik_llama.cpp", "-rtr 1 -fa 1")
-    assert Path("calls").read_text().count("-m m.gguf -p 0 -n 0 -gp 512,64 -r 3") == 2
+    assert Path("calls").read_text().count("-m m.gguf -p 0 -n 0 -gp 512,64 -r 3") == 3
 
 
 def test_a_setting_that_crashes_is_left_out():
