@@ -53,6 +53,7 @@ def test_the_lowest_memory_limit_above_the_process_counts(machine, own_groups, f
         ("0::/job/step\n", {"job/cpu.max": "250000 100000\n", "job/step/cpu.max": "max 100000\n"}, "2"),
         ("0::/\n", {"cpu.max": "50000 100000\n"}, "1"),
         ("0::/\n", {"cpu.max": "max 100000\n"}, None),
+        ("0::/\n", {"cpu.max/unreadable": ""}, None),
         ("0::/\n", {"cpu.max": "9900000 100000\n"}, None),
         (VERSION_1, {"cpu,cpuacct/cpu.cfs_quota_us": "300000\n", "cpu,cpuacct/cpu.cfs_period_us": "100000\n"}, "3"),
         (VERSION_1, {"cpu,cpuacct/cpu.cfs_quota_us": "-1\n", "cpu,cpuacct/cpu.cfs_period_us": "100000\n"}, None),
@@ -91,7 +92,7 @@ def elapse(machine, monkeypatch):
         spent.all += (own + others) * seconds
 
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
-    monkeypatch.setattr("psutil.cpu_times", lambda percpu: [SimpleNamespace(user=spent.all / 4, system=0)] * 6)
+    monkeypatch.setattr("psutil.cpu_times", lambda percpu: [SimpleNamespace(user=spent.all / 4, system=0, nice=0)] * 6)
     monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic=lambda: spent.wall, process_time=lambda: spent.own))
     return elapse
 
@@ -100,7 +101,8 @@ def test_the_threads_follow_the_cores_that_others_leave(elapse):
     threads.leave_busy_cores()
     working = [(1, 3.8, 0.2, 4), (1, 3.2, 0.8, 3), (1, 1, 0, 4), (1, 0.2, 3.8, 1)]
     waiting = [(1, 0, 0, 1), (60, 0, 4, 4), (1, 0, 4, 4)]
-    for seconds, own, others, usable in working + waiting:
+    on_a_full_host = [(1, 2, 2, 2), (9, 2, 2, 4)]
+    for seconds, own, others, usable in working + waiting + on_a_full_host:
         elapse(seconds, own, others)
         assert (threads.usable_threads(4), threads.usable_threads(2)) == (usable, min(usable, 2))
 
@@ -132,4 +134,4 @@ def test_fewer_threads_decode_the_same_bits_and_the_others_come_back(elapse):
         elapse(1, 1, others)
         logits.append(model(ids[:, -1:], cache=cache.fork()))
         assert torch.get_num_threads() == count
-    assert torch.equal(logits[0], logits[1])
+    assert all(torch.equal(each, logits[0]) for each in logits)

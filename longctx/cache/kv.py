@@ -8,6 +8,7 @@ from torch import Tensor
 
 from longctx.cache.layer import CacheSize, LayerCache, Parts
 from longctx.cache.pages import CacheDtype, Pages, SparseAttention, pack
+from longctx.kernels import Backend
 from longctx.kernels.kv import KVView, PagedKVView, take_heads
 from longctx.kernels.pages import HeadGroup, PagedKV
 from longctx.kernels.sketches import first_slot
@@ -20,6 +21,7 @@ class KVCache(LayerCache):
     def __init__(self, groups: Sequence[HeadGroup], head_dim: int, dtype: CacheDtype = "auto") -> None:
         self.groups, self.head_dim, self.dtype = groups, head_dim, dtype
         self.sparse: SparseAttention | None = None
+        self.backend: Backend = "auto"
         self.pages = self._no_pages()
 
     def attend_sparsely(self, sparse: SparseAttention) -> None:
@@ -80,7 +82,8 @@ class KVBatch:
 
     def update(self, k: Tensor, v: Tensor, layout: Layout) -> KVView:
         """Add k and v [B, T, Hkv, D], and return all that the step's queries may see."""
-        groups, entries = self.caches[0].groups, pack(torch.stack([k, v]).flatten(1, 2), self.caches[0].dtype)
+        first = self.caches[0]
+        groups, entries = first.groups, pack(torch.stack([k, v]).flatten(1, 2), first.dtype, first.backend)
         by_group = [entries] if len(groups) == 1 else [take_heads(entries, group.heads) for group in groups]
         by_sequence = zip(*(each.transpose(1, 2).split(layout.counts, 2) for each in by_group), strict=True)
         views = [

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from longctx.cache.layer import CacheSize
 from longctx.kernels import Backend
-from longctx.kernels.backend import inference_kernels
+from longctx.kernels.backend import inference_kernels, use_reference
 from longctx.kernels.pages import PAGE, SLOTS, HeadGroup, PagedKV, PageTable, Sketches, page_start, page_stop
 from longctx.kernels.quantized import entry_bytes, pack_entries
 from longctx.kernels.sketches import first_slot, sketch_bytes, sketched_pages
@@ -141,8 +141,9 @@ class Pages:
         return DTYPES.get(self.dtype, compute_dtype), self.head_dim
 
 
-def pack(x: Tensor, dtype: CacheDtype) -> Tensor:
+def pack(x: Tensor, dtype: CacheDtype, backend: Backend = "reference") -> Tensor:
     """Return keys or values [..., head_dim] as a cache of this dtype stores them."""
     if dtype not in _BITS:
         return x.to(DTYPES.get(dtype, x.dtype))
-    return (cpu.pack_entries if (cpu := inference_kernels(x)) else pack_entries)(x, _BITS[dtype])
+    cpu = None if use_reference(backend, x) else inference_kernels(x)
+    return (cpu.pack_entries if cpu else pack_entries)(x, _BITS[dtype])

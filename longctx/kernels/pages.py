@@ -53,7 +53,7 @@ class Sketches:
 
     Args:
         means: [2, heads, pages, entry], the mean keys and values, stored as the cache's entries are.
-        parts: consecutive runs of pages, as `pack_sketches` gives them. Caches that share pages share these too.
+        parts: consecutive runs of pages, as `pack_sketches` gives them. Forks share one until they join it to more.
         threshold: the share of a query's attention from which a key is read.
     """
 

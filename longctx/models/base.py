@@ -165,8 +165,9 @@ class LanguageModel(nn.Module, ABC):
         """Return the empty cache of one sequence. `hidden_states` gets its layers in the order of their parts."""
         config = self.config
         caches = [part.new_cache(config.resolved_cache_dtype) for part in _parts(self)]
-        for cache in caches:
-            if config.sparse_attention and isinstance(cache, KVCache):
+        for cache in (each for each in caches if isinstance(each, KVCache)):
+            cache.backend = config.backend
+            if config.sparse_attention:
                 cache.attend_sparsely(SparseAttention(config.attention_threshold, config.backend))
         return SequenceCache([cache for cache in caches if cache is not None])
 

@@ -19,15 +19,22 @@ def cpu_limit() -> float | None:
 
 def _limits(controller: str, name: str, *names_in_version_1: str) -> Iterator[list[int]]:
     for folder in _folders(controller):
-        files = (folder / each for each in (name, *names_in_version_1))
-        words = [word for file in files if file.exists() for word in file.read_text().split()]
+        words = [word for each in (name, *names_in_version_1) for word in _text_of(folder / each).split()]
         if words and words[0].isdigit():  # no limit is "max" or -1
             yield list(map(int, words))
 
 
 def _folders(controller: str) -> Iterator[Path]:
-    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+    for line in _text_of(_OWN_GROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):  # version 2 names none
             group = Path(path.lstrip("/"))
             yield from (_ROOT / controllers / each for each in (group, *group.parents))
+
+
+def _text_of(path: Path) -> str:
+    """A file that is missing, or that a sandbox hides, sets no limit."""
+    try:
+        return path.read_text(errors="surrogateescape")
+    except OSError:
+        return ""

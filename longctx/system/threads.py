@@ -13,7 +13,7 @@ from longctx.system.cgroups import cpu_limit
 
 _COUNT = "OMP_NUM_THREADS"
 _SHORT_SPIN = 300  # libgomp's own 300,000 last for milliseconds
-_WAIT, _INTERVAL, _PAUSE = 0.05, 0.25, 5.0  # in seconds
+_WAIT, _INTERVAL, _RETRY = 0.05, 0.25, 10.0  # in seconds
 _NEGLIGIBLE = 0.35  # of a core
 
 _added: set[str] = set()
@@ -26,17 +26,18 @@ class _Load:
     def __init__(self) -> None:
         self.cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
         self._free, self._last_asked = len(self.cores), (time.monotonic(), time.process_time())
-        self._since, self._used = time.monotonic(), self._used_by_others()
+        self._since = self._tried_all = time.monotonic()
+        self._used = self._used_by_others()
 
     def free_cores(self) -> int:
         (then, worked), (now, works) = self._last_asked, (time.monotonic(), time.process_time())
         self._last_asked, has_waited = (now, works), now - then > max(_WAIT, 10 * (works - worked))
         if has_waited or now - self._since >= _INTERVAL:
             free = self.measure()
-            if not has_waited:
+            if now - self._tried_all > _RETRY:  # on a host that is always full, only this wins its share back
+                self._free, self._tried_all = len(self.cores), now
+            elif not has_waited:
                 self._free = free
-            elif now - then > _PAUSE:  # on a host that is always full, only this wins its share back
-                self._free = len(self.cores)
         return self._free
 
     def measure(self) -> int:
@@ -47,7 +48,8 @@ class _Load:
 
     def _used_by_others(self) -> float:
         cores = (times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in self.cores)
-        return sum(times.user + times.system for times in cores) - time.process_time()
+        is_nice = hasattr(os, "nice") and os.nice(0) > 0  # then its own time is counted as theirs is
+        return sum(times.user + times.system + (times.nice if is_nice else 0) for times in cores) - time.process_time()
 
 
 def keep_to_cpu_quota() -> None:

@@ -1,6 +1,7 @@
 """The Numba loops, called directly so that no fallback can stand in for them."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from longctx.kernels.cpu.records import address
 from longctx.kernels.cpu.simd import FP16, FP32, load_one, pointer, store
 from longctx.kernels.kv import DenseKVView
 from longctx.kernels.pages import PAGE, HeadGroup, PagedKV, PageTable
-from longctx.kernels.quantized import QuantizedMatrix, from_blocks, pack_entries, to_blocks
+from longctx.kernels.quantized import QuantizedMatrix, from_blocks, pack_entries, to_blocks, unpack_entries
 from longctx.kernels.reference import mask_heads, recurrent_retention
 from tests.helpers import assert_close, random_ids, tiny_model
 
@@ -71,8 +72,11 @@ def test_rotate(length, pairs, interleaved, shared):
 @given(st.integers(1, 70), head_dims, st.sampled_from([8, 4]))
 def test_pack_entries(count, width, bits):
     x = torch.randn(count, 2, width).transpose(0, 1)
-    differs = (launch.pack_entries(x, bits) != pack_entries(x, bits)).any(-1)
-    assert differs.sum() <= 1 + count // 30  # a number may lie on a tie, and round the other way
+    with patch.object(launch.operations, "thread_count", lambda: 3):
+        actual, expected = launch.pack_entries(x, bits), pack_entries(x, bits)
+    assert (actual != expected).any(-1).sum() <= 1 + count // 30  # a number may lie on a tie, and round the other way
+    errors = [(unpack_entries(each, width, x.dtype) - x).norm(dim=-1) for each in (actual, expected)]
+    assert (errors[0] <= 1.5 * errors[1]).all()
 
 
 def paged(k, v, window=None, sinks=0, queries=1):

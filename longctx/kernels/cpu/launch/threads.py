@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 # With OpenMP, Numba shares PyTorch's threads. A second pool would fight them for the cores, and halve the speed.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 _told = threading.local()
+_last: dict[int, int] = {}  # the shares for the count that was set last, which a new Python thread inherits
 
 
 class _FirstCompilation(event.Listener):
@@ -35,9 +36,11 @@ event.register("numba:compile", _FirstCompilation())
 def thread_count() -> int:
     """Return into how many shares a kernel divides its work. On a busy machine fewer threads take the same shares."""
     if (threads := torch.get_num_threads()) != getattr(_told, "threads", None):
-        _told.shares, _told.threads = threads, None
+        _told.shares, _told.threads = _last.get(threads, threads), None
     if (threads := usable_threads(_told.shares)) != _told.threads:
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         torch.set_num_threads(threads)  # also as starting Numba's pool resets OpenMP's count
         _told.threads = threads
+        _last.clear()
+        _last[threads] = _told.shares
     return _told.shares
