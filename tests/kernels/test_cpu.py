@@ -172,7 +172,10 @@ def test_the_largest_codes_do_not_saturate(bits):
     x = from_blocks(torch.ones(5, 2, 32) * torch.tensor([1, -1, 1, -1, 1])[:, None, None], 64)
     weight = QuantizedMatrix.of(x, bits)
     weight.codes.fill_(255)
-    assert_close(launch.linear(x, weight, None), x @ weight.dequantize().T)
+    rounding = 0.5 / 63.5 if ADDS_PAIRS else 0  # there two equal activations are 63.5 steps each
+    torch.testing.assert_close(
+        launch.linear(x, weight, None), x @ weight.dequantize().T, atol=1e-4, rtol=1e-4 + rounding
+    )
 
 
 def test_a_nan_is_not_hidden():
