@@ -5,9 +5,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 import numpy as np
 import torch
@@ -164,10 +164,12 @@ class Scheduler:
         return [work for request in self._requests for work in request.running]
 
     def _receive(self, *, wait: bool = False) -> None:
-        while wait or not self._inbox.empty():
-            if (request := self._inbox.get()) is not None:
-                self._requests.append(request)
-            wait = False
+        with suppress(Empty):
+            while wait or not self._inbox.empty():
+                # A signal that another thread caught is handled only once this one wakes.
+                if (request := self._inbox.get(timeout=0.5)) is not None:
+                    self._requests.append(request)
+                wait = False
 
     def _admit(self) -> None:
         """Start prompts, each from the request that has the fewest running."""
