@@ -14,8 +14,10 @@ from longctx.kernels.cpu.target import FEATURES
 _BITS = 512 if "avx512bw" in FEATURES else 256
 WORDS = _BITS // 32  # in a vector
 HAS_VNNI = ("avx512vnni" if _BITS == 512 else "avxvnni") in FEATURES
-# Such a CPU adds each two products in 16 bits. With 8-bit codes, that is exact if the signed pair's sum is within 128.
-ADDS_PAIRS = "avx2" in FEATURES and not HAS_VNNI
+HAS_PAIR_DOTS = "avx2" in FEATURES
+# Without VNNI, such a CPU adds each two byte products in 16 bits. With 8-bit codes, that is exact if the signed
+# pair's sum is within 128.
+ADDS_PAIRS = HAS_PAIR_DOTS and not HAS_VNNI
 # ARM's sdot takes signed bytes only, so there 8-bit codes count from their middle, 128. With i8mm, usdot takes any.
 CENTERS_CODES = "dotprod" in FEATURES and "i8mm" not in FEATURES
 _SIGN_BITS, _ARM_BYTES = 0x80808080, ir.VectorType(I8, 16)
@@ -47,6 +49,18 @@ def add_any_dots(builder: Any, sums: Any, codes: Any, x: Any) -> Any:
     """One step of 8-bit codes with any signed bytes, for vectors of a multiple of WORDS."""
     add = _add_widened if ADDS_PAIRS else _add_uncentered if CENTERS_CODES else _add_dot
     return joined(builder, [add(builder, *own) for own in _split(builder, (sums, codes, x), WORDS)])
+
+
+def add_pair_dots(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    """Add the products of two signed 16-bit integers in each lane. It needs HAS_PAIR_DOTS."""
+
+    def add(sums: Any, a: Any, b: Any) -> Any:
+        if HAS_VNNI:
+            return call(builder, f"llvm.x86.avx512.vpdpwssd.{_BITS}", _WORDS, sums, a, b)
+        halves = (builder.bitcast(each, _HALVES) for each in (a, b))
+        return builder.add(sums, call(builder, _WORD_PAIRS, _WORDS, *halves))
+
+    return joined(builder, [add(*own) for own in _split(builder, (sums, a, b), WORDS)])
 
 
 def _split(builder: Any, vectors: Sequence[Any], size: int) -> Iterator[list[Any]]:

@@ -37,14 +37,14 @@ class Scratch(NamedTuple):
     keys: Address  # [TILE, width]
     values: Address  # [TILE, width]
     scores: Address  # [TILE, QUERIES]
-    queries: Address  # [group, width, QUERIES]
-    sums: Address  # [group, width, QUERIES]: the weighted values
-    maxima: Address  # [group, QUERIES]: the running maximum of the scores
-    denominators: Address  # [group, QUERIES]
+    queries: Address  # [blocks * group, width, QUERIES]
+    sums: Address  # [blocks * group, width, QUERIES]: the weighted values
+    maxima: Address  # [blocks * group, QUERIES]: the running maximum of the scores
+    denominators: Address  # [blocks * group, QUERIES]
 
 
 class Task(NamedTuple):
-    """A block of a span's queries, from its token `first` on."""
+    """One or more blocks of a span's queries, from its token `first` on."""
 
     span: Span
     first: int
@@ -116,9 +116,19 @@ def add_tile(scratch: Scratch, head: int, width: int, count: int) -> None:
 
 
 @helper
+def mask_tile(scratch: Scratch, slot: int, stop: int, position: int, window: int) -> None:
+    """Hide from each query the scores of those slots [slot, stop) that it does not see. The first is at `position`."""
+    if stop - 1 > position or slot + window < position + QUERIES:
+        scores = pointer(scratch.scores, FP32)
+        for t in range(stop - slot):
+            first, own = slot + t - position, load(scores, t * QUERIES, QUERIES)
+            store(scores, t * QUERIES, masked_outside(own, first, min(first + window, QUERIES)))
+
+
+@helper
 def attend_slots(task: Task, slot: int, end: int, position: int, window: int) -> None:
     """Attend to the slots [slot, end), a page at a time. The block's first query is at `position`."""
-    span, scratch, width, scores = task.span, task.scratch, padded(task.head_dim), pointer(task.scratch.scores, FP32)
+    span, scratch, width = task.span, task.scratch, padded(task.head_dim)
     while slot < end:
         stop = min(end_of_page(slot), end)
         keys, values = entries_at(span, slot)
@@ -127,10 +137,7 @@ def attend_slots(task: Task, slot: int, end: int, position: int, window: int) ->
         widen(values, next_values, span.stride, stop - slot, task.head_dim, span.storage, scratch.values)
         for g in range(task.group):
             score_keys(scratch, g, width, stop - slot, scratch.scores)
-            if stop - 1 > position or slot + window < position + QUERIES:
-                for t in range(stop - slot):
-                    first, own = slot + t - position, load(scores, t * QUERIES, QUERIES)
-                    store(scores, t * QUERIES, masked_outside(own, first, min(first + window, QUERIES)))
+            mask_tile(scratch, slot, stop, position, window)
             add_tile(scratch, g, width, stop - slot)
         slot = stop
 
@@ -142,38 +149,48 @@ def head_offset(task: Task, token: int, head: int) -> int:
 
 
 @helper
-def begin_block(task: Task, first: int, rows: int) -> None:
-    """Put the queries of `rows` tokens into the lanes of the scratch, with an empty softmax."""
+def begin_block(task: Task, block: int, rows: int) -> None:
+    """Put the queries of a block's `rows` tokens into the lanes of the scratch, with an empty softmax."""
     scratch, head_dim, width = task.scratch, task.head_dim, padded(task.head_dim)
     row, queries, sums = pointer(scratch.row, FP32), pointer(scratch.queries, FP32), pointer(scratch.sums, FP32)
-    for n in range(task.group * width * QUERIES):
+    first, own = task.first + block * QUERIES, block * task.group
+    for n in range(own * width * QUERIES, (own + task.group) * width * QUERIES):
         queries[n] = sums[n] = 0
-    for g in range(task.group):
+    for head in range(own, own + task.group):
         # The maximum is finite, for a query that sees nothing of a tile.
-        store(pointer(scratch.maxima, FP32), g * QUERIES, splat(-1e30, QUERIES))
-        store(pointer(scratch.denominators, FP32), g * QUERIES, splat(0, QUERIES))
+        store(pointer(scratch.maxima, FP32), head * QUERIES, splat(-1e30, QUERIES))
+        store(pointer(scratch.denominators, FP32), head * QUERIES, splat(0, QUERIES))
     for r in range(rows):
         for line in range(0, 4 * task.group * head_dim, 64):  # the hardware does not prefetch across such strides
             prefetch(pointer(task.q + head_offset(task, first + r + 2, 0), INT8), line)
         for g in range(task.group):
             to_row(task.q + head_offset(task, first + r, g), head_dim, head_dim**-0.5, task.span.storage, scratch.row)
             for d in range(width):
-                queries[(g * width + d) * QUERIES + r] = row[d]
+                queries[((own + g) * width + d) * QUERIES + r] = row[d]
+
+
+@helper
+def end_block(task: Task, block: int, rows: int) -> None:
+    """Write the outputs of a block's `rows` tokens."""
+    scratch, width, first = task.scratch, padded(task.head_dim), task.first + block * QUERIES
+    row, sums = pointer(scratch.row, FP32), pointer(scratch.sums, FP32)
+    for g in range(task.group):
+        head = block * task.group + g
+        for r in range(rows):
+            for d in range(width):
+                row[d] = sums[(head * width + d) * QUERIES + r]
+            factor = 1 / pointer(scratch.denominators, FP32)[head * QUERIES + r]
+            from_row(scratch.row, task.head_dim, factor, task.span.storage, task.out + head_offset(task, first + r, g))
 
 
 def _attend_block(task: Task) -> None:
-    span, scratch, width = task.span, task.scratch, padded(task.head_dim)
+    span = task.span
     rows, position = min(QUERIES, span.tokens - task.first), span.length - span.tokens + task.first
-    row, sums, end = pointer(scratch.row, FP32), pointer(scratch.sums, FP32), position + rows
-    begin_block(task, task.first, rows)
+    end = position + rows
+    begin_block(task, np.intp(0), rows)
     attend_slots(task, np.intp(0), min(span.sinks, end), position, end)  # no query is too far from a sink
     attend_slots(task, max(position - span.window + 1, span.sinks), end, position, span.window)
-    for g in range(task.group):
-        for r in range(rows):
-            for d in range(width):
-                row[d] = sums[(g * width + d) * QUERIES + r]
-            factor = 1 / pointer(scratch.denominators, FP32)[g * QUERIES + r]
-            from_row(scratch.row, task.head_dim, factor, span.storage, task.out + head_offset(task, task.first + r, g))
+    end_block(task, np.intp(0), rows)
 
 
 @cache
@@ -195,19 +212,20 @@ def _attend_share(
     heads: int,
     group: int,
     head_dim: int,
+    tokens: int,
     loop: Address,
     memory: Address,
     counter: Address,
 ) -> None:
-    """Take the next block that no thread has taken, until there is none. Blocks differ in their work."""
-    scratch, block, turn = _carve_thread(memory, group, padded(head_dim))[0], 0, take_turn(counter)
+    """Take the next task that no thread has taken, until there is none. Tasks differ in their work."""
+    scratch, task, turn = _carve_thread(memory, group * tokens // QUERIES, padded(head_dim))[0], 0, take_turn(counter)
     for n in range(count):
         span = span_at(spans, n)
-        for first in range(0, span.tokens, QUERIES):
-            if block == turn:
+        for first in range(0, span.tokens, tokens):
+            if task == turn:
                 call_at(loop, Task(span, first, q, out, heads, group, head_dim, scratch))
                 turn = take_turn(counter)
-            block += 1
+            task += 1
 
 
 @kernel(parallel=True)
@@ -219,14 +237,15 @@ def attend(
     heads: int,
     group: int,
     head_dim: int,
+    tokens: int,
     loop: Address,
     threads: int,
 ) -> None:
-    """Attend with all the queries of `count` spans. q and out are [tokens, heads, head_dim]."""
-    spacing = _thread_bytes(group, head_dim)
+    """Attend with the queries of `count` spans, so many `tokens` to a task. q and out are [N, heads, head_dim]."""
+    spacing = _thread_bytes(group * tokens // QUERIES, head_dim)
     buffer, start = allocate(threads * spacing + THREAD_GAP)
     counter = start + threads * spacing
     for thread in prange(threads):
         memory = start + np.intp(thread) * spacing
-        _attend_share(q, out, spans, count, heads, group, head_dim, loop, memory, counter)
+        _attend_share(q, out, spans, count, heads, group, head_dim, tokens, loop, memory, counter)
     keep_alive(buffer)

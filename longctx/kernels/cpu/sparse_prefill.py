@@ -53,7 +53,7 @@ def _lanes_to_rows(task: Task, first: int, count: int, out: _Rows) -> None:
 def _attend_block(task: Task) -> None:
     span, width, pages = task.span, padded(task.head_dim), pages_with_sketches(task.span)
     tokens, position = min(QUERIES, span.tokens - task.first), span.length - span.tokens + task.first
-    begin_block(task, task.first, tokens)
+    begin_block(task, np.intp(0), tokens)
     attend_slots(task, np.intp(0), span.sinks, position, span.length)
     attend_slots(task, span.length - span.window, position + tokens, position, span.length)
     buffer, start = allocate(_carve(MEASURE, pages, width)[1] - MEASURE)

@@ -1,5 +1,6 @@
 """The launchers of attention. Queries are [B, T, H, D], with the tokens of one sequence after another."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import attrgetter
@@ -10,7 +11,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from longctx.kernels.cpu import attention, prefill_attention, sketching, sparse_attention, sparse_prefill, top_k
+from longctx.kernels.cpu import (
+    attention,
+    integer_prefill,
+    prefill_attention,
+    sketching,
+    sparse_attention,
+    sparse_prefill,
+    top_k,
+)
+from longctx.kernels.cpu.dot_products import HAS_PAIR_DOTS
 from longctx.kernels.cpu.launch.threads import thread_count
 from longctx.kernels.cpu.launch.weights import QUANTIZED, STORAGE
 from longctx.kernels.cpu.records import Address, Table, address
@@ -108,14 +118,24 @@ def paged_attention(q: Tensor, sequences: Sequences, counts: Sequence[int]) -> T
     alone = {stop - 1 for stop, count in zip(accumulate(counts), counts, strict=True) if count == 1}
     if single := [span for span in spans if span.query // heads in alone]:
         _attend_single(q, out, single, group)
-    for is_sparse, loop in ((False, prefill_attention.block_loop), (True, sparse_prefill.block_loop)):
-        if own := [span for span in spans if span.query // heads not in alone and bool(span.sketches) == is_sparse]:
-            # All threads work on one KV head at a time, which then stays in their caches.
-            table, sizes = Table(sorted(own, key=attrgetter("pages", "head"))), (heads, group, head_dim)
-            prefill_attention.attend(
-                address(q), address(out), table.address, table.count, *sizes, loop(), thread_count()
-            )
+    by_loop: defaultdict[tuple[int, Address], list[Span]] = defaultdict(list)
+    # All threads work on one KV head at a time, which then stays in their caches.
+    for span in sorted(spans, key=attrgetter("pages", "head")):
+        if span.query // heads not in alone:
+            by_loop[_prefill_loop(span)].append(span)
+    for loop, own in by_loop.items():
+        table, sizes = Table(own), (heads, group, head_dim)
+        prefill_attention.attend(address(q), address(out), table.address, table.count, *sizes, *loop, thread_count())
     return out
+
+
+def _prefill_loop(span: Span) -> tuple[int, Address]:
+    """Return how many of the span's tokens make a task, and the loop that takes one."""
+    if span.sketches:
+        return prefill_attention.QUERIES, sparse_prefill.block_loop()
+    if HAS_PAIR_DOTS and span.storage in QUANTIZED.values() and span.window >= span.length > integer_prefill.SHORTEST:
+        return integer_prefill.TOKENS, integer_prefill.task_loop()
+    return prefill_attention.QUERIES, prefill_attention.block_loop()
 
 
 def sketch_pages(table: PageTable, head_dim: int, pages: range, threshold: float) -> Sketches | None:
