@@ -15,7 +15,7 @@ from longctx.kernels import Backend
 from longctx.kernels.backend import inference_kernels, use_reference
 from longctx.kernels.pages import PAGE, SLOTS, HeadGroup, PagedKV, PageTable, Sketches, page_start, page_stop
 from longctx.kernels.quantized import entry_bytes, pack_entries
-from longctx.kernels.sketches import first_slot, sketch_bytes, sketched_pages
+from longctx.kernels.sketches import FIRST_SPARSE, first_slot, sketch_bytes, sketched_pages
 from longctx.kernels.sparse_attention import sketch_pages
 from longctx.system.hardware import DTYPES
 
@@ -48,7 +48,7 @@ class Pages:
         self.length = self._writable = length
 
     def extend(self, count: int, like: Tensor) -> PagedKV:
-        """Take `count` more slots, for the caller to write. This is the only way in which a token enters a cache.
+        """Take `count` more slots, for the caller to write.
 
         `like` has the device and the dtype of the arithmetic.
         """
@@ -66,6 +66,12 @@ class Pages:
             place.copy_(part)
         self.drop_unseen()
         return self._view(written=self.length) if self.sparse else view
+
+    @property
+    def room(self) -> int:
+        """How many slots could be taken with the same table and sketches, by adding to `length` alone."""
+        free = self._writable - self.length
+        return min(free, max(-self.length % PAGE, FIRST_SPARSE - self.length)) if self.sparse else free
 
     def slabs(self) -> list[Tensor]:
         """Return views of the slots in use."""

@@ -104,3 +104,12 @@ class FusedBlock(NamedTuple):
     norm_after: FusedNorm | None
     multiplier: float
     scalar: Tensor | None
+
+
+class FusedEnds(NamedTuple):
+    """What lies around a model's only stack of layers."""
+
+    embedding: Tensor | QuantizedMatrix
+    input_multiplier: float
+    norm: FusedNorm
+    output_multiplier: float

@@ -36,11 +36,11 @@ class Table:
     """Records of one class, end to end in memory."""
 
     def __init__(self, records: Sequence[tuple[Any, ...]]) -> None:
-        self.count, self.address = len(records), 0
+        self.count, self.address, self.bytes = len(records), 0, array("B")
         if records:
             layout, is_nested = _layout(type(records[0]))
-            self._bytes = array("B", b"".join(starmap(layout.pack, map(_numbers, records) if is_nested else records)))
-            self.address, size = self._bytes.buffer_info()
+            self.bytes = array("B", b"".join(starmap(layout.pack, map(_numbers, records) if is_nested else records)))
+            self.address, size = self.bytes.buffer_info()
             if bounds.ENABLED:
                 bounds.allow(self.address, size)
 

@@ -43,6 +43,9 @@ class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
         """`initial_weight` does this. Drawing normals on the meta device would import PyTorch's whole compiler."""
 
+    def fused_form(self) -> Tensor:
+        return self.weight
+
 
 class RMSNorm(nn.RMSNorm):
     """Multiplies by `offset + weight`. Gemma's offset is 1."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from longctx import kernels
 from longctx.cache import SharedKV
+from longctx.kernels.blocks import FusedEnds
 from longctx.kernels.transfer import constant_on
 from longctx.layout import Layout
 from longctx.models.base import LanguageModel
@@ -27,6 +28,7 @@ from longctx.models.llama.frequencies import rotary_frequencies
 from longctx.models.llama.layers import decoder_layers, norm
 from longctx.models.llama.predicted_kv import PredictingAttention
 from longctx.models.lora import experts, projections
+from longctx.runtime.fusion import NotFusable, fused_form
 
 _INIT_STD = 0.02
 
@@ -95,6 +97,14 @@ class Llama(LanguageModel):
         """Return the normed stream. The head has no bias, so dividing its input divides the logits."""
         x = self.model.norm(x)
         return x if self.config.logits_scaling == 1 else x / self.config.logits_scaling
+
+    def fused_form(self) -> FusedEnds:
+        """With `rotations`, this is all that a decoding step needs besides the layers."""
+        config = self.config
+        if config.depends_on_call_length or self.model.per_layer is not None:
+            raise NotFusable(self, "computes more than an embedding before its layers")
+        multiplier = config.embedding_multiplier * (config.dim**0.5 if config.scale_embeddings else 1)
+        return FusedEnds(fused_form(self.embedding), multiplier, fused_form(self.model.norm), 1 / config.logits_scaling)
 
     def rotations(self, layout: Layout, like: Tensor) -> Rotations:
         config, rotations = self.config, Rotations()

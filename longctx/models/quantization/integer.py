@@ -17,6 +17,7 @@ from longctx.models.layers import ExpertLinear, Linear, LMHead
 from longctx.models.layers.basic import softcapped
 from longctx.models.quantization.outliers import OutlierColumns
 from longctx.models.quantization.quantizer import QuantizedModule, Quantizer
+from longctx.runtime.fusion import NotFusable
 
 # Models are sensitive to their keys, values and gates, whose projections are small.
 _KEPT_IN_8_BITS = tuple(
@@ -108,6 +109,11 @@ class IntegerEmbedding(IntegerModule):
     def forward(self, ids: Tensor) -> Tensor:
         rounded = quantized_embedding(ids, self.matrix)
         return outliers.restore(rounded, ids) if (outliers := self.outliers) else rounded
+
+    def fused_form(self) -> QuantizedMatrix:
+        if self.outliers:
+            raise NotFusable(self, "keeps some columns in fp32")
+        return self.matrix
 
 
 @dataclass(frozen=True)

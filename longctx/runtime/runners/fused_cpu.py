@@ -4,21 +4,24 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import groupby
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from longctx.cache import KVCache, SequenceCache
 from longctx.kernels.backend import FEW_TOKENS, decoding_kernels, widened_for_decoding
 from longctx.kernels.blocks import FusedAttention, FusedBlock, FusedLayerInput, FusedRecurrentMixer
-from longctx.layout import Layout
+from longctx.layout import Layout, Phase
 from longctx.runtime.fusion import ModuleWatch, NotFusable, fused_form, why_altered
 from longctx.runtime.interface import CausalModel
 from longctx.runtime.runners.eager import Runner
+from longctx.runtime.runners.replay import Replay
 from longctx.runtime.step import Step
 
 log = logging.getLogger(__name__)
@@ -80,6 +83,18 @@ class FusedCpuRunner(Runner):
     def __init__(self, model: CausalModel) -> None:
         super().__init__(model)
         self._plans: dict[nn.ModuleList, _Plan] = {}
+        self._replay: Replay | None = None
+        self._whole_step: tuple[ModuleType, Any, Any] | None = None  # if one program has run all of a stack
+
+    def run(self, step: Step) -> Tensor:
+        is_single = step.phase is Phase.DECODE and len(step.sequences) == sum(step.counts)
+        if is_single and self._replay and (hidden := self._replay.run(step.sequences, step.ids)) is not None:
+            return hidden
+        self._replay = self._whole_step = None
+        hidden = super().run(step)
+        if is_single and self._whole_step:
+            self._replay = self._record(*self._whole_step, step.sequences)
+        return hidden
 
     @cached_property
     def _runs_users_code(self) -> bool:
@@ -105,17 +120,29 @@ class FusedCpuRunner(Runner):
         """Return the result of calling the layers, or None if the caller has to do that."""
         if (cpu := decoding_kernels(widened_for_decoding(x))) is None:
             return None
-        for piece in self._plan(layers, x.shape[-1], cpu).pieces:
+        for piece in (pieces := self._plan(layers, x.shape[-1], cpu).pieces):
             if isinstance(piece, _Fused):
-                angles = [(rotations[rope].freqs_cis, rotations[rope].interleaved) for rope in piece.program.ropes]
                 inputs = [_input_of(part, caches[layer], layout, x) for layer, part in piece.parts]
-                x = piece.program.run(x.float(), angles, inputs, layout.counts).to(x.dtype)
+                arguments = piece.program.arguments(inputs, layout.counts)
+                x = piece.program.run(x.float(), rotations, arguments).to(x.dtype)
+                self._whole_step = (cpu, piece.program, arguments) if len(pieces) == 1 else None
             elif piece.branch is None:
                 x = layers[piece.layer](x, layout, rotations, caches[piece.layer])
             else:
                 layer: Any = layers[piece.layer]
                 x = layer.run_branch(piece.branch, x, layout, rotations, caches[piece.layer])
         return x
+
+    def _record(
+        self, cpu: ModuleType, program: Any, arguments: Any, sequences: Sequence[SequenceCache]
+    ) -> Replay | None:
+        model = self.model
+        is_plain = model.compute_dtype == torch.float32 and not self._runs_users_code
+        if is_plain and all(type(layer) is KVCache for layer in sequences[0].layers):
+            with suppress(NotFusable):
+                if ends := cpu.ends_for(fused_form(cast(nn.Module, model)), model.config.dim):
+                    return Replay(model, ends, program, arguments, sequences)
+        return None
 
     def _plan(self, layers: nn.ModuleList, width: int, cpu: ModuleType) -> _Plan:
         if layers in self._plans and not self._runs_users_code:

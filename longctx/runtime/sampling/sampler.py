@@ -105,7 +105,8 @@ class Sampler:
 
     def _draw(self, logits: Tensor) -> Tensor:
         if self._sampling.greedy:
-            return logits.argmax(-1)
+            is_plain = logits.is_cpu and logits.dtype == torch.float32  # NumPy's is vectorised, and PyTorch's is not
+            return torch.from_numpy(logits.detach().numpy().argmax(-1)) if is_plain else logits.argmax(-1)
         probabilities = self._sampling.probabilities(logits)
         # All rows share one draw of noise, so that a row's tokens do not depend on the rest of its batch.
         noise = torch.empty_like(probabilities[0]).exponential_(generator=self._generator)

@@ -11,7 +11,7 @@ from longctx.kernels.cpu.launch.attention import (
     sketch_pages,
     top_k_attention,
 )
-from longctx.kernels.cpu.launch.decoder import Program, can_fuse
+from longctx.kernels.cpu.launch.decoder import Program, can_fuse, ends_for
 from longctx.kernels.cpu.launch.experts import experts
 from longctx.kernels.cpu.launch.operations import (
     gated_activation,
