@@ -1,20 +1,19 @@
 """From the names in `logger` and `callbacks` to Lightning's objects."""
 
-import pkgutil
 from collections.abc import Mapping
 from importlib.util import find_spec
 from inspect import signature
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 from lightning.pytorch import Callback, loggers
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
 from longctx.config.schema import TARGET, LoggerConfig
 from longctx.errors import ConfigError, ResourceError, suggest
+from longctx.system.imports import import_class
 
-_Class = TypeVar("_Class")
 _BUILT_IN = {name.lower().removesuffix("logger"): name for name in loggers.__all__ if name != "Logger"}
 
 
@@ -53,7 +52,7 @@ def logger_class(name: str) -> type[Logger]:
         return getattr(loggers, built_in)
     if "." not in name:
         raise ConfigError(f"Unknown logger={name}. {suggest(name, [*_BUILT_IN, 'none'], 'logger=')}")
-    return _imported(f"logger={name}", name, Logger)  # type: ignore[type-abstract]
+    return import_class("logger", name, Logger)  # type: ignore[type-abstract]
 
 
 def new_callbacks(configs: Mapping[str, Mapping[str, Any]]) -> list[Callback]:
@@ -63,17 +62,7 @@ def new_callbacks(configs: Mapping[str, Mapping[str, Any]]) -> list[Callback]:
         arguments = dict(config)
         target = arguments.pop(TARGET)
         try:
-            callbacks.append(_imported(f"callbacks.{name}.{TARGET}={target}", target, Callback)(**arguments))
+            callbacks.append(import_class(f"callbacks.{name}.{TARGET}", target, Callback)(**arguments))
         except TypeError as error:
             raise ConfigError(f"callbacks.{name} refused its arguments: {error}. Fix them.") from None
     return callbacks
-
-
-def _imported(setting: str, path: str, base: type[_Class]) -> type[_Class]:
-    try:
-        kind = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"{setting} cannot be imported ({error}). Check the path, and PYTHONPATH.") from None
-    if not (isinstance(kind, type) and issubclass(kind, base)):
-        raise ConfigError(f"{setting} is no Lightning {base.__name__.lower()}. Name a subclass of {base.__name__}.")
-    return kind

@@ -1,0 +1,72 @@
+"""Classes of the user's own, by import path. Importing runs code, so a path that only a file names is refused."""
+
+import inspect
+import pkgutil
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple, TypeVar
+
+from longctx.errors import ConfigError
+
+IMPORT_PATH = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)+")
+_Class = TypeVar("_Class")
+
+
+class _Consent(NamedTuple):
+    paths: frozenset[str]
+    to_all: bool
+
+
+_consent = ContextVar[_Consent | None]("consent", default=None)
+_imported: set[str] = set()  # outside a command or a load, as in another thread, these alone may be used again
+
+
+@contextmanager
+def naming(texts: Iterable[str], *, trust_code: bool = False) -> Iterator[None]:
+    """Within the block, allow the paths in `texts`, which the user wrote. With `trust_code`, allow any."""
+    outer = _consent.get() or _Consent(frozenset(), False)
+    paths = {path for text in texts for path in IMPORT_PATH.findall(text)}
+    token = _consent.set(_Consent(outer.paths | paths, outer.to_all or trust_code))
+    try:
+        yield
+    finally:
+        _consent.reset(token)
+
+
+def check_named(setting: str, path: str) -> None:
+    consent = _consent.get() or _Consent(frozenset(_imported), False)
+    if not (consent.to_all or path in consent.paths):
+        raise ConfigError(
+            f"{setting}={path} comes from a file, and importing it would run its code. "
+            "If you trust that, add --trust-code, or trust_code=True in Python."
+        )
+
+
+def import_named(setting: str, path: str, base: type[_Class]) -> type[_Class]:
+    """Return the subclass of `base` at `path`, if the user has named it or trusts the file that does."""
+    check_named(setting, path)
+    kind = import_class(setting, path, base)
+    _imported.add(path)
+    return kind
+
+
+def import_class(setting: str, path: str, base: type[_Class]) -> type[_Class]:
+    try:
+        kind = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"{setting}={path} cannot be imported ({error}). Check the path, and PYTHONPATH.") from None
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise ConfigError(f"{setting}={path} is no {base.__name__}. Name a subclass of it.")
+    return kind
+
+
+def source_of(path: str) -> str:
+    """Return the text of the module that defines an imported class. One that was typed in has none."""
+    assert path in _imported
+    try:
+        return inspect.getsource(sys.modules[pkgutil.resolve_name(path).__module__])
+    except (OSError, TypeError):
+        return ""
