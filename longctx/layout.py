@@ -45,6 +45,7 @@ class Layout:
     layer_inputs: tuple[Tensor, ...] = ()  # [B, T, width] for each layer, in a model that gives them their own
     routing: Routing | None = None  # in training, where the routers of experts note their choices
     run_fused: Callable[..., Tensor | None] | None = None  # a runner's offer to run a stack of layers
+    observe: Callable[..., None] | None = None  # each attention calls it with itself, its input, queries and cache
 
     @classmethod
     def of(

@@ -3,8 +3,8 @@
 Usage: python long_prompt_quality.py MODEL TEXT_FILE --length 32000 --seeds 1 2 3 -- '' 'model.sparse_attention=true'
 
 Each seed takes a stretch of the text, and plants facts on unlike subjects in it. The prompt is read once. The next 256
-tokens are then decoded one by one, and each fact is asked for. The first setting is the reference. Readings are
-kept in --out, so the same command goes on.
+tokens are then decoded one by one, and each fact is asked for. The first setting is the reference, and a setting
+may start with another MODEL. Readings are kept in --out, so the same command goes on.
 """
 
 import argparse
@@ -77,7 +77,7 @@ def planted(tokenizer, book, length, seed):
 def read(model, tokenizer, prompt, following, facts):
     cache, started = model.new_cache(), time.perf_counter()
     logits = [model.prefill(torch.tensor([prompt]), cache=cache)[0]]
-    prefill, own = time.perf_counter() - started, cache.fork()
+    prefill, size, own = time.perf_counter() - started, torch.tensor([cache.nbytes / 2**20]), cache.fork()
     times, found = [], []
     for token in following[:-1]:
         started = time.perf_counter()
@@ -90,7 +90,12 @@ def read(model, tokenizer, prompt, following, facts):
     log_probs = torch.stack(logits).log_softmax(-1)
     losses = -log_probs[range(FOLLOWING), following]
     seconds = torch.tensor([[prefill, sorted(times)[len(times) // 2]]])
-    return {"log_probs": log_probs, "losses": losses, "found": torch.tensor(found), "seconds": seconds}
+    return {"log_probs": log_probs, "losses": losses, "found": torch.tensor(found), "seconds": seconds, "size": size}
+
+
+def split_model(default, setting):
+    first, *others = setting.split() or ["="]
+    return (default, setting.split()) if "=" in first else (first, others)
 
 
 def readings(arguments, overrides):
@@ -100,7 +105,7 @@ def readings(arguments, overrides):
         prompt, following, facts = planted(tokenizer, book, arguments.length, seed)
         path = arguments.out / hashlib.sha256(repr((arguments.model, overrides, prompt)).encode()).hexdigest()[:16]
         if not path.exists():
-            model = model or longctx.load(arguments.model, overrides.split())
+            model = model or longctx.load(*split_model(arguments.model, overrides))
             torch.save(read(model, tokenizer, prompt, following, facts), path)
         parts.append(torch.load(path))
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
@@ -123,6 +128,7 @@ for overrides in arguments.settings:
     prefill, step = own["seconds"].mean(0).tolist()
     print(
         f"{overrides}: KL {kl:.4f}, perplexity {own['losses'].mean().exp():.2f}, "
-        f"{own['found'].sum()} of {len(own['found'])} facts, prefill {prefill:.1f} s, {1 / step:.1f} tokens a second",
+        f"{own['found'].sum()} of {len(own['found'])} facts, cache {own['size'].max():.1f} MiB, "
+        f"prefill {prefill:.1f} s, {1 / step:.1f} tokens a second",
         flush=True,
     )

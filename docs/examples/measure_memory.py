@@ -48,7 +48,7 @@ SERVING = {
     "serve-yoco": ("yoco", 131_072, 1),
     "serve-compressed": ("small", 4096, 2),  # which the last compression has left
 }
-EFFORT = "compress.gate_steps=2 compress.fill_tokens=1024 compress.max_kl=99"
+EFFORT = "compress.fill_tokens=1024 compress.max_kl=99"
 COMPRESSION = {
     "compress": ("cut", "compress.length=2048 compress.samples=2"),
     "compress-smol": (SMOL, "compress.length=1024 compress.samples=1"),

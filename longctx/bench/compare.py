@@ -83,9 +83,9 @@ def compare(
         chosen = chosen.with_overrides(fast_overrides(chosen, overrides, device))
     if work == "train":
         task.check_quantization(chosen.config)
-    if synthetic_cache and beacon_of(chosen.config):
+    if synthetic_cache and (beacon_of(chosen.config) or chosen.config.resolved_eviction):
         raise ConfigError(
-            "What beacons hold depends on their windows, so noise cannot stand in. Drop --synthetic-cache."
+            "What beacons or eviction keep depends on the text, so noise cannot stand in. Drop --synthetic-cache."
         )
     meta_model(chosen.config).check_length(longest)
     dtype: str = chosen.config.compute_dtype

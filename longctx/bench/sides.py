@@ -13,7 +13,7 @@ from longctx.checkpoints.native import write_native
 from longctx.checkpoints.peft_folder import write_adapter
 from longctx.checkpoints.untrained import untrained
 from longctx.config.compose import compose
-from longctx.config.overrides import only_in, parse_overrides
+from longctx.config.overrides import flattened, only_in, parse_overrides
 from longctx.conversion import save_checkpoint
 from longctx.errors import ConfigError, ResourceError
 from longctx.loading.sources import open_checkpoint
@@ -37,11 +37,11 @@ class Side:
 
     @property
     def overrides(self) -> tuple[str, ...]:
-        settings = {name: getattr(self.config, name) for name in self.config.RUNTIME_KEYS} | {"dtype": self.weights}
+        settings = self.config.model_dump(include=set(self.config.RUNTIME_KEYS)) | {"dtype": self.weights}
         if is_routable(self.config) and not self.config.decodes_sparsely:
             settings["sparse"] = "null"
         adapter = () if self.adapter is None else (f"adapter.path={self.adapter}", "adapter.merge=false")
-        return *(f"model.{name}={value}" for name, value in settings.items() if value is not None), *adapter
+        return *(f"model.{name}={value}" for name, value in flattened(settings) if value is not None), *adapter
 
 
 def benchmarked_task(work: str, overrides: Sequence[str]) -> tuple[Task, list[str]]:
@@ -92,7 +92,7 @@ def write_sides(
     if not peer:
         return sides
     if compression_of(chosen.config):
-        chosen = chosen.with_settings({"compression": None})
+        chosen = chosen.with_settings({"compression": None, "eviction": None})
     if beacon_of(chosen.config):
         chosen = chosen.with_settings({"beacon": None})
     if (shape := chosen.config.dense_counterpart()) is not None:

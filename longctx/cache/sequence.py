@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from longctx.cache.eviction import OpenBlock
 from longctx.cache.layer import LayerCache, Parts
 from longctx.errors import ConfigError
 from longctx.kernels.pages import slots_between
@@ -23,34 +24,34 @@ class SequenceState(NamedTuple):
 
 
 class SequenceCache:
-    """The cache of one document. A runner advances it."""
+    """The cache of one document. A runner advances it. If its layers evict, it has a `block`."""
 
-    def __init__(self, layers: Sequence[LayerCache]) -> None:
-        self.layers, self.length = list(layers), 0
+    def __init__(self, layers: Sequence[LayerCache], block: OpenBlock | None = None) -> None:
+        self.layers, self.block, self.length = list(layers), block, 0
 
     def history(self) -> Parts:
         return _by_layer(layer.history() for layer in self.layers)
 
     def snapshot(self) -> Parts:
         """Return what `truncate` needs to come back to this length. It is empty if the history is all the state."""
-        return _by_layer(layer.snapshot() for layer in self.layers)
+        return _by_layer(layer.snapshot() for layer in self._with_block)
 
     def state(self) -> SequenceState:
         return SequenceState(self.length, self.history(), self.snapshot())
 
     def load(self, state: SequenceState) -> None:
         """Go on from `state`, whose pages it shares."""
-        by_layer: list[dict[str, Sequence[torch.Tensor]]] = [{} for _ in self.layers]
+        by_layer: list[dict[str, Sequence[torch.Tensor]]] = [{} for _ in self._with_block]
         for name, part in (*state.history.items(), *state.snapshot.items()):
-            _, index, key = name.split(".")
+            _, index, key = name.split(".", 2)
             by_layer[int(index)][key] = part
-        for layer, parts in zip(self.layers, by_layer, strict=True):
+        for layer, parts in zip(self._with_block, by_layer, strict=True):
             layer.load(parts, state.length)
         self.length = state.length
 
     def fork(self) -> "SequenceCache":
         """Return a cache that shares this one's pages, and goes on by itself."""
-        forked = SequenceCache([copy.copy(layer) for layer in self.layers])
+        forked = SequenceCache([copy.copy(layer) for layer in self.layers], copy.copy(self.block))
         forked.load(self.state())
         for layer, original in zip(forked.layers, self.layers, strict=True):
             layer.inherit(original)
@@ -66,7 +67,7 @@ class SequenceCache:
             return
         if length and snapshot is None and self.snapshot():
             raise ConfigError(
-                "This model keeps a window or a recurrent state, which cannot be rewound. "
+                "This model evicts, or keeps a window or a recurrent state, which cannot be rewound. "
                 f"Pass the snapshot that was taken at {length:,} tokens."
             )
         before = [copy.copy(layer) for layer in self.layers]
@@ -85,12 +86,16 @@ class SequenceCache:
 
     def reserve(self, length: int) -> None:
         """Expect to reach this `length`, so that the layers which keep every token allocate once."""
-        for layer in self.layers:
+        for layer in self._with_block:
             layer.reserve(length)
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self.layers)
+        return sum(layer.nbytes for layer in self._with_block)
+
+    @property
+    def _with_block(self) -> list[LayerCache]:
+        return [*self.layers, self.block] if self.block else self.layers
 
 
 def cut(history: Parts, start: int, stop: int) -> Parts:

@@ -11,6 +11,7 @@ from longctx.checkpoints.weights import tensor_bytes
 from longctx.models.base import LanguageModel
 from longctx.models.lora import lora_modules
 from longctx.system.hardware import DTYPE_NAMES
+from longctx.system.imports import source_of
 
 Identity = dict[str, Any]
 
@@ -27,6 +28,10 @@ def identity(model: LanguageModel) -> Identity:
         settings["lora_alpha"] = digest((), scalings)
     if config.sparse_attention:
         settings |= {"sparse_attention": True, "attention_threshold": config.attention_threshold}
+    if eviction := config.resolved_eviction:
+        settings["eviction"] = eviction.to_dict() | eviction.schedule._asdict()
+    if paths := config.import_paths.values():  # results must not outlive an edit of the user's code
+        settings["code"] = digest((), list(map(source_of, paths)))
     dtypes = {"cache_dtype": config.resolved_cache_dtype, "compute_dtype": DTYPE_NAMES[model.compute_dtype]}
     return settings | dtypes | {"family": config.family, "weights": digest(sorted(model.state_dict().items()))}
 

@@ -69,6 +69,8 @@ def identity_v1(model: LanguageModel) -> dict[str, Any]:
         settings["cache_dtype"] = model.config.cache_dtype
     if model.config.sparse_attention:  # whatever has this identity was read densely
         settings["sparse_attention"] = True
+    if model.config.resolved_eviction:  # and kept every token
+        settings["eviction"] = model.config.resolved_eviction.to_dict()
     weights = model.state_dict()
     if scales := {name: weights.pop(name) for name in list(weights) if name.endswith(_NF4_SCALES)}:
         settings["nf4_scales"] = _checksum(scales)

@@ -19,11 +19,14 @@ from longctx.config.presets import using_config_dir
 from longctx.config.settings import is_huge
 from longctx.display.results import show_result
 from longctx.errors import ConfigError
+from longctx.system.imports import naming
 
 if TYPE_CHECKING:
     from longctx.inference import EngineConfig
 
 log = logging.getLogger(__name__)
+
+_MAY_NAME_CLASSES = ("overrides", "versus", "methods")
 
 Overrides = Annotated[list[str] | None, Argument(help="Presets and settings, as key=value.", show_default=False)]
 Model = Annotated[
@@ -52,6 +55,7 @@ Json = Annotated[bool, Option("--json", help="Print the result as one JSON objec
 ParseSpecial = Annotated[
     bool, Option("--parse-special", help="Read spellings such as <|endoftext|> as special tokens.")
 ]
+TrustCode = Annotated[bool, Option("--trust-code", help="Import the classes that a model's files name.")]
 WorldSize = Annotated[int, Option(min=1, help="Split the model over this many ranks.")]
 ChatTemplate = Annotated[str, Option(help="hf, the tokenizer's own; or no, mistral, llama-2, llama-3 or qwen.")]
 DataRoot = Annotated[
@@ -95,7 +99,7 @@ def split_model(arguments: Sequence[str], checkpoint: str | None) -> tuple[str |
 
 
 def _with_shared_options(command: Callable[..., object]) -> Callable[..., None]:
-    """Spell out a parameter that is a dataclass of options. Add --json for a result, --config-dir for overrides."""
+    """Spell out a parameter that is a dataclass of options. Add --json, --config-dir and --trust-code as needed."""
     own, parameters = signature(command), list[Parameter]()
     groups: dict[str, Any] = {name: kind for name, kind in command.__annotations__.items() if is_dataclass(kind)}
     for name, parameter in own.parameters.items():
@@ -104,12 +108,15 @@ def _with_shared_options(command: Callable[..., object]) -> Callable[..., None]:
         parameters.append(Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=Json))
     if any(each.name == "overrides" for each in parameters):
         parameters.append(Parameter("config_dir", Parameter.KEYWORD_ONLY, default=None, annotation=ConfigDir))
+    if any(each.name in ("overrides", "checkpoint", "source") for each in parameters):
+        parameters.append(Parameter("trust_code", Parameter.KEYWORD_ONLY, default=False, annotation=TrustCode))
 
     @wraps(command)
-    def run(config_dir: Path | None = None, as_json: bool = False, **arguments: Any) -> None:
+    def run(config_dir: Path | None = None, as_json: bool = False, trust_code: bool = False, **arguments: Any) -> None:
+        typed = [text for name in _MAY_NAME_CLASSES for text in arguments.get(name) or () if isinstance(text, str)]
         for name, kind in groups.items():
             arguments[name] = kind(**{field.name: arguments.pop(field.name) for field in fields(kind)})
-        with nullcontext() if config_dir is None else using_config_dir(config_dir):
+        with naming(typed, trust_code=trust_code), using_config_dir(config_dir) if config_dir else nullcontext():
             if (result := command(**arguments)) is not None:
                 show_result(result, as_json=as_json)
 

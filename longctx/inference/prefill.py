@@ -36,6 +36,7 @@ class ChunkedPrefill:
             if prefixes.needs_snapshots:
                 message_ends = np.isin(tokens, list(job.config.stops.token_ids)).nonzero()[0] + 1
                 even = even_snapshots(model.cache_size(len(tokens), model.compute_dtype), prefixes.store.capacity)
+                even = 1 if model.config.resolved_eviction else even  # a snapshot is then the whole cache
                 lengths = snapshot_lengths(self.cache.length, self._reusable, shared, message_ends.tolist(), even)
                 self._snapshots = set(lengths)
         if model.device.type != "cpu":  # there, growing copies. On a CPU, a slab for each chunk can be freed by itself

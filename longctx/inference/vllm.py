@@ -105,6 +105,7 @@ def _check_supported(config: ModelConfig, max_length: int | None) -> None:
         "model.quantization": config.is_quantized,
         "model.cache_dtype": config.resolved_cache_dtype != "auto",
         "model.sparse_attention": config.sparse_attention,
+        "model.eviction": config.eviction is not None,
         "model.speculation": config.speculation != "none",
         "model.device_map": config.device_map != "none",
         "model.sparse": config.decodes_sparsely,

@@ -16,11 +16,14 @@ from longctx.models.base import LanguageModel
 from longctx.models.device_map import CPU, follow_layers, spread
 from longctx.models.registry import materialize
 from longctx.system.hardware import available_memory, pick_device
+from longctx.system.imports import naming
 
 log = logging.getLogger(__name__)
 
 
-def load(source: ModelSource, overrides: Sequence[str] = (), *, device: str | torch.device = "cpu") -> LanguageModel:
+def load(
+    source: ModelSource, overrides: Sequence[str] = (), *, device: str | torch.device = "cpu", trust_code: bool = False
+) -> LanguageModel:
     """Load a model, in eval mode.
 
     Args:
@@ -28,8 +31,10 @@ def load(source: ModelSource, overrides: Sequence[str] = (), *, device: str | to
             the YOCO authors' code.
         overrides: settings of `model.*` and `adapter.*`, as on the command line.
         device: "cpu", "cuda", "cuda:N" or "auto".
+        trust_code: import the classes that the model's files name. Those in `overrides` need no trust.
     """
-    return build(open_with(source, overrides), pick_device(device))
+    with naming(overrides, trust_code=trust_code):
+        return build(open_with(source, overrides), pick_device(device))
 
 
 def build(checkpoint: Checkpoint, device: torch.device) -> LanguageModel:

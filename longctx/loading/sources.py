@@ -21,6 +21,7 @@ from longctx.files import read_json_object
 from longctx.files.hub import Hub, looks_like_hub_id
 from longctx.models.config import ModelConfig
 from longctx.sharding.shard_folder import MANIFEST, read_shards
+from longctx.system.imports import check_named
 from longctx.tokenizers import Tokenizer, open_tokenizer
 
 ModelSource = str | os.PathLike[str]
@@ -71,9 +72,12 @@ def open_with(source: ModelSource, overrides: Sequence[str], hub: Hub | None = N
         if not ((folder := _folder_of(path, hub)) / PEFT_CONFIG).is_file():
             raise CheckpointError(f"adapter.path={path} has no {PEFT_CONFIG}. Give a LoRA run, or a folder of peft's.")
         opened = read_adapter(folder, opened.merged(), path if is_remote(path) else str(folder), transplanted=True)
-    return opened.with_overrides(
+    opened = opened.with_overrides(
         [text for text, (key, _) in zip(overrides, parsed, strict=True) if key != "adapter.path"]
     )
+    for setting, path in opened.config.import_paths.items():
+        check_named(setting, path)
+    return opened
 
 
 def paths_read(source: ModelSource | None, overrides: Sequence[str] = ()) -> Iterator[str]:

@@ -4,6 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from operator import attrgetter
 from typing import Any, ClassVar
@@ -13,13 +14,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from longctx import kernels
-from longctx.cache import Cache, CacheSize, KVCache, SequenceCache, SparseAttention
+from longctx.cache import Cache, CacheSize, KVCache, LayerCache, SequenceCache, SparseAttention
+from longctx.cache.eviction import EvictingCache, OpenBlock, Schedule
 from longctx.errors import ConfigError
 from longctx.kernels.transfer import to_device, to_host
 from longctx.layout import Layout, Phase
 from longctx.models import head_losses
 from longctx.models.config import ModelConfig
 from longctx.models.costs import Costs, StepReads
+from longctx.models.eviction.method import Eviction, evict
+from longctx.models.eviction.methods import method_for
 from longctx.models.layers import LMHead, Part, Rotations
 from longctx.models.splits import FlashAttnFormat, ParallelStyle, Split, Splits
 from longctx.routing import Routing
@@ -165,11 +169,25 @@ class LanguageModel(nn.Module, ABC):
         """Return the empty cache of one sequence. `hidden_states` gets its layers in the order of their parts."""
         config = self.config
         caches = [part.new_cache(config.resolved_cache_dtype) for part in _parts(self)]
+        if eviction := config.resolved_eviction:
+            caches = [_evicting(cache, eviction.schedule) for cache in caches]
         for cache in (each for each in caches if isinstance(each, KVCache)):
             cache.backend = config.backend
             if config.sparse_attention:
                 cache.attend_sparsely(SparseAttention(config.attention_threshold, config.backend))
-        return SequenceCache([cache for cache in caches if cache is not None])
+        return SequenceCache([cache for cache in caches if cache is not None], OpenBlock() if eviction else None)
+
+    @cached_property
+    def eviction_method(self) -> Eviction | None:
+        """The method that `model.eviction` names."""
+        return method_for(eviction) if (eviction := self.config.resolved_eviction) else None
+
+    def evict(self, sequence: SequenceCache) -> None:
+        """Drop the tokens that lose in the block which `sequence` has just read to its end."""
+        config, method = self.config.resolved_eviction, self.eviction_method
+        assert config is not None
+        assert method is not None
+        evict(self, method, config, sequence)
 
     def new_cache(self, capacity: int | None = None) -> Cache:
         """Return an empty cache for a batch. A `capacity` is the most tokens of a row, and is allocated at once."""
@@ -360,7 +378,7 @@ class LanguageModel(nn.Module, ABC):
             self.config.check_decodable()
             if scored is not None and fills_prompts(self):
                 return teacher_force(runner_for(self, repeats=False), ids, attention_mask, document_ids, scored)
-            if self.config.resolved_cache_dtype != "auto" or self.config.sparse_attention:  # these act in a cache
+            if self.config.approximates_in_a_cache:
                 runner = runner_for(self, repeats=False)
                 return advance(runner, self.new_cache(), ids, attention_mask, document_ids, phase, scored)
         check_inputs(ids, attention_mask, document_ids, self.config.vocab)
@@ -387,3 +405,9 @@ class LanguageModel(nn.Module, ABC):
 
 def _parts(module: nn.Module) -> list[Part]:
     return [each for _, each in module.named_modules(remove_duplicate=False) if isinstance(each, Part)]
+
+
+def _evicting(cache: LayerCache | None, schedule: Schedule) -> LayerCache | None:
+    if isinstance(cache, KVCache) and cache.groups[-1].window is None:
+        return EvictingCache(cache.groups[0].heads, cache.head_dim, cache.dtype, schedule)
+    return cache

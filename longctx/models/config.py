@@ -9,6 +9,7 @@ from longctx.cache import CacheDtype
 from longctx.config.settings import Settings
 from longctx.errors import ConfigError
 from longctx.kernels import Backend
+from longctx.models.eviction.config import EvictionConfig
 
 Dtype = Literal["auto", "fp32", "bf16", "fp16"]
 # Even a meta model takes time for each layer, and the count may come from a stranger's file.
@@ -47,6 +48,7 @@ class ModelConfig(Settings):
             "sparse_attention",
             "attention_threshold",
             "speculation",
+            "eviction",
         }
     )
 
@@ -72,6 +74,7 @@ class ModelConfig(Settings):
     sparse_attention: bool = False  # with a cache, each query reads only some of its distant keys
     attention_threshold: Annotated[float, Field(ge=0, le=1)] = 5e-4  # the least weight of those; 0 is dense
     speculation: Literal["none", "ngram"] = "none"  # ngram drafts what followed the last tokens earlier in the text
+    eviction: EvictionConfig | None = None  # with a cache, each head keeps only some of the tokens
     activation_checkpointing: bool = False
     quantization: Literal["none", "int8", "int4", "nf4"] = "none"  # the format of the frozen matrices
     device_map: Literal["none", "auto"] = "none"  # auto spreads the layers over the devices there are
@@ -90,6 +93,12 @@ class ModelConfig(Settings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _eviction_fits(self) -> Self:
+        if (eviction := self.resolved_eviction) and (obstacle := self.obstacle_to(eviction)):
+            raise ValueError(f"model.eviction does not work on this model: {obstacle}.")
+        return self
+
     @classmethod
     def keys_below(cls, prefix: str = "") -> Iterator[str]:
         yield from (*super().keys_below(prefix), prefix + _NF4_ALIAS)
@@ -97,6 +106,26 @@ class ModelConfig(Settings):
     @property
     def resolved_cache_dtype(self) -> CacheDtype:
         return self.cache_dtype
+
+    @property
+    def resolved_eviction(self) -> EvictionConfig | None:
+        """The settings in force, with their method. None if nothing is evicted."""
+        return self.eviction
+
+    def obstacle_to(self, eviction: EvictionConfig) -> str:
+        """Return why the model cannot evict so, and the way out, or else nothing."""
+        return "it is for Llama-style models. Set it to null"
+
+    @property
+    def import_paths(self) -> dict[str, str]:
+        """The classes of a user's own that it names, by setting."""
+        path = self.eviction and self.eviction.import_path
+        return {"model.eviction.method": path} if path else {}
+
+    @property
+    def approximates_in_a_cache(self) -> bool:
+        """Whether a call with a cache gives other logits than one without."""
+        return self.resolved_cache_dtype != "auto" or self.sparse_attention or self.resolved_eviction is not None
 
     def check_trainable(self) -> None:
         """Refuse a model that can only run."""
@@ -111,6 +140,8 @@ class ModelConfig(Settings):
         dtypes = {"weights": self.quantization if self.is_quantized else self.dtype, "arithmetic": self.compute_dtype}
         dtypes["cache"] = self.resolved_cache_dtype
         rounded = [f"{dtype} {part}" for part, dtype in dtypes.items() if dtype not in ("auto", "fp32")]
+        if eviction := self.resolved_eviction:
+            rounded.append(f"{eviction.method} eviction to {eviction.schedule.keep:.0%}")
         return rounded + ["sparse attention"] * self.sparse_attention + ["sparse decoding"] * self.decodes_sparsely
 
     @property
@@ -150,7 +181,8 @@ class ModelConfig(Settings):
     @property
     def has_uniform_steps(self) -> bool:
         """Whether every decoding step launches the same kernels with the same arguments, as a CUDA graph does."""
-        return not (self.decodes_sparsely or self.sparse_attention or self.depends_on_call_length)
+        selects = self.decodes_sparsely or self.sparse_attention or self.resolved_eviction
+        return not (selects or self.depends_on_call_length)
 
     @property
     def extra_parts(self) -> list[str]:

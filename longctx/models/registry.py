@@ -66,6 +66,7 @@ def initial_weight(model: LanguageModel, name: str, seed: int) -> Tensor:
 
 def materialize(model: LanguageModel, weights: Iterable[tuple[str, Tensor]], device: torch.device) -> LanguageModel:
     """Give a meta model its weights, one at a time and in their own dtype. They are copied, to outlive their file."""
+    model.eviction_method  # noqa: B018  # one that cannot be imported is refused now, and not after a block of tokens
     for name, tensor in weights:
         owner, _, attribute = name.rpartition(".")
         # The meta model says how a matrix lies in memory.

@@ -114,6 +114,29 @@ def test_attention_to_tensors(length, past, window, width, storage):
     assert_close(actual, kernels.attention(q, k, v, window=window, backend="reference"))
 
 
+@given(st.integers(1025, 1400), st.integers(2, 300), st.integers(1, 3), head_dims, st.sampled_from(["int8", "int4"]))
+def test_a_long_prefill_in_integers_errs_far_less_than_the_cache(length, count, group, width, storage):
+    q, exact = 3 * torch.randn(1, count, 2 * group, width), torch.randn(2, 1, length, 2, width)
+    exact[1] *= torch.randn(length, 1, 1).mul(0.5).exp()  # the values of a tile share one scale
+    k, v = CACHES[storage](exact)
+    expected, unrounded = (kernels.attention(q, *each, backend="reference") for each in ((k, v), exact))
+    error = launch.paged_attention(q, [paged(k, v)], [count]) - expected
+    assert error.norm() < 0.2 * (unrounded - expected).norm()
+    assert error.abs().max() < 0.01
+
+
+def test_a_long_prefill_in_integers_does_not_overflow_or_hide_a_nan():
+    level = from_blocks(torch.ones(1, 1, 2, 2, 32), 64)  # every code is the largest, and all weights are equal
+    q, (k, v) = level.expand(1, 70, 2, 64), CACHES["int8"](level.expand(2, 1, 1100, 2, 64))
+    expected = kernels.attention(q, k, v, backend="reference")
+    torch.testing.assert_close(launch.paged_attention(q, [paged(k, v)], [70]), expected, atol=1e-3, rtol=1e-3)
+    for operand in range(3):
+        q, k, v = inputs = torch.randn(3, 1, 1100, 2, 64)
+        inputs[operand, 0, -2, 0, 3] = torch.nan
+        out = launch.paged_attention(q[:, -2:], [paged(*map(CACHES["int8"], (k, v)))], [2])
+        assert out[0, 0].isnan().any(1).tolist() == [True, False]
+
+
 def reference_top_k(q, k, v, top_k):
     return DenseKVView(k, v, None, []).attend_top_k(q, top_k, "reference")
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from longctx import kernels
-from longctx.runtime.runners import fused_cpu
+from longctx.runtime.generation import decode_step
+from longctx.runtime.runners import fused_cpu, runner_for
 from tests.helpers import assert_close, random_ids, tiny_model
 
 
@@ -163,3 +164,32 @@ def test_a_list_inside_a_part_is_not_a_stack_of_layers():
     model.model.layers[0].mlp = wrapper = torch.nn.Module()
     wrapper.experts, wrapper.forward = torch.nn.ModuleList([mlp]), mlp.forward
     assert "model.layers.0.mlp " in model.explain()
+
+
+@pytest.mark.parametrize(
+    ("variant", "settings"),
+    [
+        *((variant, {}) for variant in ("llama", "gemma3", "granite", "smollm3", "windowed_heads")),
+        ("phi3", {"dtype": "bf16"}),
+        ("llama", {"dim": 40, "head_dim": 8, "quantization": "int8", "cache_dtype": "int8"}),
+    ],
+)
+@torch.no_grad()
+def test_a_replayed_step_equals_one_that_calls_the_model(variant, settings, monkeypatch):
+    model, ids, calls = tiny_model(variant, **settings), random_ids(150, 2), []
+    hidden_states = type(model).hidden_states
+    monkeypatch.setattr(type(model), "hidden_states", lambda *given: calls.append(0) or hidden_states(*given))
+
+    def logits(runner):
+        first, second = model.new_sequence(), model.new_sequence()
+        for step, tokens in enumerate(ids):
+            if step == 20:
+                earlier = first.state()
+            if step == 30:  # the same object goes back, and then the two change places
+                first.load(earlier)
+            sequences = [first] if step < 7 else [first, second] if step < 40 else [second, first]
+            yield decode_step(runner or runner_for(model), sequences, tokens[: len(sequences)])
+
+    replayed = torch.cat(list(logits(runner_for(model))))
+    assert len(calls) < 15
+    assert_close(replayed, torch.cat(list(logits(None))))

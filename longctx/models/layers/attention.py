@@ -54,6 +54,8 @@ class Attention(Part):
             view = cache.view
         else:
             view = cache.view = self.visible(*self.keys_and_values(x, rotations), layout, cache.cache)
+        if layout.observe:
+            layout.observe(self, x, q, cache)
         heads = view.attend(q, self.backend, self.dropout if self.training else 0.0)
         return self.output(heads if gate is None else heads * gate.sigmoid())
 

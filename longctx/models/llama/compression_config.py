@@ -7,11 +7,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from longctx.cache import CacheDtype
 from longctx.config.settings import Settings
 from longctx.models.config import ModelConfig
+from longctx.models.eviction.config import Share
 
-FILL = "fill_"  # in the name of every parameter that compression adds
+FILL = "fill_"  # in the name of every parameter of a filled layer's predictors
 
 
 class CompressionConfig(Settings):
+    keep: Share | None = None  # of the tokens, under `learned` eviction. None is a model without a scorer
+    scorer_dim: PositiveInt = 64
     # For each layer, the KV heads that keep every token. The others keep sinks and a window. None is all of them.
     full_heads: tuple[tuple[NonNegativeInt, ...], ...] | None = None
     window: Annotated[int, Field(gt=0, le=2**20)] = 256

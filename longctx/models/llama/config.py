@@ -10,6 +10,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from longctx.cache import CacheDtype
 from longctx.errors import ConfigError
 from longctx.models.config import ModelConfig
+from longctx.models.eviction.config import LEARNED, EvictionConfig
+from longctx.models.eviction.learned import SCORER
 from longctx.models.layers import AttentionSpec
 from longctx.models.llama.beacon_config import BEACON, BeaconConfig, beacon_of
 from longctx.models.llama.compression_config import FILL, CompressionConfig
@@ -40,7 +42,7 @@ _EXTRA_PARTS = {
 
 
 class LlamaConfig(ModelConfig):
-    ADD_ONS: ClassVar = (BEACON, FILL)
+    ADD_ONS: ClassVar = (BEACON, FILL, SCORER)
 
     family: Literal["llama"] = "llama"
     hidden_dim: PositiveInt
@@ -106,10 +108,34 @@ class LlamaConfig(ModelConfig):
     def resolved_cache_dtype(self) -> CacheDtype:
         return self.compression.cache_dtype if self.compression and self.cache_dtype == "auto" else self.cache_dtype
 
+    @property
+    def resolved_eviction(self) -> EvictionConfig | None:
+        calibrated = self.compression and self.compression.keep
+        if self.eviction is None and calibrated is None:
+            return None
+        given = self.eviction or EvictionConfig()
+        if (keep := given.keep or calibrated) == 1 and given.method is None:
+            return None
+        return given.model_copy(update={"method": given.method or LEARNED, "keep": keep})
+
+    def obstacle_to(self, eviction: EvictionConfig) -> str:
+        if eviction.method == LEARNED and not (self.compression and self.compression.keep):
+            return "`learned` needs `longctx compress` to calibrate it. Run that, or set model.eviction.method=kvzip"
+        obstacles = {
+            "it has beacons": self.beacon,
+            "its heads have windows from `compress`": self.compression and self.compression.full_heads,
+            "some of its layers share keys and values": self.n_shared_kv_layers,
+            "its RoPE frequencies follow a text's length": self.depends_on_call_length,
+            "no layer of it keeps every token": all(
+                window or layer in self.recurrent_layers for layer, window in enumerate(self.windows)
+            ),
+        }
+        return next((f"{obstacle}. Set it to null" for obstacle, holds in obstacles.items() if holds), "")
+
     def check_trainable(self) -> None:
         if self.compression is not None:
             raise ConfigError(
-                "A compressed model cannot be trained: its heads and fills were chosen for these weights. "
+                "A compressed model cannot be trained: its scorer, heads and fills were made for these weights. "
                 "Train it with model.compression=null, and compress the result."
             )
 

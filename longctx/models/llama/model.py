@@ -14,6 +14,7 @@ from longctx.kernels.transfer import constant_on
 from longctx.layout import Layout
 from longctx.models.base import LanguageModel
 from longctx.models.costs import Costs, StepReads
+from longctx.models.eviction.learned import SCORER, KeyScorer
 from longctx.models.layers import (
     Attention,
     Embedding,
@@ -62,6 +63,9 @@ class Llama(LanguageModel):
         self.model = Decoder(config, self.attention_class)
         self.lm_head = LMHead(config.dim, config.vocab, config.backend)
         self.lm_head.softcap = config.logit_softcap
+        if config.compression and config.compression.keep:
+            sizes = config.n_layers, config.kv_heads, config.resolved_head_dim, config.compression.scorer_dim
+            self.add_module(SCORER, KeyScorer(*sizes))
         self.tie_weights()
         self.reread_length = config.unscaled_length if config.rope_method == "longrope" else None
         ropes = {spec.rope for spec in config.attention_specs if spec.rope is not None}

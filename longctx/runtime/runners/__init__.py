@@ -3,6 +3,7 @@
 from longctx.runtime.interface import CausalModel
 from longctx.runtime.runners.cuda_graph import CudaGraphRunner
 from longctx.runtime.runners.eager import Runner
+from longctx.runtime.runners.evicting import EvictingRunner
 from longctx.runtime.runners.fused_cpu import FusedCpuRunner
 
 
@@ -12,4 +13,5 @@ def runner_for(model: CausalModel, *, repeats: bool = True) -> Runner:
         graph = CudaGraphRunner(model)
         if graph.can_capture:
             return graph
-    return FusedCpuRunner(model) if model.device.type == "cpu" else Runner(model)
+    runner = FusedCpuRunner(model) if model.device.type == "cpu" else Runner(model)
+    return EvictingRunner(runner) if model.config.resolved_eviction else runner

@@ -175,7 +175,9 @@ def _why_not_capturable(model: CausalModel) -> str:
     if config.backend not in ("auto", "triton"):
         return f"it attends with a Triton kernel, and model.backend is {config.backend}"
     if not config.has_uniform_steps:
-        return "steps differ under Beacon, experts, routers, sparse or top-k attention, dynamic RoPE and LongRoPE"
+        return (
+            "steps differ under Beacon, experts, routers, eviction, sparse or top-k attention, dynamic RoPE, LongRoPE"
+        )
     # Such weights and caches are converted for each call, and a graph would keep the memory of the copies for good.
     if config.is_quantized or model.head.weight.dtype != dtype:
         return "the weights are not in the dtype of the arithmetic (model.quantization, model.dtype)"

@@ -138,7 +138,7 @@ class FusedCpuRunner(Runner):
     ) -> Replay | None:
         model = self.model
         is_plain = model.compute_dtype == torch.float32 and not self._runs_users_code
-        if is_plain and all(type(layer) is KVCache for layer in sequences[0].layers):
+        if is_plain and all(isinstance(layer, KVCache) for layer in sequences[0].layers):
             with suppress(NotFusable):
                 if ends := cpu.ends_for(fused_form(cast(nn.Module, model)), model.config.dim):
                     return Replay(model, ends, program, arguments, sequences)

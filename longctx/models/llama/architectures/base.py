@@ -77,7 +77,7 @@ def hf_format(
 
     def unsupported_reason(config: LlamaConfig) -> str | None:
         if config.compression is not None:
-            return "it has no windowed heads or filled layers (model.compression=null exports the source model)"
+            return "it has nothing that `compress` adds (model.compression=null exports the source model)"
         if needs and not getattr(config, needs):
             return f"it needs model.{needs}"
         config = config.model_copy(update={"beacon": None})
