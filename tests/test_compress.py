@@ -8,7 +8,10 @@ import torch
 from safetensors.torch import load_file
 
 import longctx
+from longctx.cache.layer import below
 from longctx.compression import calibration
+from longctx.compression.scorer import fit_scorer
+from longctx.models.eviction.learned import SCORER, KeyScorer
 from longctx.tokenizers import open_tokenizer
 from tests.helpers import prose, random_ids, saved, tiny_model
 from tests.processes import Forked
@@ -16,7 +19,7 @@ from tests.sharding.commands import run_on_ranks
 from tests.test_files import contents, files_of_at_most, killed_command
 
 COMPRESS = ["compress", "source", "out", "--data", "text.txt", "compress.tail=16", "compress.samples=1"]
-COMPRESS += ["compress.gate_steps=2", "compress.fill_tokens=900", "--json"]
+COMPRESS += ["compress.gate_steps=2", "compress.fill_tokens=900", "compress.scorer_tokens=500", "--json"]
 GENERATE = ["generate", "--prompt", prose(30), "--max-new-tokens", "8", "--no-stop-at-eos", "--checkpoint"]
 
 
@@ -31,9 +34,10 @@ def source(variant="llama", **settings):
 def test_a_wide_budget_gives_a_smaller_cache_and_a_report(cli, variant):
     source(variant)
     result = cli(*COMPRESS, "compress.max_kl=9").json
-    assert (result["split"], result["full_heads"]) == (1, 0)
+    assert (result["split"], result["keep"], result["full_heads"]) == (1, None if variant == "mistral" else 0.1, None)
     assert result["results"][0]["kl"] == pytest.approx(0, abs=1e-6)
     assert result["results"][1]["kl"] > (1e-6 if variant == "mistral" else 1e-3)  # its own window is within the tail
+    assert result["results"][0]["retrieval_error"] == 0 < result["results"][1]["retrieval_error"]
     assert json.loads(Path("out/report.json").read_text())["tried"]
     assert Path("out/report.png").read_bytes().startswith(b"\x89PNG")
     assert cli(*GENERATE, "out").status == 0
@@ -49,7 +53,7 @@ def test_with_every_step_off_it_is_the_source(cli):
 def test_a_tight_budget_gets_a_milder_result_or_a_refusal_from_the_stored_measurements(cli, monkeypatch):
     source(n_layers=4)  # the layer at the split is a linear function of the stream, so filling it alone is exact
     result = cli(*COMPRESS, "compress.max_kl=0.001").json
-    assert (result["split"], result["full_heads"], result["results"][1]["kl"] < 0.001) == (3, 8, True)
+    assert (result["split"], result["keep"], result["results"][1]["kl"] < 0.001) == (3, None, True)
     monkeypatch.delattr(calibration, "predict")
     assert cli(*COMPRESS, "compress.max_kl=0.001", "--force").json["results"][1]["kl"] == result["results"][1]["kl"]
 
@@ -59,14 +63,42 @@ def test_a_budget_that_nothing_meets_writes_nothing(cli):
     assert "No choice meets the budget" in cli(*COMPRESS, "compress.max_kl=1e-12").error
     assert "Lower it" in cli(*COMPRESS, "compress.full_heads=5").error
     assert "cannot test a window of 500" in cli(*COMPRESS, "compress.window=500").error
+    assert "Drop one" in cli(*COMPRESS, "compress.window=50", "compress.keep=0.5").error
     assert "Did you mean compress.max_kl" in cli(*COMPRESS, "compress.maxkl=5").error
     assert "nf4 cannot be stored" in cli(*COMPRESS, "model.quantization=nf4").error
     assert not Path("out").exists()
 
 
-def test_the_result_is_a_model_like_any_other_or_is_refused_by_name(cli):
+def test_without_data_the_model_writes_its_own_and_the_result_evicts_until_told_not_to(cli):
+    model, ids = source(), random_ids(1, 100)
+    command = [each for each in COMPRESS if each not in ("--data", "text.txt")]
+    assert cli(*command, "compress.max_kl=9", "compress.split=off", "compress.cache_dtype=auto").json["keep"] == 0.1
+    assert longctx.load("out").config.approximations == ["learned eviction to 10%"]
+    short = ["model.eviction.block_size=32", "model.eviction.window=4"]
+    assert not longctx.load("out", short).prefill(ids).allclose(model.prefill(ids), atol=0.01)
+    for off in ([*short, "model.eviction.keep=1"], ["model.compression=null"]):
+        assert longctx.load("out", off).prefill(ids).equal(model.prefill(ids))
+
+
+def test_the_scorer_learns_what_it_is_shown():
+    inputs = 5 + torch.randn(9000, 16) * torch.logspace(-2, 2, 16)
+    targets = torch.stack([100 * inputs[:, 0], (inputs[:, -1] - 5).abs() / 100], 1)
+    parameters = fit_scorer({1: [(inputs[:8000], targets[:8000])]}, layers=3, width=32, seed=0)
+    (scorer := KeyScorer(3, 2, 4, 32)).load_state_dict(below(parameters, f"{SCORER}."))
+    assert ((scorer(inputs[8000:], 1) - targets[8000:]).square().mean(0) < 0.1 * targets.var(0)).all()
+
+
+def test_a_model_that_cannot_evict_gets_windowed_heads(cli):
+    source(rope_method="dynamic", rope_factor=2)
+    result = cli(*COMPRESS, "compress.max_kl=9").json
+    assert (result["keep"], result["full_heads"], result["window"]) == (None, 0, result["length"] // 8)
+    assert "follow a text's length" in cli(*COMPRESS, "compress.keep=0.5", "--force").error
+
+
+@pytest.mark.parametrize("half", ["compress.full_heads=2", "compress.keep=0.5"])
+def test_the_result_is_a_model_like_any_other_or_is_refused_by_name(cli, half):
     source()
-    assert cli(*COMPRESS, "compress.max_kl=9", "compress.full_heads=2", "compress.cache_dtype=auto").status == 0
+    assert cli(*COMPRESS, "compress.max_kl=9", half, "compress.cache_dtype=auto").status == 0
     small, dense = (cli("plan", "--checkpoint", name, "--context", 500, "--json").json for name in ("out", "source"))
     assert 2 * small["cache_bytes_per_token"] == dense["cache_bytes_per_token"]
     assert small["prefill_flops"] < 0.6 * dense["prefill_flops"]
@@ -89,15 +121,13 @@ def test_a_narrow_caches_rounding_does_not_count_against_the_split(cli):
 
 def test_the_report_is_of_the_weights_that_are_stored(cli):
     source()
-    _, stored, unquantized = cli(*COMPRESS, *FIXED, "compress.full_heads=all", "model.quantization=int4").json[
-        "results"
-    ]
+    _, stored, unquantized = cli(*COMPRESS, *FIXED, "compress.keep=1", "model.quantization=int4").json["results"]
     assert stored["approximations"] == longctx.load("out").config.approximations
     assert stored["approximations"] == ["int4 weights", *unquantized["approximations"]]
     assert stored["kl"] > 2 * unquantized["kl"]
 
 
-FIXED = ["compress.full_heads=1", "compress.window=32", "compress.split=1", "compress.max_kl=9"]
+FIXED = ["compress.keep=0.5", "compress.split=1", "compress.max_kl=9"]
 
 
 @pytest.mark.parametrize("call", [*(pytest.param(call, marks=pytest.mark.slow) for call in (1, 7, -8)), -2, -1])

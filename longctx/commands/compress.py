@@ -16,7 +16,7 @@ def compress(
     dest: Annotated[Path, Argument(help="The folder to write.")],
     overrides: Overrides = None,
     data: Annotated[
-        list[str] | None, Option(metavar="PATH", help="Text to calibrate on. Default: Python's help topics.")
+        list[str] | None, Option(metavar="PATH", help="Text to calibrate on. Default: prose that the model writes.")
     ] = None,
     device: Device = "auto",
     force: Force = False,

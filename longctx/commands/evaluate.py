@@ -158,6 +158,45 @@ def sparsity(
 
 
 @app.command()
+def eviction(
+    overrides: Overrides = None,
+    checkpoint: Model = None,
+    methods: Annotated[
+        list[str] | None, Option("--method", metavar="PATH", help="One of your own, by import path. Repeat it.")
+    ] = None,
+    keep: Annotated[
+        list[float] | None, Option(help="The share of the tokens to keep. Repeat it. Default: 0.125, 0.25, 0.5.")
+    ] = None,
+    data: Annotated[
+        list[str] | None, Option(metavar="PATH", help="The text to read. Default: prose that the model writes.")
+    ] = None,
+    length: Annotated[
+        int | None, Option(min=256, help="Tokens in a sample. Default: the trained length, up to 4,096.")
+    ] = None,
+    samples: Annotated[int, Option(min=1, help="Each has up to 16 planted codes.")] = 3,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Of the samples.")] = 0,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="The picture to write. Default: eviction.png.")] = None,
+    device: Device = "auto",
+    fast: options.Fast = False,
+    force: Force = False,
+) -> object:
+    """Compare ways to evict from the KV cache, and plot their quality against its bytes.
+
+    Example: longctx eval eviction --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --method mine.SmallKeys --fast
+    """
+    from longctx.compression.comparison import compare_methods
+    from longctx.compression.settings import CompressSettings
+    from longctx.tasks.selection import select
+
+    settings = CompressSettings.parse({"length": length, "samples": samples, "seed": seed})
+    # With all kept, the other settings of eviction need no method.
+    chosen = select(checkpoint, ["model.eviction.keep=1", *(overrides or [])], fast=fast, device=device)
+    return compare_methods(
+        chosen, methods or [], keep or [], data or [], settings, plot=plot, device=device, force=force
+    )
+
+
+@app.command()
 def needle(
     overrides: Overrides = None,
     checkpoint: Model = None,

@@ -14,10 +14,11 @@ from longctx.checkpoints.quantized import pack_weights
 from longctx.checkpoints.runs import REPORT_FILE
 from longctx.checkpoints.weights import LazyTensor
 from longctx.compression.calibration import Calibration, Choice
-from longctx.compression.quality import speeds
+from longctx.compression.quality import kept_shares, speeds
 from longctx.compression.samples import read_tokens
-from longctx.compression.search import Search, candidate_splits
+from longctx.compression.search import Search, candidate_sizes, candidate_splits
 from longctx.compression.settings import CompressSettings
+from longctx.compression.teacher import Teacher, eviction_within
 from longctx.config.overrides import apply_overrides, parse_overrides
 from longctx.conversion import save_checkpoint
 from longctx.display.plots import plot_compression
@@ -38,7 +39,6 @@ log = logging.getLogger(__name__)
 
 
 PLOT_FILE = "report.png"
-_MAX_TOKENS = 1 << 19  # of the data that are read
 _UNQUANTIZED = {"model": "the same, with unquantized weights"}
 
 
@@ -46,9 +46,9 @@ _UNQUANTIZED = {"model": "the same, with unquantized weights"}
 class Compressed:
     path: Path
     source: str
-    full_heads: int
-    heads: int
-    window: int
+    keep: float | None
+    full_heads: int | None
+    window: int | None
     split: int | None
     cache_dtype: str
     length: int  # of the held-out samples that the figures are from
@@ -68,8 +68,10 @@ def compress(
     checkpoint, where = open_with(source, others).merged(), pick_device(device)
     config, tokenizer = _compressible(checkpoint), checkpoint.tokenizer()
     length = settings.length_for(config)
-    splits, tokens = candidate_splits(config, settings), read_tokens(data, tokenizer, _MAX_TOKENS)
-    if len(tokens) < 4 * length:
+    splits, sizes = candidate_splits(config, settings), candidate_sizes(config, settings, length)
+    if sizes[0].keep:
+        config.replace(compression={"keep": sizes[0].keep})  # which refuses a model that cannot evict
+    if data and len(tokens := read_tokens(data, tokenizer)) < 4 * length:
         raise DataError(
             f"The data has {len(tokens):,} tokens, and needs {4 * length:,}. Give more, or lower compress.length."
         )
@@ -84,21 +86,24 @@ def compress(
         )
     _check_memory(checkpoint, settings, where)
 
+    teacher = Teacher(checkpoint, where, length, settings.seed)
+    tokens = tokens if data else teacher.prose()
     model = cast(Llama, build(checkpoint.with_settings({"quantization": "none"}), where)).requires_grad_(False)
-    calibration = Calibration(model, tokenizer, tokens, settings, length, splits)
-    search = Search(calibration, splits)
+    calibration = Calibration(model, teacher, tokens, settings, splits)
+    search = Search(calibration, sizes, splits)
     if not calibration.quality(None, "held-out").found:
         log.warning("%s finds none of the planted codes, so only the KL divergence guides the choice.", checkpoint.name)
     choice = search.choose()
 
     chosen = calibration.settings_for(choice)
-    fills = {name: LazyTensor.of(x) for name, x in calibration.fills(choice.split).items()}
-    compressed = checkpoint.with_config(config.replace(compression=chosen), fills)
+    added = {name: LazyTensor.of(x) for name, x in calibration.parameters_for(choice).items()}
+    compressed = checkpoint.with_config(config.replace(compression=chosen), added)
     rows = [_figures("source", calibration, None), _figures("compressed", calibration, choice)]
     if config.is_quantized:
-        rows[1:] = [_figures("compressed", calibration, choice, build(compressed, where)), rows[1] | _UNQUANTIZED]
-    choices = choice.full_heads, len(calibration.heads), choice.window, choice.split, settings.cache_dtype
-    result = Compressed(destination, checkpoint.name, *choices, length, describe(where), rows)
+        quantized = build(compressed.with_settings({"eviction": choice.keep and eviction_within(length)}), where)
+        rows[1:] = [_figures("compressed", calibration, choice, quantized), rows[1] | _UNQUANTIZED]
+    result = Compressed(destination, checkpoint.name, *choice, settings.cache_dtype, length, describe(where), rows)
+    shares = kept_shares(calibration.model_for(choice), calibration.samples_of("held-out")[0])
 
     def write(compressed: Checkpoint, folder: Path) -> None:
         write_native(compressed, folder, quantized=is_storable(config))
@@ -111,12 +116,8 @@ def compress(
             asdict(result) | {"path": str(destination), "settings": settings.to_dict(), "tried": tried},
         )
         points = [(each["cache_bytes"] / 2**20, each["kl"], each["retrieval"]) for each in tried]
-        full = chosen and chosen.full_heads
-        grid = [
-            [not full or head in full[layer] for layer in range(config.n_layers)] for head in range(config.kv_heads)
-        ]
         plot_compression(
-            grid, choice.split, points, (search.cache_bytes(choice) / 2**20, rows[1]["kl"]), folder / PLOT_FILE
+            shares, choice.split, points, (search.cache_bytes(choice) / 2**20, rows[1]["kl"]), folder / PLOT_FILE
         )
 
     nbytes = sum(lazy.nbytes for lazy in pack_weights(compressed).values())
@@ -140,9 +141,10 @@ def _compressible(checkpoint: Checkpoint) -> LlamaConfig:
         )
     if config.is_quantized and not is_storable(config):
         raise ConfigError(f"model.quantization={config.quantization} cannot be stored. Give none, int8 or int4.")
-    if config.cache_dtype != "auto" or config.device_map != "none":
+    if config.cache_dtype != "auto" or config.device_map != "none" or config.eviction:
         raise ConfigError(
-            "Drop model.cache_dtype and model.device_map. compress.cache_dtype chooses the cache's dtype."
+            "Drop model.cache_dtype, model.eviction and model.device_map. compress.cache_dtype and compress.keep "
+            "choose the cache."
         )
     return config
 

@@ -1,7 +1,7 @@
 """Calibration samples: text with planted codes, a stretch of further text, and then the codes asked for."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from longctx.data.needles import below
-from longctx.data.sources import find_sources, python_help
+from longctx.data.sources import find_sources
 from longctx.errors import ConfigError
+from longctx.planning.compression import CONTINUATION
 from longctx.tokenizers import Tokenizer
 from longctx.tokenizers.streaming import split_into_chunks
 
-CODES = 4
+_FEWEST_CODES, _MOST_CODES, _TOKENS_FOR_A_CODE = 4, 16, 256
+_MOST_TOKENS = 1 << 19  # of the data that are read
 _NAMES = (
     "anchor badger candle dolphin engine falcon garden hammer island jacket kettle lantern magnet nickel orchard "
     "pencil quartz ribbon saddle tunnel umbrella violin walnut yogurt"
@@ -30,17 +32,32 @@ class CalibrationSample(NamedTuple):
     answers: list[slice]
 
 
-def read_tokens(paths: Sequence[str], tokenizer: Tokenizer, most: int) -> list[int]:
-    """The first tokens of the files or, without any, of Python's help topics."""
-    documents: Iterable[Iterable[str]] = ([text] for text in python_help())
-    if paths:
-        documents = (document for source in find_sources(paths) for document in source.documents())
+def read_tokens(paths: Sequence[str], tokenizer: Tokenizer) -> list[int]:
+    """Return the first tokens of the files."""
+    documents = (document for source in find_sources(paths) for document in source.documents())
     chunks = (chunk for document in documents for chunk in split_into_chunks(chain(document, "\n"), tokenizer))
-    return list(islice(chain.from_iterable(chunk.encode(tokenizer) for chunk in chunks), most))
+    return list(islice(chain.from_iterable(chunk.encode(tokenizer) for chunk in chunks), _MOST_TOKENS))
+
+
+def calibration_text(tokens: list[int]) -> dict[str, list[int]]:
+    """The first three quarters of the tokens calibrate and search. The rest is held out to check the choice."""
+    return {"search": tokens[: 3 * len(tokens) // 4], "held-out": tokens[3 * len(tokens) // 4 :]}
+
+
+def judged_sample(tokens: Sequence[int], tokenizer: Tokenizer, length: int, key: str) -> CalibrationSample:
+    """Return a sample whose codes lie outside the tail, and outside any window that is searched."""
+    codes = min(max(length // _TOKENS_FOR_A_CODE, _FEWEST_CODES), _MOST_CODES)
+    return make_sample(tokens, tokenizer, length, min(CONTINUATION, length // 8), length // 4, key, codes)
 
 
 def make_sample(
-    tokens: Sequence[int], tokenizer: Tokenizer, length: int, continuation: int, far: int, key: str
+    tokens: Sequence[int],
+    tokenizer: Tokenizer,
+    length: int,
+    continuation: int,
+    far: int,
+    key: str,
+    codes: int = _FEWEST_CODES,
 ) -> CalibrationSample:
     """A sample of `length` tokens whose codes lie at least `far` before the prompt's end, in a chat if there is one."""
     rng, encode, names = random.Random(key), tokenizer.encode, _NAMES.split()
@@ -52,7 +69,7 @@ def make_sample(
             encode(_QUESTION + after, parse_special=True),
         )
     lines, answers = [], []
-    for _ in range(CODES):
+    for _ in range(codes):
         start = _LINE.format(name=names.pop(below(rng, len(names))))
         lines.append(f"{start} {10_000 + below(rng, 90_000)}")
         answers.append(slice(len(asking) + len(encode(start)), len(asking) + len(encode(lines[-1]))))

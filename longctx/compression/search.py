@@ -1,11 +1,11 @@
-"""Choosing the split, the window and the number of full heads within a budget for quality."""
+"""Choosing how much of the cache to keep, and then the split, within a budget for quality."""
 
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from longctx.compression.calibration import Calibration, Choice, Part
+from longctx.compression.calibration import Calibration, Choice, Part, full_heads
 from longctx.compression.quality import Quality
 from longctx.compression.settings import CompressSettings
 from longctx.errors import ConfigError
@@ -16,9 +16,8 @@ from longctx.planning.work import cache_bytes
 
 log = logging.getLogger(__name__)
 
-
-_HEADS = (0.15, 0.2, 0.25, 0.33, 0.4, 0.5, 0.6, 0.8)
-_WINDOWS = (1 / 16, 1 / 8)  # as shares of the samples' length
+_SHARES = (0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.65, 0.8, 1.0)  # of the tokens, or of the heads
+_WINDOW = 1 / 8  # as a share of the samples' length
 # Fills are judged on text like that which they were fitted to, and lose several times as much on other text.
 _BUDGET_SHARE_OF_FILLING = 0.25
 
@@ -40,30 +39,49 @@ def candidate_splits(config: LlamaConfig, settings: CompressSettings) -> list[in
     return [settings.split] if settings.split else sorted(shares & set(range(1, config.n_layers)))
 
 
-class Search:
-    """Quality is taken to rise with the split and with the heads, so each is found by bisection."""
-
-    def __init__(self, calibration: Calibration, splits: Sequence[int]) -> None:
-        self._calibration, self._settings, self._total = calibration, calibration.settings, len(calibration.heads)
-        settings = self._settings
-        self._splits: list[int | None] = [*splits] if isinstance(settings.split, int) else [*splits, None]
-        self._windows = (
-            [settings.window] if settings.window else [int(share * calibration.length) for share in _WINDOWS]
+def candidate_sizes(config: LlamaConfig, settings: CompressSettings, length: int) -> list[Choice]:
+    """Return the ways to shrink the cache, the smallest first."""
+    heads = len(full_heads(config))
+    if isinstance(settings.full_heads, int) and settings.full_heads > heads:
+        raise ConfigError(f"compress.full_heads={settings.full_heads}, and the model has {heads}. Lower it.")
+    if settings.full_heads == "all" or (not heads and settings.keep is None):
+        return [Choice()]
+    # Eviction does not work where the keys follow the text's length, and windows do.
+    if settings.has_windows or (config.depends_on_call_length and settings.keep is None):
+        window = settings.window or int(_WINDOW * length)
+        counts = (
+            sorted({int(share * heads) for share in _SHARES}) if settings.full_heads is None else [settings.full_heads]
         )
-        self._heads = sorted({*(int(share * self._total) for share in _HEADS), self._total})
-        if settings.full_heads is not None:
-            self._heads = [self._total if settings.full_heads == "all" else settings.full_heads]
-        if self._heads[-1] > self._total:
-            raise ConfigError(f"compress.full_heads={settings.full_heads}, and the model has {self._total}. Lower it.")
+        return [Choice(full_heads=count, window=window) if count < heads else Choice() for count in counts]
+    return [Choice(keep=keep) if keep < 1 else Choice() for keep in ([settings.keep] if settings.keep else _SHARES)]
+
+
+class Search:
+    """Quality is taken to rise with the size and with the split, so each is found by bisection."""
+
+    def __init__(self, calibration: Calibration, sizes: Sequence[Choice], splits: Sequence[int]) -> None:
+        self._calibration, self._settings, self._sizes = calibration, calibration.settings, sizes
+        self._splits: list[int | None] = [*splits] if isinstance(self._settings.split, int) else [*splits, None]
         self.tried: dict[Choice, Quality] = {}
 
     def choose(self) -> Choice:
-        """The choice that saves most on the search's samples, made milder until it holds on the held-out ones."""
-        split = _first(self._splits, self._fills_well)
-        choice = min((self._fewest_heads(window, split) for window in self._windows), key=self.cache_bytes)
-        while not self._holds(choice, "held-out"):
-            choice = self._milder(choice)
-        return choice
+        """Return the smallest cache that holds, with the lowest split for which the rest of the budget suffices.
+
+        Each must hold on the search's samples, and then on the held-out ones.
+        """
+        sizes = [size._replace(split=self._splits[-1]) for size in self._sizes]
+        smallest = sizes.index(_first(sizes, lambda each: self._holds(each, "search")))
+        if (size := next((each for each in sizes[smallest:] if self._holds(each, "held-out")), None)) is None:
+            own, source = (self._calibration.quality(each, "held-out") for each in (sizes[-1], None))
+            raise ConfigError(
+                f"No choice meets the budget of compress.max_kl={self._settings.max_kl:g} and compress.min_retrieval="
+                f"{self._settings.min_retrieval:g}. The mildest has a KL of {own.kl:.3g}, and a retrieval of "
+                f"{own.retrieval:.2f} against {source.retrieval:.2f}. Nothing was written. "
+                "Widen the budget, or fix fewer of the choices."
+            )
+        lowest = self._splits.index(_first(self._splits, lambda split: self._fills_well(split, size)))
+        filled = (size._replace(split=split) for split in self._splits[lowest:-1])
+        return next((each for each in filled if self._holds(each, "held-out")), size)
 
     def cache_bytes(self, choice: Choice) -> int:
         """At twice the samples' length, since a window counts for less in the long prompts that compression is for."""
@@ -71,32 +89,13 @@ class Search:
         config = calibration.model.config.replace(compression=calibration.settings_for(choice))
         return cache_bytes(meta_model(config), 2 * calibration.length, calibration.model.compute_dtype)
 
-    def _fewest_heads(self, window: int, split: int | None) -> Choice:
-        return _first([Choice(heads, window, split) for heads in self._heads], lambda each: self._holds(each, "heads"))
-
-    def _milder(self, choice: Choice) -> Choice:
-        if choice.window < self._windows[-1] and choice.full_heads < self._total:
-            return choice._replace(window=self._windows[-1])
-        if more := [heads for heads in self._heads if heads > choice.full_heads]:
-            return choice._replace(full_heads=more[0])
-        if choice.split != self._splits[-1]:
-            return self._fewest_heads(self._windows[-1], self._splits[self._splits.index(choice.split) + 1])
-        own, source = (self._calibration.quality(each, "held-out") for each in (choice, None))
-        raise ConfigError(
-            f"No choice meets the budget of compress.max_kl={self._settings.max_kl:g} and compress.min_retrieval="
-            f"{self._settings.min_retrieval:g}. The mildest has a KL of {own.kl:.3g}, and a retrieval of "
-            f"{own.retrieval:.2f} against {source.retrieval:.2f}. Nothing was written. "
-            "Widen the budget, or fix fewer of the choices."
-        )
-
-    def _fills_well(self, split: int | None) -> bool:
-        choice = Choice(self._total, self._windows[-1], split)
-        # The rounding of a 4-bit cache alone would use up filling's share of the budget.
-        unfilled = choice._replace(split=None) if self._settings.cache_dtype == "int4" else None
-        own, base = (self._calibration.quality(each, "split") for each in (choice, unfilled))
-        allowed_loss = _BUDGET_SHARE_OF_FILLING * (1 - self._settings.min_retrieval)
-        retrieves = not base.found or base.kept - own.kept <= allowed_loss
-        holds = retrieves and own.kl - base.kl <= _BUDGET_SHARE_OF_FILLING * self._settings.max_kl
+    def _fills_well(self, split: int | None, size: Choice) -> bool:
+        calibration, settings = self._calibration, self._settings
+        own, unfilled = (calibration.quality(Choice(split=each), "split") for each in (split, None))
+        left = settings.max_kl - calibration.quality(size, "held-out").kl
+        finds_any = calibration.quality(None, "split").found
+        retrieves = not finds_any or unfilled.kept - own.kept <= _BUDGET_SHARE_OF_FILLING * (1 - settings.min_retrieval)
+        holds = retrieves and own.kl - unfilled.kl <= _BUDGET_SHARE_OF_FILLING * left
         log.info("Split %s: KL %.4f, %.1f%% of the retrieval kept%s", split, own.kl, 100 * own.kept, _verdict(holds))
         return holds
 
@@ -106,9 +105,9 @@ class Search:
         retrieves = not source.found or own.retrieval >= self._settings.min_retrieval * source.retrieval
         holds = retrieves and own.kl <= self._settings.max_kl
         log.info(
-            "%d full heads, window %d, split %s%s: KL %.4f, retrieval %.2f against %.2f%s",
-            *(*choice, ", on held-out text" if part == "held-out" else ""),
-            *(own.kl, own.retrieval, source.retrieval, _verdict(holds)),
+            "%s%s: KL %.4f, retrieval %.2f +- %.2f against %.2f%s",
+            *(choice, ", on held-out text" if part == "held-out" else ""),
+            *(own.kl, own.retrieval, own.retrieval_error, source.retrieval, _verdict(holds)),
         )
         return holds
 

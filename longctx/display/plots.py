@@ -93,6 +93,14 @@ def plot_against_length(panels: Mapping[str, Sequence[tuple[str, Curve]]], path:
         figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
 
 
+def plot_against_bytes(panels: Mapping[str, Sequence[tuple[str, Curve]]], path: Path) -> None:
+    with _figure(path, 4.5 * len(panels), 4) as figure:
+        for axes, (label, curves) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+            _draw_curves(axes, [(name, [(size / 2**20, y) for size, y in points]) for name, points in curves], label)
+            axes.set(xlabel="cache (MiB)")
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+
+
 def plot_scores(curves: Sequence[tuple[str, Curve]], threshold: float | None, path: Path) -> None:
     """Scores out of 100 by length, with a line at any score to beat."""
     with _figure(path) as figure:
@@ -117,17 +125,20 @@ def plot_heat_map(
 
 
 def plot_compression(
-    full: Sequence[Sequence[bool]],
+    shares: Sequence[Sequence[float]],
     split: int | None,
     tried: Sequence[tuple[float, float, float]],
     chosen: tuple[float, float],
     path: Path,
 ) -> None:
-    """Which heads [KV heads][layers] are full, and the cache size, KL and retrieval of the choices that were tried."""
+    """The share of the tokens that each head [layers][KV heads] keeps, and the size, KL and retrieval of each try."""
     with _figure(path, 7, 6) as figure:
         heads, curve = figure.subplots(2, height_ratios=[1, 2])
-        heads.imshow(full, cmap="Blues", vmin=-0.2, vmax=1.2, aspect="auto")
-        heads.set(xlabel="layer", ylabel="KV head", yticks=[], title="dark: full heads; right of the line: filled")
+        image = heads.imshow(list(zip(*shares, strict=True)), cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        figure.colorbar(image, label="share kept")
+        heads.set(
+            xlabel="layer", ylabel="KV head", yticks=[], title="" if split is None else "right of the line: filled"
+        )
         if split is not None:
             heads.axvline(split - 0.5, color="C1")
         sizes, divergences, retrievals = ([point[part] for point in tried] for part in range(3))

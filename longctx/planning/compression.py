@@ -1,9 +1,9 @@
 """The memory that `compress` takes."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from longctx.config.settings import Settings
 from longctx.models.base import LanguageModel
@@ -14,10 +14,12 @@ from longctx.planning.work import CUDA_RUNTIME_BYTES, cache_bytes, count_paramet
 # On a CPU: Python, PyTorch with its optimizers, and Numba.
 _RUNTIME_BYTES = {"cpu": 560 * 2**20, "cuda": CUDA_RUNTIME_BYTES}
 # The shapes of the calibration, in tokens: the default length of a sample, the text after its prompt, and the
-# questions after that; a sample that scores heads, with its scored part; and one that fits or tries fills.
-_DEFAULT_LENGTH, CONTINUATION, _QUESTIONS = 4096, 192, 80
+# questions after that; a sample that scores heads, with its scored part; one that fits or tries fills; and one that
+# the scorer is fitted to.
+_DEFAULT_LENGTH, CONTINUATION, _QUESTIONS = 4096, 192, 256
 GATE_TOKENS, _GATE_TARGETS = 448, 112
-FILL_TOKENS = 1024
+FILL_TOKENS, SCORED_TOKENS = 1024, 2048
+_PROSE_TEXTS = 8  # that are written at once
 SPLIT_SHARES = [share / 30 for share in range(15, 27)]  # of the layers
 
 
@@ -26,6 +28,14 @@ class CompressionEffort(Settings):
 
     length: Annotated[int, Field(ge=256)] | None = None  # of the samples; None is the trained one, to 4,096
     samples: PositiveInt = 3  # for the search, and as many again that are held out
+    scorer_tokens: PositiveInt = 16_384
+    # With either of these, some heads get a window, and none evicts.
+    full_heads: NonNegativeInt | Literal["all"] | None = None
+    window: Annotated[int, Field(gt=0, le=2**20)] | None = None
+
+    @property
+    def has_windows(self) -> bool:
+        return self.full_heads is not None or self.window is not None
 
     def length_for(self, config: LlamaConfig) -> int:
         return self.length or min(config.trained_length or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
@@ -45,9 +55,13 @@ def compression_memory(
     predictions = effort.samples * text * logits * on_cpu  # of one model, on one part of the data
     for_splits = 4 * effort.samples * min(text, FILL_TOKENS // 8) * logits * on_cpu  # on more and shorter samples
 
-    # The backward pass keeps every cast matrix, and two attentions' outputs.
-    scoring = widened * count_parameters(model) + 5 * _GATE_TARGETS * logits
-    scoring += round(1.5 * GATE_TOKENS * sum(model.costs(GATE_TOKENS).activations)) * dtype.itemsize
+    # A second model, which on a CPU is in 8 bits, writes the prose. It then gives the scorer's features, in bf16.
+    features = 2 * config.attention_specs[0].kv_dim * config.n_layers
+    scoring = count_parameters(model) * (1.1 if on_cpu else weights.itemsize)
+    scoring += features * max(_PROSE_TEXTS * length * (1.1 if on_cpu else dtype.itemsize), 2.5 * effort.scorer_tokens)
+    if effort.has_windows:  # the backward pass keeps every cast matrix, and two attentions' outputs
+        gates = widened * count_parameters(model) + 5 * _GATE_TARGETS * logits
+        scoring = max(scoring, gates + 1.5 * GATE_TOKENS * sum(model.costs(GATE_TOKENS).activations) * dtype.itemsize)
     splits = {round(share * config.n_layers) for share in SPLIT_SHARES}
     outputs = [2 * config.attention_specs[0].kv_dim * (config.n_layers - split) for split in splits]
     fitting = 8 * config.dim * (len(outputs) * config.dim + sum(outputs) + 2 * max(outputs))  # sums in fp64
@@ -59,6 +73,6 @@ def compression_memory(
         "weights": count_parameters(model) * weights.itemsize,
         "fills": 4 * config.dim * sum(outputs) * on_cpu,
         "predictions": 2 * predictions + for_splits,
-        "largest_step": max(scoring, fitting, trying, comparing),
+        "largest_step": max(round(scoring), fitting, trying, comparing),
         "runtime": _RUNTIME_BYTES[device.type],
     }

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,10 @@ import longctx
 from longctx.compression import gates
 from longctx.compression.calibration import Calibration
 from longctx.compression.settings import CompressSettings
+from longctx.compression.teacher import Teacher
 from longctx.errors import CheckpointError
 from longctx.inference.prefix_files import open_folder
+from longctx.loading.sources import open_checkpoint
 from longctx.tokenizers import open_tokenizer
 from tests.helpers import assert_close
 from tests.inference.scheduling import ask, scheduler_for
@@ -43,7 +46,9 @@ def model_of_cache(name):
 
 def calibration():
     model = load("compressed", "model.compression=null").requires_grad_(False)
-    return Calibration(model, open_tokenizer("bytes"), list(range(4, 260)) * 9, CompressSettings(gate_steps=2), 448, [])
+    checkpoint = replace(open_checkpoint("compressed"), open_tokenizer=lambda: open_tokenizer("bytes"))
+    teacher = Teacher(checkpoint, torch.device("cpu"), length=448, seed=0)
+    return Calibration(model, teacher, list(range(4, 260)) * 9, CompressSettings(gate_steps=2), [])
 
 
 @pytest.mark.parametrize("name", ["quantized", "compressed"])
