@@ -37,8 +37,9 @@ test-all: install
 	$(PYTEST)
 
 # Installs nothing: it uses the environment of `make install` if there is one, and otherwise PYTHON as it is.
+# ONLY=TEXT runs the checks that have this text in their names.
 gpu-check:
-	@$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m longctx.bench.gpu_check
+	@$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m longctx.bench.gpu_check $(ONLY)
 
 lint: install check-constraints
 	$(BIN)/ruff check .

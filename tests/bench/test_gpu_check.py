@@ -14,7 +14,7 @@ import torch
 
 from longctx.bench import kernels as bench
 from longctx.bench.gpu_check.plan import Check, Plan
-from longctx.bench.gpu_check.run import checks_of, run_all, run_and_report
+from longctx.bench.gpu_check.run import checks_of, named, run_all, run_and_report
 from longctx.kernels import Row, chunked_retention
 from longctx.kernels.sparse import selected_attention, selected_mlp
 from tests.kernels.conftest import ampere, flash_calls, undecided  # noqa: F401
@@ -95,7 +95,7 @@ def test_a_model_whose_window_is_off_by_one_fails(stand_ins, monkeypatch, capsys
     module = import_module("longctx.kernels.attention")
     right = module._tuned
     monkeypatch.setattr(module, "_tuned", lambda *x, window, dropout: right(*x, window and window + 1, dropout))
-    assert run_all(check for check in checks_of(SMALL) if check.name == "Mistral trains and decodes in fp32") == 1
+    assert run_all(named(checks_of(SMALL), "mistral trains and decodes in fp32")) == 1
     assert "decoding is off by" in capsys.readouterr().out
 
 

@@ -5,4 +5,4 @@ try:
 except ModuleNotFoundError as error:
     sys.exit(f"gpu-check needs a GPU and {error.name}, which {sys.executable} lacks. Run `make install` first.")
 
-sys.exit(main())
+sys.exit(main(" ".join(sys.argv[1:])))

@@ -27,15 +27,23 @@ REPORT = Path("gpu-check-report.txt")
 _SECONDS_TO_START_CHECKS = 480
 
 
-def main() -> int:
+def main(only: str = "") -> int:
+    """Run the checks whose names have the text `only`."""
     if not torch.cuda.is_available():
         show_error(f"gpu-check needs a GPU, and PyTorch {torch.__version__} sees none. Nothing was checked.")
         return 1
-    if find_spec("triton") is None:
-        show_error("gpu-check needs Triton, which the `triton` extra installs. Nothing was checked.")
+    if missing := [name for name in ("triton", "numba") if find_spec(name) is None]:
+        show_error(f"gpu-check needs {' and '.join(missing)}, which `make install` installs. Nothing was checked.")
         return 1
     plan = Plan(torch.device("cuda", torch.cuda.current_device()))
-    return run_and_report(checks_of(plan), plan.device)
+    if not (checks := named(checks_of(plan), only)):
+        show_error(f"No check has {only!r} in its name. Without ONLY, the report names them all.")
+        return 1
+    return run_and_report(checks, plan.device)
+
+
+def named(checks: Iterable[Check], text: str) -> list[Check]:
+    return [check for check in checks if text.lower() in check.name.lower()]
 
 
 def run_and_report(checks: Iterable[Check], device: torch.device) -> int:
@@ -48,14 +56,14 @@ def run_and_report(checks: Iterable[Check], device: torch.device) -> int:
 
 
 def checks_of(plan: Plan) -> Iterator[Check]:
-    """What a first run depends on comes first, in case the time runs out."""
+    """The kernels come first: all else depends on them, and the time may run out."""
     from longctx.bench.gpu_check.kernel_checks import kernel_checks  # imports Triton
 
+    yield from kernel_checks(plan)
     yield from model_checks(plan)
     yield from format_checks(plan)
     if plan.whole_runs:
         yield from command_checks(plan)
-    yield from kernel_checks(plan)
     yield Check("bench kernels", partial(_bench, plan))
     if plan.whole_runs:
         yield compile_check(plan)
