@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -135,3 +137,18 @@ def test_fewer_threads_decode_the_same_bits_and_the_others_come_back(elapse):
         logits.append(model(ids[:, -1:], cache=cache.fork()))
         assert torch.get_num_threads() == count
     assert all(torch.equal(each, logits[0]) for each in logits)
+
+
+def test_two_threads_can_call_the_kernels_without_openmp():
+    script = """
+import torch
+from concurrent.futures import ThreadPoolExecutor
+from longctx.kernels.cpu import launch
+x, weight = torch.randn(2, 512), torch.randn(2048, 512)
+expected = launch.linear(x, weight, None)
+with ThreadPoolExecutor(2) as pool:
+    assert all(pool.map(lambda _: launch.linear(x, weight, None).equal(expected), range(500)))
+"""
+    settings = {"NUMBA_THREADING_LAYER": "workqueue", "NUMBA_NUM_THREADS": "2", "OMP_NUM_THREADS": "2"}
+    done = subprocess.run([sys.executable, "-c", script], env=os.environ | settings, capture_output=True, text=True)
+    assert (done.returncode, "finds no OpenMP" in done.stderr) == (0, True), done.stderr
