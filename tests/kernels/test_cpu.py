@@ -125,6 +125,15 @@ def test_a_long_prefill_in_integers_errs_far_less_than_the_cache(length, count, 
     assert error.abs().max() < 0.01
 
 
+@given(st.lists(st.integers(2, 150), min_size=2, max_size=5))
+def test_a_long_prefill_in_integers_does_not_depend_on_its_chunks(counts):
+    q, (k, v), end = torch.randn(1, sum(counts), 4, 64), entries_of(950 + sum(counts), 64, "int8"), 950
+    expected = launch.paged_attention(q, [paged(k, v)], [sum(counts)]).split(counts, 1)
+    for part, own in zip(q.split(counts, 1), expected, strict=True):
+        end += part.shape[1]
+        assert launch.paged_attention(part, [paged(k[:, :end], v[:, :end])], [part.shape[1]]).equal(own)
+
+
 def test_a_long_prefill_in_integers_does_not_overflow_or_hide_a_nan():
     level = from_blocks(torch.ones(1, 1, 2, 2, 32), 64)  # every code is the largest, and all weights are equal
     q, (k, v) = level.expand(1, 70, 2, 64), CACHES["int8"](level.expand(2, 1, 1100, 2, 64))
@@ -132,7 +141,7 @@ def test_a_long_prefill_in_integers_does_not_overflow_or_hide_a_nan():
     torch.testing.assert_close(launch.paged_attention(q, [paged(k, v)], [70]), expected, atol=1e-3, rtol=1e-3)
     for operand in range(3):
         q, k, v = inputs = torch.randn(3, 1, 1100, 2, 64)
-        inputs[operand, 0, -2, 0, 3] = torch.nan
+        inputs[operand, 0, 70 if operand else -2, 0, 3] = torch.nan
         out = launch.paged_attention(q[:, -2:], [paged(*map(CACHES["int8"], (k, v)))], [2])
         assert out[0, 0].isnan().any(1).tolist() == [True, False]
 

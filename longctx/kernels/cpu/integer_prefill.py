@@ -1,7 +1,8 @@
 """Dense attention for many queries over a quantized cache, with both products in 16-bit integers.
 
 Every operand keeps 13 bits or more, so the error is far below that of the cache's own rounding. The tiles are those of
-`prefill_attention`, rounded in place, and scores are logarithms to the base 2.
+`prefill_attention`, rounded in place, and scores are logarithms to the base 2. A query reads its own page in fp32, so
+only whole pages are rounded, and its result does not depend on the chunks of a prompt.
 """
 
 import math
@@ -12,7 +13,7 @@ from numba import int32
 
 from longctx.kernels.cpu.entries import TILE, padded, widen
 from longctx.kernels.cpu.jit import address_of, helper, inline
-from longctx.kernels.cpu.prefill_attention import QUERIES, Scratch, Task, begin_block, end_block, mask_tile
+from longctx.kernels.cpu.prefill_attention import QUERIES, Scratch, Task, attend_slots, begin_block, end_block
 from longctx.kernels.cpu.records import Address
 from longctx.kernels.cpu.simd import FP32, absolute, clamp, fma, largest, load, pointer, splat, store, total, unzip
 from longctx.kernels.cpu.spans import entries_at
@@ -20,11 +21,11 @@ from longctx.kernels.cpu.word_pairs import four_pair_dots, rough_exp2, store_pai
 from longctx.kernels.quantized import BLOCK
 
 TOKENS = 128  # in a task. Its blocks of queries share the work of rounding a tile
-SHORTEST = 1024  # up to this length, attention is too small a part of a prefill to matter
+FIRST_POSITION = 1024  # before it, attention is too small a part of a prefill to matter
 # A sum must stay below 2^31. That bounds the largest key's feature times the sum of a query's, and TILE weights of
 # 2^13 times the largest value.
 _LARGEST, _QUERY_SUM, _WEIGHT_BITS = 4095.0, 500_000.0, 13.0
-_LEAST_EXPONENT = -60.0
+_LEAST_EXPONENT, _LOG2_E = -60.0, 1 / math.log(2)
 
 
 @inline
@@ -48,22 +49,20 @@ def _round_queries(queries: Address, width: int) -> None:
     for d in range(0, width, 2):
         first, second = load(floats, d * QUERIES, QUERIES), load(floats, (d + 1) * QUERIES, QUERIES)
         store_pairs(pointer(queries, int32), d // 2 * QUERIES, first / scales, second / scales)
-    store(floats, width // 2 * QUERIES, scales * (1 / math.log(2)))
+    store(floats, width // 2 * QUERIES, scales * _LOG2_E)
 
 
 @helper
-def _round_tile(scratch: Scratch, width: int, count: int) -> float:
+def _round_tile(scratch: Scratch, width: int) -> float:
     """Round each key as a query is. An even value pairs with the next, and all have the scale that is returned."""
-    for key in range(scratch.keys, scratch.keys + 4 * count * width, 4 * width):
+    for key in range(scratch.keys, scratch.keys + 4 * TILE * width, 4 * width):
         scale = np.float32(_extreme(key, width) / np.float32(_LARGEST))
         for d in range(0, width, BLOCK):
             even, odd = unzip(load(pointer(key, FP32), d, BLOCK) * (np.float32(1) / scale))
             store_pairs(pointer(key, int32), d // 2, even, odd)
         pointer(key, FP32)[width // 2] = scale
-    values, scale = pointer(scratch.values, FP32), _extreme(scratch.values, count * width) / np.float32(_LARGEST)
-    for at in range(count * width, (count + count % 2) * width):
-        values[at] = 0
-    for row in range(0, count * width, 2 * width):
+    values, scale = pointer(scratch.values, FP32), _extreme(scratch.values, TILE * width) / np.float32(_LARGEST)
+    for row in range(0, TILE * width, 2 * width):
         for at in range(row, row + width, BLOCK):
             first, second = load(values, at, BLOCK) * (1 / scale), load(values, at + width, BLOCK) * (1 / scale)
             store_pairs(pointer(scratch.values, int32), at, first, second)
@@ -71,9 +70,9 @@ def _round_tile(scratch: Scratch, width: int, count: int) -> float:
 
 
 @helper
-def _score_keys(scratch: Scratch, head: int, width: int, count: int) -> None:
+def _score_keys(scratch: Scratch, head: int, width: int) -> None:
     queries, scores = scratch.queries + 4 * head * width * QUERIES, pointer(scratch.scores, FP32)
-    for t in range(0, count, 4):
+    for t in range(0, TILE, 4):
         keys = scratch.keys + 4 * t * width
         a, b, c, d = four_pair_dots(pointer(keys, int32), width, 1, pointer(queries, int32), width // 2, QUERIES)
         own, scales = load(pointer(queries, FP32), width // 2 * QUERIES, QUERIES), pointer(keys + 2 * width, FP32)
@@ -81,15 +80,13 @@ def _score_keys(scratch: Scratch, head: int, width: int, count: int) -> None:
         store(scores, (t + 1) * QUERIES, b * scales[width] * own)
         store(scores, (t + 2) * QUERIES, c * scales[2 * width] * own)
         store(scores, (t + 3) * QUERIES, d * scales[3 * width] * own)
-    if count % 2:
-        store(scores, count * QUERIES, splat(-np.inf, QUERIES))
 
 
 @helper
-def _add_tile(scratch: Scratch, head: int, width: int, count: int, value_scale: float) -> None:
+def _add_tile(scratch: Scratch, head: int, width: int, value_scale: float) -> None:
     """Weights are rounded against the tile's own best score, so that distant tiles of small ones still add up."""
-    scores, pairs, best = pointer(scratch.scores, FP32), (count + 1) // 2, splat(-1e30, QUERIES)
-    for t in range(count):
+    scores, pairs, best = pointer(scratch.scores, FP32), TILE // 2, splat(-1e30, QUERIES)
+    for t in range(TILE):
         best = clamp(best, load(scores, t * QUERIES, QUERIES), np.inf)
     origin, weights = best - _WEIGHT_BITS, splat(0, QUERIES)
     for t in range(pairs):
@@ -101,7 +98,7 @@ def _add_tile(scratch: Scratch, head: int, width: int, count: int, value_scale: 
     before = load(maxima, at, QUERIES)
     after = clamp(before, best, np.inf)
     shrink = rough_exp2(clamp(before - after, _LEAST_EXPONENT, np.inf))
-    share = rough_exp2(clamp(best - after, _LEAST_EXPONENT, np.inf))
+    share = rough_exp2(clamp(best - after, _LEAST_EXPONENT, np.inf)) * 2**-_WEIGHT_BITS
     store(maxima, at, after)
     store(denominators, at, fma(load(denominators, at, QUERIES), shrink, weights * share))
     share = share * value_scale
@@ -116,23 +113,25 @@ def _add_tile(scratch: Scratch, head: int, width: int, count: int, value_scale: 
 
 
 def _attend_tokens(task: Task) -> None:
-    span, scratch, width = task.span, task.scratch, padded(task.head_dim)
+    """The span's queries start at a page's edge, or lie within one page."""
+    span, scratch, width, maxima = task.span, task.scratch, padded(task.head_dim), pointer(task.scratch.maxima, FP32)
     tokens, position = min(TOKENS, span.tokens - task.first), span.length - span.tokens + task.first
-    blocks, end = (tokens + QUERIES - 1) // QUERIES, position + tokens
+    blocks, last_page = (tokens + QUERIES - 1) // QUERIES, (position + tokens - 1) // TILE * TILE
     for block in range(blocks):
-        begin_block(task, block, min(QUERIES, tokens - block * QUERIES))
+        first, rows = position + block * QUERIES, min(QUERIES, tokens - block * QUERIES)
+        begin_block(task, block, rows)
+        attend_slots(task, block, first // TILE * TILE, first + rows, first, span.length)
     for head in range(blocks * task.group):
         _round_queries(scratch.queries + 4 * head * width * QUERIES, width)
-    for slot in range(0, end, TILE):
-        count = min(TILE, end - slot)
-        (keys, values), (next_keys, next_values) = entries_at(span, slot), entries_at(span, min(slot + TILE, end - 1))
-        widen(keys, next_keys, span.stride, count, task.head_dim, span.storage, scratch.keys)
-        widen(values, next_values, span.stride, count, task.head_dim, span.storage, scratch.values)
-        value_scale = _round_tile(scratch, width, count)
-        for head in range(max(slot - position, 0) // QUERIES * task.group, blocks * task.group):
-            _score_keys(scratch, head, width, count)
-            mask_tile(scratch, slot, slot + count, position + head // task.group * QUERIES, span.length)
-            _add_tile(scratch, head, width, count, value_scale)
+        store(maxima, head * QUERIES, load(maxima, head * QUERIES, QUERIES) * _LOG2_E)
+    for slot in range(0, last_page, TILE):
+        (keys, values), (next_keys, next_values) = entries_at(span, slot), entries_at(span, slot + TILE)
+        widen(keys, next_keys, span.stride, np.intp(TILE), task.head_dim, span.storage, scratch.keys)
+        widen(values, next_values, span.stride, np.intp(TILE), task.head_dim, span.storage, scratch.values)
+        value_scale = _round_tile(scratch, width)
+        for head in range(max(slot + TILE - position, 0) // QUERIES * task.group, blocks * task.group):
+            _score_keys(scratch, head, width)
+            _add_tile(scratch, head, width, value_scale)
     for block in range(blocks):
         end_block(task, block, min(QUERIES, tokens - block * QUERIES))
 

@@ -30,6 +30,7 @@ from longctx.kernels.cpu.simd import (
 from longctx.kernels.cpu.spans import Span, end_of_page, entries_at, span_at
 
 QUERIES = 64 if LANES == 16 else 16  # in a block. Four such vectors of sums fill half of the registers
+FIRST = np.intp(0)  # block or slot. A plain 0 would have each callee compiled a second time
 
 
 class Scratch(NamedTuple):
@@ -116,29 +117,22 @@ def add_tile(scratch: Scratch, head: int, width: int, count: int) -> None:
 
 
 @helper
-def mask_tile(scratch: Scratch, slot: int, stop: int, position: int, window: int) -> None:
-    """Hide from each query the scores of those slots [slot, stop) that it does not see. The first is at `position`."""
-    if stop - 1 > position or slot + window < position + QUERIES:
-        scores = pointer(scratch.scores, FP32)
-        for t in range(stop - slot):
-            first, own = slot + t - position, load(scores, t * QUERIES, QUERIES)
-            store(scores, t * QUERIES, masked_outside(own, first, min(first + window, QUERIES)))
-
-
-@helper
-def attend_slots(task: Task, slot: int, end: int, position: int, window: int) -> None:
+def attend_slots(task: Task, block: int, slot: int, end: int, position: int, window: int) -> None:
     """Attend to the slots [slot, end), a page at a time. The block's first query is at `position`."""
-    span, scratch, width = task.span, task.scratch, padded(task.head_dim)
+    span, scratch, width, scores = task.span, task.scratch, padded(task.head_dim), pointer(task.scratch.scores, FP32)
     while slot < end:
         stop = min(end_of_page(slot), end)
         keys, values = entries_at(span, slot)
         next_keys, next_values = entries_at(span, min(stop, end - 1))
         widen(keys, next_keys, span.stride, stop - slot, task.head_dim, span.storage, scratch.keys)
         widen(values, next_values, span.stride, stop - slot, task.head_dim, span.storage, scratch.values)
-        for g in range(task.group):
-            score_keys(scratch, g, width, stop - slot, scratch.scores)
-            mask_tile(scratch, slot, stop, position, window)
-            add_tile(scratch, g, width, stop - slot)
+        for head in range(block * task.group, (block + 1) * task.group):
+            score_keys(scratch, head, width, stop - slot, scratch.scores)
+            if stop - 1 > position or slot + window < position + QUERIES:
+                for t in range(stop - slot):
+                    first, own = slot + t - position, load(scores, t * QUERIES, QUERIES)
+                    store(scores, t * QUERIES, masked_outside(own, first, min(first + window, QUERIES)))
+            add_tile(scratch, head, width, stop - slot)
         slot = stop
 
 
@@ -187,10 +181,10 @@ def _attend_block(task: Task) -> None:
     span = task.span
     rows, position = min(QUERIES, span.tokens - task.first), span.length - span.tokens + task.first
     end = position + rows
-    begin_block(task, np.intp(0), rows)
-    attend_slots(task, np.intp(0), min(span.sinks, end), position, end)  # no query is too far from a sink
-    attend_slots(task, max(position - span.window + 1, span.sinks), end, position, span.window)
-    end_block(task, np.intp(0), rows)
+    begin_block(task, FIRST, rows)
+    attend_slots(task, FIRST, FIRST, min(span.sinks, end), position, end)  # no query is too far from a sink
+    attend_slots(task, FIRST, max(position - span.window + 1, span.sinks), end, position, span.window)
+    end_block(task, FIRST, rows)
 
 
 @cache

@@ -3,13 +3,11 @@
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
 from longctx.kernels.cpu import attention
 from longctx.kernels.cpu.attention import Softmax, estimate_words
 from longctx.kernels.cpu.entries import from_row, padded
 from longctx.kernels.cpu.jit import address_of, call_at, helper, inline, keep_alive
-from longctx.kernels.cpu.prefill_attention import QUERIES, Task, attend_slots, begin_block, head_offset
+from longctx.kernels.cpu.prefill_attention import FIRST, QUERIES, Task, attend_slots, begin_block, head_offset
 from longctx.kernels.cpu.records import Address
 from longctx.kernels.cpu.scores import TileScratch, carve_tile_scratch
 from longctx.kernels.cpu.scratch import MEASURE, allocate, carve
@@ -53,9 +51,9 @@ def _lanes_to_rows(task: Task, first: int, count: int, out: _Rows) -> None:
 def _attend_block(task: Task) -> None:
     span, width, pages = task.span, padded(task.head_dim), pages_with_sketches(task.span)
     tokens, position = min(QUERIES, span.tokens - task.first), span.length - span.tokens + task.first
-    begin_block(task, np.intp(0), tokens)
-    attend_slots(task, np.intp(0), span.sinks, position, span.length)
-    attend_slots(task, span.length - span.window, position + tokens, position, span.length)
+    begin_block(task, FIRST, tokens)
+    attend_slots(task, FIRST, FIRST, span.sinks, position, span.length)
+    attend_slots(task, FIRST, span.length - span.window, position + tokens, position, span.length)
     buffer, start = allocate(_carve(MEASURE, pages, width)[1] - MEASURE)
     rows, sketches = _carve(start, pages, width)[0], sketches_at(span.sketches, span.head)
     for first in range(0, tokens * task.group, _ROWS):

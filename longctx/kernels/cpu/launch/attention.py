@@ -1,8 +1,8 @@
 """The launchers of attention. Queries are [B, T, H, D], with the tokens of one sequence after another."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from longctx.kernels.cpu.launch.threads import thread_count
 from longctx.kernels.cpu.launch.weights import QUANTIZED, STORAGE
 from longctx.kernels.cpu.records import Address, Table, address
 from longctx.kernels.cpu.spans import HeadSketches, Span
-from longctx.kernels.pages import PAGE, HeadGroup, PagedKV, PageTable, Sketches
+from longctx.kernels.pages import PAGE, HeadGroup, PagedKV, PageTable, Sketches, page_stop
 from longctx.kernels.quantized import entry_bytes
 from longctx.kernels.sketches import first_slot, runs_of_queries, sketch_bytes, sketched_pages
 
@@ -122,20 +122,28 @@ def paged_attention(q: Tensor, sequences: Sequences, counts: Sequence[int]) -> T
     # All threads work on one KV head at a time, which then stays in their caches.
     for span in sorted(spans, key=attrgetter("pages", "head")):
         if span.query // heads not in alone:
-            by_loop[_prefill_loop(span)].append(span)
+            for loop, part in _prefill_loops(span, heads):
+                by_loop[loop].append(part)
     for loop, own in by_loop.items():
         table, sizes = Table(own), (heads, group, head_dim)
         prefill_attention.attend(address(q), address(out), table.address, table.count, *sizes, *loop, thread_count())
     return out
 
 
-def _prefill_loop(span: Span) -> tuple[int, Address]:
-    """Return how many of the span's tokens make a task, and the loop that takes one."""
+def _prefill_loops(span: Span, heads: int) -> Iterator[tuple[tuple[int, Address], Span]]:
+    """Cut a span by its queries' positions. Each part comes after the tokens in a task, and the loop that takes one."""
+    first, is_quantized = span.length - span.tokens, span.storage in QUANTIZED.values()
     if span.sketches:
-        return prefill_attention.QUERIES, sparse_prefill.block_loop()
-    if HAS_PAIR_DOTS and span.storage in QUANTIZED.values() and span.window >= span.length > integer_prefill.SHORTEST:
-        return integer_prefill.TOKENS, integer_prefill.task_loop()
-    return prefill_attention.QUERIES, prefill_attention.block_loop()
+        yield (prefill_attention.QUERIES, sparse_prefill.block_loop()), span
+        return
+    suits_integers = HAS_PAIR_DOTS and is_quantized and span.window >= span.length
+    integers = integer_prefill.FIRST_POSITION if suits_integers else span.length
+    for start, stop in pairwise(sorted({first, min(max(integers, page_stop(first)), span.length), span.length})):
+        part = span._replace(length=stop, query=span.query + (start - first) * heads, tokens=stop - start)
+        if start >= integers:
+            yield (integer_prefill.TOKENS, integer_prefill.task_loop()), part
+        else:
+            yield (prefill_attention.QUERIES, prefill_attention.block_loop()), part
 
 
 def sketch_pages(table: PageTable, head_dim: int, pages: range, threshold: float) -> Sketches | None:
