@@ -70,13 +70,12 @@ def test_a_budget_that_nothing_meets_writes_nothing(cli):
 
 
 def test_without_data_the_model_writes_its_own_and_the_result_evicts_until_told_not_to(cli):
-    model, ids = source(), random_ids(1, 100)
+    model, ids = source(), random_ids(1, 200)
     command = [each for each in COMPRESS if each not in ("--data", "text.txt")]
     assert cli(*command, "compress.max_kl=9", "compress.split=off", "compress.cache_dtype=auto").json["keep"] == 0.1
     assert longctx.load("out").config.approximations == ["learned eviction to 10%"]
-    short = ["model.eviction.block_size=32", "model.eviction.window=4"]
-    assert not longctx.load("out", short).prefill(ids).allclose(model.prefill(ids), atol=0.01)
-    for off in ([*short, "model.eviction.keep=1"], ["model.compression=null"]):
+    assert not longctx.load("out").prefill(ids).allclose(model.prefill(ids), atol=0.01)
+    for off in (["model.eviction.keep=1"], ["model.compression=null"]):
         assert longctx.load("out", off).prefill(ids).equal(model.prefill(ids))
 
 

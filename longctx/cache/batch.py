@@ -18,6 +18,9 @@ _NOT_IN_A_CACHE = {"sparse", "bos_token_id", "eos_token_ids", "pad_token_id"}
 
 
 class _Config(Protocol):
+    @property
+    def resolved_eviction(self) -> object: ...
+
     def stored(self) -> dict[str, Any]: ...
 
 
@@ -83,7 +86,7 @@ class Cache:
         """Enclose a call of the model of this `config`. If that fails after `begin`, the cache is spoilt."""
         self._check_whole()
         if self._config is not config:
-            ours, theirs = self._config.stored(), config.stored()
+            ours, theirs = (each.stored() | {"eviction": each.resolved_eviction} for each in (self._config, config))
             if differing := {name for name in ours | theirs if ours.get(name) != theirs.get(name)} - _NOT_IN_A_CACHE:
                 raise ConfigError(
                     f"This cache is another model's: the two differ in {abridge(differing)}. Use its own new_cache()."

@@ -15,6 +15,8 @@ from longctx.cache.layer import CacheSize, LayerCache, Parts, below
 from longctx.cache.pages import CacheDtype, Pages
 from longctx.kernels.pages import PAGE, SLOTS, HeadGroup, join_slots, page_start
 
+DECODING_ROOM = 512  # the most slots that decoding allocates ahead
+
 
 class Schedule(NamedTuple):
     keep: float
@@ -44,6 +46,10 @@ class EvictingCache(KVCache):
             pages.load(slabs, sum(slab.shape[SLOTS] for slab in slabs))
         self._begin_block(length)
 
+    def inherit(self, original: Self) -> None:
+        if original._block_end == self._block_end:  # in a later block, the same slots hold other tokens
+            super().inherit(original)
+
     def reserve(self, length: int) -> None:
         """Allocate no further than the block's end."""
         self._expected_length = max(self._expected_length, length)
@@ -53,7 +59,7 @@ class EvictingCache(KVCache):
     def size(self, context: int, dtype: torch.dtype) -> CacheSize:
         """The budget may be shared with other layers, so this holds for their mean."""
         (keep, block_size, window), slot = self.schedule, super().size(context, dtype).per_token
-        whole = (1 - keep) * min(context, block_size + window) + PAGE
+        whole = (1 - keep) * min(context, window) + min(block_size, context + DECODING_ROOM) + PAGE
         return CacheSize(per_token=round(keep * slot), in_windows=round(whole * slot))
 
     def first(self, count: int) -> Tensor:

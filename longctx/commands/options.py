@@ -19,14 +19,13 @@ from longctx.config.presets import using_config_dir
 from longctx.config.settings import is_huge
 from longctx.display.results import show_result
 from longctx.errors import ConfigError
-from longctx.system.imports import naming
+from longctx.system.imports import model_values, naming
 
 if TYPE_CHECKING:
     from longctx.inference import EngineConfig
 
 log = logging.getLogger(__name__)
 
-_MAY_NAME_CLASSES = ("overrides", "versus", "methods")
 
 Overrides = Annotated[list[str] | None, Argument(help="Presets and settings, as key=value.", show_default=False)]
 Model = Annotated[
@@ -113,7 +112,8 @@ def _with_shared_options(command: Callable[..., object]) -> Callable[..., None]:
 
     @wraps(command)
     def run(config_dir: Path | None = None, as_json: bool = False, trust_code: bool = False, **arguments: Any) -> None:
-        typed = [text for name in _MAY_NAME_CLASSES for text in arguments.get(name) or () if isinstance(text, str)]
+        versus = " ".join(arguments.get("versus") or ()).split()
+        typed = [*model_values([*(arguments.get("overrides") or ()), *versus]), *(arguments.get("methods") or ())]
         for name, kind in groups.items():
             arguments[name] = kind(**{field.name: arguments.pop(field.name) for field in fields(kind)})
         with naming(typed, trust_code=trust_code), using_config_dir(config_dir) if config_dir else nullcontext():

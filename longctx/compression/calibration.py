@@ -17,7 +17,7 @@ from longctx.compression.measurements import shown
 from longctx.compression.quality import Predictions, Quality, predict, quality_of
 from longctx.compression.samples import CalibrationSample, calibration_text, judged_sample, make_sample
 from longctx.compression.settings import CompressSettings
-from longctx.compression.teacher import Teacher, eviction_within
+from longctx.compression.teacher import Teacher
 from longctx.config.arithmetic import ceil_div
 from longctx.models.base import LanguageModel
 from longctx.models.llama import Llama, LlamaConfig
@@ -79,6 +79,8 @@ class Calibration:
         if choice == Choice() and settings.cache_dtype == "auto":
             return None
         own: dict[str, Any] = {"keep": choice.keep, "split": choice.split, "cache_dtype": settings.cache_dtype}
+        if choice.keep is not None:
+            own |= {"block_size": self._teacher.block_size}
         if choice.full_heads is not None:
             kept = sorted(self.heads, key=lambda place: -float(self.scores[place]))[: choice.full_heads]
             layers = range(self.model.config.n_layers)
@@ -93,8 +95,7 @@ class Calibration:
 
     def model_for(self, choice: Choice) -> LanguageModel:
         """It shares the source model's weights."""
-        eviction = eviction_within(self.length) if choice.keep else None
-        model = meta_model(self.model.config.replace(compression=self.settings_for(choice), eviction=eviction))
+        model = meta_model(self.model.config.replace(compression=self.settings_for(choice)))
         added = {name: x.to(self.model.device) for name, x in self.parameters_for(choice).items()}
         model.load_state_dict(self.model.state_dict() | added, assign=True)
         model.tie_weights()

@@ -1,5 +1,6 @@
 """Eviction methods side by side: what each costs in quality, for the bytes that it leaves."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,8 @@ from longctx.models.llama import LlamaConfig
 from longctx.models.llama.compression_config import CompressionConfig
 from longctx.models.registry import meta_model
 from longctx.system.hardware import pick_device
+
+log = logging.getLogger(__name__)
 
 _KEEPS = (0.125, 0.25, 0.5)
 
@@ -63,12 +66,17 @@ def compare_methods(
     given, tokenizer = checkpoint.config.eviction or EvictionConfig(keep=1), checkpoint.tokenizer()
     keeps = sorted({*keeps, *({given.schedule.keep} - {1})}) or _KEEPS
     methods = list(dict.fromkeys([*BUILT_IN, *methods, *filter(None, [given.method])]))
-    tried = [given.replace(method=method, keep=keep) for method in methods for keep in keeps]
     config = checkpoint.config.replace(eviction=given.replace(method=KVZIP))  # which refuses a model that cannot evict
     assert isinstance(config, LlamaConfig)
-    if (length := settings.length_for(config)) < 4 * given.block_size:
+    assert config.resolved_eviction is not None
+    if config.extra_parts:
+        log.warning("`learned` is left out, as compress does not work on a model with %s.", config.extra_parts[0])
+        methods.remove(LEARNED)
+    block_size = config.resolved_eviction.schedule.block_size
+    tried = [given.replace(method=method, keep=keep, block_size=block_size) for method in methods for keep in keeps]
+    if (length := settings.length_for(config)) < 4 * block_size:
         raise ConfigError(
-            f"Samples of {length:,} tokens hold too few blocks of {given.block_size} to show eviction. "
+            f"Samples of {length:,} tokens hold too few blocks of {block_size} to show eviction. "
             "Raise --length, or lower model.eviction.block_size."
         )
     meta_model(config).check_length(length)

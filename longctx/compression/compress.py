@@ -18,7 +18,7 @@ from longctx.compression.quality import kept_shares, speeds
 from longctx.compression.samples import read_tokens
 from longctx.compression.search import Search, candidate_sizes, candidate_splits
 from longctx.compression.settings import CompressSettings
-from longctx.compression.teacher import Teacher, eviction_within
+from longctx.compression.teacher import Teacher
 from longctx.config.overrides import apply_overrides, parse_overrides
 from longctx.conversion import save_checkpoint
 from longctx.display.plots import plot_compression
@@ -100,8 +100,7 @@ def compress(
     compressed = checkpoint.with_config(config.replace(compression=chosen), added)
     rows = [_figures("source", calibration, None), _figures("compressed", calibration, choice)]
     if config.is_quantized:
-        quantized = build(compressed.with_settings({"eviction": choice.keep and eviction_within(length)}), where)
-        rows[1:] = [_figures("compressed", calibration, choice, quantized), rows[1] | _UNQUANTIZED]
+        rows[1:] = [_figures("compressed", calibration, choice, build(compressed, where)), rows[1] | _UNQUANTIZED]
     result = Compressed(destination, checkpoint.name, *choice, settings.cache_dtype, length, describe(where), rows)
     shares = kept_shares(calibration.model_for(choice), calibration.samples_of("held-out")[0])
 

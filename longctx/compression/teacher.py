@@ -17,16 +17,11 @@ from longctx.compression.scorer import fit_scorer, record_scores
 from longctx.config.arithmetic import ceil_div
 from longctx.loading import build
 from longctx.models.base import LanguageModel
-from longctx.models.eviction.config import KVZIP, EvictionConfig
+from longctx.models.eviction.config import DEFAULT_BLOCK_SIZE, KVZIP, EvictionConfig
 from longctx.models.llama.compression_config import CompressionConfig
 from longctx.planning.compression import SCORED_TOKENS
 
 _BLOCKS_IN_A_SAMPLE = 8  # at least
-
-
-def eviction_within(length: int) -> EvictionConfig:
-    """Return the default settings or, if samples of this `length` would be too short to show those, harsher ones."""
-    return EvictionConfig(block_size=min(EvictionConfig().block_size, length // _BLOCKS_IN_A_SAMPLE))
 
 
 @dataclass(frozen=True)
@@ -38,6 +33,11 @@ class Teacher:
     length: int
     seed: int
 
+    @property
+    def block_size(self) -> int:
+        """The default or, if the samples would be too short to show that, a smaller one."""
+        return min(DEFAULT_BLOCK_SIZE, self.length // _BLOCKS_IN_A_SAMPLE)
+
     def prose(self) -> list[int]:
         model, tokenizer = self._model(None), self.checkpoint.tokenizer()
         key = identity(model), tokenizer.fingerprint, self.seed, self.length, "prose"
@@ -45,8 +45,8 @@ class Teacher:
 
     def scorer(self, tokens: Sequence[int], count: int) -> dict[str, Tensor]:
         """Return the scorer's parameters, fitted to `count` of the `tokens`."""
-        eviction, tokenizer = eviction_within(self.length).replace(method=KVZIP), self.checkpoint.tokenizer()
-        length = min(SCORED_TOKENS, self.length) // eviction.block_size * eviction.block_size
+        eviction, tokenizer = EvictionConfig(method=KVZIP, block_size=self.block_size), self.checkpoint.tokenizer()
+        length = min(SCORED_TOKENS, self.length) // self.block_size * self.block_size
         model, keys = self._model(eviction), [f"{self.seed}:scorer:{n}" for n in range(ceil_div(count, length))]
 
         def fit() -> dict[str, Tensor]:

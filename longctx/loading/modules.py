@@ -16,7 +16,7 @@ from longctx.models.base import LanguageModel
 from longctx.models.device_map import CPU, follow_layers, spread
 from longctx.models.registry import materialize
 from longctx.system.hardware import available_memory, pick_device
-from longctx.system.imports import naming
+from longctx.system.imports import model_values, naming
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def load(
         device: "cpu", "cuda", "cuda:N" or "auto".
         trust_code: import the classes that the model's files name. Those in `overrides` need no trust.
     """
-    with naming(overrides, trust_code=trust_code):
+    with naming(model_values(overrides), trust_code=trust_code):
         return build(open_with(source, overrides), pick_device(device))
 
 

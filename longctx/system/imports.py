@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import NamedTuple, TypeVar
 
 from longctx.errors import ConfigError
@@ -22,6 +23,11 @@ class _Consent(NamedTuple):
 
 _consent = ContextVar[_Consent | None]("consent", default=None)
 _imported: set[str] = set()  # outside a command or a load, as in another thread, these alone may be used again
+
+
+def model_values(overrides: Iterable[str]) -> list[str]:
+    """Return the values of those overrides that can name a class. A model's or a file's name may be a stranger's."""
+    return [found[1] for text in overrides if (found := re.fullmatch(r"\+*model\.[\w.]+=(.*)", text))]
 
 
 @contextmanager
@@ -50,6 +56,7 @@ def import_named(setting: str, path: str, base: type[_Class]) -> type[_Class]:
     check_named(setting, path)
     kind = import_class(setting, path, base)
     _imported.add(path)
+    _source_of(kind)  # before it can be edited
     return kind
 
 
@@ -63,10 +70,16 @@ def import_class(setting: str, path: str, base: type[_Class]) -> type[_Class]:
     return kind
 
 
-def source_of(path: str) -> str:
-    """Return the text of the module that defines an imported class. One that was typed in has none."""
-    assert path in _imported
+@cache
+def _source_of(kind: type) -> str:
+    """Return the text of the module that defines a class. One that was typed in has none."""
     try:
-        return inspect.getsource(sys.modules[pkgutil.resolve_name(path).__module__])
+        return inspect.getsource(sys.modules[kind.__module__])
     except (OSError, TypeError):
         return ""
+
+
+def source_of(path: str) -> str:
+    """Return the code that was imported for this path."""
+    assert path in _imported
+    return _source_of(pkgutil.resolve_name(path))

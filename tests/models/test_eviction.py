@@ -1,7 +1,7 @@
 import json
 import shutil
 import sys
-from itertools import pairwise
+from itertools import pairwise, permutations
 from pathlib import Path
 
 import numpy as np
@@ -172,12 +172,14 @@ def test_a_press_chooses_the_tokens_that_kvpress_does(press, method, choices):
     assert torch.stack(choices).equal(expected[press])
 
 
-@pytest.mark.parametrize("length", [4096, 4607])
+@pytest.mark.parametrize("length", [20, 4096, 4606])
 def test_evicted_tokens_free_their_memory(length):
     model = evicting("learned", keep=0.2, eviction={}, max_position_embeddings=8192)
     model.prefill(random_ids(1, length), cache=(cache := model.new_cache()))
+    model(random_ids(1, 1), cache=cache)  # which allocates for the next steps
     planned, dense = (each.cache_size(length, torch.float32).total(length) for each in (model, tiny_model("llama")))
-    assert 0.2 * dense < cache.nbytes <= planned < 0.45 * dense
+    assert 0.2 * dense < cache.nbytes <= planned
+    assert planned < 0.45 * dense or length == 20
 
 
 def test_heads_that_keep_much_attend_sparsely():
@@ -188,6 +190,30 @@ def test_heads_that_keep_much_attend_sparsely():
     )
     assert all(pages.sketches for pages in cache.sequences[0].layers[0].pages)
     assert_close(actual, expected)
+
+
+def test_going_back_over_a_blocks_end_forgets_the_later_sketches():
+    model = evicting(OWN + "Knorm", keep=0.9, eviction={}, max_position_embeddings=8192, sparse_attention=True)
+    ids, (_, cache) = random_ids(1, 6), read(model, random_ids(1, 5118))
+    expected, (sequence,) = model(ids[:, :1], cache=cache.fork()), cache.sequences
+    before = sequence.snapshot()
+    model(ids, cache=cache)
+    sequence.truncate(5118, before)
+    assert_close(model(ids[:, :1], cache=cache), expected)
+
+
+def test_kvzip_follows_a_change_of_the_weights():
+    used, fresh, ids = evicting("kvzip"), evicting("kvzip"), random_ids(1, 60)
+    used.prefill(ids)
+    for model in (used, fresh):
+        model.model.layers[0].self_attn.o_proj.weight[:, :16] *= 0.01
+    assert used.prefill(ids).equal(fresh.prefill(ids))
+
+
+def test_a_dense_and_an_evicting_model_refuse_each_others_caches():
+    for model, other in permutations([evicting("kvzip"), tiny_model("llama")]):
+        with pytest.raises(ConfigError, match="differ in eviction"):
+            model.prefill(random_ids(1, 3), cache=other.new_cache())
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -269,6 +295,7 @@ def test_no_file_makes_it_import_a_module_that_the_user_did_not_name(mine, cli):
     header["model"]["eviction"] = {"method": "mine.SmallKeys"}
     Path("theirs/config.json").write_text(json.dumps(header))
     commands = [[*generate, "--cache", "cache"], [*generate, "--checkpoint", "theirs"], ["serve", "theirs"]]
+    commands.append(["chat", shutil.copytree("theirs", "owner/mine.SmallKeys")])  # a name is no consent
     for command in (
         *commands,
         ["bench", "prefill", "--checkpoint", "theirs"],
@@ -289,8 +316,10 @@ def test_a_cache_does_not_outlive_its_method(mine):
     with pytest.raises(CheckpointError, match="differ in eviction"):
         longctx.load_cache(longctx.load("model", [*mine, "model.eviction.keep=0.5"]), "cache")
     Path("mine.py").write_text(Path("mine.py").read_text().replace("-layer", "layer"))
+    assert longctx.load_cache(model, "cache").lengths == [40]  # this model still has the old code
+    del sys.modules["mine"]
     with pytest.raises(CheckpointError, match="differ in code"):
-        longctx.load_cache(model, "cache")
+        longctx.load_cache(longctx.load("model", mine), "cache")
 
 
 def test_one_command_compares_the_example_with_the_built_in_methods(mine, cli):
@@ -302,6 +331,9 @@ def test_one_command_compares_the_example_with_the_built_in_methods(mine, cli):
         assert small["cache_bytes"] < rows[0]["cache_bytes"] / 2
     assert Path("eviction.png").read_bytes().startswith(b"\x89PNG")
     assert "too few blocks" in cli(*command, "--force").error
+    command[3] = saved(tiny_model("granite_hybrid", vocab_size=264), "hybrid", open_tokenizer("bytes"))
+    hybrid = cli(*command, "--keep", 0.2, "--samples", 1, *mine[:-1], "--json", "--force")
+    assert (len(hybrid.json["results"]), "`learned` is left out" in hybrid.err) == (3, True)
 
 
 @pytest.mark.parametrize(

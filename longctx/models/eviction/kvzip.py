@@ -18,7 +18,7 @@ class KVzip(Eviction):
     budget = "model"
 
     def __init__(self) -> None:
-        self._grams: dict[int, Tensor] = {}
+        self._grams: dict[int, tuple[Tensor, Tensor]] = {}  # by layer: a trial of its projection, and each head's
 
     def score(self, layer: Layer) -> Tensor:
         lengths = self._output_lengths(layer).clamp_(min=1e-12).log_()
@@ -27,14 +27,19 @@ class KVzip(Eviction):
 
     def _output_lengths(self, layer: Layer) -> Tensor:
         """Return the length [kv_heads, group, T] of each value after each query head's output projection."""
-        attention, values = layer.attention, layer.values[:, None]
-        if layer.index not in self._grams:  # the projection is called, since its weight may be in any form
-            size, dtype = attention.spec.q_dim, layer.model.compute_dtype
-            units = attention.tp_group.scatter(torch.eye(size + 1, size, dtype=dtype, device=values.device))
-            outputs = attention.output(units[None, :, None])[0].float()
+        size, values = layer.attention.spec.q_dim, layer.values[:, None]
+        trial, kept = _projected(layer, torch.arange(size).sin()[None]), self._grams.get(layer.index)
+        if kept is None or kept[0].device != trial.device or not kept[0].equal(trial):  # the weights have changed
+            outputs = _projected(layer, torch.eye(size + 1, size))
             rows = (outputs[:-1] - outputs[-1]).view(len(values), -1, values.shape[-1], outputs.shape[-1])
-            self._grams[layer.index] = rows @ rows.mT
-        return (values @ self._grams[layer.index].to(values.device) * values).sum(-1).clamp_(min=0).sqrt_()
+            kept = self._grams[layer.index] = trial, (rows @ rows.mT).to(values.device)
+        return (values @ kept[1] * values).sum(-1).clamp_(min=0).sqrt_()
+
+
+def _projected(layer: Layer, x: Tensor) -> Tensor:
+    """Call the output projection on x [N, all heads' features], since its weight may be in any form."""
+    own = layer.attention.tp_group.scatter(x.to(layer.values.device, layer.model.compute_dtype))
+    return layer.attention.output(own[None, :, None])[0].float()
 
 
 def _largest_weights(layer: Layer) -> Tensor:

@@ -7,13 +7,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from longctx.cache import CacheDtype
 from longctx.config.settings import Settings
 from longctx.models.config import ModelConfig
-from longctx.models.eviction.config import Share
+from longctx.models.eviction.config import DEFAULT_BLOCK_SIZE, Share
 
 FILL = "fill_"  # in the name of every parameter of a filled layer's predictors
 
 
 class CompressionConfig(Settings):
     keep: Share | None = None  # of the tokens, under `learned` eviction. None is a model without a scorer
+    block_size: PositiveInt = DEFAULT_BLOCK_SIZE  # of that eviction
     scorer_dim: PositiveInt = 64
     # For each layer, the KV heads that keep every token. The others keep sinks and a window. None is all of them.
     full_heads: tuple[tuple[NonNegativeInt, ...], ...] | None = None

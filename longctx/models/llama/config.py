@@ -110,13 +110,13 @@ class LlamaConfig(ModelConfig):
 
     @property
     def resolved_eviction(self) -> EvictionConfig | None:
-        calibrated = self.compression and self.compression.keep
-        if self.eviction is None and calibrated is None:
+        given, calibrated = self.eviction, self.compression if self.compression and self.compression.keep else None
+        if given is None and calibrated is None:
             return None
-        given = self.eviction or EvictionConfig()
-        if (keep := given.keep or calibrated) == 1 and given.method is None:
-            return None
-        return given.model_copy(update={"method": given.method or LEARNED, "keep": keep})
+        chosen = {"keep": calibrated.keep, "block_size": calibrated.block_size} if calibrated else {}
+        values = chosen | (given.model_dump(exclude_none=True) if given else {})
+        is_off = values.get("keep") == 1 and "method" not in values
+        return None if is_off else EvictionConfig.parse({"method": LEARNED} | values, "model.eviction.")
 
     def obstacle_to(self, eviction: EvictionConfig) -> str:
         if eviction.method == LEARNED and not (self.compression and self.compression.keep):
@@ -130,7 +130,8 @@ class LlamaConfig(ModelConfig):
                 window or layer in self.recurrent_layers for layer, window in enumerate(self.windows)
             ),
         }
-        return next((f"{obstacle}. Set it to null" for obstacle, holds in obstacles.items() if holds), "")
+        way_out = "Set model.eviction.keep=1" if eviction.method == LEARNED else "Set it to null"
+        return next((f"{obstacle}. {way_out}" for obstacle, holds in obstacles.items() if holds), "")
 
     def check_trainable(self) -> None:
         if self.compression is not None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from longctx.cache import SequenceCache
+from longctx.cache.eviction import DECODING_ROOM
 from longctx.layout import Phase
 from longctx.runtime.runners.eager import Runner
 from longctx.runtime.step import Step
@@ -12,7 +13,7 @@ from longctx.runtime.step import Step
 class EvictingRunner(Runner):
     def __init__(self, inner: Runner) -> None:
         super().__init__(inner.model)
-        self._inner, self._block_size = inner, inner.model.config.resolved_eviction.block_size
+        self._inner, self._block_size = inner, inner.model.config.resolved_eviction.schedule.block_size
 
     def explain(self) -> str:
         return self._inner.explain()
@@ -42,7 +43,8 @@ class EvictingRunner(Runner):
             assert sequence.block is not None
             sequence.block.ids, ids = (*sequence.block.ids, *ids[:count]), ids[count:]
             if sequence.block.expected_length < sequence.length + count:  # so that all heads grow in the same step
-                sequence.reserve(sequence.length + (self._room(sequence) if step.phase is Phase.DECODE else count))
+                ahead = min(self._room(sequence), DECODING_ROOM) if step.phase is Phase.DECODE else 0
+                sequence.reserve(sequence.length + max(ahead, count))
         hidden = self._inner.run(step)
         for sequence in step.sequences:
             if sequence.length % self._block_size == 0:
