@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from longctx.errors import ConfigError
+from longctx.kernels.dtypes import matmul_dtype
 from longctx.kernels.operations import Operation
 from longctx.system.hardware import DTYPE_NAMES
 from longctx.system.numba_cache import ensure_cache_folder
@@ -73,6 +74,13 @@ def choose(
             f"model.backend={backend} cannot run {operation}: {unsupported_reason}. Use model.backend=auto."
         )
     return chosen
+
+
+def runs_in_triton(operation: Operation, backend: Backend, x: Tensor, widths: tuple[int, ...]) -> bool:
+    """For an operation whose Triton kernel has no backward pass, and that has CPU kernels of its own."""
+    if (x.is_cpu and backend != "triton") or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return choose(operation, backend, x, matmul_dtype(x), widths) == "triton"
 
 
 def sdpa_takes_groups(q: Tensor) -> bool:
@@ -222,7 +230,7 @@ def _unsupported_input(operation: Operation, dtype: torch.dtype, widths: tuple[i
         return f"the Triton kernels compute in fp32, bf16 or fp16, not {name}"
     if operation != "attention" and dtype == torch.bfloat16 and _interpreting():
         return "Triton's interpreter computes wrongly in bf16 (model.compute_dtype, trainer.precision)"
-    if operation in ("attention", "selected attention"):
+    if operation in ("attention", "selected attention", "paged attention"):
         widest = _WIDEST_HEAD_WITH_DROPOUT if dropout else _WIDEST_ATTENTION_HEAD
         if widths[0] != widths[1] or widths[0] > widest:
             return f"keys and values must have one width, at most {widest}, not {widths[0]} and {widths[1]}"

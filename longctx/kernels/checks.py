@@ -13,6 +13,8 @@ from torch import Tensor
 from longctx.kernels.dtypes import int32_like
 from longctx.kernels.operations import Operation
 from longctx.kernels.ops import attention_op, mlp_op, retention_op
+from longctx.kernels.pages import HeadGroup, PagedKV, PageTable
+from longctx.kernels.quantized import QuantizedMatrix, QuantizedStack, pack_entries, unpack_entries
 from longctx.kernels.reference import mask_heads, recurrent_retention, reference_attention, reference_selected_mlp
 from longctx.kernels.rows import Row, step_spans
 
@@ -103,6 +105,18 @@ def selected_attention_errors(
     return {"out": error(actual, mask_heads(reference_attention(q.double(), k.double(), v.double(), rows), heads))}
 
 
+def quantized_linear_errors(
+    draw: Inputs, counts: Sequence[int], size: int, width: int, bits: int, choice: int | None = 0
+) -> Errors:
+    from longctx.kernels.triton.quantized import grouped_linear
+
+    x, weights = draw.normal(sum(counts), width), draw.normal(len(counts), size, width, scale=width**-0.5)
+    stack = QuantizedStack(QuantizedMatrix.of(QuantizedStack.as_matrix(weights), bits), weights.shape)
+    pairs = zip(x.double().split(list(counts)), stack.dequantize().double(), strict=True)
+    expected = torch.cat([rows @ weight.T for rows, weight in pairs])
+    return {f"out in {bits} bits": error(grouped_linear(x, stack, counts, choice), expected)}
+
+
 def attention_errors(
     draw: Inputs,
     shape: tuple[int, int, int, int],
@@ -158,6 +172,17 @@ def _small(operation: Operation, draw: Inputs, widths: tuple[int, ...], choice: 
     if operation == "selected attention":
         rows = [Row((1,), 0, 272), Row((1,), 3, 40)]
         return selected_attention_errors(draw.decoding(2, 272, 4, 2, widths[0], 2), rows, choice)
+    if operation == "quantized linear":
+        return quantized_linear_errors(draw, [3], 40, 70, 8, choice) | quantized_linear_errors(
+            draw, [2, 0, 1], 40, 70, 4, choice
+        )
+    if operation == "paged attention":
+        from longctx.kernels.triton.paged import paged_attention
+
+        q, entries = draw.normal(1, 3, 4, widths[0]), pack_entries(draw.normal(2, 2, 600, widths[0]), 8)
+        k, v = unpack_entries(entries, widths[0], torch.float64).transpose(1, 2).split(1)
+        actual = paged_attention(q[0], [[PagedKV(PageTable([entries]), 600, HeadGroup((0, 1)))]], [3], choice)
+        return {"out": error(actual, reference_attention(q.double(), k, v, None)[0])}
     chunked = draw.retention(1, 144, 2, widths)
     chunked[3][:, 70, 0] = -torch.inf
     errors = retention_errors(draw, chunked, choice) if backward else forward_errors(chunked, choice)

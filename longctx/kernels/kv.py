@@ -10,9 +10,11 @@ from torch import Tensor
 
 from longctx.kernels.attention import attention
 from longctx.kernels.backend import (
+    FEW_TOKENS,
     Backend,
     choose,
     inference_kernels,
+    runs_in_triton,
     use_reference,
     widened_for_decoding,
     widened_for_inference,
@@ -65,8 +67,8 @@ class DenseKVView(NamedTuple):
 class PagedKVView:
     """The methods of `DenseKVView`, for sequences that each have their own pages.
 
-    The queries are those of one sequence after another, in any shape [B, T, H, D]. The CPU kernels read the pages in
-    place. Any other path gathers each sequence's.
+    The queries are those of one sequence after another, in any shape [B, T, H, D]. The CPU and Triton kernels read the
+    pages in place. Any other path gathers each sequence's.
     """
 
     def __init__(self, sequences: Sequence[Sequence[PagedKV]], counts: Sequence[int]) -> None:
@@ -74,6 +76,14 @@ class PagedKVView:
 
     def attend(self, q: Tensor, backend: Backend, dropout: float = 0.0) -> Tensor:
         is_sparse = any(kv.sketches for sequence in self.sequences for kv in sequence)
+        if (
+            (is_sparse or not self._suits_sdpa(q))
+            and not dropout
+            and runs_in_triton("paged attention", backend, q, (q.shape[3],) * 2)
+        ):
+            from longctx.kernels.triton.paged import paged_attention
+
+            return paged_attention(q.flatten(0, 1).to(matmul_dtype(q)), self.sequences, self.counts, 0).view(q.shape)
         wide = widened_for_inference(q) if is_sparse else widened_for_decoding(q)
         cpu = None if dropout else _paged_kernels("attention", q, wide, backend)
         if cpu and (out := cpu.paged_attention(wide, self.sequences, self.counts)) is not None:
@@ -101,6 +111,12 @@ class PagedKVView:
 
     def to(self, device: torch.device) -> "PagedKVView":
         return PagedKVView([[each.to(device) for each in sequence] for sequence in self.sequences], self.counts)
+
+    def _suits_sdpa(self, q: Tensor) -> bool:
+        """Return whether SDPA could read the pages as they are, in a few calls or in long ones."""
+        is_one_call = len(self.sequences) == len(self.sequences[0]) == 1
+        is_plain = self.sequences[0][0].table.slabs[0].dtype == matmul_dtype(q)
+        return is_plain and (is_one_call or min(self.counts) > FEW_TOKENS)
 
     def _split(self, q: Tensor) -> Iterator[tuple[Sequence[PagedKV], Tensor]]:
         return zip(self.sequences, q.flatten(0, 1)[None].split(list(self.counts), 1), strict=True)

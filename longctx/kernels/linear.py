@@ -8,9 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.backend import Backend, decoding_kernels, inference_kernels, use_reference, widened_for_decoding
+from longctx.kernels.backend import (
+    Backend,
+    decoding_kernels,
+    inference_kernels,
+    runs_in_triton,
+    use_reference,
+    widened_for_decoding,
+)
 from longctx.kernels.dtypes import matmul_dtype
-from longctx.kernels.quantized import QuantizedMatrix
+from longctx.kernels.quantized import QuantizedMatrix, QuantizedStack
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: Backend = "auto") -> Tensor:
@@ -29,6 +36,10 @@ def quantized_linear(
 
     On a CPU and without gradients, `x` is rounded to 8 bits and the matmul is in integers.
     """
+    if runs_in_triton("quantized linear", backend, x, ()):
+        rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
+        out = quantized_grouped_linear(rows, QuantizedStack(weight, (1, *weight.shape)), [len(rows)], backend)
+        return (out if bias is None else out + bias.to(out.dtype)).view(*x.shape[:-1], weight.shape[0])
     if x.is_cpu and not torch.is_grad_enabled() and not use_reference(backend, x):
         cpu = inference_kernels(wide := x.float())
         if cpu and (out := cpu.linear(wide, weight, bias)) is not None:
@@ -46,6 +57,15 @@ def grouped_linear(x: Tensor, weights: Tensor, counts: Sequence[int], backend: B
     """`linear` of x [N, K], in which matrix e of `weights` [E, M, K] takes the next counts[e] rows."""
     groups = zip(x.split(list(counts)), weights.unbind(), strict=True)
     return torch.cat([linear(rows, weight, None, backend) for rows, weight in groups if len(rows)])
+
+
+def quantized_grouped_linear(x: Tensor, weights: QuantizedStack, counts: Sequence[int], backend: Backend) -> Tensor:
+    """`grouped_linear` for quantized matrices."""
+    if not runs_in_triton("quantized linear", backend, x, ()):
+        return dequantized_grouped_linear(x, weights.dequantize, counts)
+    from longctx.kernels.triton import quantized
+
+    return quantized.grouped_linear(x.to(matmul_dtype(x)), weights, counts, 0)
 
 
 def dequantized_grouped_linear(x: Tensor, dequantize: Callable[[torch.dtype], Tensor], counts: Sequence[int]) -> Tensor:

@@ -2,4 +2,6 @@
 
 from typing import Literal
 
-Operation = Literal["attention", "gated retention", "selected MLP", "selected attention"]
+Operation = Literal[
+    "attention", "gated retention", "selected MLP", "selected attention", "paged attention", "quantized linear"
+]

@@ -73,9 +73,12 @@ class Sketches:
         return self.means.nbytes + sum(part.nbytes for part in self.parts)
 
     def followed_by(self, later: Self) -> "Sketches":
-        """Parts of like sizes are joined. Many small ones would keep the allocator from reusing what lies between."""
+        """Parts of like sizes are joined. Many small ones would keep the allocator from reusing what lies between.
+
+        On a GPU all are, since its kernel reads one.
+        """
         parts = [*self.parts, *later.parts]
-        while len(parts) > 1 and parts[-2].shape[1] <= parts[-1].shape[1]:
+        while len(parts) > 1 and (parts[-2].shape[1] <= parts[-1].shape[1] or not self.means.is_cpu):
             parts[-2:] = [torch.cat(parts[-2:], 1)]
         return Sketches(torch.cat([self.means, later.means], SLOTS), parts, self.threshold)
 

@@ -16,7 +16,7 @@ from longctx.kernels.quantized import BLOCK, to_blocks
 MIDDLE_CODE = 1.5
 FEATURES_IN_A_WORD = 16
 FIRST_SPARSE = 4096  # before this position, dense attention is as fast
-_RECENT = 128  # a query reads at least so many slots before its own
+RECENT = 128  # a query reads at least so many slots before its own
 # Rounding adds this share to the variance of a page's scores, and half of that to the log of a key's expected weight.
 # So where the sketches say little, a query reads more keys, and loses time in place of accuracy.
 NOISE = 0.1
@@ -27,7 +27,7 @@ MOST_OF_THE_GAP = 0.25
 
 def sketched_pages(position: int) -> int:
     """Return how many pages the query at `position` reads through their sketches. It reads all other slots."""
-    return (position - _RECENT) // PAGE - 1 if position >= FIRST_SPARSE else 0
+    return (position - RECENT) // PAGE - 1 if position >= FIRST_SPARSE else 0
 
 
 def first_slot(page: int) -> int:

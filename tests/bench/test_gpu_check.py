@@ -16,6 +16,8 @@ from longctx.bench import kernels as bench
 from longctx.bench.gpu_check.plan import Check, Plan
 from longctx.bench.gpu_check.run import checks_of, named, run_all, run_and_report
 from longctx.kernels import Row, chunked_retention
+from longctx.kernels.kv import PagedKVView
+from longctx.kernels.linear import dequantized_grouped_linear
 from longctx.kernels.sparse import selected_attention, selected_mlp
 from tests.kernels.conftest import ampere, flash_calls, undecided  # noqa: F401
 
@@ -34,7 +36,7 @@ SMALL = Plan(torch.device("cpu"), **SIZES, train_steps=2, whole_runs=False)
 @pytest.fixture
 def stand_ins(monkeypatch, flash_calls):  # noqa: F811
     pytest.importorskip("triton")
-    from longctx.kernels.triton import retention, sparse
+    from longctx.kernels.triton import paged, quantized, retention, sparse
 
     def in_fp32(function, like):
         def run(*arguments):
@@ -47,6 +49,13 @@ def stand_ins(monkeypatch, flash_calls):  # noqa: F811
         rows = [Row((1,) if stop > start else (), start, stop) for start, stop in spans.tolist()]
         return selected_attention(q.double(), k.double(), v.double(), rows, heads, "reference").to(q.dtype)
 
+    def attend_to_pages(q, sequences, counts, _):
+        return PagedKVView(sequences, counts).attend(q[None].double(), "reference")[0].to(q.dtype)
+
+    monkeypatch.setattr(paged, "paged_attention", attend_to_pages)
+    monkeypatch.setattr(
+        quantized, "grouped_linear", lambda x, stack, counts, _: dequantized_grouped_linear(x, stack.dequantize, counts)
+    )
     monkeypatch.setattr(retention, "forward", in_fp32(chunked_retention.forward, (2, 4)))
     monkeypatch.setattr(retention, "backward", in_fp32(exact_backward, range(5)))
     monkeypatch.setattr(sparse, "selected_attention", attend)
@@ -73,7 +82,11 @@ def test_right_kernels_pass(stand_ins, capsys):
     status, output = run_all(checks_of(SMALL)), capsys.readouterr().out
     assert status == 0, output
     reasons = [name.split(": ")[1] for name in outcomes(output, "skipped")]
-    assert reasons == ["only a GPU has CUDA graphs"] * 2 + ["only a GPU can be waited for"] * 2
+    assert reasons == [
+        "only a GPU can be waited for",
+        *["only a GPU has CUDA graphs"] * 2,
+        "only a GPU can be waited for",
+    ]
     assert "softmax" in output  # the table of times
 
 

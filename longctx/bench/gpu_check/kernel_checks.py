@@ -1,9 +1,10 @@
 """Every kernel against its reference in float64."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 from itertools import product
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -15,16 +16,21 @@ from longctx.kernels.attention import pytorch_attention
 from longctx.kernels.backend import choose
 from longctx.kernels.checks import Errors, Inputs, error, excess
 from longctx.kernels.dtypes import int32_like
+from longctx.kernels.kv import PagedKVView
 from longctx.kernels.operations import Operation
 from longctx.kernels.ops import attention_op, mlp_op, retention_op
+from longctx.kernels.pages import HeadGroup, PagedKV, PageTable, page_start
+from longctx.kernels.quantized import pack_entries
 from longctx.kernels.reference import recurrent_retention
+from longctx.kernels.sketches import FIRST_SPARSE, sketched_pages
 from longctx.kernels.sparse import selected_attention, selected_mlp
-from longctx.kernels.triton import retention
+from longctx.kernels.sparse_attention import sketch_pages
+from longctx.kernels.triton import paged, retention
 from longctx.kernels.triton.launch import CONFIGURATIONS
 from longctx.system.hardware import DTYPE_NAMES, available_memory
 
 Cases = Iterable[tuple[str, Errors]]
-_OPERATIONS: tuple[Operation, ...] = ("gated retention", "selected MLP", "selected attention")
+_OPERATIONS: tuple[Operation, ...] = tuple(each for each in get_args(Operation) if each != "attention")
 
 
 def kernel_checks(plan: Plan) -> Iterator[Check]:
@@ -41,6 +47,8 @@ def kernel_checks(plan: Plan) -> Iterator[Check]:
         yield check(f"heads of {width}", dtype, partial(_triton, width, plan.lengths, 0))
         for other in plan.other_widths:
             yield check(f"heads of {other}", dtype, partial(_triton, other, odd[-1:], 0))
+        yield check("paged attention", dtype, partial(_paged, width, max(plan.lengths)))
+        yield check("quantized weights and experts", dtype, partial(_quantized, width, max(plan.lengths)))
         yield check("log-gates of 0, -20 and -inf", dtype, partial(_gates, width, odd[-1]))
         yield check("SDPA", dtype, partial(_attention, width, 1 + max(plan.lengths), "sdpa"))
         for name, cases in _HUGE.items():
@@ -59,6 +67,49 @@ def _not_chosen(plan: Plan, dtype: torch.dtype) -> str:
     x, widths = torch.empty(0, device=plan.device), (plan.width, plan.width)
     failed = [operation for operation in _OPERATIONS if choose(operation, "triton", x, dtype, widths) != "triton"]
     return ", ".join(f"{operation} fell back to PyTorch" for operation in failed)
+
+
+def paged_attention_errors(
+    draw: Inputs,
+    lengths: Sequence[int],
+    counts: Sequence[int],
+    groups: Sequence[HeadGroup],
+    width: int,
+    bits: int | None = None,
+    threshold: float | None = None,
+) -> Errors:
+    """The last `counts` tokens of sequences of these `lengths` attend, with three query heads for each KV head."""
+
+    def pages_of(length: int, count: int, group: HeadGroup) -> PagedKV:
+        entries = draw.normal(2, len(group.heads), length, width).contiguous()
+        entries = pack_entries(entries, bits) if bits else entries
+        start = page_start(max(length - count + 1 - (group.window or length), 0))
+        table = PageTable(
+            [entries[:, :, start:].clone()], start, entries[:, :, : group.sinks].clone() if start else None
+        )
+        pages = range(sketched_pages(length - 1) if threshold is not None and group.window is None else 0)
+        return PagedKV(
+            table, length, group, sketch_pages(table, width, pages, threshold or 0, "reference") if pages else None
+        )
+
+    sequences = [[pages_of(*sizes, group) for group in groups] for sizes in zip(lengths, counts, strict=True)]
+    q = draw.normal(sum(counts), 3 * sum(len(group.heads) for group in groups), width, scale=2)
+    expected = PagedKVView(sequences, counts).attend(q[None].double(), "reference")[0]
+    return {"out": error(paged.paged_attention(q, sequences, counts, 0), expected)}
+
+
+def _paged(width: int, length: int, draw: Inputs) -> Cases:
+    groups = [HeadGroup((0, 2)), HeadGroup((1,), 70, 3)]
+    for bits, count in product((None, 8, 4), (1, length)):
+        errors = paged_attention_errors(draw, [3 * length, 1], [count, 1], groups, width, bits)
+        yield f"{count} queries, bits={bits}", errors
+    if draw.dtype == torch.float32:  # in half precision, the reference chooses other keys near the threshold
+        yield "sparse", paged_attention_errors(draw, [FIRST_SPARSE + 1], [2], [HeadGroup((0,))], width, 8, 5e-4)
+
+
+def _quantized(width: int, length: int, draw: Inputs) -> Cases:
+    for bits, counts in product((8, 4), ([1], [length], [3, 0, length])):
+        yield f"{counts} tokens", checks.quantized_linear_errors(draw, counts, width + 5, 2 * width + 6, bits)
 
 
 def _triton(width: int, lengths: Iterable[int], choice: int, draw: Inputs) -> Cases:

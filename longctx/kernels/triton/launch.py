@@ -15,6 +15,7 @@ Configuration = Mapping[str, int]  # tile sizes, num_warps and num_stages
 
 # Every kernel stores this many configurations. The first is its default.
 CONFIGURATIONS = 3
+ENOUGH_PROGRAMS = 1024  # several for each of a large GPU's processors
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longctx.kernels.triton.launch import stored
+from longctx.kernels.triton.launch import ENOUGH_PROGRAMS, stored
 from longctx.kernels.triton.tiles import (
+    SMALLEST_TILE,
     add_product,
     by_head,
     indices,
@@ -22,13 +23,12 @@ from longctx.kernels.triton.tiles import (
     program_index,
     store,
     store_row,
+    tile_size,
 )
 
-_SMALLEST_TILE = tl.constexpr(16)  # of a product
 _NEURONS_IN_SPLIT = tl.constexpr(256)
 _MOST_SPLITS = tl.constexpr(32)
 _FEWEST_KEYS_IN_SPLIT = 256
-_ENOUGH_PROGRAMS = 1024  # several for each of a large GPU's processors
 
 
 def selected_mlp(
@@ -39,7 +39,7 @@ def selected_mlp(
     if count == 0:
         return x.new_zeros(x.shape)
     neurons, splits = neurons.contiguous(), triton.cdiv(count, _NEURONS_IN_SPLIT.value)
-    tokens = min(_tile_size(batch), 64)
+    tokens = min(tile_size(batch), 64)
     token_tiles = triton.cdiv(batch, tokens)
     hidden, parts = x.new_empty(batch, count), x.new_empty(splits, batch, width, dtype=torch.float32)
     _activate.launch(
@@ -64,13 +64,13 @@ def selected_attention(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, heads: Te
     (batch, _, all_heads, width), (_, keys, kv_heads, _), count = q.shape, k.shape, heads.shape[1]
     if count == 0 or keys == 0:
         return q.new_zeros(q.shape)
-    wanted = triton.cdiv(_ENOUGH_PROGRAMS, batch * min(count, kv_heads))
+    wanted = triton.cdiv(ENOUGH_PROGRAMS, batch * min(count, kv_heads))
     splits = min(wanted, triton.cdiv(keys, _FEWEST_KEYS_IN_SPLIT), _MOST_SPLITS.value)
     group, out = all_heads // kv_heads, q.new_empty(q.shape)
     parts = q.new_empty(batch, all_heads, splits, width, dtype=torch.float32)
     log_sums = q.new_empty(batch, all_heads, splits, 1, dtype=torch.float32)
     spans, heads = spans.contiguous(), heads.contiguous()
-    sizes = {"WIDTH": _tile_size(width), "LISTED": triton.next_power_of_2(all_heads if count <= all_heads else count)}
+    sizes = {"WIDTH": tile_size(width), "LISTED": triton.next_power_of_2(all_heads if count <= all_heads else count)}
     _attend.launch(
         choice,
         batch * kv_heads * splits,
@@ -79,17 +79,13 @@ def selected_attention(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, heads: Te
         # As a matrix of a group's heads by features, for each key/value head and split.
         *(matrices(x.view(batch * kv_heads, group, splits, -1).transpose(1, 2)) for x in (parts, log_sums)),
         *(spans, heads, count, kv_heads, splits, width**-0.5),
-        GROUP=_tile_size(group),
+        GROUP=tile_size(group),
         **sizes,
     )
     _merge.launch(
         choice, batch * all_heads, matrices(parts), matrices(log_sums), by_head(out), heads, count, all_heads, **sizes
     )
     return out
-
-
-def _tile_size(size: int) -> int:
-    return max(triton.next_power_of_2(size), _SMALLEST_TILE.value)
 
 
 @triton.jit
@@ -161,7 +157,7 @@ def _attend(
 ):  # fmt: skip
     """A program reads one split of one key/value head, once for its whole group, if any head of the group is listed."""
     KEYS: tl.constexpr = max(
-        _SMALLEST_TILE, min(128, 8 * TILE_BYTES // (WIDTH * k.data.dtype.element_ty.primitive_bitwidth))
+        SMALLEST_TILE, min(128, 8 * TILE_BYTES // (WIDTH * k.data.dtype.element_ty.primitive_bitwidth))
     )
     program = program_index()
     pair, split = program // splits, program % splits

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+SMALLEST_TILE = tl.constexpr(16)  # of a product
+
 
 class Matrices(NamedTuple):
     """A tensor [I, J, rows, columns] as a kernel takes it. Any strides will do."""
@@ -31,6 +33,10 @@ def matrices(x: Tensor) -> Matrices:
 def by_head(x: Tensor) -> Matrices:
     """For each row and head: [B, T, H, D] as a matrix of tokens by features, or [B, T, H] as one row of tokens."""
     return matrices(x.transpose(1, 2) if x.ndim == 4 else x.mT.unsqueeze(2))
+
+
+def tile_size(size: int) -> int:
+    return max(triton.next_power_of_2(size), SMALLEST_TILE.value)
 
 
 @triton.jit

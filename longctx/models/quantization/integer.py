@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from longctx import kernels
+from longctx.kernels import Backend
 from longctx.kernels.blocks import FusedLinear
-from longctx.kernels.linear import dequantized_grouped_linear, quantized_embedding, quantized_linear
+from longctx.kernels.linear import quantized_embedding, quantized_grouped_linear, quantized_linear
 from longctx.kernels.quantized import QuantizedMatrix, QuantizedStack
 from longctx.models.base import LanguageModel
 from longctx.models.layers import ExpertLinear, Linear, LMHead
@@ -77,8 +78,12 @@ class IntegerLinear(IntegerModule):
 
 
 class IntegerExpertLinear(IntegerModule):
+    def __init__(self, shape: Sequence[int], quantizer: "Integer", backend: Backend = "auto") -> None:
+        super().__init__(shape, quantizer)
+        self.backend = backend
+
     def forward(self, x: Tensor, counts: Sequence[int]) -> Tensor:
-        return dequantized_grouped_linear(x, self.dequantize, counts)
+        return quantized_grouped_linear(x, self.fused_form(), counts, self.backend)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.fused_form().dequantize(dtype)
@@ -142,7 +147,7 @@ class Integer(Quantizer):
         if isinstance(module, nn.Embedding):
             return IntegerEmbedding(module.weight.shape, self)
         if isinstance(module, ExpertLinear):
-            return IntegerExpertLinear(module.weight.shape, self)
+            return IntegerExpertLinear(module.weight.shape, self, module.backend)
         assert isinstance(module, Linear)
         return IntegerHead(module, self) if isinstance(module, LMHead) else IntegerLinear(module, self)
 

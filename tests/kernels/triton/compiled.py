@@ -11,14 +11,24 @@ from triton.backends.compiler import GPUTarget
 
 from longctx.config.compose import compose
 from longctx.config.overrides import parse_overrides
-from longctx.kernels.triton import retention, sparse
+from longctx.kernels.pages import HeadGroup, PagedKV, PageTable, Sketches
+from longctx.kernels.quantized import QuantizedMatrix, QuantizedStack, entry_bytes
+from longctx.kernels.sketches import sketch_bytes
+from longctx.kernels.triton import paged, quantized, retention, sparse
 from longctx.kernels.triton.launch import CONFIGURATIONS, Kernel
 from longctx.models.registry import parse_model_config
 
 # The most that one program may have: on an A100, on a consumer card such as an RTX 3090, and on an H100.
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
-KERNELS = {name for module in (retention, sparse) for name, value in vars(module).items() if isinstance(value, Kernel)}
-WITH_PRODUCTS = {"_scan", "_mix", "_activate", "_project", "_attend"}
+MODULES = retention, sparse, paged, quantized
+KERNELS = {name for module in MODULES for name, value in vars(module).items() if isinstance(value, Kernel)}
+WITH_PRODUCTS = {"_scan", "_mix", "_activate", "_project", "_attend", "_attend_to_pages", "_multiply"}
+
+
+@pytest.fixture(autouse=True)
+def _no_rotation(monkeypatch):
+    """It turns autocast off, which tensors without memory do not have."""
+    monkeypatch.setattr("longctx.kernels.quantized.rotate_blocks", torch.clone)
 
 
 @pytest.fixture
@@ -62,6 +72,20 @@ def launch_all(dtype, choice, *, batch=3, length=262_144, width=None):
     weight, cache = empty(config.hidden_dim, config.dim), empty(batch, kv_heads, length, width).transpose(1, 2)
     sparse.selected_mlp(empty(batch, config.dim), weight, empty(len(weight)), weight.T, empty(2048).long(), choice)
     sparse.selected_attention(token, cache, cache, empty(batch, 2).int(), empty(batch, heads // 2).long(), choice)
+
+    for bits, count, is_sparse in ((None, 1, False), (8, 1, True), (4, 64, False)):
+        entries = cache.transpose(1, 2)[:1].expand(2, -1, -1, -1).contiguous()
+        entries = (
+            entries.new_empty(2, kv_heads, length, entry_bytes(width, bits), dtype=torch.uint8) if bits else entries
+        )
+        sketches = Sketches(entries, [empty(kv_heads, 1, sketch_bytes(width), dtype=torch.uint8)], 1e-3)
+        kv = PagedKV(PageTable([entries]), length, HeadGroup(tuple(range(kv_heads))), sketches if is_sparse else None)
+        paged.paged_attention(empty(batch * count, heads, width), [[kv]] * batch, [count] * batch, choice)
+    for bits, counts in ((8, [batch]), (4, [100, 0, 3])):
+        shape = (len(counts), *weight.shape)
+        codes, scales = QuantizedMatrix.stored_shapes(QuantizedStack.matrix_shape(shape), bits)
+        matrix = QuantizedMatrix(empty(*codes, dtype=torch.uint8), empty(*scales, dtype=torch.bfloat16), shape)
+        quantized.grouped_linear(empty(sum(counts), config.dim), QuantizedStack(matrix, shape), counts, choice)
 
 
 def resources(kernel, folder):

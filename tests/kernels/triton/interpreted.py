@@ -5,6 +5,7 @@ import torch
 import triton
 from torch.utils.checkpoint import checkpoint
 
+from longctx.bench.gpu_check.kernel_checks import paged_attention_errors
 from longctx.errors import ConfigError
 from longctx.kernels import Row, checks, gated_retention
 from longctx.kernels.checks import (
@@ -16,6 +17,8 @@ from longctx.kernels.checks import (
     selected_mlp_errors,
 )
 from longctx.kernels.ops import attention_op, mlp_op, retention_op
+from longctx.kernels.pages import HeadGroup, PagedKV
+from longctx.kernels.quantized import QuantizedMatrix
 from longctx.kernels.sparse import selected_attention, selected_mlp
 from longctx.kernels.triton import launch, retention
 from longctx.kernels.triton.launch import CONFIGURATIONS
@@ -275,3 +278,40 @@ def test_inference_does_not_check_the_backward_kernels(monkeypatch):
         gated_retention(*inputs, backend="triton")
     with pytest.raises(ConfigError, match="ZeroDivisionError"):
         gated_retention(*inputs, backend="triton")
+
+
+@pytest.mark.parametrize(("bits", "width"), [(None, 24), (8, 80), (4, 64)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_paged_attention(bits, width, dtype):
+    groups = [HeadGroup((0, 2)), HeadGroup((1,), 70, 3)]
+    errors = paged_attention_errors(Inputs(CPU, dtype), [600, 1, 150], [1, 1, 30], groups, width, bits)
+    assert not excess(errors, dtype)
+
+
+@pytest.mark.parametrize(("bits", "width"), [(8, 64), pytest.param(None, 24, marks=pytest.mark.slow)])
+def test_sparse_paged_attention(bits, width):
+    """The first sequence's queries differ in their sketched pages, and the second has none."""
+    draw = Inputs(CPU, torch.float32)
+    assert not excess(paged_attention_errors(draw, [4098, 9], [4, 1], [HeadGroup((0,))], width, bits, 5e-4), draw.dtype)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("counts", [[1], [70], [5, 0, 67]])
+def test_quantized_linear(bits, counts):
+    for choice, dtype in enumerate([torch.float32, torch.float16, torch.float32]):
+        assert not excess(checks.quantized_linear_errors(Inputs(CPU, dtype), counts, 45, 70, bits, choice), dtype)
+
+
+@torch.no_grad()
+def test_a_quantized_model_with_experts_reads_its_weights_and_its_cache_in_place(launches, monkeypatch):
+    settings, ids = {"quantization": "int4", "cache_dtype": "int8"}, random_ids(2, 5)
+    model, expected = (
+        tiny_model("qwen3_5", backend="triton", **settings),
+        tiny_model("qwen3_5", backend="reference", **settings),
+    )
+    monkeypatch.setattr("longctx.kernels.backend._launchers", lambda: None)  # a GPU has no Numba kernels
+    logits = expected.prefill(ids)
+    model.prefill(ids[:, :1])  # the checks at first use widen their own inputs
+    monkeypatch.delattr(QuantizedMatrix, "dequantize")
+    monkeypatch.delattr(PagedKV, "gather")
+    assert error(model.prefill(ids), logits) < 2e-3  # an entry that lies on a tie may round either way
