@@ -56,7 +56,7 @@ def import_named(setting: str, path: str, base: type[_Class]) -> type[_Class]:
     check_named(setting, path)
     kind = import_class(setting, path, base)
     _imported.add(path)
-    _source_of(kind)  # before it can be edited
+    source_of(path)  # before it can be edited
     return kind
 
 

@@ -71,7 +71,7 @@ def test_mistakes(argument, advice):
 
 def test_targets_are_constructed_and_a_callback_can_stop_the_run(cli, quick):
     train = ["train", "--config-dir", FOLDER, "experiment=stops", *quick, "trainer.val_every=1", "run_dir=run"]
-    assert "is no Lightning callback" in cli(*train, "callbacks.stop._target_=pathlib.Path").error
+    assert "is no Callback" in cli(*train, "callbacks.stop._target_=pathlib.Path").error
     assert cli(*train, "--json").json["step"] == 2
     assert Run(Path("run")).steps() == [2]
     assert "val_loss" in next(Path("run/log").rglob("metrics.csv")).read_text()
