@@ -12,7 +12,7 @@ from longctx.planning.compression import CompressionEffort
 
 class CompressSettings(CompressionEffort):
     # The budget.
-    max_kl: PositiveFloat = 0.006  # from the source model, in nats a token, on text that follows a long prompt
+    max_kl: PositiveFloat = 0.008  # from the source model, in nats a token, on text that follows a long prompt
     min_retrieval: Annotated[float, Field(ge=0, le=1)] = 0.9  # as a share of the source model's
 
     # The choices, with `full_heads` and `window`. Those left at None are searched.

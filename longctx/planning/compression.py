@@ -59,9 +59,9 @@ def compression_memory(
     features = 2 * config.attention_specs[0].kv_dim * config.n_layers
     scoring = count_parameters(model) * (1.1 if on_cpu else weights.itemsize)
     scoring += features * max(_PROSE_TEXTS * length * (1.1 if on_cpu else dtype.itemsize), 2.5 * effort.scorer_tokens)
-    if effort.has_windows:  # the backward pass keeps every cast matrix, and two attentions' outputs
-        gates = widened * count_parameters(model) + 5 * _GATE_TARGETS * logits
-        scoring = max(scoring, gates + 1.5 * GATE_TOKENS * sum(model.costs(GATE_TOKENS).activations) * dtype.itemsize)
+    # The backward pass through the gates keeps every cast matrix, and two attentions' outputs.
+    gates = widened * count_parameters(model) + 5 * _GATE_TARGETS * logits
+    gates += round(1.5 * GATE_TOKENS * sum(model.costs(GATE_TOKENS).activations)) * dtype.itemsize
     splits = {round(share * config.n_layers) for share in SPLIT_SHARES}
     outputs = [2 * config.attention_specs[0].kv_dim * (config.n_layers - split) for split in splits]
     fitting = 8 * config.dim * (len(outputs) * config.dim + sum(outputs) + 2 * max(outputs))  # sums in fp64
@@ -73,6 +73,7 @@ def compression_memory(
         "weights": count_parameters(model) * weights.itemsize,
         "fills": 4 * config.dim * sum(outputs) * on_cpu,
         "predictions": 2 * predictions + for_splits,
-        "largest_step": max(round(scoring), fitting, trying, comparing),
+        "scorer": round(scoring * (1 + on_cpu)),  # on a CPU, the allocator keeps that and as much again
+        "largest_step": max(gates * effort.has_windows, fitting, trying, comparing),
         "runtime": _RUNTIME_BYTES[device.type],
     }

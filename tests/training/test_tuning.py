@@ -141,7 +141,7 @@ def test_a_named_template_stays_with_the_tuned_model(cli, tune):
         ("task=finetune eval.method=generation data.val_fraction=0", "no held-out records"),
         ("task=finetune data.path=long.jsonl", "table of 512 positions"),
         ("task=finetune logger=tensorbaord", "Did you mean logger=tensorboard?"),
-        ("task=finetune logger=pathlib.Path", "no Lightning logger"),
+        ("task=finetune logger=pathlib.Path", "is no Logger"),
         ("task=finetune logger=comet logger.args.api_key=x", "environment variable"),
     ],
 )
