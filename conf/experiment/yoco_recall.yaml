@@ -21,6 +21,7 @@ data:
     kind: recall
     share: 1.0
     needles: 32
+    lookalikes: 0.5
 optim:
   warmup_steps: 10
   weight_decay: 0.01
@@ -29,10 +30,10 @@ optim:
 stages:
   - {share: 3, seq_len: 112, global_batch_size: 12, lr: 3.0e-3, final_lr_ratio: 1}
   - {share: 5, seq_len: 224, global_batch_size: 8, lr: 3.0e-3, final_lr_ratio: 1}
-  - {share: 4, seq_len: 768, global_batch_size: 3, lr: 2.0e-3, final_lr_ratio: 1}
+  - {share: 5, seq_len: 768, global_batch_size: 3, lr: 2.0e-3, final_lr_ratio: 1}
   - {share: 2, seq_len: 2048, global_batch_size: 1, lr: 1.0e-3}
 trainer:
-  max_steps: 1400
+  max_steps: 1500
   save_every: 500
-  val_every: 1400
+  val_every: 1500
   log_every: 50

@@ -49,6 +49,7 @@ class RetrievalConfig(Settings):
     share: Share = 0.0  # of the samples
     needles: Annotated[int, Field(ge=1, le=32)] = 1  # the most in a sample
     kind: Literal["needle", "recall"] = "needle"  # recall hides as many as fit, under random names, and asks for all
+    lookalikes: Share = 0.0  # of a recall sample's needles: those resemble another, or bring a decoy
 
 
 class DataConfig(Settings):

@@ -1,11 +1,14 @@
 """Training samples that hide many numbers under random names, and then ask for every one.
 
 A model that is shown one needle learns to find a number. Only among similar needles does it learn to match names.
+Among random numbers, the first digits nearly always tell which one is being copied, so the later digits are learned
+with a margin that a long text then overcomes. Lookalikes take that shortcut away. They come with decoys, which
+stand for the numbers of the text itself.
 """
 
 import random
 import string
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -23,6 +26,8 @@ _LETTERS = string.ascii_lowercase + "aaaaeeeeiiiooouunnrrsstl"
 # In the needle test's own words a sample holds a third as many answers, so most samples do without them.
 _TERSE = Wording(instruction="", needle="\n{city} is {number}.", question="", answer="{city} is")
 _SHARE_IN_FULL = 0.3
+_SHARE_OF_NEW_LETTERS = 0.4  # in a name that resembles another
+_BEFORE_A_DECOY, _AFTER_A_DECOY = (" ", "\n", ", ", " in ", " of ", " as ", " was ", " the "), " .,"
 
 
 class _Item(NamedTuple):
@@ -31,30 +36,37 @@ class _Item(NamedTuple):
     statement: list[int]
     question: list[int]
     answer: list[int]
+    decoy: list[int]
 
     @property
     def size(self) -> int:
         return sum(map(len, self))
 
 
-def recall_sample(tokenizer: Tokenizer, rng: random.Random, filler: Ids, length: int, most: int) -> Sample:
+def recall_sample(
+    tokenizer: Tokenizer, rng: random.Random, filler: Ids, length: int, most: int, lookalikes: float = 0.0
+) -> Sample:
     """`length` tokens: as many needles as fit, up to `most`, in the filler, and then a question for each.
 
     The targets are the answers, each with an EOS after it that the inputs leave out.
     """
     wording = WORDINGS["needle"] if rng.random() < _SHARE_IN_FULL else _TERSE
     items, room = list[_Item](), length
-    for needle in islice(_random_needles(rng), most):
-        if (item := _item(tokenizer, wording, needle)).size > room:
+    for needle in islice(_random_needles(rng, lookalikes), most):
+        decoy = _decoy(rng, needle) if lookalikes and items and rng.random() < lookalikes else ""
+        if (item := _item(tokenizer, wording, needle, decoy)).size > room:
             break
         items.append(item)
         room -= item.size
 
-    *stretches, last = np.split(np.resize(filler, room), sorted(below(rng, room + 1) for _ in items))
-    inputs = [token for text, item in zip(stretches, items, strict=True) for token in (*text, *item.statement)]
+    hidden = [item.statement for item in items]
+    for item in (item for item in items if item.decoy):
+        hidden.insert(below(rng, len(hidden) + 1), item.decoy)
+    *stretches, last = np.split(np.resize(filler, room), sorted(below(rng, room + 1) for _ in hidden))
+    inputs = [token for text, ids in zip(stretches, hidden, strict=True) for token in (*text, *ids)]
     inputs += last.tolist()
     targets, end = [IGNORE] * len(inputs), IGNORE if tokenizer.eos_id is None else tokenizer.eos_id
-    for _, question, answer in shuffled(rng, items):
+    for _, question, answer, _ in shuffled(rng, items):
         inputs += question + answer
         targets += [*[IGNORE] * (len(question) - 1), *answer, end]
     return Sample(np.array(inputs, np.int64), np.array(targets, np.int64), np.zeros(length, np.int64))
@@ -69,20 +81,50 @@ def check_recall_room(tokenizer: Tokenizer, length: int) -> None:
         )
 
 
-def _item(tokenizer: Tokenizer, wording: Wording, needle: Needle) -> _Item:
+def _item(tokenizer: Tokenizer, wording: Wording, needle: Needle, decoy: str = "") -> _Item:
     question = f"{wording.question}\n{wording.answer}".format(city=needle.city)
     asked, answered = tokenizer.encode(question), tokenizer.encode(f"{question} {needle.number}.")
-    return _Item(tokenizer.encode(wording.needle.format(**needle._asdict())), asked, answered[len(asked) :])
+    statement = tokenizer.encode(wording.needle.format(**needle._asdict()))
+    return _Item(statement, asked, answered[len(asked) :], tokenizer.encode(decoy))
 
 
-def _random_needles(rng: random.Random) -> Iterator[Needle]:
+def _decoy(rng: random.Random, needle: Needle) -> str:
+    """A number without a name, as prose has them. It may start as the needle's does."""
+    start = str(needle.number)[: below(rng, len(str(needle.number)))]
+    before, after = (choices[below(rng, len(choices))] for choices in (_BEFORE_A_DECOY, _AFTER_A_DECOY))
+    return f"{before}{start}{below(rng, 10 ** (1 + below(rng, 3)))}{after}"
+
+
+def _random_needles(rng: random.Random, lookalikes: float) -> Iterator[Needle]:
     """Needles with distinct names, of which a test has neither the name nor the number."""
-    names = set[str]()
+    drawn = dict[str, Needle]()
     while True:
         size, digits = (choices[below(rng, len(choices))] for choices in (_NAME_LENGTHS, _DIGITS))
-        initial = string.ascii_letters[below(rng, len(string.ascii_letters))]
-        name = initial + "".join(_LETTERS[below(rng, len(_LETTERS))] for _ in range(size - 1))
-        needle = Needle(name, 10 ** (digits - 1) + below(rng, 9 * 10 ** (digits - 1)))
-        if name not in names and is_for_training(needle):
-            names.add(name)
+        needle = Needle(_random_name(rng, size), 10 ** (digits - 1) + below(rng, 9 * 10 ** (digits - 1)))
+        if lookalikes and drawn:
+            needle = _confusable(rng, needle, list(drawn.values()), lookalikes)
+        if needle.city not in drawn and is_for_training(needle):
+            drawn[needle.city] = needle
             yield needle
+
+
+def _random_name(rng: random.Random, size: int) -> str:
+    initial = string.ascii_letters[below(rng, len(string.ascii_letters))]
+    return initial + "".join(_LETTERS[below(rng, len(_LETTERS))] for _ in range(size - 1))
+
+
+def _confusable(rng: random.Random, needle: Needle, others: Sequence[Needle], share: float) -> Needle:
+    """This `share` of numbers start as another does, and of names resemble another. Half as many repeat a digit."""
+    name, number = needle.city, str(needle.number)
+    if rng.random() < share:
+        other = str(others[below(rng, len(others))].number)
+        shared = 1 + below(rng, min(len(other), len(number)) - 1)
+        number = other[:shared] + number[shared:]
+    if rng.random() < share:
+        other = others[below(rng, len(others))].city
+        letters = zip(_random_name(rng, len(other)), other, strict=True)
+        name = "".join(new if rng.random() < _SHARE_OF_NEW_LETTERS else old for new, old in letters)
+    if rng.random() < share / 2:
+        place = 1 + below(rng, len(number) - 1)
+        number = number[:place] + number[below(rng, place)] + number[place + 1 :]
+    return Needle(name, int(number))

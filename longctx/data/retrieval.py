@@ -26,7 +26,8 @@ class WithRetrieval:
             return text
         rng = random.Random(f"{self._key}:{index}")
         if self._config.kind == "recall":
-            return recall_sample(self._needles.tokenizer, rng, text.input_ids, self._seq_len, self._config.needles)
+            most, lookalikes = self._config.needles, self._config.lookalikes
+            return recall_sample(self._needles.tokenizer, rng, text.input_ids, self._seq_len, most, lookalikes)
         needles = self._needles.draw(rng, 1 + below(rng, self._config.needles))
         # The two ends are depths that tests use, and that a uniform draw would never give.
         depths = [min(max(1.1 * rng.random() - 0.05, 0), 1) for _ in needles]
