@@ -12,6 +12,10 @@ class ConfigError(LongctxError):
     """A setting or an argument is unknown, out of range or at odds with another."""
 
 
+class CodeError(ConfigError):
+    """A class of the user's own is not trusted, or cannot be used. The file that names it is not at fault."""
+
+
 class DataError(LongctxError):
     """A data or tokenizer file is missing or malformed."""
 

@@ -20,6 +20,7 @@ from longctx.runtime.generation import decode_step
 from longctx.runtime.runners import runner_for
 from longctx.system.extras import import_extra
 from longctx.system.hardware import DTYPES
+from longctx.system.imports import naming
 from longctx.tasks import Task
 
 _NOISE_CHUNK = 4096  # so that making the noise is not the benchmark's peak of memory
@@ -45,7 +46,8 @@ class Measurement(NamedTuple):
 
 class _Longctx:
     def __init__(self, job: Job) -> None:
-        self.model = load(job.side.folder, job.side.overrides, device=job.device)
+        with naming(job.side.config.import_paths.values()):  # the command that started this process has allowed them
+            self.model = load(job.side.folder, job.side.overrides, device=job.device)
 
     def loss(self, ids: Tensor) -> Tensor:
         total, count = self.model.loss(ids[:, :-1], ids[:, 1:])

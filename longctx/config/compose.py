@@ -20,10 +20,12 @@ from longctx.config.presets import CONF_DIR, GROUPS, presets, presets_in, user_d
 from longctx.config.schema import Experiment, LengthStage
 from longctx.config.yaml_file import YamlFile, read_yaml
 from longctx.errors import ConfigError, suggest
+from longctx.system.imports import name_too
 
 
 def compose(overrides: Sequence[Override] = (), file: YamlFile | None = None) -> Experiment:
     from_file = file.values if file else {}
+    name_too([repr(from_file)])
     # A preset on the command line replaces the file's whole section.
     chosen_here = {choice.key for choice in overrides if choice.picks_preset}
     settings = [*(setting for setting in flattened(from_file) if setting.section not in chosen_here), *overrides]
@@ -105,7 +107,9 @@ def _compose_presets(choices: Mapping[str, Any], *deletions: str) -> dict[str, A
     if folder is None:
         return deepcopy(_built_in(*arguments, *deletions))
     with _naming_user_dir():
-        return _hydra_compose(f"hydra.searchpath=[{_quoted(f'file://{folder}')}]", *arguments, *deletions)
+        values = _hydra_compose(f"hydra.searchpath=[{_quoted(f'file://{folder}')}]", *arguments, *deletions)
+    name_too([repr(values)])  # only the chosen presets count: the folder may hold anyone's runs as well
+    return values
 
 
 def _hydra_compose(*arguments: str) -> dict[str, Any]:

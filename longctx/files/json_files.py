@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from longctx.errors import CheckpointError, ConfigError, DataError, LongctxError, abridge
+from longctx.errors import CheckpointError, CodeError, ConfigError, DataError, LongctxError, abridge
 from longctx.files.text import read_settings_text
 from longctx.files.writing import naming_full_disk, write_text
 
@@ -72,6 +72,8 @@ def naming_file(path: Path) -> Iterator[None]:
     """Blame the file for a setting that is refused in the block. Any other error is ours, and passes."""
     try:
         yield
+    except CodeError:
+        raise
     except ConfigError as error:
         raise CheckpointError(f"{path}: {error}") from None
 

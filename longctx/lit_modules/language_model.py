@@ -3,6 +3,8 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from contextvars import ContextVar
 from typing import Any, ClassVar, Self, cast
 
 import torch
@@ -32,7 +34,10 @@ from longctx.sharding import ranks
 from longctx.sharding.context_parallel import local_slices
 from longctx.sharding.parallelize import gradient_norm, local_gradients, reshard
 from longctx.sharding.tensor_parallel import sum_partial_gradients
+from longctx.system.imports import naming
 from longctx.tasks import Stage
+
+_restoring = ContextVar("restoring", default=False)  # whether a module's arguments come from a checkpoint's file
 
 
 class LanguageModelModule(LightningModule):
@@ -47,6 +52,7 @@ class LanguageModelModule(LightningModule):
         overrides: settings of `model.*`, as on the command line, for a model that is not built yet.
         seed: of a new model's weights and of dropout. By default it is that of `seed_everything`, or 0.
         compile: send each layer through `torch.compile`.
+        trust_code: import the classes that a MODEL's files name. Those in these arguments need no trust.
         optim: any `optim.*` setting, such as `lr`, `warmup_steps` or `weight_decay`. The class's recipe has the rest.
     """
 
@@ -60,6 +66,7 @@ class LanguageModelModule(LightningModule):
         *,
         seed: int | None = None,
         compile: bool = False,
+        trust_code: bool = False,
         **optim: Any,
     ) -> None:
         super().__init__()
@@ -73,6 +80,7 @@ class LanguageModelModule(LightningModule):
             self.model = model
         self._source = None if isinstance(model, LanguageModel) else model
         self._overrides, self._compile, self._configured = overrides, compile, False
+        self._named, self._trust_code = ([], False) if _restoring.get() else (_texts_of(model, overrides), trust_code)
         self.step_metrics: dict[str, float] = {}  # of the last optimizer step
         self.val_metrics: dict[str, float] = {}
         self.report: dict[str, Any] = {}  # findings to keep with a checkpoint
@@ -89,6 +97,16 @@ class LanguageModelModule(LightningModule):
         module = cls(start, seed=settings.seed, compile=settings.trainer.compile, **settings.optim.to_dict())
         module._stage, module._first_step, module._per_record = stage, first_step, per_record
         return module
+
+    @classmethod
+    def load_from_checkpoint(cls, *arguments: Any, trust_code: bool = False, **options: Any) -> Self:
+        """As Lightning's. A class that only the file names is imported with `trust_code`."""
+        token = _restoring.set(True)
+        try:
+            with naming(_texts_of(options.get("model"), options.get("overrides", ())), trust_code=trust_code):
+                return super().load_from_checkpoint(*arguments, **options)
+        finally:
+            _restoring.reset(token)
 
     @property
     def step(self) -> int:
@@ -129,7 +147,9 @@ class LanguageModelModule(LightningModule):
             return
         if self._trainer is not None:
             check_strategy(self._trainer)
-        frozen = self._build()
+        is_open = self._source is None or isinstance(self._source, Checkpoint)  # and its classes were allowed then
+        with nullcontext() if is_open else naming(self._named, trust_code=self._trust_code):
+            frozen = self._build()
         self.model.config.check_trainable()
         trains = self.trains if self._stage is None else self._stage.task.trains
         adapted = bool(lora_modules(self.model))  # an adapter has frozen its base already
@@ -285,3 +305,8 @@ class LanguageModelModule(LightningModule):
             return self.model.token_losses(**cast(dict[str, Any], batch)).double().sum(1)
         rows = ({name: x[row, None] for name, x in batch.items()} for row in range(len(batch["targets"])))
         return torch.stack([self.summed_loss(row)[0] for row in rows]).double()
+
+
+def _texts_of(model: object, overrides: Sequence[str]) -> list[str]:
+    """Return what may name a class among a module's arguments."""
+    return [*overrides, *([repr(dict(model))] if isinstance(model, Mapping) else [])]

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-from longctx.errors import ConfigError
+from longctx.errors import CodeError
 
 IMPORT_PATH = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)+")
 _Class = TypeVar("_Class")
@@ -34,18 +34,25 @@ def model_values(overrides: Iterable[str]) -> list[str]:
 def naming(texts: Iterable[str], *, trust_code: bool = False) -> Iterator[None]:
     """Within the block, allow the paths in `texts`, which the user wrote. With `trust_code`, allow any."""
     outer = _consent.get() or _Consent(frozenset(), False)
-    paths = {path for text in texts for path in IMPORT_PATH.findall(text)}
-    token = _consent.set(_Consent(outer.paths | paths, outer.to_all or trust_code))
+    token = _consent.set(outer._replace(to_all=outer.to_all or trust_code))
     try:
+        name_too(texts)
         yield
     finally:
         _consent.reset(token)
 
 
+def name_too(texts: Iterable[str]) -> None:
+    """Allow the paths in more of the user's `texts`, for the rest of the enclosing block of `naming`."""
+    if consent := _consent.get():
+        paths = {path for text in texts for path in IMPORT_PATH.findall(text)}
+        _consent.set(consent._replace(paths=consent.paths | paths))
+
+
 def check_named(setting: str, path: str) -> None:
     consent = _consent.get() or _Consent(frozenset(_imported), False)
     if not (consent.to_all or path in consent.paths):
-        raise ConfigError(
+        raise CodeError(
             f"{setting}={path} comes from a file, and importing it would run its code. "
             "If you trust that, add --trust-code, or trust_code=True in Python."
         )
@@ -64,9 +71,9 @@ def import_class(setting: str, path: str, base: type[_Class]) -> type[_Class]:
     try:
         kind = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"{setting}={path} cannot be imported ({error}). Check the path, and PYTHONPATH.") from None
+        raise CodeError(f"{setting}={path} cannot be imported ({error}). Check the path, and PYTHONPATH.") from None
     if not (isinstance(kind, type) and issubclass(kind, base)):
-        raise ConfigError(f"{setting}={path} is no {base.__name__}. Name a subclass of it.")
+        raise CodeError(f"{setting}={path} is no {base.__name__}. Name a subclass of it.")
     return kind
 
 
