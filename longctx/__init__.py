@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from longctx.conversion import save
     from longctx.loading import load, load_tokenizer
     from longctx.models.eviction.method import Eviction
+    from longctx.models.layers import Mixer
 
 __version__ = "0.2.0"
-__all__ = ["Eviction", "LongctxError", "load", "load_cache", "load_tokenizer", "save", "save_cache"]
+__all__ = ["Eviction", "LongctxError", "Mixer", "load", "load_cache", "load_tokenizer", "save", "save_cache"]
 
 _HOMES = {
     "Eviction": "longctx.models.eviction.method",
+    "Mixer": "longctx.models.layers",
     "save": "longctx.conversion",
     **dict.fromkeys(("load", "load_tokenizer"), "longctx.loading"),
     **dict.fromkeys(("load_cache", "save_cache"), "longctx.checkpoints.saved_cache"),

@@ -44,6 +44,8 @@ class Layout:
     branch_dtype: torch.dtype | None = None  # of a layer's parts, if the residual stream is wider
     layer_inputs: tuple[Tensor, ...] = ()  # [B, T, width] for each layer, in a model that gives them their own
     routing: Routing | None = None  # in training, where the routers of experts note their choices
+    scored: Tensor | None = None  # [B, T] on the host: the tokens that have a target
+    extra_losses: list[Tensor] | None = None  # in training, sums over those tokens, which add only their gradients
     run_fused: Callable[..., Tensor | None] | None = None  # a runner's offer to run a stack of layers
     observe: Callable[..., None] | None = None  # each attention calls it with itself, its input, queries and cache
 

@@ -18,6 +18,7 @@ VOCAB = 96
 
 _YOCO = {"family": "yoco", "hidden_dim": 48, "n_layers": 4, "n_self_heads": 2, "n_attn_heads": 4, "n_attn_kv_heads": 2}
 _RECALL = {"sliding_window": 5, "cross_rope": False, "cross_qk_norm": True, "scalable_softmax": True}
+_INDEXER = {"indexer": {"top_k": 6, "dim": 8}}
 _GPT = {"family": "gpt", "n_heads": 4, "n_layers": 2}
 _LLAMA = {"family": "llama", "hidden_dim": 48, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2}
 _APPENDED = {"window": 12, "stride": 8, "pos": "append", "attn": "step-expansion", "param": ["k", "o"]}
@@ -45,6 +46,8 @@ VARIANTS = {
     "yoco": _YOCO,
     "yoco_window": _YOCO | {"sliding_window": 5, "tie_embeddings": True},
     "yoco_recall": _YOCO | _RECALL,
+    "yoco_delta_looped": _YOCO | {"self_mixer": "gated_delta_net", "self_loops": 2},
+    "yoco_mamba_indexed": _YOCO | _INDEXER | {"self_mixer": "mamba2"},
     "gpt2": _GPT,
     "fairseq": _GPT | {"variant": "fairseq", "pad_token_id": 1},
     "opt": _GPT | {"variant": "opt"},

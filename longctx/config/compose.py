@@ -25,7 +25,6 @@ from longctx.system.imports import name_too
 
 def compose(overrides: Sequence[Override] = (), file: YamlFile | None = None) -> Experiment:
     from_file = file.values if file else {}
-    name_too([repr(from_file)])
     # A preset on the command line replaces the file's whole section.
     chosen_here = {choice.key for choice in overrides if choice.picks_preset}
     settings = [*(setting for setting in flattened(from_file) if setting.section not in chosen_here), *overrides]
@@ -43,6 +42,9 @@ def compose(overrides: Sequence[Override] = (), file: YamlFile | None = None) ->
     experiment = _resolve(values, settings)
     if experiment.stages and "stages" not in dict(overrides):  # whoever types the stages sees what they set
         _refuse_shadowed(experiment, dict(overrides))
+    # The presets and the file are the user's own. An override need not be: a saved cache has some.
+    overridden = repr([value for _, value in overrides])
+    name_too(text for _, value in flattened(experiment.model) if (text := str(value)) not in overridden)
     return experiment
 
 
@@ -107,9 +109,7 @@ def _compose_presets(choices: Mapping[str, Any], *deletions: str) -> dict[str, A
     if folder is None:
         return deepcopy(_built_in(*arguments, *deletions))
     with _naming_user_dir():
-        values = _hydra_compose(f"hydra.searchpath=[{_quoted(f'file://{folder}')}]", *arguments, *deletions)
-    name_too([repr(values)])  # only the chosen presets count: the folder may hold anyone's runs as well
-    return values
+        return _hydra_compose(f"hydra.searchpath=[{_quoted(f'file://{folder}')}]", *arguments, *deletions)
 
 
 def _hydra_compose(*arguments: str) -> dict[str, Any]:

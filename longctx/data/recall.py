@@ -1,9 +1,8 @@
 """Training samples that hide many numbers under random names, and then ask for every one.
 
 A model that is shown one needle learns to find a number. Only among similar needles does it learn to match names.
-Among random numbers, the first digits nearly always tell which one is being copied, so the later digits are learned
-with a margin that a long text then overcomes. Lookalikes take that shortcut away. They come with decoys, which
-stand for the numbers of the text itself.
+Random needles differ so much that small margins pass, which a long text then overcomes. So a share of them can be
+lookalikes, and bring decoys that stand for the numbers of the text itself.
 """
 
 import random

@@ -6,6 +6,7 @@ then values, head by head, so that a CPU reads a head in order.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -42,6 +43,15 @@ class PageTable:
     def between(self, start: int, stop: int) -> list[Tensor]:
         """Return views of the slots [start, stop), one for each slab that has any."""
         return slots_between(self.slabs, start - self.start, stop - self.start)
+
+    def take(self, slots: Tensor) -> Tensor:
+        """Return a slab with a copy of these slots, which are in ascending order."""
+        if len(self.slabs) == 1:
+            return self.slabs[0].index_select(SLOTS, slots - self.start)
+        starts = list(accumulate((slab.shape[SLOTS] for slab in self.slabs), initial=self.start))
+        cuts = pairwise(torch.searchsorted(slots, slots.new_tensor(starts)).tolist())
+        parts = zip(self.slabs, starts, cuts, strict=False)
+        return join_slots([slab.index_select(SLOTS, slots[a:b] - start) for slab, start, (a, b) in parts if a < b])
 
     def first_slots(self, count: int) -> Tensor:
         """Return the entries of the first `count` sinks."""

@@ -26,6 +26,18 @@ def step_spans(k: Tensor, rows: Sequence[Row] | None, window: int | None = None)
     return [row.visible(window) for row in rows or [Row((1,), 0, k.shape[1])] * k.shape[0]]
 
 
+def key_ranges(rows: Sequence[Row] | None, batch: int, queries: int, keys: int) -> Tensor:
+    """Return [2, B, Tq] on the host: the first key that each query sees, and its own. Padding sees the first key."""
+    ranges = torch.zeros(2, batch, queries, dtype=torch.long, device="cpu")
+    for index, row in enumerate(rows or [Row((queries,), 0, keys)] * batch):
+        before, query = row.key_stop - sum(row.documents), 0
+        for size in row.documents:
+            ranges[0, index, query : query + size] = before + query if query else row.key_start
+            query += size
+        ranges[1, index, :query] = torch.arange(before, row.key_stop, device="cpu")
+    return ranges
+
+
 def by_document(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, rows: Sequence[Row] | None) -> Tensor:
     """Call `attend(q, k, v)`, whose last query sits on its last key, on each document of each row."""
     if rows is None:

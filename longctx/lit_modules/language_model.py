@@ -34,7 +34,7 @@ from longctx.sharding import ranks
 from longctx.sharding.context_parallel import local_slices
 from longctx.sharding.parallelize import gradient_norm, local_gradients, reshard
 from longctx.sharding.tensor_parallel import sum_partial_gradients
-from longctx.system.imports import naming
+from longctx.system.imports import model_values, naming
 from longctx.tasks import Stage
 
 _restoring = ContextVar("restoring", default=False)  # whether a module's arguments come from a checkpoint's file
@@ -309,4 +309,4 @@ class LanguageModelModule(LightningModule):
 
 def _texts_of(model: object, overrides: Sequence[str]) -> list[str]:
     """Return what may name a class among a module's arguments."""
-    return [*overrides, *([repr(dict(model))] if isinstance(model, Mapping) else [])]
+    return [*model_values(overrides), *([repr(dict(model))] if isinstance(model, Mapping) else [])]

@@ -46,7 +46,8 @@ def _alterations(model: LanguageModel, *, sharded: bool) -> Iterator[str]:
             yield f"{path} is missing"
         elif isinstance(module, type(stock)):
             foreign = (name for name in _methods(type(stock)) if not _is_own_method(module, name))
-            yield from (f"{prefix}{name} is not longctx's" for name in foreign)
+            patched = (name for name in foreign if not _comes_with_named_class(module, stock, name))
+            yield from (f"{prefix}{name} is not longctx's" for name in patched)
             constants = _constants(stock, with_specs=not sharded)  # a rank's spec has only its own heads
             changed = (name for name, value in constants.items() if getattr(module, name, None) != value)
             yield from (f"{prefix}{name} is not what its config says" for name in changed)
@@ -84,6 +85,12 @@ def _is_own_method(module: nn.Module, name: str) -> bool:
     """Another module's method is our code too, but it uses that module's weights."""
     method = inspect.getattr_static(module, name)
     return _is_own(method) and getattr(method, "__self__", module) is module
+
+
+def _comes_with_named_class(module: nn.Module, stock: nn.Module, name: str) -> bool:
+    """A class of the user's own, which the config names by its import path, is loaded with its methods."""
+    is_users = not type(stock).__module__.startswith(_OWN_PACKAGES)
+    return is_users and inspect.getattr_static(module, name) is inspect.getattr_static(stock, name)
 
 
 def _is_own(function: Any) -> bool:

@@ -42,6 +42,6 @@ def _on_a_cpu(checkpoint: Checkpoint, world_size: int) -> dict[str, bool]:
     return {
         "model.quantization=int8": has_plain_weights and world_size == 1,
         "model.cache_dtype=int8": config.resolved_cache_dtype == "auto",
-        "model.sparse_attention=true": not config.sparse_attention and beacon_of(config) is None,
+        "model.sparse_attention=true": not (config.sparse_attention or config.chooses_keys or beacon_of(config)),
         SPECULATION: config.can_speculate,
     }

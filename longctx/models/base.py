@@ -238,7 +238,7 @@ class LanguageModel(nn.Module, ABC):
     ) -> tuple[Tensor, Tensor]:
         """Return the summed cross-entropy and the number of its terms, without ever holding all logits.
 
-        In training mode, its gradient also has that of the experts' load-balancing loss, once for each term.
+        In training mode, its gradient also has that of the experts' or the indexer's own loss, once for each term.
 
         Args:
             input_ids, attention_mask, document_ids: [B, T], as in `forward`.
@@ -248,11 +248,13 @@ class LanguageModel(nn.Module, ABC):
         targets, attention_mask, document_ids = self._scored(input_ids, targets, attention_mask, document_ids)
         counts = to_device((targets != kernels.IGNORE).view(input_ids.shape).sum(1), input_ids.device)
         routing = Routing() if self.training and self.config.aux_loss_coef else None
-        hidden = self._hidden(input_ids, attention_mask, document_ids, Phase.PREFILL, targets, pasts, caches, routing)
+        extra = list[Tensor]() if self.training and torch.is_grad_enabled() else None
+        batch = input_ids, attention_mask, document_ids
+        hidden = self._hidden(*batch, Phase.PREFILL, targets, pasts, caches, routing, extra)
         total = head_losses.loss_sum(self.head, hidden.flatten(0, 1), targets, self.config.vocab)
-        if routing is not None:
-            balancing = self.config.aux_loss_coef * (routing.losses() * counts).sum()
-            total = total + (balancing - balancing.detach())
+        balancing = [] if routing is None else [self.config.aux_loss_coef * (routing.losses() * counts).sum()]
+        for term in (*balancing, *(extra or ())):
+            total = total + (term - term.detach())
         return total, counts.sum()
 
     def token_losses(
@@ -371,6 +373,7 @@ class LanguageModel(nn.Module, ABC):
         pasts: Sequence[int] = (),
         caches: Sequence[Any] | None = None,
         routing: Routing | None = None,
+        extra_losses: list[Tensor] | None = None,
     ) -> Tensor:
         """Return the head's input [B, T, D] of a call that keeps no cache."""
         scored = None if targets is None else targets.view(ids.shape) != kernels.IGNORE
@@ -386,6 +389,7 @@ class LanguageModel(nn.Module, ABC):
         self.check_positions(layout.longest)
         if scored is not None:
             layout = replace(layout, first_targets=layout.first_of(scored), routing=routing)
+            layout = replace(layout, scored=layout.arrange(scored), extra_losses=extra_losses)
         ids = ids if layout.real is None else layout.arrange(ids) * layout.real  # padding may hold any number
         return layout.restore(self.hidden_states(ids, layout, caches))
 

@@ -174,6 +174,11 @@ class ModelConfig(Settings):
         return False
 
     @property
+    def chooses_keys(self) -> bool:
+        """Whether it has learned which keys to read, which leaves nothing for sparse attention to do."""
+        return False
+
+    @property
     def can_speculate(self) -> bool:
         """Whether a step of several tokens gives what a step for each does, and can be undone."""
         return not (self.decodes_sparsely or self.depends_on_call_length or self.cuda_graph)

@@ -13,6 +13,10 @@ class Costs:
     dropout_scores: int = 0  # what a layer keeps besides on a CPU, whose fused attention has no dropout
     prefill_skips: tuple[str, ...] = ()  # prefixes of the parameters that only a prompt's last token needs
     prefill_skipped_flops: float = 0  # likewise, of `mixing_flops`
+    repeats: Mapping[str, int] = field(default_factory=dict)  # by prefix, how often a token passes those modules
+
+    def passes(self, module: str) -> int:
+        return next((count for prefix, count in self.repeats.items() if module.startswith(prefix)), 1)
 
 
 @dataclass(frozen=True)

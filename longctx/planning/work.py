@@ -1,7 +1,7 @@
 """The arithmetic, the reading and the sending that a model takes."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from longctx.config.arithmetic import ceil_div
 from longctx.config.mesh import Mesh
 from longctx.config.schema import DataConfig
 from longctx.models.base import LanguageModel
+from longctx.models.costs import Costs
 from longctx.models.layers import ExpertLinear, Router
 from longctx.models.lora import lora_targets
 from longctx.models.quantization import quantized_weights
@@ -39,18 +40,19 @@ def count_factors(model: LanguageModel, task: Task) -> int:
 
 def training_flops_per_token(model: LanguageModel, seq_len: int, task: Task | None = None) -> float:
     """Forward and backward, not counting what is recomputed. Under an adapter, frozen matrices take no gradient."""
-    full = 3 * (_weight_flops(model) + model.costs(seq_len).mixing_flops)
+    costs = model.costs(seq_len)
+    full = 3 * (_weight_flops(model, costs) + costs.mixing_flops)
     if task is None or task.adapter is None:
         return full
     trained = {model.get_parameter(name) for name in task.trained_parameters(model)}
-    frozen = (module for module in _matrices(model).values() if module.weight not in trained)
-    return full - sum(map(_flops_of, frozen)) + 6 * count_factors(model, task)
+    frozen = {name: module for name, module in _matrices(model).items() if module.weight not in trained}
+    return full - _flops_in(frozen, costs) + 6 * count_factors(model, task)
 
 
 def prefill_flops(model: LanguageModel, context: int) -> float:
     costs, head = model.costs(context), 2 * model.head.weight.numel()
-    once = head + _weight_flops(model, only=costs.prefill_skips) + costs.prefill_skipped_flops
-    return (_weight_flops(model) + costs.mixing_flops - once) * context + once
+    once = head + _weight_flops(model, costs, only=costs.prefill_skips) + costs.prefill_skipped_flops
+    return (_weight_flops(model, costs) + costs.mixing_flops - once) * context + once
 
 
 def weight_bytes(model: LanguageModel, dtype: torch.dtype, only: Collection[Tensor] | None = None) -> int:
@@ -91,7 +93,8 @@ def bytes_sent(model: LanguageModel, data: DataConfig, mesh: Mesh, dtype: torch.
 
     # Each branch of a layer ends in a row-parallel module. It all-reduces its output, and its input's gradient.
     # The embedding's output and the gradient of the head's input are two more.
-    branches = sum(split.style is ParallelStyle.ROWWISE for split in module_splits(model).values())
+    passes, splits = model.costs(data.seq_len).passes, module_splits(model)
+    branches = sum(passes(name) for name, split in splits.items() if split.style is ParallelStyle.ROWWISE)
     sums = branches * (3 if config.activation_checkpointing else 2) + 2
     activations = 2 * sums * sequences * data.seq_len // mesh.cp_size * config.dim * dtype.itemsize
 
@@ -103,8 +106,12 @@ def bytes_sent(model: LanguageModel, data: DataConfig, mesh: Mesh, dtype: torch.
     return {name: size * (ranks - 1) // ranks for name, (size, ranks) in sizes.items()}
 
 
-def _weight_flops(model: LanguageModel, only: tuple[str, ...] = ("",)) -> int:
-    return sum(_flops_of(module) for name, module in _matrices(model).items() if name.startswith(only))
+def _weight_flops(model: LanguageModel, costs: Costs, only: tuple[str, ...] = ("",)) -> int:
+    return _flops_in({name: module for name, module in _matrices(model).items() if name.startswith(only)}, costs)
+
+
+def _flops_in(matrices: Mapping[str, _Matrix], costs: Costs) -> int:
+    return sum(costs.passes(name) * _flops_of(module) for name, module in matrices.items())
 
 
 def _flops_of(module: _Matrix) -> int:

@@ -8,6 +8,7 @@ stand-ins for `KVBatch` and `StateBatch` that fetch that past from the other ran
 has a past, so every rank uses the result of every collective, and joins it again in the backward pass.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,14 +18,15 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from longctx import kernels
 from longctx.cache import KVCache
-from longctx.cache.state import Recurrence
 from longctx.config.arithmetic import ceil_div
 from longctx.data.batches import Batch
+from longctx.kernels.dtypes import accumulator_dtype
 from longctx.kernels.kv import DenseKVView
 from longctx.kernels.pages import HeadGroup
 from longctx.kernels.transfer import to_host
 from longctx.layout import Layout
 from longctx.models.base import LanguageModel
+from longctx.models.layers.slices import Rule, Slices
 from longctx.sharding.collectives import all_gather_with_partial_grad
 
 
@@ -61,21 +63,50 @@ class _ContextParallelKV:
         return DenseKVView(keys, values, seen_by_row, [self._group])
 
 
-class _ContextParallelState:
-    """Retention is linear in its incoming state, so all slices start from zero and add that state's part later."""
+class _ContextParallelState(Slices):
+    """A rule is affine in its incoming state, so all slices start from zero and add that state's part later."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
-        self._mesh = mesh
+        self._mesh, self._places = mesh, _own_slices(mesh)
 
-    def scan(self, retention: Recurrence, layout: Layout, q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor) -> Tensor:
-        out, state = retention(q, k, v, log_gate, None)
-        decay, places = log_gate.cumsum(1).exp(), _own_slices(self._mesh)
-        summaries = _all_slices(torch.cat([state.flatten(2), decay[:, -1, :, None]], 2), self._mesh)
-        entering = [torch.zeros_like(summaries[0][..., :-1])]
-        for summary in summaries[: places[1]]:
-            entering.append(summary[..., -1:] * entering[-1] + summary[..., :-1])
-        incoming = torch.cat([entering[place] for place in places]).view(state.shape)
-        return out + torch.einsum("bthk,bhkv->bthv", q * decay[..., None], incoming).to(out.dtype)
+    def preceding(self, x: Tensor, count: int, past: Tensor | None) -> Tensor:
+        edges, zeros = _all_slices(x[:, -count:], self._mesh), x.new_zeros(len(x) // 2, count, x.shape[2])
+        return torch.cat([torch.cat([zeros, *edges[:place]], 1)[:, -count:] for place in self._places])
+
+    def retain(self, rule: Rule, *inputs: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        q, *_, log_gate = inputs
+        (out, written), decay = rule(*inputs, None), log_gate.cumsum(1).exp()
+        incoming = self._incoming(written.flatten(2), decay[:, -1, :, None], torch.mul).view(written.shape)
+        return _with_incoming(out, q * decay[..., None], incoming), written
+
+    def scan_affine(self, rule: Rule, *inputs: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Further value features, which start as the identity and get no values, trace what becomes of a state."""
+        q, k, v, *gates = inputs
+        (rows, _, heads, key_dim), value_dim = k.shape, v.shape[3]
+        identity = F.pad(torch.eye(key_dim, dtype=accumulator_dtype(q), device=q.device), (value_dim, 0))
+        results = rule(q, k, F.pad(v, (0, key_dim)), *gates, identity.expand(rows, heads, -1, -1))
+        (out, reads), (written, transition) = (x.split([value_dim, key_dim], -1) for x in results)
+        return _with_incoming(out, reads, self._incoming(written, transition, torch.matmul)), written
+
+    def whole(self, x: Tensor) -> Tensor:
+        return torch.cat(_all_slices(x, self._mesh)[: self._places[1] + 1], 1)
+
+    def own(self, x: Tensor) -> Tensor:
+        slices = x.chunk(self._places[1] + 1, 1)
+        return torch.cat([slices[place] for place in self._places])
+
+    def _incoming(self, written: Tensor, transition: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Return the state before each row, if a slice turns a state into product(transition, state) + written."""
+        width, summaries = written.shape[-1], _all_slices(torch.cat([written, transition], -1), self._mesh)
+        entering = [torch.zeros_like(summaries[0][..., :width])]
+        with torch.autocast(written.device.type, enabled=False):  # bf16 would round slow decays to 1
+            for summary in summaries[: self._places[1]]:
+                entering.append(product(summary[..., width:], entering[-1]) + summary[..., :width])
+        return torch.cat([entering[place] for place in self._places])
+
+
+def _with_incoming(out: Tensor, reads: Tensor, incoming: Tensor) -> Tensor:
+    return out + torch.einsum("bthk,bhkv->bthv", reads.to(incoming.dtype), incoming).to(out.dtype)
 
 
 def local_slices(model: LanguageModel, batch: Batch, mesh: DeviceMesh) -> dict[str, Any]:

@@ -11,7 +11,8 @@ import longctx
 from longctx.cli import app
 from tests.helpers import VOCAB, assert_close, saved, tiny_model
 
-pytestmark = pytest.mark.parametrize("variant", YOCOS := ["yoco", "yoco_window", "yoco_recall"])
+YOCOS = ["yoco", "yoco_window", "yoco_recall", "yoco_delta_looped", "yoco_mamba_indexed"]
+pytestmark = pytest.mark.parametrize("variant", YOCOS)
 
 LENGTH = 270  # more than one of the modelling file's chunks
 IDS = torch.randint(VOCAB, (2, LENGTH), generator=torch.Generator().manual_seed(0))

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.parametrize("variant", VARIANTS)
 
 
 def gradients(model, loss):
-    return torch.autograd.grad(loss, list(model.parameters()))
+    """An indexer learns from a loss of its own, which test_indexer.py checks."""
+    return torch.autograd.grad(loss, [each for name, each in model.named_parameters() if ".indexer." not in name])
 
 
 def test_tuned_path_matches_the_reference(variant):

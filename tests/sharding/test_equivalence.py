@@ -25,6 +25,8 @@ MODELS = {
         *("model.sliding_window=11", "data.packing=true", "data.separate_documents=true"),
         *("optim.name=muon", "optim.schedule=wsd", "optim.decay_share=0.5"),
     ],
+    "yoco_delta": ["model.self_mixer=gated_delta_net", "model.self_loops=2", "model.activation_checkpointing=true"],
+    "yoco_indexed": ["model.self_mixer=mamba2", "model.indexer.top_k=16", "model.activation_checkpointing=true"],
     "gpt2": ["model=gpt2_tiny", *NO_DROPOUT],
     "opt": ["model=opt_tiny", "model.embed_dim=16", "model.norm_first=false", *NO_DROPOUT],
     "qwen2": ["model=qwen2_tiny", "model.n_kv_heads=1"],
@@ -49,6 +51,7 @@ CASES = [
     *((model, strategy) for model in ("yoco", "yoco_window", "yoco_packed") for strategy in ("cp", "cp4")),
     *(("yoco", "cp_fsdp"), ("yoco_window", "cp_tp"), ("qwen2", "cp")),
     *(("yoco_recall", strategy) for strategy in ("ddp", "fsdp", "tp", "cp", "fsdp_tp", "cp_tp")),
+    *((model, strategy) for model in ("yoco_delta", "yoco_indexed") for strategy in ("ddp", "fsdp", "tp", "cp_tp")),
 ]
 # `make test` has each family and each way of splitting, though not every pair, and starts two ranks only.
 QUICK_CASES = [

@@ -56,7 +56,7 @@ def test_the_plan_is_that_of_the_stage_that_needs_most_memory(cli):
     assert (staged["train_seq_len"], staged["train_memory_bytes"]) == (4096, alone["train_memory_bytes"])
 
 
-@pytest.mark.parametrize(("recipe", "longest"), [("yoco_recall", 2048), ("books_recall", 4096)])
+@pytest.mark.parametrize(("recipe", "longest"), [("yoco_recall", 2048), ("yoco_indexed", 2048), ("books_recall", 4096)])
 def test_the_recall_recipes_take_a_step_in_each_stage(cli, recipe, longest):
     Path("book.txt").write_text(prose(3000))
     small = ["model.dim=24", "model.hidden_dim=32", "model.n_layers=2", "trainer.max_steps=5", "trainer.log_every=1"]

@@ -181,6 +181,14 @@ def _thread_bytes(heads: int, k: int, group: int, width: int) -> int:
 
 
 @helper
+def _join(heap: _Heaps, spacing: int, threads: int) -> None:
+    """Offer the first thread's heap those of the other threads, which lie `spacing` bytes apart."""
+    for other in range(spacing, threads * spacing, spacing):
+        for n in range(heap.k):
+            _offer(heap, pointer(heap.scores + other, FP32)[n], pointer(heap.slots + other, int64)[n])
+
+
+@helper
 def _merge(
     out: Address,
     spans: Address,
@@ -192,13 +200,11 @@ def _merge(
     spacing: int,
     threads: int,
 ) -> None:
-    """Join the threads' heaps, which lie `spacing` bytes apart, and write each head's output."""
+    """Join the threads' heaps, and write each head's output."""
     heaps, scratch, _, _ = _carve_thread(memory, count * group, k, group, padded(head_dim))
     for h in range(count * group):
         span, heap = span_at(spans, h // group), _from_head(heaps, h)
-        for other in range(spacing, threads * spacing, spacing):
-            for n in range(k):
-                _offer(heap, pointer(heap.scores + other, FP32)[n], pointer(heap.slots + other, int64)[n])
+        _join(heap, spacing, threads)
         _weigh_values(heap, span, head_dim, scratch.tile, out + 4 * (span.query + h % group) * head_dim)
 
 
@@ -244,4 +250,27 @@ def attend(
         index = np.intp(thread)
         _scan_share(spans, count, queries, group, head_dim, k, loop, start + index * spacing, index, threads)
     _merge(out, spans, count, group, head_dim, k, start, spacing, threads)
+    keep_alive(buffer)
+
+
+@helper
+def _write_slots(out: Address, width: int, k: int, memory: Address, spacing: int, threads: int) -> None:
+    heap = _carve_thread(memory, 1, k, 1, width)[0]
+    _join(heap, spacing, threads)
+    for n in range(k):
+        pointer(out, int64)[n] = pointer(heap.slots, int64)[n]
+
+
+@kernel(parallel=True)
+def choose(q: Address, out: Address, span: Address, head_dim: int, k: int, loop: Address, threads: int) -> None:
+    """Write the slots of one query's `k` best keys, in no order. The span has at least as many."""
+    width, one = padded(head_dim), np.intp(1)
+    spacing = _thread_bytes(one, k, one, width)
+    buffer, memory = allocate(4 * width + threads * spacing)
+    query, start = carve(memory, width)
+    scale_queries(q, span, one, one, head_dim, 1.0, query)
+    for thread in prange(threads):
+        index = np.intp(thread)
+        _scan_share(span, one, query, one, head_dim, k, loop, start + index * spacing, index, threads)
+    _write_slots(out, width, k, start, spacing, threads)
     keep_alive(buffer)

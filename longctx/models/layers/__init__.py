@@ -7,6 +7,7 @@ from longctx.models.layers.decoder_layer import Branch, DecoderLayer
 from longctx.models.layers.delta_net import GatedDeltaNet
 from longctx.models.layers.layer_input import LayerInput, PerLayerEmbedding
 from longctx.models.layers.mamba2 import Mamba2
+from longctx.models.layers.mixer import Mixer
 from longctx.models.layers.mlp import GatedMlp
 from longctx.models.layers.moe import ExpertLinear, ExpertsSpec, MixtureOfExperts, NormedMixtureOfExperts, Router
 from longctx.models.layers.part import Part, PartCosts

@@ -1,5 +1,7 @@
 """Gated DeltaNet (Yang et al., 2025), as Qwen3.5 has it."""
 
+from functools import partial
+
 from torch import Tensor
 
 from longctx import kernels
@@ -9,6 +11,7 @@ from longctx.kernels.chunked_retention import CHUNK
 from longctx.models.layers.basic import RMSNorm, split_heads
 from longctx.models.layers.part import PartCosts
 from longctx.models.layers.recurrent import RecurrenceSpec, RecurrentMixer
+from longctx.models.layers.slices import UNSLICED, Slices
 from longctx.runtime.fusion import fused_form
 
 
@@ -24,15 +27,21 @@ class GatedDeltaNet(RecurrentMixer):
         self.sizes, self.norm = list(sizes.values()), RMSNorm(spec.value_dim, eps, backend)
 
     def mix(
-        self, projected: Tensor, past: Tensor | None, state: Tensor | None, positions: Tensor | None = None
+        self,
+        projected: Tensor,
+        past: Tensor | None,
+        state: Tensor | None,
+        positions: Tensor | None = None,
+        slices: Slices = UNSLICED,
     ) -> tuple[Tensor, Tensor, Tensor]:
         spec, (channels, gate, beta, dt) = self.spec, projected.split(self.sizes, -1)
-        channels, past = self.conv1d(channels, past, positions)
+        channels, past = self.conv1d(channels, slices.preceding(channels, spec.conv_size - 1, past), positions)
         *q_and_k, v = channels.split([spec.key_width, spec.key_width, spec.value_width], -1)
         q, k = (self.for_each_head(self._of_unit_length(split_heads(each, spec.key_dim))) for each in q_and_k)
         q, v = q * spec.key_dim**-0.5, split_heads(v, spec.value_dim)
         log_gate = self.log_gate(self.time_step(dt), positions)
-        out, state = kernels.gated_delta_rule(q, k, v, log_gate, beta.sigmoid(), state, self.backend)
+        rule = partial(kernels.gated_delta_rule, backend=self.backend)
+        out, state = slices.scan_affine(rule, q, k, v, log_gate, beta.sigmoid(), state=state)
         return kernels.swiglu(gate, self.norm(out).flatten(2), self.backend), past, state
 
     def fused_recurrence(self) -> FusedRecurrence:

@@ -1,6 +1,7 @@
 """Mamba-2 (Dao and Gu, 2024). Its scan is gated retention, with C as the queries and B as the keys."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from longctx.kernels import Backend
 from longctx.kernels.blocks import FusedNorm, FusedRecurrence
 from longctx.models.layers.basic import split_heads
 from longctx.models.layers.recurrent import RecurrenceSpec, RecurrentMixer
+from longctx.models.layers.slices import UNSLICED, Slices
 from longctx.runtime.fusion import fused_form
 
 
@@ -52,15 +54,21 @@ class Mamba2(RecurrentMixer):
         self.norm = GroupedRMSNorm(spec.value_width, spec.n_key_heads, eps, backend)
 
     def mix(
-        self, projected: Tensor, past: Tensor | None, state: Tensor | None, positions: Tensor | None = None
+        self,
+        projected: Tensor,
+        past: Tensor | None,
+        state: Tensor | None,
+        positions: Tensor | None = None,
+        slices: Slices = UNSLICED,
     ) -> tuple[Tensor, Tensor, Tensor]:
         spec, (gate, channels, dt) = self.spec, projected.split(self.sizes, -1)
-        channels, past = self.conv1d(channels, past, positions)
+        channels, past = self.conv1d(channels, slices.preceding(channels, spec.conv_size - 1, past), positions)
         x, *b_and_c = channels.split([spec.value_width, spec.key_width, spec.key_width], -1)
         k, q = (self.for_each_head(split_heads(each, spec.key_dim)) for each in b_and_c)
         x, step = split_heads(x, spec.value_dim), self.time_step(dt).clamp(*self.dt_limit)
         v, log_gate = (x * step[..., None]).to(x.dtype), self.log_gate(step, positions)
-        out, state = kernels.gated_retention(q, k, v, log_gate, state, self.backend)
+        rule = partial(kernels.gated_retention, backend=self.backend)
+        out, state = slices.retain(rule, q, k, v, log_gate, state=state)
         out = out.addcmul(x, self.D.to(x.dtype)[:, None]).flatten(2)
         return self.norm(kernels.swiglu(gate, out, self.backend)), past, state
 

@@ -21,6 +21,7 @@ from longctx.layout import Layout
 from longctx.models.layers.basic import Linear
 from longctx.models.layers.part import Part, PartCosts
 from longctx.models.layers.rope import Rotations
+from longctx.models.layers.slices import UNSLICED, Slices
 from longctx.runtime.fusion import NotFusable, fused_form
 
 # The ranges from which Mamba-2's authors draw each head's rate of decay and its step.
@@ -81,7 +82,12 @@ class RecurrentMixer(Part, ABC):
 
     @abstractmethod
     def mix(
-        self, projected: Tensor, past: Tensor | None, state: Tensor | None, positions: Tensor | None = None
+        self,
+        projected: Tensor,
+        past: Tensor | None,
+        state: Tensor | None,
+        positions: Tensor | None = None,
+        slices: Slices = UNSLICED,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the input of `out_proj`, the convolution's next past, and the next state.
 
@@ -92,11 +98,14 @@ class RecurrentMixer(Part, ABC):
     def fused_recurrence(self) -> FusedRecurrence:
         """Describe `mix` to the CPU kernel."""
 
-    def forward(self, x: Tensor, layout: Layout, rotations: Rotations, cache: StateBatch | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, layout: Layout, rotations: Rotations, cache: StateBatch | Slices | None = None
+    ) -> Tensor:
         parts = [getattr(self, name)(x) for name in self.input_names]
         projected = torch.cat(parts, -1) if parts[1:] else parts[0]
-        if cache is None:
-            return self.out_proj(self.mix(projected, None, None, layout.positions if layout.has_documents else None)[0])
+        if cache is None or isinstance(cache, Slices):
+            positions = layout.positions if layout.has_documents else None
+            return self.out_proj(self.mix(projected, None, None, positions, cache or UNSLICED)[0])
         mixed = self._mix_in_kernel(projected, layout, cache)
         return self.out_proj(cache.scan(self.mix, layout, projected) if mixed is None else mixed)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from longctx.models.base import LanguageModel
+from longctx.models.layers import Linear
 from longctx.models.lora import experts, projections
 
 
@@ -37,7 +38,9 @@ class Quantizer(ABC):
 
     def formats(self, model: LanguageModel) -> dict[str, "Quantizer"]:
         """The weights to convert, by name, each with its format. By default, projections and experts."""
-        return {f"{module}.weight": self for module in (*projections(model), *experts(model))}
+        # PyTorch's plain layers are those of a user's mixer, which may read their weights.
+        own = [name for name, module in projections(model).items() if isinstance(module, Linear)]
+        return {f"{module}.weight": self for module in (*own, *experts(model))}
 
     def import_packages(self) -> None:  # noqa: B027
         """Import the optional packages that the format needs, or say how to install them."""

@@ -10,10 +10,12 @@ from longctx import kernels
 from longctx.cache import CacheDtype, RecurrentState, StateBatch
 from longctx.kernels import Backend
 from longctx.kernels.chunked_retention import CHUNK
+from longctx.kernels.indexed_attention import Attendable
 from longctx.kernels.kv import KVView
 from longctx.layout import Layout, Phase
 from longctx.models.costs import attention_flops
 from longctx.models.layers import AttentionSpec, Linear, Part, PartCosts, Rotations, split_heads
+from longctx.models.layers.slices import UNSLICED, Slices
 from longctx.models.splits import ParallelStyle, Split, Splits, TensorParallelGroup, attention_splits
 from longctx.models.yoco.config import YocoConfig
 
@@ -35,7 +37,9 @@ class GatedRetention(Part):
         self.gt_proj = Linear(dim, config.n_self_heads, backend)
         self.out_proj = Linear(dim, dim, backend)
 
-    def forward(self, x: Tensor, layout: Layout, rotations: Rotations, cache: StateBatch | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, layout: Layout, rotations: Rotations, cache: StateBatch | Slices | None = None
+    ) -> Tensor:
         rotation = rotations[self.rope]
         q, k, v = (split_heads(project(x), self.head_dim) for project in (self.q_proj, self.k_proj, self.v_proj))
         q, k = rotation(q), rotation(k) * self.head_dim**-0.5
@@ -44,7 +48,10 @@ class GatedRetention(Part):
         if layout.has_documents:
             log_gate = log_gate.masked_fill(layout.positions[..., None] == 0, -torch.inf)
         retain = partial(kernels.gated_retention, backend=self.backend, autotune=self.autotune)
-        out = retain(q, k, v, log_gate)[0] if cache is None else cache.scan(retain, layout, q, k, v, log_gate)
+        if cache is None or isinstance(cache, Slices):
+            out = (cache or UNSLICED).retain(retain, q, k, v, log_gate)[0]
+        else:
+            out = cache.scan(retain, layout, q, k, v, log_gate)
         out = kernels.rms_norm(out, None, self.eps, self.backend).flatten(2)
         return self.out_proj(kernels.swiglu(self.g_proj(x), out, self.backend))
 
@@ -72,7 +79,7 @@ class CrossAttention(Part):
         self.softmax_scale = nn.Parameter(torch.empty(config.n_attn_heads)) if config.scalable_softmax else None
         self.tp_group = TensorParallelGroup()
 
-    def forward(self, x: Tensor, layout: Layout, rotations: Rotations, shared: KVView) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, rotations: Rotations, shared: Attendable) -> Tensor:
         q = cross_heads(self.q_proj(x), self.spec, rotations, self.backend)
         if self.softmax_scale is not None:
             # To stand out among n keys, a score needs a margin of ln n.
@@ -80,6 +87,7 @@ class CrossAttention(Part):
             q = q * (self.tp_group.scatter(self.softmax_scale) * log_keys)[..., None].to(q.dtype)
         if self.top_k is None or layout.phase is Phase.PREFILL:
             return self.out_proj(shared.attend(q, self.backend).flatten(2))
+        assert isinstance(shared, KVView)
         return self.out_proj(shared.attend_top_k(q, self.top_k, self.backend).flatten(2))
 
     def splits(self) -> Splits:

@@ -5,6 +5,7 @@ The loops trust their sizes, so each function checks them, and returns None for 
 
 from longctx.kernels.cpu.launch.attention import (
     as_pages,
+    best_slots,
     paged_attention,
     reads_in_place,
     selected_attention,

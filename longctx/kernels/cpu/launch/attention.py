@@ -172,6 +172,16 @@ def top_k_attention(q: Tensor, sequences: Sequences, counts: Sequence[int], k: i
     return out
 
 
+def best_slots(q: Tensor, keys: PagedKV, k: int) -> Tensor | None:
+    """Return the slots of the `k` keys of one head that score highest with one query, in no order."""
+    head_dim, q = q.numel(), q.contiguous()
+    if keys.group.window or keys.sketches or k > keys.length or (spans := spans_of([[keys]], [1], 1, head_dim)) is None:
+        return None
+    out, table = q.new_empty(k, dtype=torch.int64), Table(spans)
+    top_k.choose(address(q), address(out), table.address, head_dim, k, top_k.scan_loop(), thread_count())
+    return out
+
+
 def selected_attention(q: Tensor, sequences: Sequences, chosen: Tensor) -> Tensor | None:
     """Attend with one query a sequence, and only with the heads that `chosen` [B, K] lists. -1 lists none."""
     (batch, length, heads, head_dim), q = q.shape, q.contiguous()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from longctx.models.keys import HfFormat, KeyTable, read_fields, write_fields
-from longctx.models.yoco.config import YocoConfig
+from longctx.models.yoco.config import SELF_MIXERS, YocoConfig
 
 # The defaults are those of `modeling_yoco.YocoConfig`.
 _FIELDS = {
@@ -19,6 +19,9 @@ _FIELDS = {
     "n_self_heads": ("num_self_heads", 4),
     "n_attn_heads": ("num_attention_heads", 8),
     "n_attn_kv_heads": ("num_key_value_heads", None),
+    "self_mixer": ("self_mixer", "retention"),
+    "self_loops": ("self_loops", 1),
+    "indexer": ("indexer", None),
     "sliding_window": ("sliding_window", None),
     "max_position_embeddings": ("max_position_embeddings", 4096),
     "rope_theta": ("rope_theta", 10_000.0),
@@ -37,10 +40,13 @@ def _read(source: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _write(config: YocoConfig) -> dict[str, Any]:
-    return write_fields(config, _FIELDS) | {"auto_map": _AUTO_MAP}
+    indexer = config.indexer and config.indexer.to_dict()
+    return write_fields(config, _FIELDS) | {"indexer": indexer, "auto_map": _AUTO_MAP}
 
 
 def _unsupported_reason(config: YocoConfig) -> str | None:
+    if config.self_mixer not in SELF_MIXERS:
+        return f"its modelling file does not have your model.self_mixer={config.self_mixer}"
     lost = [name for name in config.changed() if name not in _FIELDS.keys() | _WRITTEN_ELSEWHERE]
     return f"its modelling file does not compute model.{lost[0]}" if lost else None
 

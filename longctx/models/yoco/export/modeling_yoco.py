@@ -14,12 +14,17 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 CHUNK_SIZE = 256  # the self-decoder mixes this many tokens at a time, so its memory is linear in the length
 GATE_TEMPERATURE = 16  # dividing the log-gate by this starts the decay near 1
+CONV_SIZE, MAMBA_EXPANSION = 4, 2
+UNIT_LENGTH_EPS = 1e-6  # the delta rule adds this to the squared length of a query or a key
 
 State = tuple[Tensor, ...]  # each tensor has the batch as its first axis
 
 
 class YocoConfig(PreTrainedConfig):
-    """The self-decoder has `num_self_heads` heads of gated retention, or of attention with a `sliding_window`.
+    """The self-decoder has `num_self_heads` heads of its `self_mixer`, or of attention with a `sliding_window`.
+
+    That mixer is "retention", "gated_delta_net" or "mamba2". The self-decoder runs `self_loops` times, with the same
+    weights. With an `indexer`, all cross layers see only the "top_k" tokens by its scores, which are of width "dim".
 
     Three options serve recall far beyond the trained length, and are off in the authors' model. Without `cross_rope`
     the shared keys and the cross queries have no positions, and `cross_qk_norm` normalises both. `scalable_softmax`
@@ -47,6 +52,9 @@ class YocoConfig(PreTrainedConfig):
         scalable_softmax: bool = False,
         tie_word_embeddings: bool = False,
         use_cache: bool = True,
+        self_mixer: str = "retention",
+        self_loops: int = 1,
+        indexer: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         self.vocab_size = vocab_size
@@ -65,6 +73,9 @@ class YocoConfig(PreTrainedConfig):
         self.scalable_softmax = scalable_softmax
         self.tie_word_embeddings = tie_word_embeddings
         self.use_cache = use_cache
+        self.self_mixer = self_mixer
+        self.self_loops = self_loops
+        self.indexer = indexer
         super().__init__(**kwargs)
 
 
@@ -135,65 +146,141 @@ def cross_heads(x: Tensor, positions: Tensor, config: YocoConfig) -> Tensor:
     return rotate(heads, positions, config.rope_theta) if config.cross_rope else heads
 
 
+def scan(q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, state: Tensor | None, beta: Tensor | None = None) -> State:
+    """Return the outputs and the last state of S_t = gate_t S_(t-1) + k_t' v_t, and o_t = q_t S_t.
+
+    With `beta` it is the delta rule: in place of v_t, a token writes beta_t (v_t - k_t gate_t S_(t-1)).
+    """
+    with torch.autocast(q.device.type, enabled=False):  # bf16 would round slow decays to 1
+        q, k, v, since_start = widened(q), widened(k), widened(v), log_gate.cumsum(2)
+        before = q.new_zeros(*v.shape[:2], k.shape[3], v.shape[3]) if state is None else state
+        decay, kept = (since_start - since_start.mT).tril().exp().tril(), since_start.exp()
+        if beta is not None:
+            system, known = beta * (k @ k.mT) * decay, beta * (v - kept * (k @ before))
+            v = torch.linalg.solve_triangular(system, known, upper=False, unitriangular=True)
+        out = (q @ k.mT * decay) @ v + kept * (q @ before)
+        return out, kept[:, :, -1:] * before + (k * decay[:, :, -1, :, None]).mT @ v
+
+
+def by_head(x: Tensor, tokens: Tokens) -> Tensor:
+    """From a gate [batch, time, heads] to [batch, heads, time, 1]. It is 0 on padding, which leaves a state alone."""
+    return (widened(x) * tokens.real[..., None]).mT[..., None]
+
+
 class SelfMixer(nn.Module):
     """Reads a sequence in chunks, and carries a state from each to the next."""
 
-    def __init__(self, config: YocoConfig, name: str) -> None:
+    def __init__(self, config: YocoConfig, width: int) -> None:
         super().__init__()
-        dim = config.hidden_size
-        self.config, self.name, self.head_dim = config, name, dim // config.num_self_heads
-        self.q_proj = nn.Linear(dim, dim, bias=False)
-        self.k_proj = nn.Linear(dim, dim, bias=False)
-        self.v_proj = nn.Linear(dim, dim, bias=False)
-        self.out_proj = nn.Linear(dim, dim, bias=False)
+        self.config, self.head_dim = config, config.hidden_size // config.num_self_heads
+        self.out_proj = nn.Linear(width, config.hidden_size, bias=False)
 
-    def forward(self, x: Tensor, tokens: Tokens, states: dict[str, State]) -> Tensor:
+    def forward(self, x: Tensor, tokens: Tokens, states: dict[str, State], name: str) -> Tensor:
         outputs = []
         for start in range(0, x.shape[1], CHUNK_SIZE):
             columns = slice(start, start + CHUNK_SIZE)
-            chunk, own = x[:, columns], tokens.sliced(columns)
-            q, k, v = (split_heads(each(chunk), self.head_dim) for each in (self.q_proj, self.k_proj, self.v_proj))
-            q, k = (rotate(each, own.positions, self.config.rope_theta) for each in (q, k))
-            out, states[self.name] = self.mix(chunk, q, k, v, own, states.get(self.name))
+            out, states[name] = self.mix(x[:, columns], tokens.sliced(columns), states.get(name))
             outputs.append(out)
         return self.out_proj(torch.cat(outputs, 1))
 
-    def mix(
-        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, state: State | None
-    ) -> tuple[Tensor, State]:
+    def mix(self, x: Tensor, tokens: Tokens, state: State | None) -> tuple[Tensor, State]:
         """Return the input of the output projection for one chunk, and the state after it."""
         raise NotImplementedError
 
 
-class GatedRetention(SelfMixer):
-    """S_t = gate_t S_(t-1) + k_t' v_t, and o_t = q_t S_t."""
+class RotaryMixer(SelfMixer):
+    def __init__(self, config: YocoConfig) -> None:
+        super().__init__(config, dim := config.hidden_size)
+        self.q_proj = nn.Linear(dim, dim, bias=False)
+        self.k_proj = nn.Linear(dim, dim, bias=False)
+        self.v_proj = nn.Linear(dim, dim, bias=False)
 
-    def __init__(self, config: YocoConfig, name: str) -> None:
-        super().__init__(config, name)
+    def project(self, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (split_heads(each(x), self.head_dim) for each in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = (rotate(each, tokens.positions, self.config.rope_theta) for each in (q, k))
+        return q, k, v
+
+
+class GatedRetention(RotaryMixer):
+    def __init__(self, config: YocoConfig) -> None:
+        super().__init__(config)
         self.g_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
         self.gt_proj = nn.Linear(config.hidden_size, config.num_self_heads, bias=False)
 
-    def mix(
-        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, state: State | None
-    ) -> tuple[Tensor, State]:
-        real = tokens.real[:, None, :, None]  # padding neither decays the state nor adds to it
-        log_gate = F.logsigmoid(widened(self.gt_proj(x))).mT[..., None] * real / GATE_TEMPERATURE
-        with torch.autocast(x.device.type, enabled=False):  # bf16 would round slow decays to 1
-            q, k, v = widened(q), widened(k) * real * self.head_dim**-0.5, widened(v)
-            before = state[0] if state else q.new_zeros(*q.shape[:2], self.head_dim, self.head_dim)
-            since_start = log_gate.cumsum(2)
-            decay = (since_start - since_start.mT).tril().exp().tril()
-            out = (q @ k.mT * decay) @ v + since_start.exp() * (q @ before)
-            after = since_start[:, :, -1:].exp() * before + (k * decay[:, :, -1, :, None]).mT @ v
+    def mix(self, x: Tensor, tokens: Tokens, state: State | None) -> tuple[Tensor, State]:
+        q, k, v = self.project(x, tokens)
+        log_gate = by_head(F.logsigmoid(widened(self.gt_proj(x))), tokens) / GATE_TEMPERATURE
+        k = widened(k) * tokens.real[:, None, :, None] * self.head_dim**-0.5
+        out, after = scan(q, k, v, log_gate, state[0] if state else None)
         out = F.rms_norm(out, (self.head_dim,), eps=self.config.rms_norm_eps).to(x.dtype)
         return F.silu(self.g_proj(x)) * merge_heads(out), (after,)
 
 
-class WindowAttention(SelfMixer):
-    def mix(
-        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, state: State | None
-    ) -> tuple[Tensor, State]:
-        window = self.config.sliding_window
+class ConvolvedMixer(SelfMixer):
+    """What Gated DeltaNet and Mamba-2 share. Their state is the convolution's last inputs, and a matrix a head."""
+
+    def __init__(self, config: YocoConfig, heads: int, channels: int, conv_bias: bool) -> None:
+        super().__init__(config, heads * config.hidden_size // config.num_self_heads)
+        self.conv1d = nn.Conv1d(channels, channels, CONV_SIZE, groups=channels, bias=conv_bias)
+        self.A_log = nn.Parameter(torch.zeros(heads))
+        self.dt_bias = nn.Parameter(torch.zeros(heads))
+
+    def convolve(self, x: Tensor, tokens: Tokens, state: State | None) -> tuple[Tensor, Tensor]:
+        """Padding is moved in front of the past, so that no real token sees it."""
+        past = state[0] if state else x.new_zeros(len(x), CONV_SIZE - 1, x.shape[2])
+        order = F.pad(tokens.real, (CONV_SIZE - 1, 0), value=True).byte().argsort(dim=1, stable=True)[..., None]
+        inputs = torch.cat([past, x], 1).take_along_dim(order, 1)
+        out = self.conv1d(F.pad(inputs.mT, (CONV_SIZE - 1, 0))).mT.take_along_dim(order.argsort(1), 1)
+        return F.silu(out[:, CONV_SIZE - 1 :]), inputs[:, 1 - CONV_SIZE :]
+
+    def step_and_log_gate(self, dt: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        step = by_head(F.softplus(widened(dt) + self.dt_bias), tokens)
+        return step, -widened(self.A_log).exp()[:, None, None] * step
+
+
+class GatedDeltaNet(ConvolvedMixer):
+    def __init__(self, config: YocoConfig) -> None:
+        dim, heads = config.hidden_size, config.num_self_heads
+        super().__init__(config, heads, 3 * dim, conv_bias=False)
+        self.in_proj_qkv = nn.Linear(dim, 3 * dim, bias=False)
+        self.in_proj_z = nn.Linear(dim, dim, bias=False)
+        self.in_proj_b = nn.Linear(dim, heads, bias=False)
+        self.in_proj_a = nn.Linear(dim, heads, bias=False)
+        self.norm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
+
+    def mix(self, x: Tensor, tokens: Tokens, state: State | None) -> tuple[Tensor, State]:
+        channels, past = self.convolve(self.in_proj_qkv(x), tokens, state)
+        q, k, v = split_heads(widened(channels), self.head_dim).chunk(3, 1)
+        q, k = (each * (each.square().sum(-1, keepdim=True) + UNIT_LENGTH_EPS).rsqrt() for each in (q, k))
+        log_gate, beta = self.step_and_log_gate(self.in_proj_a(x), tokens)[1], self.in_proj_b(x).sigmoid()
+        out, after = scan(q * self.head_dim**-0.5, k, v, log_gate, state[1] if state else None, by_head(beta, tokens))
+        return F.silu(self.in_proj_z(x)) * merge_heads(self.norm(out.to(x.dtype))), (past, after)
+
+
+class Mamba2(ConvolvedMixer):
+    """All heads share their queries (C) and keys (B)."""
+
+    def __init__(self, config: YocoConfig) -> None:
+        heads, width = MAMBA_EXPANSION * config.num_self_heads, MAMBA_EXPANSION * config.hidden_size
+        super().__init__(config, heads, channels := width + 2 * width // heads, conv_bias=True)
+        self.sizes = [width, channels, heads]
+        self.in_proj = nn.Linear(config.hidden_size, sum(self.sizes), bias=False)
+        self.D = nn.Parameter(torch.ones(heads))
+        self.norm = nn.RMSNorm(width, config.rms_norm_eps)
+
+    def mix(self, x: Tensor, tokens: Tokens, state: State | None) -> tuple[Tensor, State]:
+        gate, channels, dt = self.in_proj(x).split(self.sizes, -1)
+        channels, past = self.convolve(channels, tokens, state)
+        v, k, q = split_heads(channels, self.head_dim).split([len(self.D), 1, 1], 1)
+        step, log_gate = self.step_and_log_gate(dt, tokens)
+        out, after = scan(q, k, v * step, log_gate, state[1] if state else None)
+        out = merge_heads(out + v * self.D[:, None, None]).to(x.dtype)
+        return self.norm(F.silu(gate) * out), (past, after)
+
+
+class WindowAttention(RotaryMixer):
+    def mix(self, x: Tensor, tokens: Tokens, state: State | None) -> tuple[Tensor, State]:
+        (q, k, v), window = self.project(x, tokens), self.config.sliding_window
         assert window is not None
         counts = tokens.counts.masked_fill(~tokens.real, -window)  # so that padding lies outside every window
         if state:
@@ -251,14 +338,38 @@ class YocoLayer(nn.Module):
 class SelfDecoder(nn.Module):
     def __init__(self, config: YocoConfig) -> None:
         super().__init__()
-        mixer = GatedRetention if config.sliding_window is None else WindowAttention
-        layers = range(config.num_hidden_layers // 2)
-        self.layers = nn.ModuleList(YocoLayer(config, mixer(config, f"mixer.{index}")) for index in layers)
+        mixers: dict[str, Any] = {"retention": GatedRetention, "gated_delta_net": GatedDeltaNet, "mamba2": Mamba2}
+        mixer = mixers[config.self_mixer] if config.sliding_window is None else WindowAttention
+        self.layers = nn.ModuleList(YocoLayer(config, mixer(config)) for _ in range(config.num_hidden_layers // 2))
+        self.loops = config.self_loops
 
     def forward(self, x: Tensor, tokens: Tokens, cache: YocoCache) -> Tensor:
-        for layer in self.layers:
-            x = layer(x, tokens, cache.states)
+        for index, layer in enumerate(list(self.layers) * self.loops):
+            x = layer(x, tokens, cache.states, f"mixer.{index}")
         return x
+
+
+class Indexer(nn.Module):
+    """It is not trained here, since its choice has no gradient."""
+
+    def __init__(self, config: YocoConfig, dim: int, top_k: int) -> None:
+        super().__init__()
+        self.config, self.top_k = config, top_k
+        self.q_proj = nn.Linear(config.hidden_size, dim, bias=False)
+        self.k_proj = nn.Linear(config.hidden_size, dim, bias=False)
+
+    @torch.no_grad()
+    def forward(self, x: Tensor, tokens: Tokens, cache: YocoCache, wanted: slice | Tensor, visible: Tensor) -> Tensor:
+        """Return what is left of `visible` by the choice of the `wanted` columns."""
+        config, q, k = self.config, self.q_proj(x[:, wanted])[:, None], self.k_proj(x)[:, None]
+        k = F.rms_norm(k, k.shape[-1:], eps=config.rms_norm_eps) if config.cross_qk_norm else k
+        if config.cross_rope:
+            q = rotate(q, tokens.positions[:, wanted], config.rope_theta)
+            k = rotate(k, tokens.positions, config.rope_theta)
+        cache.states["index"] = (k := torch.cat([*cache.states.get("index", ()), k], 2),)
+        scores = (widened(q) @ widened(k).mT).masked_fill(~visible, -torch.inf)
+        chosen = scores.topk(min(self.top_k, k.shape[2])).indices
+        return visible & torch.zeros_like(visible).scatter(-1, chosen, True)
 
 
 class CrossDecoder(nn.Module):
@@ -271,6 +382,7 @@ class CrossDecoder(nn.Module):
         self.v_proj = nn.Linear(config.hidden_size, kv_dim, bias=False)
         layers = range(config.num_hidden_layers // 2)
         self.layers = nn.ModuleList(YocoLayer(config, CrossAttention(config)) for _ in layers)
+        self.indexer = Indexer(config, config.indexer["dim"], config.indexer["top_k"]) if config.indexer else None
 
     def forward(self, x: Tensor, tokens: Tokens, mask: Tensor, cache: YocoCache, wanted: slice | Tensor) -> Tensor:
         """No layer here reads another token's output, so only the `wanted` columns pass through them."""
@@ -281,8 +393,10 @@ class CrossDecoder(nn.Module):
         columns = torch.arange(mask.shape[1], device=x.device)
         queries = columns[-x.shape[1] :][wanted, None]
         visible = None
-        if not (torch.equal(queries[:, 0], columns) and mask.all()):
+        if self.indexer or not (torch.equal(queries[:, 0], columns) and mask.all()):
             visible = (columns < queries) & mask[:, None, None, :] | (columns == queries)
+        if self.indexer:
+            visible = self.indexer(normed, tokens, cache, wanted, visible)
         x, tokens = x[:, wanted], tokens.sliced(wanted)
         for layer in self.layers:
             x = layer(x, tokens, keys, values, visible)
