@@ -30,7 +30,15 @@ def source(variant="llama", **settings):
     return model
 
 
-@pytest.mark.parametrize("variant", ["llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma3", "phi3"])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "llama",
+        "mistral",
+        "gemma3",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("qwen2", "qwen3", "smollm3", "phi3")),
+    ],
+)
 def test_a_wide_budget_gives_a_smaller_cache_and_a_report(cli, variant):
     source(variant)
     result = cli(*COMPRESS, "compress.max_kl=9").json
