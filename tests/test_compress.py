@@ -88,11 +88,11 @@ def test_without_data_the_model_writes_its_own_and_the_result_evicts_until_told_
 
 
 def test_the_scorer_learns_what_it_is_shown():
-    inputs = 5 + torch.randn(9000, 16) * torch.logspace(-2, 2, 16)
+    inputs = 5 + torch.randn(41_000, 16) * torch.logspace(-2, 2, 16)
     targets = torch.stack([100 * inputs[:, 0], (inputs[:, -1] - 5).abs() / 100], 1)
-    parameters = fit_scorer({1: [(inputs[:8000], targets[:8000])]}, layers=3, width=32, seed=0)
+    parameters = fit_scorer({1: [(inputs[:40_000], targets[:40_000])]}, layers=3, width=32, seed=0)
     (scorer := KeyScorer(3, 2, 4, 32)).load_state_dict(below(parameters, f"{SCORER}."))
-    assert ((scorer(inputs[8000:], 1) - targets[8000:]).square().mean(0) < 0.1 * targets.var(0)).all()
+    assert ((scorer(inputs[40_000:], 1) - targets[40_000:]).square().mean(0) < 0.1 * targets.var(0)).all()
 
 
 def test_a_model_that_cannot_evict_gets_windowed_heads(cli):

@@ -42,9 +42,10 @@ def compose(overrides: Sequence[Override] = (), file: YamlFile | None = None) ->
     experiment = _resolve(values, settings)
     if experiment.stages and "stages" not in dict(overrides):  # whoever types the stages sees what they set
         _refuse_shadowed(experiment, dict(overrides))
-    # The presets and the file are the user's own. An override need not be: a saved cache has some.
-    overridden = repr([value for _, value in overrides])
-    name_too(text for _, value in flattened(experiment.model) if (text := str(value)) not in overridden)
+    # The presets and the file are the user's own, unless that is a run's. Overrides are named where they are typed.
+    if not (file and file.path.with_name("run.json").exists()):
+        overridden = repr([value for _, value in overrides])
+        name_too(text for _, value in flattened(experiment.model) if (text := str(value)) not in overridden)
     return experiment
 
 

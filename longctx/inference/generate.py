@@ -25,6 +25,7 @@ from longctx.loading.fast import SPECULATION, fast_overrides
 from longctx.loading.sources import lasting_name
 from longctx.runtime.sampling import Sampling
 from longctx.sharding import ranks
+from longctx.system.imports import name_no_more
 from longctx.tasks.selection import chooses_model, select
 from longctx.tokenizers import Tokenizer
 from longctx.tokenizers.streaming import encode_long
@@ -94,6 +95,7 @@ def generate(
     if own:
         log.info("Using %s, which filled %s", own, request.cache)
         checkpoint, overrides = own.checkpoint, [*own.overrides, *overrides]
+        name_no_more()
     chosen = select(checkpoint, overrides)
     if engine_config.fast:  # a saved cache notes the settings themselves, since a later --fast may have others
         added = fast_overrides(chosen, overrides, engine_config.device, engine_config.world_size, has_cache=bool(own))

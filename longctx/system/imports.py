@@ -19,6 +19,7 @@ _Class = TypeVar("_Class")
 class _Consent(NamedTuple):
     paths: frozenset[str]
     to_all: bool
+    is_closed: bool = False  # to further paths
 
 
 _consent = ContextVar[_Consent | None]("consent", default=None)
@@ -44,9 +45,15 @@ def naming(texts: Iterable[str], *, trust_code: bool = False) -> Iterator[None]:
 
 def name_too(texts: Iterable[str]) -> None:
     """Allow the paths in more of the user's `texts`, for the rest of the enclosing block of `naming`."""
-    if consent := _consent.get():
+    if (consent := _consent.get()) and not consent.is_closed:
         paths = {path for text in texts for path in IMPORT_PATH.findall(text)}
         _consent.set(consent._replace(paths=consent.paths | paths))
+
+
+def name_no_more() -> None:
+    """From here to the end of the enclosing `naming`, a file chooses the settings, so they name nothing."""
+    if consent := _consent.get():
+        _consent.set(consent._replace(is_closed=True))
 
 
 def check_named(setting: str, path: str) -> None:

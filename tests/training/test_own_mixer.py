@@ -98,6 +98,10 @@ def test_a_config_file_and_a_chosen_preset_name_it(cli, quick):
     sweep = ["train", "-m", *quick, "trainer.max_steps=1", "run_dir=sweep"]
     assert cli(*sweep, "--config", "presets/experiment/mine.yaml").status == 0
     assert_needs_trust(cli, *GENERATE, "--checkpoint", "run", "--config-dir", "presets")
+    chosen = ["--config-dir", "presets", "experiment=mine", "tokenizer=bytes"]
+    assert cli(*GENERATE, *chosen, "--save-cache", "chosen.cache").status == 0
+    assert_needs_trust(cli, *GENERATE, "--config-dir", "presets", "--cache", "chosen.cache")
+    assert_needs_trust(cli, "plan", "--config", "run/config.yaml")
     Path("other.yaml").write_text(f"checkpoint: run\nrun_dir: {MINE[17:]}\n")  # only a model's settings name a class
     assert_needs_trust(cli, "plan", "--config", "other.yaml")
 
