@@ -90,8 +90,9 @@ def compare_methods(
 
     dense = checkpoint.with_settings({"eviction": {"method": None, "keep": 1}})
     variants = [("dense", 1.0, dense)]
+    with_scorer = _with_scorer(dense, teacher, settings) if LEARNED in methods else dense
     for eviction in tried:
-        own = _with_scorer(dense, teacher, settings) if eviction.method == LEARNED else dense
+        own = with_scorer if eviction.method == LEARNED else dense
         variants.append((str(eviction.method), eviction.schedule.keep, own.with_settings({"eviction": eviction})))
     rows, expected = list[Row](), None
     for name, keep, variant in variants:
