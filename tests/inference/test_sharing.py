@@ -25,13 +25,19 @@ from tests.tuning import chat_tokenizer
 pytestmark = pytest.mark.filterwarnings("ignore::longctx.models.base.LengthWarning")
 
 
-def slab_bytes():
-    """Of every slab that is alive, whoever holds it."""
+def live_slabs():
     slabs = (x for x in gc.get_objects() if type(x) is torch.Tensor and x.ndim == 4 and x.shape[:2] == (2, 2))
-    return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in slabs}.values())
+    return {x.untyped_storage().data_ptr(): x.untyped_storage() for x in slabs}
 
 
-def test_eight_questions_about_a_document_add_less_than_half_of_its_cache():
+@pytest.fixture
+def slab_bytes():
+    """Count the bytes of the slabs that this test has made and that are alive, whoever holds them."""
+    earlier = live_slabs()  # holding them keeps their addresses from being used again
+    return lambda: sum(storage.nbytes() for address, storage in live_slabs().items() if address not in earlier)
+
+
+def test_eight_questions_about_a_document_add_less_than_half_of_its_cache(slab_bytes):
     model, document = model_of("llama"), text(4000)
     ask(scheduler := scheduler_for(model, chunk_size=512), document, 1)
     before, peak, at_once = slab_bytes(), 0, 0
@@ -114,15 +120,15 @@ def test_a_request_does_no_more_work_with_16000_entries_in_the_prefix_cache():
     assert with_many <= 1.02 * with_none
 
 
-def test_long_replies_keep_to_the_memory_budget_and_all_finish():
+def test_long_replies_keep_to_the_memory_budget_and_all_finish(slab_bytes):
     model = tiny_model("llama", n_layers=1, max_position_embeddings=2048).eval()
-    budget, before = model.cache_size(1500, torch.float32).total(8 * 1500), slab_bytes()
+    budget = model.cache_size(1500, torch.float32).total(8 * 1500)
     scheduler, peak, most_running = scheduler_for(model, 0, max_cache_bytes=budget), 0, 0
     jobs = [job_for(text(5, seed), 1500) for seed in range(16)]
     events = [submitted(scheduler, job) for job in jobs]
     while scheduler.step():
         most_running = max(most_running, scheduler.jobs_running)
-        peak = max(peak, slab_bytes() - before) if scheduler.totals.decoding_steps % 250 == 0 else peak
+        peak = max(peak, slab_bytes()) if scheduler.totals.decoding_steps % 250 == 0 else peak
     assert budget / 2 < peak <= budget
     assert most_running == 16  # short replies would all have run at once
     assert [sum(isinstance(event, NewToken) for event in each) for each in events] == [1500] * 16
