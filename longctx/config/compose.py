@@ -42,10 +42,10 @@ def compose(overrides: Sequence[Override] = (), file: YamlFile | None = None) ->
     experiment = _resolve(values, settings)
     if experiment.stages and "stages" not in dict(overrides):  # whoever types the stages sees what they set
         _refuse_shadowed(experiment, dict(overrides))
-    # The presets and the file are the user's own, unless that is a run's. Overrides are named where they are typed.
-    if not (file and file.path.with_name("run.json").exists()):
-        overridden = repr([value for _, value in overrides])
-        name_too(text for _, value in flattened(experiment.model) if (text := str(value)) not in overridden)
+    # The user wrote the presets and the file. An override may come from a stranger's file, so its caller names it.
+    if not (file and file.is_in_a_run):
+        written = {str(value) for _, value in (*flattened(values), *flattened(from_file))}
+        name_too(written & {str(value) for _, value in flattened(experiment.model)})
     return experiment
 
 

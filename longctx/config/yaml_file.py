@@ -24,6 +24,11 @@ class YamlFile(NamedTuple):
     values: dict[str, Any]
     lines: dict[str, int]  # of each key, spelled as in an override
 
+    @property
+    def is_in_a_run(self) -> bool:
+        """Whether the file lies in a run folder, which may come from anyone."""
+        return self.path.with_name("run.json").exists()
+
     @contextmanager
     def naming_lines(self, overridden: Collection[str] = ()) -> Iterator[None]:
         """Put the file and line before each complaint about one of its settings."""

@@ -102,6 +102,7 @@ def test_a_config_file_and_a_chosen_preset_name_it(cli, quick):
     assert cli(*GENERATE, *chosen, "--save-cache", "chosen.cache").status == 0
     assert_needs_trust(cli, *GENERATE, "--config-dir", "presets", "--cache", "chosen.cache")
     assert_needs_trust(cli, "plan", "--config", "run/config.yaml")
+    assert cli("plan", "--config", "presets/experiment/mine.yaml", f"run_dir=runs/{MINE[17:]}").status == 0
     Path("other.yaml").write_text(f"checkpoint: run\nrun_dir: {MINE[17:]}\n")  # only a model's settings name a class
     assert_needs_trust(cli, "plan", "--config", "other.yaml")
 
