@@ -53,7 +53,7 @@ def train(
 
         result = resume_run(resume, parse_overrides(overrides or []))
     else:
-        with _composed(overrides, config) as experiment:
+        with _composed(overrides, config, trains=True) as experiment:
             from longctx.evaluation.generation import Evaluation
             from longctx.tasks import task_for
             from longctx.training.train import train
@@ -144,7 +144,7 @@ def _sweep(overrides: list[str], config: Path | None, force: bool) -> "RunCompar
 
     experiments = {}
     for name, arguments in expand_sweep(overrides).items():
-        with _composed(arguments, config) as experiment:
+        with _composed(arguments, config, trains=True) as experiment:
             experiments[name] = experiment
     # A sweep that is run again with another trainer.stop_at, say, is still the same sweep.
     identity = [each for each in overrides if not each.startswith("trainer.") or "," in each] + [str(config)]
@@ -152,9 +152,14 @@ def _sweep(overrides: list[str], config: Path | None, force: bool) -> "RunCompar
 
 
 @contextmanager
-def _composed(overrides: list[str] | None, path: Path | None) -> Iterator["Experiment"]:
+def _composed(overrides: list[str] | None, path: Path | None, *, trains: bool = False) -> Iterator["Experiment"]:
     from longctx.config.compose import compose, settings_file
     from longctx.config.overrides import parse_overrides
 
     with settings_file(path, overrides or []) as file:
-        yield compose(parse_overrides(overrides or []), file)
+        experiment = compose(parsed := parse_overrides(overrides or []), file)
+        if trains and file and file.is_in_a_run:
+            from longctx.training.own_classes import check_reused_classes
+
+            check_reused_classes(file.path, experiment, parsed)
+        yield experiment

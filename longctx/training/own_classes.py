@@ -1,6 +1,6 @@
-"""Loggers and callbacks that can run code. A run folder, which may be anyone's, cannot order one.
+"""Loggers and callbacks that can run code. A run folder may come from anyone, so it cannot ask for one.
 
-Each that the user sets up is noted in the cache folder with its arguments, and `--resume` constructs only those.
+Each that the user sets up is noted in the cache folder with its arguments, and a run's config gets only those.
 """
 
 import hashlib
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from longctx.checkpoints.runs import Run
+from longctx.config.overrides import Override
 from longctx.config.schema import TARGET, Experiment
 from longctx.errors import ConfigError
 from longctx.files import cache_root, make_private_folder
@@ -36,27 +37,42 @@ class _Component(NamedTuple):
 
 
 def note_own_classes(experiment: Experiment) -> None:
-    """The user has chosen these settings."""
+    """Record that the user has set up this experiment's classes."""
     with suppress(OSError):  # without a cache folder, `--resume` asks for the names again
         for component in _needing_trust(experiment).values():
             make_private_folder(component.note.parent)
             component.note.touch()
 
 
-def check_own_classes(run: Run, experiment: Experiment, typed: Iterable[object]) -> None:
-    """Refuse a class that only the run's files set up. `typed` are the values of the command's overrides."""
-    theirs = {each.name for each in _needing_trust(run.experiment()).values() if not each.note.exists()}
-    theirs -= set(map(str, typed))
-    if unknown := [f"{key}={each.name}" for key, each in _needing_trust(experiment).items() if each.name in theirs]:
-        raise ConfigError(
-            f"{run.config} would run code that you have not set up on this machine. If you trust it, go on with "
-            f"`{run.resume_command()} {shlex.join(unknown)}`. Otherwise remove it from that file."
-        )
+def check_resumed_classes(run: Run, experiment: Experiment, overrides: Iterable[Override]) -> None:
+    """Refuse a class that only the run's config.yaml sets up, and note the others."""
+    if unknown := _untrusted(run.experiment(), experiment, overrides):
+        raise _refusal(run.config, f"go on with `{run.resume_command()} {unknown}`")
     note_own_classes(experiment)
 
 
+def check_reused_classes(config: Path, experiment: Experiment, overrides: Iterable[Override]) -> None:
+    """Refuse such a class in a new run, whose --config is a file of another run."""
+    if unknown := _untrusted(experiment, experiment, overrides):
+        raise _refusal(config, f"add `{unknown}`")
+
+
+def _untrusted(stored: Experiment, experiment: Experiment, overrides: Iterable[Override]) -> str:
+    """Return the overrides that would name the classes of `stored` which are neither noted nor typed."""
+    theirs = {each.name for each in _needing_trust(stored).values() if not each.note.exists()}
+    theirs -= {str(value) for _, value in overrides}
+    return shlex.join(f"{key}={each.name}" for key, each in _needing_trust(experiment).items() if each.name in theirs)
+
+
+def _refusal(config: Path, way_out: str) -> ConfigError:
+    return ConfigError(
+        f"{config} would run code that you have not set up on this machine. If you trust it, {way_out}. "
+        "Otherwise remove it from that file."
+    )
+
+
 def _needing_trust(experiment: Experiment) -> dict[str, _Component]:
-    """By the setting that names each."""
+    """Return the classes that can run code, by the setting that names each."""
     found = {
         f"callbacks.{name}.{TARGET}": _Component(config[TARGET], config)
         for name, config in experiment.callbacks.items()

@@ -16,7 +16,7 @@ from longctx.loading.sources import lasting_name
 from longctx.models.registry import parse_model_config
 from longctx.tasks import task_for
 from longctx.training.manifest import RunManifest
-from longctx.training.own_classes import check_own_classes
+from longctx.training.own_classes import check_resumed_classes
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def resumed_experiment(run: Run, manifest: RunManifest, overrides: Sequence[Over
     start = experiment.checkpoint and lasting_name(experiment.checkpoint)
     experiment = experiment.anchored().replace(model=model.to_dict(), checkpoint=start, run_dir=str(run.folder))
     manifest.check_settings(run, experiment)
-    check_own_classes(run, experiment, (value for _, value in overrides))
+    check_resumed_classes(run, experiment, overrides)
     if experiment.trainer.max_steps != (before := Experiment.parse(manifest.settings)).trainer.max_steps:
         _check_new_end(run, before, experiment)
     return experiment

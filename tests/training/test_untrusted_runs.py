@@ -76,12 +76,17 @@ def test_a_pickle_among_the_optimizers_files_is_refused(cli, checkpoint, change,
     assert not RAN.exists()
 
 
-def test_a_class_is_imported_only_once_the_user_has_named_it(cli, checkpoint, monkeypatch):
-    monkeypatch.syspath_prepend(".")
-    monkeypatch.setitem(sys.modules, "theirs", None)  # so that it is forgotten afterwards
-    del sys.modules["theirs"]
+@pytest.fixture
+def config(checkpoint, monkeypatch):
+    """The run's config.yaml, beside a module that nothing has imported or trusted yet."""
+    monkeypatch.setenv("LONGCTX_CACHE", "cache")
+    monkeypatch.syspath_prepend(Path.cwd())
     Path("theirs.py").write_text(MODULE)
-    config = Path("run/config.yaml")
+    yield Path("run/config.yaml")
+    sys.modules.pop("theirs", None)
+
+
+def test_a_class_is_imported_only_once_the_user_has_named_it(cli, config):
     settings = config.read_text()
 
     config.write_text(settings.replace("name: none", "name: theirs.Logger"))
@@ -92,6 +97,16 @@ def test_a_class_is_imported_only_once_the_user_has_named_it(cli, checkpoint, mo
     assert cli(*offered, "trainer.stop_at=3", "--json").json["step"] == 3
     assert RAN.exists()
     assert cli("train", "--resume", "run", "--json").json["step"] == 4
+
+
+def test_a_new_run_from_its_config_imports_none_either(cli, config):
+    config.write_text(config.read_text() + "callbacks: {own: {_target_: theirs.Callback}}\n")
+    train = ["train", "--config", config, "trainer.stop_at=1"]
+    assert "theirs.Callback" in cli(*train, "--multirun", "run_dir=sweep").error
+    offered = cli(*train, "run_dir=new").error.split("`")[1]
+    assert not RAN.exists()
+    assert cli(*train, "run_dir=new", offered).status == cli(*train, "run_dir=trusted").status == 0
+    assert RAN.exists()
 
 
 def test_lightnings_classes_that_load_files_need_the_users_own_arguments(cli, checkpoint):
