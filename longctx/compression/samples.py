@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longctx.data.needles import below
+from longctx.data.draws import below
 from longctx.data.sources import find_sources
 from longctx.errors import ConfigError
 from longctx.planning.compression import CONTINUATION

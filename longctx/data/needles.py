@@ -3,19 +3,19 @@
 import random
 import re
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from longctx.data.draws import below
 from longctx.data.samples import Ids
 from longctx.errors import ConfigError
 from longctx.tokenizers import Tokenizer
 from longctx.tokenizers.reasoning import ready_to_answer
 
 Kind = Literal["needle", "passkey"]
-_Item = TypeVar("_Item")
 
 # Tests and training share no city and no number, so what a test asks for is always unseen.
 _CITIES = {
@@ -142,13 +142,3 @@ class Needles:
         if not self.chat:
             return tokenizer.encode_prompt(instruction)
         return tokenizer.encode(tokenizer.chat_frame()[0] + instruction, parse_special=True)
-
-
-def below(rng: random.Random, count: int) -> int:
-    """A random integer below `count`. It uses `random`, the only method that Python keeps the same across versions."""
-    return int(rng.random() * count)
-
-
-def shuffled(rng: random.Random, items: Iterable[_Item]) -> list[_Item]:
-    """Like `below`, this is the same in every version of Python, which `rng.shuffle` does not promise."""
-    return sorted(items, key=lambda _: rng.random())

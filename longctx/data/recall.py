@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longctx.data.needles import WORDINGS, Needle, Wording, below, is_for_training, shuffled
+from longctx.data.draws import below, shuffled
+from longctx.data.needles import WORDINGS, Needle, Wording, is_for_training
 from longctx.data.samples import Ids, Sample
 from longctx.errors import ConfigError
 from longctx.kernels import IGNORE

@@ -6,7 +6,8 @@ import random
 import numpy as np
 
 from longctx.config.schema import DataConfig
-from longctx.data.needles import Needles, below
+from longctx.data.draws import below
+from longctx.data.needles import Needles
 from longctx.data.recall import check_recall_room, recall_sample
 from longctx.data.samples import Sample, SampleSource
 from longctx.kernels import IGNORE

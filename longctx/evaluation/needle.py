@@ -19,7 +19,8 @@ from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.config.schema import ChatTemplate, Seed
 from longctx.config.settings import Settings
 from longctx.data.chat_templates import with_chat_template
-from longctx.data.needles import MAX_NEEDLES, PASSKEY_FILLER, Needle, Needles, below, mentions, numbers_in
+from longctx.data.draws import below
+from longctx.data.needles import MAX_NEEDLES, PASSKEY_FILLER, Needle, Needles, mentions, numbers_in
 from longctx.data.samples import Ids
 from longctx.data.sources import find_sources, python_help
 from longctx.display.plots import plot_heat_map

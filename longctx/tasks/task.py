@@ -16,7 +16,8 @@ from longctx.config.compose import recompose
 from longctx.config.overrides import Override, merged
 from longctx.config.schema import Experiment, LoraConfig
 from longctx.data.batches import Order, shuffled
-from longctx.data.corpus import DEFAULT_PIECES, Corpus, tokenizer_for
+from longctx.data.corpus import Corpus
+from longctx.data.corpus_tokenizer import DEFAULT_PIECES, tokenizer_for
 from longctx.data.record_corpus import corpus_for
 from longctx.data.retrieval import check_room
 from longctx.errors import ConfigError, DataError

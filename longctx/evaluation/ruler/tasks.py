@@ -9,7 +9,8 @@ from functools import partial
 from itertools import count, cycle, islice, starmap
 from typing import Any, Literal, NamedTuple
 
-from longctx.data.needles import PASSKEY_FILLER, below, shuffled
+from longctx.data.draws import below, shuffled
+from longctx.data.needles import PASSKEY_FILLER
 from longctx.evaluation.ruler.texts import Question, QuestionSet
 from longctx.tokenizers.reasoning import answer_in
 
