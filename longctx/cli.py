@@ -12,7 +12,7 @@ from typer import Option
 
 from longctx import __version__
 from longctx.commands import bench, cache, chat, compress, convert, evaluate, generate, serve, shard, train
-from longctx.commands.options import group
+from longctx.commands.group import group
 from longctx.display.console import show_error, show_messages
 from longctx.errors import explain
 from longctx.system.allocator import reuse_freed_memory

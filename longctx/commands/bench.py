@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from longctx.commands.options import Device, Fast, Force, Overrides, group
+from longctx.commands.group import group
+from longctx.commands.options import Device, Fast, Force, Overrides
 
 app = group("Time longctx beside transformers and the machine's limit.")
 

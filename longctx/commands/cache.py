@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from longctx.commands.options import group
+from longctx.commands.group import group
 
 app = group("See and delete what longctx keeps on disk.")
 

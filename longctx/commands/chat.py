@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from longctx.commands import options
-from longctx.commands.options import ModelAndOverrides, group, split_model
+from longctx.commands.group import group
+from longctx.commands.options import ModelAndOverrides, split_model
 from longctx.commands.serve import CacheDir, CacheDisk, CacheMemory, MaxContext, service_config
 from longctx.config.serving import CACHE_DISK, CACHE_MEMORY
 

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from longctx.commands.options import Device, Force, Overrides, group
+from longctx.commands.group import group
+from longctx.commands.options import Device, Force, Overrides
 
 app = group()
 

@@ -1,13 +1,13 @@
 """`longctx convert`."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from longctx.commands.options import Force, Overrides, group
+from longctx.commands.group import group
+from longctx.commands.options import Force, Overrides
 from longctx.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -25,9 +25,10 @@ class Output:
     @property
     def target(self) -> "Target":
         """DEST may be left out, and the first override then stands in its place."""
+        from longctx.config.overrides import is_override
         from longctx.conversion import Target
 
-        if self.dest is not None and re.match(r"\+*[\w.]+=", self.dest):
+        if self.dest is not None and is_override(self.dest):
             return Target(None, [self.dest, *(self.overrides or [])], self.force)
         return Target(None if self.dest is None else Path(self.dest), self.overrides or [], self.force)
 

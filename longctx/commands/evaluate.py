@@ -7,7 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from longctx.commands import options
-from longctx.commands.options import ChatTemplate, Device, EngineOptions, Force, Model, Overrides, WorldSize, group
+from longctx.commands.group import group
+from longctx.commands.options import ChatTemplate, Device, EngineOptions, Force, Model, Overrides, WorldSize
 
 app = group("Measure a model's quality.")
 

@@ -7,7 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from longctx.commands import options
-from longctx.commands.options import EngineOptions, Force, Json, Model, Overrides, group
+from longctx.commands.group import group
+from longctx.commands.options import EngineOptions, Force, Json, Model, Overrides
 from longctx.display.console import is_rank_zero
 from longctx.display.results import show_result
 from longctx.errors import ConfigError

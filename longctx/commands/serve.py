@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from longctx.commands.group import group
 from longctx.commands.options import (
     ChatTemplate,
     Device,
@@ -15,7 +16,6 @@ from longctx.commands.options import (
     ParseSpecial,
     TopK,
     TopP,
-    group,
     split_model,
 )
 from longctx.config.serving import CACHE_DISK, CACHE_MEMORY, MAX_BATCH_SIZE, PREFILL_CHUNK_SIZE

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from longctx.commands.options import Force, Model, Overrides, WorldSize, group
+from longctx.commands.group import group
+from longctx.commands.options import Force, Model, Overrides, WorldSize
 
 app = group()
 

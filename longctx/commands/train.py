@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from longctx.commands.options import ConfigFile, Force, Json, Model, Overrides, group
+from longctx.commands.group import group
+from longctx.commands.options import ConfigFile, Force, Json, Model, Overrides
 from longctx.display.console import is_rank_zero
 from longctx.display.results import show_result
 from longctx.errors import ConfigError
