@@ -1,17 +1,13 @@
 """Reading files as people save them, and writing results that appear whole or not at all."""
 
 from longctx.files.cache_folder import cache_root, make_private_folder
+from longctx.files.headers import check_version, interpreting, naming_file, plain_names, read_versioned
 from longctx.files.json_files import (
     append_line,
-    check_version,
-    interpreting,
-    naming_file,
     parse_json,
-    plain_names,
     read_json,
     read_json_object,
     read_lines,
-    read_versioned,
     write_json,
     write_lines,
 )
