@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from pydantic import PositiveInt
 
@@ -26,7 +25,7 @@ from longctx.errors import ConfigError, DataError
 from longctx.evaluation.held_out import has_conversations, held_out_file, validated_records
 from longctx.evaluation.metrics_log import append_metrics, check_log
 from longctx.evaluation.positions import LossByPosition, PositionBucket, position_buckets
-from longctx.evaluation.record_losses import RecordLosses, score_records
+from longctx.evaluation.record_losses import RecordLosses, perplexity_of, score_records
 from longctx.evaluation.windows import Window, slide
 from longctx.inference import Engine, EngineConfig, open_engine
 from longctx.kernels import IGNORE
@@ -136,7 +135,7 @@ def score(engine: Engine, config: ModelConfig, text: "Text", devices: int = 1) -
         )
     loss = total / count if protocol.average == "token" else sum_of_means / scored_documents
     return Perplexity(
-        perplexity=torch.tensor(loss, dtype=torch.float64).exp().item(),
+        perplexity=perplexity_of(loss),
         bits_per_byte=total / math.log(2) / max(text.bytes, 1),
         loss=loss,
         scored_tokens=count,

@@ -17,6 +17,14 @@ class RecordLosses:
     scored_tokens: int
 
 
+def perplexity_of(loss: float) -> float:
+    """Return exp(loss), which is infinite for a loss above 709."""
+    try:
+        return math.exp(loss)
+    except OverflowError:
+        return math.inf
+
+
 def score_records(engine: Engine, samples: Concatenation, batch_size: int, devices: int) -> RecordLosses:
     def score(places: list[int]) -> list[tuple[float, int]]:
         batch = [samples[place] for place in places]
@@ -25,4 +33,4 @@ def score_records(engine: Engine, samples: Concatenation, batch_size: int, devic
 
     rows = in_batches(score, range(len(samples)), samples.lengths.tolist(), batch_size, devices)
     total, tokens = map(sum, zip(*rows, strict=True))
-    return RecordLosses(math.exp(fmean(loss / count for loss, count in rows)), total / tokens, tokens)
+    return RecordLosses(perplexity_of(fmean(loss / count for loss, count in rows)), total / tokens, tokens)

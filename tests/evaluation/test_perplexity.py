@@ -66,6 +66,15 @@ def test_documents_are_scored_apart_and_averaged_either_way(model, score):
     assert with_bos["scored_tokens"] == with_bos["scored_bytes"] == len(short + long) + 3
 
 
+def test_a_loss_too_large_for_a_perplexity_is_still_given(model, cli):
+    model.head.weight.data *= 1e4
+    scoring = ["--checkpoint", saved(model, "ruined", BYTES), "--data", "book.txt", "--json"]
+    Path("book.txt").write_text(prose(9))
+    of_records = cli("eval", "generation", "--method", "perplexity", *scoring).json["metrics"]
+    for result in (of_records, cli("eval", "perplexity", *scoring).json):
+        assert (result["perplexity"], result["loss"] > 1000) == (None, True)  # JSON has no infinity
+
+
 def test_mistakes(score):
     Path("empty.txt").touch()
     assert "Pass --data" in score().error
