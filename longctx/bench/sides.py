@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -15,7 +14,7 @@ from longctx.checkpoints.untrained import untrained
 from longctx.config.compose import compose
 from longctx.config.overrides import flattened, only_in, parse_overrides
 from longctx.conversion import save_checkpoint
-from longctx.errors import ConfigError, ResourceError
+from longctx.errors import ConfigError
 from longctx.loading.sources import open_checkpoint
 from longctx.models.config import ModelConfig
 from longctx.models.llama.beacon_config import beacon_of
@@ -70,10 +69,6 @@ def write_sides(
     chosen: Checkpoint, work: str, device: torch.device, dtype: str, folder: Path, *, peer: bool
 ) -> list[Side]:
     """Write our side, our dense decoder if ours is sparse or transformers lacks it, and the peer."""
-    if peer and find_spec("transformers") is None:
-        raise ResourceError(
-            "The peer, transformers, is not installed. Run `pip install transformers`, or pass --no-peer."
-        )
     dense = chosen.with_settings({"sparse": None}) if sparse_of(chosen.config) else chosen
     chosen = chosen if work == "decode" else dense
     stored = DTYPE_NAMES[chosen.dtype]

@@ -142,7 +142,7 @@ def workload(job: Job) -> Callable[[], Measurement]:
         optimizer = new_optimizer(engine.model.train(), OptimConfig())
 
         def step() -> None:
-            with torch.autocast(device.type, torch.bfloat16, enabled=job.dtype == "bf16"):
+            with torch.autocast(device.type, DTYPES[job.dtype], enabled=job.dtype != "fp32"):
                 loss = engine.loss(ids)
             loss.backward()
             optimizer.step()

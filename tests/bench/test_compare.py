@@ -4,11 +4,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 import pytest
+import torch
 
-from longctx.bench import compare
+from longctx.bench import compare, workloads
 from longctx.bench.limits import matmul_rate, read_rate
 from longctx.bench.worker import Worker
 from longctx.bench.workloads import workload
+from longctx.system.hardware import DTYPES
 from tests.helpers import saved, tiny_model
 
 SMALL = [
@@ -57,6 +59,19 @@ def test_training_puts_our_llama_between_yoco_and_the_peer(cli):
         ("transformers", "llama", "fp32"),
     ]
     assert results[0]["speedup"] == pytest.approx(results[0]["tokens_per_second"] / results[2]["tokens_per_second"])
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+def test_both_sides_train_in_the_arithmetic_that_is_reported(cli, monkeypatch, dtype):
+    def loss(*_):
+        used.append(torch.eye(2, requires_grad=True) @ torch.eye(2))
+        return used[-1].sum()
+
+    used = []
+    for engine in (workloads._Longctx, workloads._Transformers):
+        monkeypatch.setattr(engine, "loss", loss)
+    result = cli("bench", "train", "model=llama_bench", f"model.compute_dtype={dtype}", *SMALL).json
+    assert (result["arithmetic"], {each.dtype for each in used}) == (dtype, {DTYPES[dtype]})
 
 
 def test_a_hybrid_decodes_after_noise_on_both_sides(cli):
