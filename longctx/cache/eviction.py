@@ -42,8 +42,7 @@ class EvictingCache(KVCache):
     def load(self, parts: Parts, length: int) -> None:
         self.pages, self._chosen, self._expected_length = self._no_pages(), list(parts.get("chosen", ())), 0
         for index, pages in enumerate(self.pages):
-            slabs = parts.get(f"head{index}", ())
-            pages.load(slabs, sum(slab.shape[SLOTS] for slab in slabs))
+            pages.load(parts.get(f"head{index}", ()))
         self._begin_block(length)
 
     def inherit(self, original: Self) -> None:
@@ -73,8 +72,7 @@ class EvictingCache(KVCache):
     def forget_block(self) -> None:
         """Go back to the start of a block that is whole, and has not been evicted from."""
         for pages in self.pages:
-            start = pages.length - self.schedule.block_size
-            pages.load(pages.table.between(0, start), start)
+            pages.load(pages.table.between(0, pages.length - self.schedule.block_size))
 
     def evict(self, chosen: Tensor) -> None:
         """End the block. `chosen` [heads, block_size], on the host, is true for the tokens that stay."""
@@ -82,8 +80,7 @@ class EvictingCache(KVCache):
         decided = torch.cat([*(each.cpu().bool() for each in self._chosen), chosen[:, :due]], 1)
         old, self.pages = self.pages, self._no_pages()
         for before, pages, stays in zip(old, self.pages, decided, strict=True):
-            slabs = _compacted(before, stays, self.schedule.window)
-            pages.load(slabs, sum(slab.shape[SLOTS] for slab in slabs))
+            pages.load(_compacted(before, stays, self.schedule.window))
         self._chosen = [chosen[:, due:].byte()] if self.schedule.window else []
         self._begin_block(self._block_end)
 

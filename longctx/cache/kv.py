@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from longctx.cache.layer import CacheSize, LayerCache, Parts
-from longctx.cache.pages import CacheDtype, Pages, SparseAttention, pack
+from longctx.cache.pages import CacheDtype, Pages, pack
 from longctx.kernels import Backend
 from longctx.kernels.kv import KVView, PagedKVView, take_heads
 from longctx.kernels.pages import HeadGroup, PagedKV
@@ -20,13 +20,11 @@ class KVCache(LayerCache):
 
     def __init__(self, groups: Sequence[HeadGroup], head_dim: int, dtype: CacheDtype = "auto") -> None:
         self.groups, self.head_dim, self.dtype = groups, head_dim, dtype
-        self.sparse: SparseAttention | None = None
-        self.backend: Backend = "auto"
-        self.pages = self._no_pages()
+        self.configure("auto", None)
 
-    def attend_sparsely(self, sparse: SparseAttention) -> None:
-        """Have an empty cache keep sketches of its keys, through which its queries then attend."""
-        self.sparse = sparse
+    def configure(self, backend: Backend, threshold: float | None) -> None:
+        """Choose an empty cache's kernels. With a `threshold`, its queries attend through sketches of its keys."""
+        self.backend, self._threshold = backend, threshold
         self.pages = self._no_pages()
 
     def inherit(self, original: Self) -> None:
@@ -71,7 +69,7 @@ class KVCache(LayerCache):
         return sum(pages.nbytes for pages in self.pages)
 
     def _no_pages(self) -> list[Pages]:
-        return [Pages(group, self.head_dim, self.dtype, self.sparse) for group in self.groups]
+        return [Pages(group, self.head_dim, self.dtype, self.backend, self._threshold) for group in self.groups]
 
 
 class KVBatch:

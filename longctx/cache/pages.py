@@ -5,7 +5,7 @@ cache that allocated its slab, and never once it is shared. Whoever goes on from
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -25,27 +25,31 @@ _BITS = {"int8": 8, "int4": 4}
 _LEAST_ROOM_ON_A_GPU = 256
 
 
-class SparseAttention(NamedTuple):
-    threshold: float  # as `Sketches` has it
-    backend: Backend
-
-
 class Pages:
-    """Slot n is that of the sequence's token n. Pages that have left the window are dropped."""
+    """Slot n is that of the sequence's token n. Pages that have left the window are dropped.
+
+    With a `threshold`, a group that has no window also keeps the `Sketches` of sparse attention.
+    """
 
     def __init__(
-        self, group: HeadGroup, head_dim: int, dtype: CacheDtype, sparse: SparseAttention | None = None
+        self,
+        group: HeadGroup,
+        head_dim: int,
+        dtype: CacheDtype,
+        backend: Backend = "auto",
+        threshold: float | None = None,
     ) -> None:
-        self.group, self.head_dim, self.dtype = group, head_dim, dtype
-        self.sparse = sparse if group.window is None else None
+        self.group, self.head_dim, self.dtype, self._backend = group, head_dim, dtype, backend
+        self._threshold = threshold if group.window is None else None
         self.sketches: Sketches | None = None
         self.table, self.length, self.expected_length = PageTable(), 0, 0
         self._writable = 0  # the slots from `length` to here are allocated, and are this cache's to write
 
-    def load(self, slabs: Sequence[Tensor], length: int, sinks: Tensor | None = None) -> None:
-        """Share `slabs`, which end at slot `length`."""
-        self.table = PageTable(slabs, length - sum(slab.shape[SLOTS] for slab in slabs), sinks)
-        self.length = self._writable = length
+    def load(self, slabs: Sequence[Tensor], length: int | None = None, sinks: Tensor | None = None) -> None:
+        """Share `slabs`, which end at slot `length`, or else begin at slot 0."""
+        slots = sum(slab.shape[SLOTS] for slab in slabs)
+        self.length = self._writable = slots if length is None else length
+        self.table = PageTable(slabs, self.length - slots, sinks)
 
     def extend(self, count: int, like: Tensor) -> PagedKV:
         """Take `count` more slots, for the caller to write.
@@ -65,13 +69,13 @@ class Pages:
         for place, part in zip(places, entries.split([each.shape[SLOTS] for each in places], SLOTS), strict=True):
             place.copy_(part)
         self.drop_unseen()
-        return self._view(written=self.length) if self.sparse else view
+        return view if self._threshold is None else self._view(written=self.length)
 
     @property
     def room(self) -> int:
         """How many slots could be taken with the same table and sketches, by adding to `length` alone."""
         free = self._writable - self.length
-        return min(free, max(-self.length % PAGE, FIRST_SPARSE - self.length)) if self.sparse else free
+        return free if self._threshold is None else min(free, max(-self.length % PAGE, FIRST_SPARSE - self.length))
 
     def slabs(self) -> list[Tensor]:
         """Return views of the slots in use."""
@@ -93,7 +97,7 @@ class Pages:
         (heads, window, sinks), (stored, width) = self.group, self._entry(dtype)
         slot = 2 * len(heads) * width * stored.itemsize
         if window is None:
-            index = (slot + len(heads) * sketch_bytes(self.head_dim)) // PAGE if self.sparse else 0
+            index = 0 if self._threshold is None else (slot + len(heads) * sketch_bytes(self.head_dim)) // PAGE
             return CacheSize(per_token=slot + index)
         return CacheSize(in_windows=slot * min(page_stop(context) + sinks, page_stop(window - 1) + PAGE + sinks))
 
@@ -105,8 +109,8 @@ class Pages:
     def _view(self, written: int) -> PagedKV:
         """Return all slots, with the sketches that the last query needs if the `written` ones are enough for those."""
         built, needed = self.sketches.pages if self.sketches else 0, sketched_pages(self.length - 1)
-        if self.sparse and built < needed and first_slot(needed) <= written:
-            new = sketch_pages(self.table, self.head_dim, range(built, needed), *self.sparse)
+        if self._threshold is not None and built < needed and first_slot(needed) <= written:
+            new = sketch_pages(self.table, self.head_dim, range(built, needed), self._threshold, self._backend)
             self.sketches = self.sketches.followed_by(new) if self.sketches else new
         return PagedKV(self.table, self.length, self.group, self.sketches)
 

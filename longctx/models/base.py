@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from longctx import kernels
-from longctx.cache import Cache, CacheSize, KVCache, LayerCache, SequenceCache, SparseAttention
+from longctx.cache import Cache, CacheSize, KVCache, LayerCache, SequenceCache
 from longctx.cache.eviction import EvictingCache, OpenBlock, Schedule
 from longctx.errors import ConfigError
 from longctx.kernels.transfer import to_device, to_host
@@ -172,9 +172,7 @@ class LanguageModel(nn.Module, ABC):
         if eviction := config.resolved_eviction:
             caches = [_evicting(cache, eviction.schedule) for cache in caches]
         for cache in (each for each in caches if isinstance(each, KVCache)):
-            cache.backend = config.backend
-            if config.sparse_attention:
-                cache.attend_sparsely(SparseAttention(config.attention_threshold, config.backend))
+            cache.configure(config.backend, config.attention_threshold if config.sparse_attention else None)
         return SequenceCache([cache for cache in caches if cache is not None], OpenBlock() if eviction else None)
 
     @cached_property

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from longctx.cache import KVBatch, KVCache, LayerCache, Parts
 from longctx.cache.pages import pack
-from longctx.kernels.pages import SLOTS, join_slots
+from longctx.kernels.pages import join_slots
 from longctx.kernels.quantized import unpack_entries
 from longctx.models.beacon.windows import Cursor
 
@@ -26,8 +26,8 @@ class BeaconCache(KVCache):
         return {"memory": self.pages[0].slabs()}
 
     def load(self, parts: Parts, length: int) -> None:
-        slabs = parts.get("memory", ())
-        super().load({"entries": slabs}, sum(slab.shape[SLOTS] for slab in slabs))
+        self.pages = self._no_pages()
+        self.pages[0].load(parts.get("memory", ()))
 
     def reserve(self, length: int) -> None:
         """Do nothing, as a length does not say how many slots it will take."""
