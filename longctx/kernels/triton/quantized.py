@@ -21,7 +21,9 @@ _BLOCK, _GROUP = tl.constexpr(BLOCK), tl.constexpr(GROUP)
 
 def grouped_linear(x: Tensor, weights: QuantizedStack, counts: Sequence[int], choice: int | None) -> Tensor:
     """Matrix e of the stack [E, M, K] takes the next counts[e] rows of x [N, K]. One that takes none is not read."""
-    (matrix, (count, size, _)), tokens = weights, min(tile_size(max(counts)), 64)
+    (matrix, (count, size, width)), tokens = weights, min(tile_size(max(counts)), 64)
+    if (len(counts), sum(counts), width) != (count, *x.shape):  # the kernel would read past the codes
+        raise ValueError(f"Rows {list(x.shape)} in groups of {list(counts)} do not fit weights {list(weights.shape)}.")
     out, runs = x.new_empty(len(x), size), enumerate(pairwise(accumulate(counts, initial=0)))
     tiles = [(index, first, stop) for index, (start, stop) in runs for first in range(start, stop, tokens)]
     if tiles:
@@ -29,7 +31,7 @@ def grouped_linear(x: Tensor, weights: QuantizedStack, counts: Sequence[int], ch
             choice,
             lambda sizes: len(tiles) * triton.cdiv(size, sizes["OUTPUTS"]),
             *map(matrices, (to_blocks(x).flatten(1).to(x.dtype), out)),
-            *(matrix.codes, matrix.scales.view(torch.int16), len(matrix.codes) // count),
+            *(matrix.codes, matrix.scales, len(matrix.codes) // count),
             to_device(torch.tensor(tiles), x.device) if count > 1 else None,
             TOKENS=tokens,
             BITS=matrix.bits,
@@ -44,7 +46,10 @@ def grouped_linear(x: Tensor, weights: QuantizedStack, counts: Sequence[int], ch
 )
 @triton.jit(do_not_specialize=["groups"])
 def _multiply(x, out, codes, scales, groups, tiles, TOKENS: tl.constexpr, BITS: tl.constexpr, OUTPUTS: tl.constexpr):
-    """A matrix has so many `groups` of rows. `tiles` has each one's matrix and tokens, or is None for one matrix."""
+    """A program multiplies one tile of tokens by OUTPUTS rows of one matrix, which has `groups` groups of rows.
+
+    `tiles` [T, 3] has each tile's matrix, its first token, and the end of that matrix's tokens. None is one matrix.
+    """
     program, column_tiles, blocks = program_index(), tl.cdiv(out.columns, OUTPUTS), x.columns // _BLOCK
     tile, columns = program // column_tiles, indices(program % column_tiles, OUTPUTS)
     if tiles is None:
@@ -61,9 +66,7 @@ def _multiply(x, out, codes, scales, groups, tiles, TOKENS: tl.constexpr, BITS: 
         steps = tl.load(codes + (place * (BITS * _GROUP * 4))[:, None] + within, inside[:, None], other=0)
         if BITS == 4:
             steps = tl.where(inner[None, :] < _BLOCK // 2, steps & 15, steps >> 4)
-        scale = (tl.load(scales + place * _GROUP + row, inside, other=0).to(tl.int32) << 16).to(
-            tl.float32, bitcast=True
-        )
+        scale = tl.load(scales + place * _GROUP + row, inside, other=0.0).to(tl.float32)
         weights = (steps.to(tl.float32) - 2 ** (BITS - 1)) * scale[:, None]
         inputs = load(x, 0, 0, tokens, inner + block * _BLOCK)
         total = add_product(total, inputs, tl.trans(weights.to(inputs.dtype)))

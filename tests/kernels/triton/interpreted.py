@@ -16,6 +16,7 @@ from longctx.kernels.checks import (
     selected_attention_errors,
     selected_mlp_errors,
 )
+from longctx.kernels.linear import quantized_linear
 from longctx.kernels.ops import attention_op, mlp_op, retention_op
 from longctx.kernels.pages import HeadGroup, PagedKV
 from longctx.kernels.quantized import QuantizedMatrix
@@ -271,7 +272,7 @@ def test_chunk_states_in_bf16_cost_the_gradients_no_more_than_one_rounding(monke
     assert 1e-5 < errors["grad_log_gate"] <= max(errors.values()) < 2**-8
 
 
-def test_inference_does_not_check_the_backward_kernels(monkeypatch):
+def test_inference_does_not_check_the_backward_kernels(undecided, monkeypatch):
     monkeypatch.setattr(retention, "backward", lambda *_: 1 / 0)
     inputs = Inputs(CPU, torch.float32).retention(1, 3, 1, (16, 16))
     with torch.no_grad():
@@ -300,6 +301,12 @@ def test_sparse_paged_attention(bits, width):
 def test_quantized_linear(bits, counts):
     for choice, dtype in enumerate([torch.float32, torch.float16, torch.float32]):
         assert not excess(checks.quantized_linear_errors(Inputs(CPU, dtype), counts, 45, 70, bits, choice), dtype)
+
+
+@torch.no_grad()
+def test_an_input_of_another_width_never_reaches_the_quantized_kernel():
+    with pytest.raises(ValueError, match="do not fit weights"):
+        quantized_linear(torch.randn(2, 96), QuantizedMatrix.of(torch.randn(8, 64), 8), backend="triton")
 
 
 @torch.no_grad()
