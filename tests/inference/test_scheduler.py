@@ -1,3 +1,6 @@
+from itertools import pairwise
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -6,6 +9,14 @@ from tests.helpers import assert_close, tiny_model
 from tests.inference.scheduling import KINDS, answered, ask, drain, job_for, model_of, scheduler_for, submitted, text
 
 pytestmark = pytest.mark.filterwarnings("ignore::longctx.models.base.LengthWarning")
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """It stands still. By the real one, a chunk that waits for a kernel to compile would hold back the next ones."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("longctx.inference.scheduler.time", clock)
+    return clock
 
 
 def count(events, kind):
@@ -35,6 +46,19 @@ def test_a_long_prompt_lets_a_short_one_pass_and_a_reply_go_on():
     while count(short, NewToken) < 10:
         scheduler.step()
     assert 0 < sum(event.tokens for event in long) < 100
+
+
+def test_a_reply_gets_as_much_time_as_a_chunk_took(clock):
+    def tick(event):
+        clock.now += 10 if isinstance(event, Progress) else 1
+        events.append(event)
+
+    scheduler, events = scheduler_for(model_of("llama"), chunk_size=8), []
+    for job in (job_for(text(5, 1), 99), job_for(text(32), 0)):
+        scheduler.submit([job], [tick])
+    drain(scheduler)
+    chunks = [place for place, event in enumerate(events) if event == Progress(8, [])]
+    assert [after - before - 1 for before, after in pairwise(chunks)] == [10, 10, 10]
 
 
 def test_sequences_of_20_and_of_7000_tokens_share_a_step(monkeypatch):
