@@ -106,7 +106,7 @@ class Service:
         if not prompt:
             raise ConfigError("The prompt has no tokens. Give at least one.")
         room = self.max_context - len(prompt) + 1  # the last new token is not read
-        if room < max(max_new_tokens or 1, 1):
+        if room < (max_new_tokens or 1):
             new = f" and {max_new_tokens:,} new ones" if max_new_tokens else ""
             raise self._too_long(f"{len(prompt):,} tokens of prompt{new}")
         if sampling.seed is None:

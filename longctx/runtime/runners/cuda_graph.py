@@ -178,7 +178,7 @@ def _why_not_capturable(model: CausalModel) -> str:
         return (
             "steps differ under Beacon, experts, routers, eviction, sparse or top-k attention, dynamic RoPE, LongRoPE"
         )
-    # Such weights and caches are converted for each call, and a graph would keep the memory of the copies for good.
+    # A graph would keep the memory of each weight's converted copy for good, and `_StaticKV` converts no entry.
     if config.is_quantized or model.head.weight.dtype != dtype:
         return "the weights are not in the dtype of the arithmetic (model.quantization, model.dtype)"
     if config.resolved_cache_dtype not in ("auto", DTYPE_NAMES.get(dtype)):
