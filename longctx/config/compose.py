@@ -78,7 +78,7 @@ def recompose(experiment: Experiment, overrides: Sequence[Override]) -> Experime
 
 
 def _resolve(chosen: dict[str, Any], overrides: Sequence[Override], kept: Sequence[Override] = ()) -> Experiment:
-    """Put what is `kept` and the overrides on top of the presets, which may refer to them. Both stay literal."""
+    """Apply `kept` and the overrides to the presets. A preset may refer to them, but they are never interpolated."""
     literals = [*kept, *(each for each in overrides if not each.picks_preset)]
     values = apply_overrides(chosen, literals)
     if "${" in repr(chosen):

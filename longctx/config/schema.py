@@ -208,7 +208,7 @@ def _secrets(values: dict[str, Any]) -> Iterator[str]:
 
 
 def _constructor_arguments(args: dict[str, Any], section: str) -> dict[str, Any]:
-    """No schema knows their types, so a number or a truth value is taken for what it looks like."""
+    """Refuse secrets, and convert what looks like a number or a boolean, since no schema knows these types."""
     if secrets := list(_secrets(args)):
         raise ValueError(
             f"{section}.{secrets[0]} would be stored in the run's config.yaml. "

@@ -10,7 +10,7 @@ from longctx.errors import ConfigError, suggest
 
 # PyTorch, NumPy and itertools count in 64 bits, and sums of counts must fit too.
 LARGEST_COUNT = 10**18
-# A seed counts nothing, and a huge limit on new tokens means none.
+# A seed is not a count, and a huge max_new_tokens is how people ask for no limit.
 _UNBOUNDED = ("seed", "max_new_tokens")
 
 

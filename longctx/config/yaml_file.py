@@ -72,7 +72,7 @@ def read_yaml(path: Path) -> YamlFile:
 
 
 class _Loader(yaml.SafeLoader):
-    """What YAML 1.1 would change stays as typed, for the schema to convert: 010 is not 8, nor `no` false."""
+    """Leaves as text what YAML 1.1 would misread, such as 010 (octal) and `no` (false). The schema converts it."""
 
 
 _Loader.yaml_implicit_resolvers = {}

@@ -62,7 +62,7 @@ def _rows_of(
 
 
 def _values(column: Any) -> list[Any]:
-    """Python has no value for some of Arrow's, such as a date after 9999. That matters only if the field is used."""
+    """Convert a column. A value that Python cannot hold, such as a date after 9999, is an error only if it is used."""
     try:
         return [_as_in_json(value, column.type) for value in column.to_pylist()]
     except (ValueError, OverflowError, LookupError, NotImplementedError, RecursionError):

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from longctx.errors import DataError
 from longctx.tokenizers import Tokenizer
 from longctx.tokenizers.chat import REASONING_FIELDS, Message, Tool
+from longctx.tokenizers.reasoning import CLOSING, OPENING
 from longctx.tokenizers.streaming import CONTEXT_CHARS, TextChunk, long_text_chunks
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 _PLACEHOLDER = "\ue000reply\ue001"
 _QUESTION = {"role": "user", "content": "Why?"}
 _MARKED_REPLY = {"role": "assistant", "content": _PLACEHOLDER}
-_THINK_END, _THINK_TAG = "</think>", re.compile("</?think>")
+_THINK_TAG = re.compile(f"{OPENING}|{CLOSING}")
 _ADVICE = "Name another one with data.chat_template."
 _TOOL_ADVICE = "Use a model whose own template has tools, with data.chat_template=hf."
 
@@ -129,12 +130,12 @@ class ChatLabeller:
         yield text[position:], False
 
     def _with_reasoning(self, reply: Message, span: str, prefix: str) -> str:
-        """Templates cut reasoning out of a history, to save room. A model that is trained on that unlearns it."""
-        thought, end, answer = reply.get("content", "").rpartition(_THINK_END)
+        """Put back the reasoning that a template cuts out of earlier replies. Without it, training would unlearn it."""
+        thought, end, answer = reply.get("content", "").rpartition(CLOSING)
         if not end:
             if not (thought := next((reply[name] for name in REASONING_FIELDS if name in reply), "")):
                 return span
-            thought, answer = f"<think>\n{thought}\n", f"\n\n{answer}"
+            thought, answer = f"{OPENING}\n{thought}\n", f"\n\n{answer}"
         parts = filter(None, map(str.strip, _THINK_TAG.split(thought)))
         if all(span.count(part) > answer.count(part) for part in parts):
             return span
@@ -146,11 +147,11 @@ class ChatLabeller:
                 'trained on. Remove the reasoning, give that reply "weight": 0, or change data.chat_template.'
             )
         space = answer[: len(answer) - len(answer.lstrip())]
-        return prefix + thought + _THINK_END + space + span.removeprefix(prefix).lstrip()
+        return prefix + thought + CLOSING + space + span.removeprefix(prefix).lstrip()
 
     @cached_property
     def _knows_think_tags(self) -> bool:
-        return _THINK_END in (self._tokenizer.chat_template or "")
+        return CLOSING in (self._tokenizer.chat_template or "")
 
     def _check_all_shown(self, messages: Sequence[Message], tools: Sequence[Tool] | None, text: str) -> None:
         """A template shows a part of the conversation if changing that part changes the text."""
@@ -185,5 +186,5 @@ class ChatLabeller:
 
 
 def _is_laid_out_by_template(reply: Message) -> bool:
-    """Calls and reasoning have no text of their own to look for."""
-    return not reply.keys().isdisjoint(("tool_calls", *REASONING_FIELDS)) or _THINK_END in reply["content"]
+    """Whether the reply has calls or reasoning, which the template formats, so its text cannot be searched for."""
+    return not reply.keys().isdisjoint(("tool_calls", *REASONING_FIELDS)) or CLOSING in reply["content"]

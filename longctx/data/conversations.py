@@ -83,7 +83,7 @@ def _turns(value: Any, record: Fields) -> list[Message]:
 
 
 def _answers(fields: Fields) -> list[str]:
-    """Those that are not blank. SQuAD has each as the `text` of a struct."""
+    """Take the answers that are not blank. SQuAD has each as the `text` of a struct."""
     names = [name for name in ANSWER_FIELDS if name != "completion" or not are_messages(fields.peek(name))]
     is_plural, given = fields.filled("answers"), fields.take(*names)
     if is_plural and isinstance(given, str):

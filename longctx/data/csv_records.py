@@ -52,7 +52,7 @@ def read_csv(path: Path, text_field: str | None, delimiter: str) -> Iterator[tup
 
 
 def _encoding_of(column: Iterable[str], name: str) -> str | None:
-    """What a library did to a whole column, if anything. The first cell of plain text ends the search."""
+    """Describe how pandas or `datasets` encoded a column, or return None as soon as a cell is plain text."""
     kinds: set[str] = set()
     for cell in column:
         try:
@@ -79,7 +79,7 @@ def _with_decoded_contents(cell: str) -> Any:
 
 
 def _value_of(cell: str, name: str, warn: Callable[[str], None]) -> Any:
-    """A reply may well spell a list, so only a list of messages is taken for one there."""
+    """Return the cell as a list or a struct where its column can hold one. A reply that spells a list stays text."""
     value = parse_printed(cell)
     if name in ("prompt", "completion") and are_messages(value):
         return value

@@ -96,7 +96,7 @@ def read_rows(
 
 
 def _is_header(cells: list[str], names: list[str], fields: frozenset[str]) -> bool:
-    """The same names again, in any order, or nothing but names of fields."""
+    """Whether the row repeats the header's names, in any order, or holds nothing but names of fields."""
     found = {field_name(_unwrapped(cell)) for cell in cells if len(cell) < _HEADER_CHARS}
     if found.isdisjoint(fields):
         return False

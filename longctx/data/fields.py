@@ -95,7 +95,7 @@ def are_messages(value: Any) -> bool:
 
 @cache
 def said_of(source: str) -> set[str]:
-    """What warnings have said of a source. One command may open and read it several times."""
+    """Return the warnings that have been given about a source, which one command may read several times."""
     return set()
 
 

@@ -107,7 +107,7 @@ class _Array:
         self._line, self._start = self._line + self._text.count("\n", self._start, position), position
 
     def _read_more(self) -> bool:
-        """As much again as the item has so far, so that a long one is decoded only a few times."""
+        """Double the text of the current item, so that a long one is decoded only a few times."""
         if (held := len(self._text) - self._start) > MAX_RECORD_CHARS + _LONGEST_TOKEN:
             raise _too_long(self._path, self._line)
         if more := self._file.read(max(_READ_CHARS, min(held, MAX_RECORD_CHARS - held))):

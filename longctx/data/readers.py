@@ -85,7 +85,7 @@ def text_of(record: Any, fields: tuple[str, ...], place: str) -> tuple[str, list
 
 
 def _find_field(record: dict[str, Any], fields: tuple[str, ...], place: str) -> str:
-    """The first that holds something. A table has all columns in every row."""
+    """Return the first of `fields` that is not empty, since a table has all columns in every row."""
     present = [name for field in fields for name in record if field_name(name) == field_name(field)]
     if filled := [name for name in present if not is_null(record[name]) and record[name] != ""]:
         spellings = [name for name in filled if field_name(name) == field_name(filled[0])]

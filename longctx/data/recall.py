@@ -114,7 +114,10 @@ def _random_name(rng: random.Random, size: int) -> str:
 
 
 def _confusable(rng: random.Random, needle: Needle, others: Sequence[Needle], share: float) -> Needle:
-    """This `share` of numbers start as another does, and of names resemble another. Half as many repeat a digit."""
+    """Make the number start like another, and the name resemble another, each with probability `share`.
+
+    With half that probability, the number repeats one of its digits.
+    """
     name, number = needle.city, str(needle.number)
     if rng.random() < share:
         other = str(others[below(rng, len(others))].number)

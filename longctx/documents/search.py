@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from longctx.documents.document import Document
 
-# The full stop of "Dr." ends none.
+# An abbreviation such as "Dr." does not end a sentence.
 _SENTENCE_END = re.compile(r"""(?<=[^\sA-Z]{3})[.!?]["'\u201d\u2019]?\s|\u3002|\n\s*\n""")
 _BREAKS = (re.compile(r"\n\s*\n"), _SENTENCE_END, re.compile(r"\n"), re.compile(r"\s"))  # of passages, the best first
 # Kana and Han have no spaces between words, so each character counts as one.

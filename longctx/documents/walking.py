@@ -54,7 +54,7 @@ class _Ignores:
         return any(self._names(self._real_start / each) for each in (below, *below.parents) if each.parts)
 
     def _names(self, path: Path) -> bool:
-        """The nearest file with a rule for `path` decides."""
+        """Whether `path` is ignored. The nearest file with a rule for it decides."""
         if path.name == ".git":
             return True
         for folder in takewhile(lambda each: each.is_relative_to(self._top), path.parents):

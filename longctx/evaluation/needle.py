@@ -16,7 +16,7 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from longctx.checkpoints.checkpoint import Checkpoint
-from longctx.config.schema import ChatTemplate, Seed
+from longctx.config.schema import ChatTemplate, Seed, Share
 from longctx.config.settings import Settings
 from longctx.data.chat_templates import with_chat_template
 from longctx.data.draws import below
@@ -53,7 +53,6 @@ _ANSWER_TOKENS = 20
 _HAYSTACK_TOKENS = 1 << 22  # no more is read, so that a trial does not depend on the other lengths of its run
 _LONGEST_DEFAULT = 32_768
 _REDRAWS = 100
-_Share = Annotated[float, Field(ge=0, le=1)]
 _PLOT_FILE = "heatmap.png"
 
 
@@ -76,9 +75,9 @@ class NeedleGrid(Settings):
     """Which trials to run. None of this changes the outcome of a trial."""
 
     lengths: tuple[PositiveInt, ...] | None = None
-    depths: tuple[_Share, ...] | None = None
+    depths: tuple[Share, ...] | None = None
     trials: PositiveInt | None = None
-    threshold: _Share = 0.9
+    threshold: Share = 0.9
 
 
 class NeedleTask(Settings):

@@ -46,7 +46,7 @@ _CONVERSATIONS = (
 
 
 class PerplexityConfig(Settings):
-    """Everything besides the model and the text that a score depends on, and the batch size, which it does not."""
+    """How a text is scored. All but the batch size can change the score."""
 
     window: PositiveInt | None = None
     stride: PositiveInt | None = None

@@ -37,7 +37,7 @@ class Setup:
         self.values, self._model_v1 = dict(values), ranks.all_gather_object(migrations.identity_v1(model))
 
     def differences(self, header: Path) -> list[str]:
-        """Return the names of the values that the test with this header has otherwise."""
+        """Return the names of the values in which the test with this header differs."""
         stored = files.read_versioned(header, FORMAT_VERSION)
         if migrations.is_same_model_v1(stored.get("model") or [], self._model_v1):
             stored["model"] = self.values["model"]
@@ -45,7 +45,7 @@ class Setup:
 
 
 class TrialLog(dict[tuple[Any, ...], _Trial]):
-    """Rank 0 alone touches the folder."""
+    """The finished trials, by their first three fields. Only rank 0 touches the folder."""
 
     def __init__(self, folder: Path, form: LogFormat[_Trial], setup: Setup, *, force: bool) -> None:
         self._folder, self._form, self._setup, self._force = folder, form, setup, force

@@ -65,7 +65,7 @@ def cache_root(chosen: str | None = None) -> Path:
 
 
 def make_private_folder(folder: Path) -> None:
-    """One that exists is left as it is, since a team may share it."""
+    """Make a folder that only its owner can enter. An existing one keeps its mode, since a team may share it."""
     folder.mkdir(_PRIVATE, parents=True, exist_ok=True)
 
 

@@ -54,7 +54,7 @@ class Hub:
 
 @contextmanager
 def _timeouts() -> Iterator[None]:
-    """The client waits for ever for a model's list of files. After a timeout, it takes what is cached."""
+    """Give every request a timeout. The client has none for a model's list of files, and uses its cache after one."""
     from huggingface_hub import constants, get_session
 
     global _silent_until
@@ -80,7 +80,7 @@ def _timeouts() -> Iterator[None]:
 
 
 def _not_fetched(repo: str, error: Exception, cause: str) -> str:
-    """The name is as likely a mistyped folder as a model, and to the Hub an unknown model is a private one."""
+    """Word the failure. The name may be a mistyped folder, and the Hub answers alike for unknown and private ones."""
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     missing = f"There is no such folder as {repo} in {Path.cwd()}"

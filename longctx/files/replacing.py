@@ -60,7 +60,7 @@ def check_kind(path: Path, kind: FileKind) -> None:
 
 
 def plot_path(asked: Path | None, default: str, *, force: bool) -> Path:
-    """Where a plot goes. One that nobody asked for never stops a command: it takes the next free name."""
+    """Return where a plot goes. If none was `asked` for and the default name is taken, it gets a number."""
     path, numbers = asked or Path(default), count(2)
     while asked is None and not force and path.exists():
         path = path.with_stem(f"{Path(default).stem}-{next(numbers)}")

@@ -84,7 +84,7 @@ def read_text(path: Path, limit: int = sys.maxsize) -> str:
 
 
 def read_settings_text(path: Path) -> str:
-    """A config, a manifest or an index, which may come from anyone."""
+    """Read a config, a manifest or an index. It may come from anyone, so its size is limited."""
     with open_text(path) as file:
         text = file.read(MAX_SETTINGS_CHARS + 1)
     if len(text) > MAX_SETTINGS_CHARS:

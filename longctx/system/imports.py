@@ -27,7 +27,7 @@ _imported: set[str] = set()  # outside a command or a load, as in another thread
 
 
 def model_values(overrides: Iterable[str]) -> list[str]:
-    """Return the values of those overrides that can name a class. A model's or a file's name may be a stranger's."""
+    """Return the values of the `model.*` overrides. Others, such as a file's name, may be a stranger's choice."""
     return [found[1] for text in overrides if (found := re.fullmatch(r"\+*model\.[\w.]+=(.*)", text))]
 
 
@@ -51,7 +51,7 @@ def name_too(texts: Iterable[str]) -> None:
 
 
 def name_no_more() -> None:
-    """From here to the end of the enclosing `naming`, a file chooses the settings, so they name nothing."""
+    """Ignore `name_too` for the rest of the enclosing `naming`, because a file now chooses the presets."""
     if consent := _consent.get():
         _consent.set(consent._replace(is_closed=True))
 

@@ -55,7 +55,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def marks(self) -> frozenset[str]:
-        """The tags of the chat template, such as `<tool_call>`, that are tokens but not special: any text has them."""
+        """The chat template's tags, such as `<tool_call>`, that are not special, and so are tokens in any text."""
         templates = "".join(self._chat_templates.values())
         return frozenset(word for word in self._added_words() if re.fullmatch(_TAG, word) and word in templates)
 
@@ -172,7 +172,7 @@ class Tokenizer(ABC):
         return before, after
 
     def special_spellings(self) -> dict[str, str]:
-        """By the names that chat templates know them by."""
+        """Return how the special tokens are written, by the names that chat templates use."""
         ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id}
         own = {name: self.spelling(token) for name, token in ids.items() if token is not None}
         return self._named_special | own

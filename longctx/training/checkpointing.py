@@ -114,7 +114,7 @@ def _trained(start: Checkpoint, model: LanguageModel, step: int) -> Checkpoint:
 
 
 def _write_model(checkpoint: Checkpoint, folder: Path) -> None:
-    """Each tensor is gathered as rank 0 comes to write it. If that fails, it still has to gather the rest."""
+    """Gather each tensor as rank 0 writes it. After a failed write it gathers the rest, or the others would hang."""
     if checkpoint.adapter is not None:  # gathered already
         if ranks.rank() == 0:
             write_adapter(checkpoint, folder)

@@ -1,4 +1,4 @@
-"""What a run began with. It resumes only with the same, since anything else would be another run under its name."""
+"""The settings, tokenizer and data that a run began with. It resumes only if they are unchanged."""
 
 import logging
 import zlib
@@ -122,7 +122,7 @@ class RunManifest(Settings):
 
 
 def base_checksum(experiment: Experiment) -> int | None:
-    """The checksum of all that an adapter's checkpoints only name. None if the run trains no adapter."""
+    """Return the checksum of an adapter's base, which its checkpoints do not hold, or None without an adapter."""
     if task_for(experiment).adapter is None or experiment.checkpoint is None:
         return None
     base = open_checkpoint(experiment.checkpoint)

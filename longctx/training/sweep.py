@@ -59,7 +59,7 @@ def _train_or_resume(run: Run, experiment: Experiment, force: bool) -> Trained:
     note = partial(_write_notes, path, noted | {run.folder.name: asked})
 
     def make_way() -> None:
-        """In this order, no kill leaves an old run under the note of a new one."""
+        """Remove the old run first, so that a kill cannot leave it noted under the new settings."""
         if run.folder.exists():
             remove(run.folder)
         note()
