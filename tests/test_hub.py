@@ -18,6 +18,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, fault, headers = self.server, self.server.fault, {"ETag": '"b"', "X-Repo-Commit": COMMIT}
         server.requests += 1
+        server.asked.set()
         if fault == "silent":
             server.closing.wait()
             return
@@ -46,7 +47,8 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.fault, server.requests, server.closing = None, 0, threading.Event()
+        server.fault, server.requests = None, 0
+        server.asked, server.closing = threading.Event(), threading.Event()
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -67,9 +69,11 @@ def fetch():
 @pytest.mark.parametrize(("fault", "requests"), [("silent", 1), ("portal", 3)])
 def test_a_cached_model_opens_on_a_bad_network(server, fault, requests, monkeypatch):
     assert fetch() == CONTENT
-    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1 if fault == "silent" else 10)
     server.fault, server.requests = fault, 0
+    server.asked.clear()
     assert [fetch() for _ in range(3)] == [CONTENT] * 3
+    assert server.asked.wait(10)  # the client may have given up before the server read the request
     assert server.requests == requests
 
 
