@@ -1,5 +1,6 @@
 """`train --multirun`: a run for each combination of settings. Run again, it goes on where it stopped."""
 
+import gc
 import json
 import logging
 import zlib
@@ -37,9 +38,11 @@ def run_sweep(experiments: Mapping[str, Experiment], arguments: Sequence[str], *
     if len({(each.devices, each.trainer.num_nodes, each.trainer.accelerator) for each in experiments.values()}) > 1:
         raise ConfigError("The runs of a sweep share their processes. Give all the same devices, or run them apart.")
     ranks.launch(first.trainer.accelerator, first.devices, first.trainer.num_nodes, first.trainer.timeout_minutes)
-    runs, received = [], None
+    runs, received = list[Run](), None
     for number, (name, experiment) in enumerate(experiments.items(), 1):
         log.info("Run %d of %d: %s", number, len(experiments), name)
+        if runs:
+            gc.collect()  # the last run's Trainer and model form a cycle, and this run needs their room
         runs.append(Run(folder / name))
         try:
             received = _train_or_resume(runs[-1], experiment, force).stopped_by_signal

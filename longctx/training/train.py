@@ -207,10 +207,11 @@ def _run_stages(
             saves_memory = start.config.activation_checkpointing and device.type == "cpu"
             with returning_freed_memory() if saves_memory else nullcontext():
                 received = fit(run, stage, start, corpus, qa, steps, deadline, device)
-            gc.collect()  # the Trainer, the model and the optimizer refer to each other; the next stage needs the room
             step, late = on_rank_zero(lambda: (run.steps()[-1], time.monotonic() > deadline))
             if received or late or step < stage.steps.stop:
                 break
+            if step < task.last_step:  # the next stage needs the room, and the Trainer and its model form a cycle
+                gc.collect()
     except NoRoomError as error:
         raise ResourceError(f"{error} Then go on with `{run.resume_command()}`.") from error
     finally:

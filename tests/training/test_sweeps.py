@@ -1,6 +1,8 @@
+import gc
 import json
 import signal
 import sys
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from longctx.config.compose import compose
 from longctx.config.overrides import parse_overrides
 from longctx.config.sweep import expand_sweep
 from longctx.errors import ConfigError
+from longctx.lit_modules import LanguageModelModule
 from longctx.training import run_folder
 from tests.processes import Forked
 from tests.test_files import files_of_at_most, killed_command
@@ -125,6 +128,19 @@ def test_a_paused_or_diverged_run_is_not_shown_as_finished(sweep):
     sweep = partial(sweep, "trainer.max_steps=4", rates="1e-3,1e37")
     assert [finished for finished, _ in results(sweep("trainer.stop_at=1"))] == [False, False]
     assert [finished for finished, _ in results(sweep())] == [True, False]
+
+
+def test_a_run_starts_with_no_earlier_model_alive_although_that_diverged(sweep, monkeypatch, request):
+    def watch(module):
+        alive.append([model() is not None for model in models])
+        models.append(weakref.ref(module.model))
+
+    alive, models = [], []
+    monkeypatch.setattr(LanguageModelModule, "on_train_start", watch)
+    request.addfinalizer(gc.enable)
+    gc.disable()  # a collection may come at any time, or never
+    assert [finished for finished, _ in results(sweep(rates="1e37,1e-3"))] == [False, True]
+    assert alive == [[], [False]]
 
 
 def test_damaged_notes_are_refused(sweep):
