@@ -1,4 +1,4 @@
-"""A `cuda` device whose tensors keep their values on the CPU, for a build of PyTorch that has no CUDA.
+"""A `cuda` device whose tensors keep their values on the CPU.
 
 The code under test takes the branches that it takes on a GPU. The device refuses to mix its tensors with the host's,
 and records what would make the host wait, the operations, the calls of SDPA and the bytes that are alive. It says
@@ -12,7 +12,6 @@ import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import bias
@@ -20,6 +19,7 @@ from torch.nn.attention.bias import CausalBias
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.kernels.flash_double import stand_in_for_pytorchs_copy
 from tests.processes import Forked
 
 GPU, CPU, aten = torch.device("cuda", 0), torch.device("cpu"), torch.ops.aten
@@ -172,15 +172,14 @@ def _simulate(function, arguments):
     bias.causal_lower_right = _disable_current_modes()(bias.causal_lower_right)  # no mode can make its subclass
     on_host = F.scaled_dot_product_attention
     F.scaled_dot_product_attention = lambda q, *more, **named: (_attention if q.is_cuda else on_host)(q, *more, **named)
+    _library = stand_in_for_pytorchs_copy()
     with _Factories():
         return function(*arguments)
 
 
 def on_simulated_gpu(function, *arguments):
     """Call an importable function in a process that has the device, and return its result."""
-    if torch.version.cuda is not None:
-        pytest.skip("the simulated device takes the place of CUDA, which this build of PyTorch has")
-    with Forked(_simulate, function, arguments) as process:
+    with Forked(_simulate, function, arguments, environment={"CUDA_VISIBLE_DEVICES": ""}) as process:
         errors = process.communicate()[1]
         assert process.returncode == 0, errors[-6000:]
         return process.result()

@@ -16,8 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from longctx.kernels.backend import (
     Backend,
     choose,
+    has_flash_kernel,
     inference_kernels,
-    sdpa_takes_groups,
     widened_for_decoding,
 )
 from longctx.kernels.dtypes import matmul_dtype
@@ -26,11 +26,13 @@ from longctx.kernels.quantized import unpack_entries
 from longctx.kernels.reference import reference_attention
 from longctx.kernels.rows import Row, by_document
 from longctx.kernels.transfer import constant_on
+from longctx.kernels.varlen import flash_operands, needs_varlen, varlen_attention
 
 # A small block wastes less work on masked scores, and a large one launches fewer kernels.
-_SMALLEST_CPU_WINDOW_BLOCK, _SMALLEST_CUDA_WINDOW_BLOCK = 64, 256
+_SMALLEST_CPU_WINDOW_BLOCK, _SMALLEST_GPU_WINDOW_BLOCK = 64, 256
 _MOST_FP32_KEYS = 256  # up to here, SDPA on a CPU is faster in fp32 than in bf16
 _FEWEST_PREFILL_QUERIES = 16  # the CPU kernel gives each query a lane
+_FLASH_WIDTH_MULTIPLE = 8  # SDPA pads other heads before it calls its flash kernel
 # From Hopper on, SDPA prefers cuDNN, which builds a plan for each new shape. Our lengths change with every token.
 _CUDA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -95,7 +97,11 @@ def has_span_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> 
 def pytorch_attention(
     q: Tensor, k: Tensor, v: Tensor, rows: Sequence[Row] | None, *, window: int | None, dropout: float = 0.0
 ) -> Tensor:
-    """`attention` through SDPA."""
+    """`attention` through SDPA, or through its flash kernel in one call where that takes the documents."""
+    takes_varlen = has_flash_kernel(q, matmul_dtype(q), dropout) and q.shape[3] % _FLASH_WIDTH_MULTIPLE == 0
+    if takes_varlen and rows and needs_varlen(rows, q.shape[1]):
+        q, k, v = flash_operands(q, k, v)
+        return varlen_attention(partial(_flash_varlen, window, dropout), q, k, v, rows)
     return by_document(partial(_tuned, window=window, dropout=dropout), q, k, v, rows)
 
 
@@ -113,13 +119,19 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Te
     return out.reshape(batch, heads, count, width).transpose(1, 2)
 
 
+def _flash_varlen(window: int | None, dropout: float, *operands: Tensor | int) -> Tensor:
+    """The operator behind `varlen_attn`, which itself takes no dropout, and in torch 2.11 no grouped heads."""
+    mask = {"is_causal": window is None, "window_size_left": (window or 0) - 1, "window_size_right": 0}
+    return torch.ops.aten._flash_attention_forward(*operands, dropout, return_debug_mask=False, **mask)[0]
+
+
 def _tuned(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
     if window is None or k.shape[1] <= window:
         return _sdpa(q, k, v, None, dropout)
     if q.shape[1] == 1:
         return _sdpa(q, k[:, -window:], v[:, -window:], None, dropout)
     # A block of queries needs its own keys and the edge of the block before, so the cost is linear in the length.
-    block = max(window, _SMALLEST_CUDA_WINDOW_BLOCK if q.is_cuda else _SMALLEST_CPU_WINDOW_BLOCK)
+    block = max(window, _SMALLEST_CPU_WINDOW_BLOCK if q.is_cpu else _SMALLEST_GPU_WINDOW_BLOCK)
     past = k.shape[1] - q.shape[1]
     queries = q.split(block, 1)
     keys, values = (x.split([past, *(part.shape[1] for part in queries)], 1) for x in (k, v))
@@ -134,21 +146,21 @@ def _tuned(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) 
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
-    return (_cuda_sdpa if q.is_cuda else _cpu_sdpa)(q, k, v, window, dropout)
+    return (_cpu_sdpa if q.is_cpu else _gpu_sdpa)(q, k, v, window, dropout)
 
 
-def _cuda_sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
+def _gpu_sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
     """Keeps to what SDPA's fused CUDA kernels take. Given anything else, it holds all the scores at once."""
     queries, keys, dtype = q.shape[1], k.shape[1], matmul_dtype(q)
     q, k, v = (x.to(dtype) for x in (q, k, v))
-    if queries == 1 and (window or keys) >= keys and not (dropout or sdpa_takes_groups(q)):
+    if queries == 1 and (window or keys) >= keys and not (dropout or has_flash_kernel(q, dtype)):
         return masked_attention(q, k, v, None)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     mask = None
     if window is not None and keys > window:  # one block of `_tuned`, so the window bounds the mask
         mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries).triu(keys - queries - window + 1)
     grouped = q.shape[1] != k.shape[1]
-    if grouped and (mask is not None or not sdpa_takes_groups(q)):
+    if grouped and (mask is not None or not has_flash_kernel(q, dtype, dropout)):  # the other one needs equal heads
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         grouped = False
     if mask is None and 1 < queries < keys:

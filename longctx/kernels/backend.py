@@ -83,9 +83,13 @@ def runs_in_triton(operation: Operation, backend: Backend, x: Tensor, widths: tu
     return choose(operation, backend, x, matmul_dtype(x), widths) == "triton"
 
 
-def sdpa_takes_groups(q: Tensor) -> bool:
-    """Whether SDPA has its own flash kernel for `q`. Its other fused kernel needs a key/value head for each head."""
-    return q.dtype in _HALF and q.shape[-1] <= _WIDEST_ATTENTION_HEAD and _is_ampere_or_newer(q.device)
+def has_flash_kernel(q: Tensor, dtype: torch.dtype, dropout: float = 0.0) -> bool:
+    """Whether PyTorch's own flash kernel takes the heads of `q` in `dtype`."""
+    return dtype in _HALF and q.shape[-1] <= _widest_head(dropout) and _is_ampere_or_newer(q.device)
+
+
+def _widest_head(dropout: float) -> int:
+    return _WIDEST_HEAD_WITH_DROPOUT if dropout else _WIDEST_ATTENTION_HEAD
 
 
 def widened_for_decoding(x: Tensor) -> Tensor:
@@ -231,7 +235,7 @@ def _unsupported_input(operation: Operation, dtype: torch.dtype, widths: tuple[i
     if operation != "attention" and dtype == torch.bfloat16 and _interpreting():
         return "Triton's interpreter computes wrongly in bf16 (model.compute_dtype, trainer.precision)"
     if operation in ("attention", "selected attention", "paged attention"):
-        widest = _WIDEST_HEAD_WITH_DROPOUT if dropout else _WIDEST_ATTENTION_HEAD
+        widest = _widest_head(dropout)
         if widths[0] != widths[1] or widths[0] > widest:
             return f"keys and values must have one width, at most {widest}, not {widths[0]} and {widths[1]}"
     return ""

@@ -13,6 +13,7 @@ from longctx.bench.gpu_check.plan import Plan
 from longctx.inference import GenerationConfig, NativeEngine, Stops
 from longctx.kernels.checks import error
 from longctx.runtime.sampling import Sampling
+from tests.kernels import flash_double
 from tests.simulated_gpu import CPU, GPU, on_simulated_gpu, record
 
 PLAN = Plan(GPU, backend="auto", width=32, train_steps=2)
@@ -99,6 +100,17 @@ def kv_heads_read_by_a_token():
 
 def test_a_token_in_fp32_does_not_copy_the_cache_for_each_head_of_a_group():
     assert on_simulated_gpu(kv_heads_read_by_a_token) == [1] * 4  # two layers of two sequences
+
+
+def attention_calls_of_a_packed_micro_batch():
+    model, (ids, mask, documents) = model_in_format(PLAN, MODELS["Mistral"]), small_batch(GPU)
+    with torch.autocast("cuda", torch.bfloat16):
+        model.train().loss(ids[:, :-1], ids[:, 1:], mask, documents)
+    return record.attention_calls, flash_double.calls
+
+
+def test_padded_and_packed_rows_take_one_call_for_each_layer():
+    assert on_simulated_gpu(attention_calls_of_a_packed_micro_batch) == ([], ["varlen"] * 2)
 
 
 def failed_checks():

@@ -32,3 +32,12 @@ def flash_calls(monkeypatch, ampere):
     yield flash_double.calls
     sys.modules.pop("longctx.kernels.flash", None)
     vars(kernels).pop("flash", None)
+
+
+@pytest.fixture
+def pytorch_flash_calls(ampere):
+    """Put the double in the place of PyTorch's flash kernel, and give the list of the calls that it gets."""
+    library = flash_double.stand_in_for_pytorchs_copy()
+    flash_double.calls.clear()
+    yield flash_double.calls
+    library._destroy()

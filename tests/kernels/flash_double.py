@@ -4,6 +4,7 @@ The signatures are those of flash_attn_interface.py, the checks those of flash_a
 cache's ends those of block_info.h. Options that longctx has no use for are refused.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import torch
@@ -48,6 +49,32 @@ def flash_attn_with_kvcache(
         assert 0 <= start <= stop <= len(k)
         outputs.append(_attend(queries, k[start:stop], v[start:stop], 0.0, softmax_scale, causal, window_size))
     return torch.stack(outputs).detach()  # it has no backward pass, and does not say so
+
+
+def stand_in_for_pytorchs_copy():
+    """Give the CPU the operators of PyTorch's copy of flash-attn, for as long as the returned library lives."""
+
+    def attend(q, k, v, *rest, scale=None, window_size_left=-1, window_size_right=-1):
+        assert q.shape[-1] % 8 == 0, "head_size must be a multiple of 8"
+        *lengths, dropout, causal = rest
+        return flash_attn_varlen_func(q, k, v, *lengths, dropout, scale, causal, (window_size_left, window_size_right))
+
+    def forward(*arguments, **options):
+        out = attend(*arguments[:-1], **options)
+        return out, *(out.new_empty(0) for _ in range(4))
+
+    def backward(grad, q, k, v, out, logsumexp, *rest, **options):
+        def gradients():
+            inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+            return torch.autograd.grad(attend(*inputs, *rest[:-2], **options), inputs, grad)
+
+        with ThreadPoolExecutor() as pool:  # inside an operator, this thread records no gradients
+            return pool.submit(gradients).result()
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_flash_attention_forward", forward, "CPU")
+    library.impl("_flash_attention_backward", backward, "CPU")
+    return library
 
 
 def _check(name, q, k, v, ndim):

@@ -25,7 +25,7 @@ def inputs(queries, keys):
 def backend(request, monkeypatch):
     if request.param == "the calls for CUDA":
         module = import_module("longctx.kernels.attention")
-        monkeypatch.setattr(module, "_sdpa", module._cuda_sdpa)
+        monkeypatch.setattr(module, "_sdpa", module._gpu_sdpa)
     return "reference" if request.param == "reference" else "auto"
 
 

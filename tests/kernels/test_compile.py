@@ -60,7 +60,7 @@ def test_the_operator_declares_what_it_does():
 @pytest.mark.parametrize("backend", ["auto", "flash"])
 def test_the_attention_calls_of_a_gpu_do_not_break_the_graph(backend, flash_calls, monkeypatch):
     module = import_module("longctx.kernels.attention")
-    monkeypatch.setattr(module, "_sdpa", module._cuda_sdpa)
+    monkeypatch.setattr(module, "_sdpa", module._gpu_sdpa)
     monkeypatch.setattr(flash_double, "_check", lambda *_, **__: None)  # the double itself has to be traced
     settings = {"n_layers": 1, "backend": backend, "compute_dtype": "fp16" if backend == "flash" else "fp32"}
     ids, model, eager = random_ids(2, 20), tiny_model("mistral", **settings), tiny_model("mistral", **settings)

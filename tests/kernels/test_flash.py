@@ -32,6 +32,25 @@ def test_every_layout_matches_the_reference(layout, window, flash_calls):
     assert flash_calls == calls
 
 
+@pytest.mark.parametrize("window", [None, 2, 3, 50])
+@pytest.mark.parametrize("layout", [name for name, (*_, calls) in LAYOUTS.items() if "varlen" in calls])
+def test_without_it_all_documents_take_one_call_of_pytorchs_kernel(layout, window, pytorch_flash_calls):
+    queries, keys, rows, _ = LAYOUTS[layout]
+    draw = Inputs(CPU, torch.float16, strided=window == 3)
+    errors = attention_errors(draw, (2, queries, 6, 8), keys, 2, rows, window, attention)
+    assert not excess(errors, torch.float16)
+    assert pytorch_flash_calls == ["varlen"] * 3  # forward, backward, and without gradients
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 8), (torch.float16, 12)])
+def test_what_pytorchs_kernel_refuses_goes_through_sdpa(dtype, width, pytorch_flash_calls):
+    queries, keys, rows, _ = LAYOUTS["packed"]
+    assert not excess(
+        attention_errors(Inputs(CPU, dtype), (2, queries, 6, width), keys, 2, rows, None, attention), dtype
+    )
+    assert not pytorch_flash_calls
+
+
 def test_a_window_of_one_is_the_token_itself(flash_calls):
     q, k, v = torch.randn(3, 2, 5, 4, 8).bfloat16()
     assert attention(q, k, v, window=1, backend="flash").equal(v)
