@@ -26,7 +26,6 @@ from longctx.kernels.triton.tiles import add_product, indices, load, matrices, p
 _PAGE, _BLOCK, _LOG_PAGE = tl.constexpr(PAGE), tl.constexpr(BLOCK), tl.constexpr(math.log(PAGE))
 _FIRST_SPARSE, _RECENT = tl.constexpr(sketches.FIRST_SPARSE), tl.constexpr(sketches.RECENT)
 _NOISE, _MOST_OF_THE_GAP = tl.constexpr(sketches.NOISE), tl.constexpr(sketches.MOST_OF_THE_GAP)
-_KEYS = tl.constexpr(PAGE // 2)  # in a tile. A whole page would not fit the registers
 _NO_SCORE = tl.constexpr(-1e30)  # finite, for a query that sees nothing of a split
 _FEWEST_PAGES_IN_SPLIT, _MOST_SPLITS = 4, 32
 
@@ -83,6 +82,8 @@ def paged_attention(
         math.log(threshold) if threshold else -math.inf,
         GROUP=group,
         ROWS=rows,
+        # A whole page would not fit the registers, nor half of one in wide fp32 a consumer card's shared memory.
+        KEYS=PAGE // 2 if width * q.itemsize <= 512 else PAGE // 4,
         WIDTH=width,
         ENTRY=entries.shape[-1],
         BITS=bits,
@@ -164,19 +165,20 @@ def _add_exponentials(peak, mass, scores):
 
 @triton.jit
 def _known_log_sum(
-    queries, positions, sketched, keys, mean_keys, like, scale, ENTRY: tl.constexpr, BITS: tl.constexpr
+    queries, positions, sketched, keys, mean_keys, like, scale,
+    KEYS: tl.constexpr, ENTRY: tl.constexpr, BITS: tl.constexpr,
 ):  # fmt: skip
     """Estimate each softmax's denominator from the first page, the recent keys, and the other pages' mean keys."""
     WIDTH: tl.constexpr = queries.shape[1]
     peak, mass = tl.full(positions.shape, _NO_SCORE, tl.float32), tl.zeros(positions.shape, tl.float32)
-    places, fewest, most, last = tl.arange(0, _KEYS), tl.min(sketched), tl.max(sketched), tl.max(positions)
-    for first in range(fewest * _PAGE, last + 1, _KEYS):
+    places, fewest, most, last = tl.arange(0, KEYS), tl.min(sketched), tl.max(sketched), tl.max(positions)
+    for first in range(fewest * _PAGE, last + 1, KEYS):
         page = tl.where(fewest == first // _PAGE, 0, first // _PAGE)
         slots = page * _PAGE + (places + first) % _PAGE
         scores = _scores(queries, _entries(keys, slots, slots <= last, like, WIDTH, ENTRY, BITS), scale)
         sees = (slots[None, :] <= positions[:, None]) & ((page == 0) | (page > sketched))[:, None]
         peak, mass, _, _ = _add_exponentials(peak, mass, tl.where(sees, scores, -float("inf")))
-    for first in range(0, most, _KEYS):
+    for first in range(0, most, KEYS):
         pages = first + places
         scores = _scores(queries, _entries(mean_keys, pages, pages < most, like, WIDTH, ENTRY, BITS), scale) + _LOG_PAGE
         peak, mass, _, _ = _add_exponentials(
@@ -207,10 +209,10 @@ def _unread(sketches, page, places, rounded, steps, squares, gaps, SKETCHED: tl.
 @triton.jit(do_not_specialize=["heads", "tiles", "splits"])
 def _attend_to_pages(
     q, rounded, steps, parts, log_sums, spans, like, heads, tiles, splits, scale, log_threshold,
-    GROUP: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, ENTRY: tl.constexpr, BITS: tl.constexpr,
-    SKETCHED: tl.constexpr,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, ENTRY: tl.constexpr,
+    BITS: tl.constexpr, SKETCHED: tl.constexpr,
 ):  # fmt: skip
-    """`like` has the entries' dtype. SKETCHED is the width of a sketch, or 0 if no span has any."""
+    """A tile is ROWS queries by KEYS keys. `like` has the entries' dtype. SKETCHED is a sketch's width, or 0."""
     program = program_index()
     span, tile, split = spans + program // (tiles * splits) * _FIELDS, program // splits % tiles, program % splits
     first_token, tokens, first_head = tl.load(span), tl.load(span + 1).to(tl.int32), tl.load(span + 2)
@@ -225,7 +227,7 @@ def _attend_to_pages(
             least = tl.zeros([ROWS], tl.float32)  # the score from which a key is read
             if tl.max(sketched) > 0:
                 known = _known_log_sum(
-                    queries, positions, sketched, tl.load(span + _OWN_KEYS), mean_keys, like, scale, ENTRY, BITS
+                    queries, positions, sketched, tl.load(span + _OWN_KEYS), mean_keys, like, scale, KEYS, ENTRY, BITS
                 )
                 least = known + log_threshold
             codes, wide = load(rounded, 0, 0, rows, features), queries.to(tl.float32) * scale
@@ -238,8 +240,8 @@ def _attend_to_pages(
         first += split.to(tl.int32) * share
         peak, mass = tl.full([ROWS], _NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
         total = tl.zeros([ROWS, WIDTH], tl.float32)
-        for start in range(first * _PAGE, tl.minimum(first + share, stop) * _PAGE, _KEYS):
-            has_sinks, places = start < oldest * _PAGE, (tl.arange(0, _KEYS) + start) % _PAGE
+        for start in range(first * _PAGE, tl.minimum(first + share, stop) * _PAGE, KEYS):
+            has_sinks, places = start < oldest * _PAGE, (tl.arange(0, KEYS) + start) % _PAGE
             page, addresses = tl.where(has_sinks, 0, start // _PAGE), span + tl.where(has_sinks, _SINK_KEYS, _OWN_KEYS)
             slots = page * _PAGE + places
             distances = positions[:, None] - slots[None, :]

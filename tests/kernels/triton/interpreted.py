@@ -281,7 +281,7 @@ def test_inference_does_not_check_the_backward_kernels(undecided, monkeypatch):
         gated_retention(*inputs, backend="triton")
 
 
-@pytest.mark.parametrize(("bits", "width"), [(None, 24), (8, 80), (4, 64)])
+@pytest.mark.parametrize(("bits", "width"), [(None, 24), (8, 80), (4, 136)])  # the last has smaller tiles in fp32
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_paged_attention(bits, width, dtype):
     groups = [HeadGroup((0, 2)), HeadGroup((1,), 70, 3)]
@@ -289,7 +289,9 @@ def test_paged_attention(bits, width, dtype):
     assert not excess(errors, dtype)
 
 
-@pytest.mark.parametrize(("bits", "width"), [(8, 64), pytest.param(None, 24, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("bits", "width"), [(8, 64), *(pytest.param(*each, marks=pytest.mark.slow) for each in ((None, 24), (4, 136)))]
+)
 def test_sparse_paged_attention(bits, width):
     """The first sequence's queries differ in their sketched pages, and the second has none."""
     draw = Inputs(CPU, torch.float32)
