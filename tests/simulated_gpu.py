@@ -1,4 +1,4 @@
-"""A `cuda` device whose tensors keep their values on the CPU.
+"""A `cuda` or `mps` device whose tensors keep their values on the CPU.
 
 The code under test takes the branches that it takes on a GPU. The device refuses to mix its tensors with the host's,
 and records what would make the host wait, the operations, the calls of SDPA and the bytes that are alive. It says
@@ -23,6 +23,7 @@ from tests.kernels.flash_double import stand_in_for_pytorchs_copy
 from tests.processes import Forked
 
 GPU, CPU, aten = torch.device("cuda", 0), torch.device("cpu"), torch.ops.aten
+MPS = torch.device("mps", 0)
 # What C++ takes the device for. Autograd would ask a `cuda` tensor for its stream. CUDA's autocast takes both.
 _IN_CPP = torch.device("xla", 0)
 # Their results, or the sizes of those, have to be read on the host.
@@ -35,6 +36,7 @@ _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 class Record:
     syncs: list[str] = field(default_factory=list)  # each with the line of longctx that caused it
     operations: int = 0
+    functions: set[str] = field(default_factory=set)
     bytes_to_host: int = 0
     attention_calls: list[dict] = field(default_factory=list)
     live_bytes: int = 0
@@ -51,10 +53,12 @@ _storages = weakref.WeakSet()
 
 class GpuTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
-    device, is_cuda = GPU, True
+    device, is_cuda, is_mps = GPU, True, False
 
     @staticmethod
     def __new__(cls, held):
+        if cls.is_mps and held.dtype in (torch.float64, torch.complex128):
+            raise TypeError(f"mps has no {held.dtype}")
         options = {"dtype": held.dtype, "device": _IN_CPP, "_extra_dispatch_keys": _AUTOCAST}
         self = torch.Tensor._make_wrapper_subclass(cls, held.shape, held.stride(), held.storage_offset(), **options)
         self.held = held
@@ -69,7 +73,9 @@ class GpuTensor(torch.Tensor):
         return _run(function, args, kwargs or {})
 
     def to(self, *args, **kwargs):
-        args, kwargs = tree_map_only(torch.device, lambda x: _IN_CPP if x.type == "cuda" else x, (args, kwargs))
+        args, kwargs = tree_map_only(
+            torch.device, lambda x: _IN_CPP if x.type == self.device.type else x, (args, kwargs)
+        )
         return super().to(*args, **kwargs)
 
     def tolist(self):
@@ -97,7 +103,7 @@ def _sync(cause):
 def _run(function, args, kwargs):
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     from_gpu, target = any(isinstance(x, GpuTensor) for x in tensors), kwargs.get("device")
-    to_gpu = from_gpu if target is None else target.type in ("cuda", "xla")
+    to_gpu = from_gpu if target is None else target.type in (GpuTensor.device.type, "xla")
     if not (from_gpu or to_gpu):
         return function(*args, **kwargs)
     if function is aten._conj.default:  # below this level, PyTorch no longer honours a view's flag
@@ -110,6 +116,7 @@ def _run(function, args, kwargs):
         return args[0]
     if not to_gpu:
         return result
+    record.functions.add(str(function))
     result = tree_map_only(torch.Tensor, GpuTensor, result)
     return return_and_correct_aliasing(function, args, kwargs, result) if from_gpu and result is not None else result
 
@@ -117,13 +124,13 @@ def _run(function, args, kwargs):
 def _check(function, args, kwargs, tensors, to_gpu):
     if function in (aten._to_copy.default, aten.copy_.default):
         in_place = function is aten.copy_.default
-        source, arrives = (args[1], args[0].is_cuda) if in_place else (args[0], to_gpu)
+        source, arrives = (args[1], not args[0].is_cpu) if in_place else (args[0], to_gpu)
         blocking = not (any(args[2:]) or kwargs.get("non_blocking"))
         record.bytes_to_host += 0 if arrives else source.nbytes
-        if not arrives or (blocking and not source.is_cuda and (source.ndim or not in_place)):
+        if not arrives or (blocking and source.is_cpu and (source.ndim or not in_place)):
             _sync("a copy to the GPU" if arrives else "a copy to the host")
     elif function.overloadpacket in _INDEXING:
-        if not args[0].is_cuda:
+        if args[0].is_cpu:
             raise RuntimeError(f"{function} of a tensor on the host, with one on the GPU")
         if any(index is not None and (index.is_cpu or index.dtype == torch.bool) for index in args[1]):
             _sync("indexing by a mask or from the host")
@@ -154,10 +161,11 @@ def _allow_device_guards():
     library = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libc10.*"))))
     guards, kinds = "_ZN3c104impl26device_guard_impl_registryE", torch._C._autograd.DeviceType
     registry = (ctypes.c_void_p * int(kinds.PrivateUse1)).in_dll(library, guards)
-    registry[int(kinds.CUDA)] = registry[int(kinds.XLA)] = registry[int(kinds.CPU)]
+    registry[int(kinds.CUDA)] = registry[int(kinds.MPS)] = registry[int(kinds.XLA)] = registry[int(kinds.CPU)]
 
 
-def _simulate(function, arguments):
+def _simulate(function, arguments, device):
+    GpuTensor.device, GpuTensor.is_cuda, GpuTensor.is_mps = device, device == GPU, device == MPS
     _allow_device_guards()
     torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor(..., device=)` then copies where a mode can see it
     torch.autograd.set_multithreading_enabled(False)
@@ -167,19 +175,21 @@ def _simulate(function, arguments):
     torch.cuda.is_bf16_supported = lambda **_: True
     torch.cuda.mem_get_info = lambda _: (80 * 2**30, 80 * 2**30)
     torch.cuda.memory_reserved = lambda _: 0
+    torch.mps.device_count = lambda: 1
+    torch.mps.recommended_max_memory = lambda: 16 * 2**30
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
     sys.modules["longctx.kernels.triton.launch"] = None  # its kernels need the real thing, so PyTorch's stand in
     bias.causal_lower_right = _disable_current_modes()(bias.causal_lower_right)  # no mode can make its subclass
     on_host = F.scaled_dot_product_attention
-    F.scaled_dot_product_attention = lambda q, *more, **named: (_attention if q.is_cuda else on_host)(q, *more, **named)
+    F.scaled_dot_product_attention = lambda q, *more, **named: (on_host if q.is_cpu else _attention)(q, *more, **named)
     _library = stand_in_for_pytorchs_copy()
     with _Factories():
         return function(*arguments)
 
 
-def on_simulated_gpu(function, *arguments):
+def on_simulated_gpu(function, *arguments, device=GPU):
     """Call an importable function in a process that has the device, and return its result."""
-    with Forked(_simulate, function, arguments, environment={"CUDA_VISIBLE_DEVICES": ""}) as process:
+    with Forked(_simulate, function, arguments, device, environment={"CUDA_VISIBLE_DEVICES": ""}) as process:
         errors = process.communicate()[1]
         assert process.returncode == 0, errors[-6000:]
         return process.result()

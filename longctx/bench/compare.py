@@ -76,7 +76,7 @@ def compare(
 ) -> Comparison:
     batch_sizes = [1] if llama_cpp else batch_sizes
     lengths, batch_sizes = lengths or _DEFAULT_LENGTHS[work], batch_sizes or _DEFAULT_BATCH_SIZES[work]
-    longest, where = max(lengths) + new_tokens * (work == "decode"), pick_device(device)
+    longest, where = max(lengths) + new_tokens * (work == "decode"), pick_device(device, allow_mps=False)
     task, overrides = benchmarked_task(work, overrides)
     chosen = benchmarked_model(checkpoint, overrides, longest)
     if fast:

@@ -53,7 +53,7 @@ def compare_methods(
     overrides: Sequence[str], lengths: Sequence[int] | None, plot: Path | None, device: str, *, force: bool
 ) -> Methods:
     plot = plot_path(plot, "methods.png", force=force)
-    lengths, where, rows = sorted(set(lengths or _LENGTHS)), pick_device(device), []
+    lengths, where, rows = sorted(set(lengths or _LENGTHS)), pick_device(device, allow_mps=False), []
     chosen = {name: benchmarked_model(None, [*own, *overrides], lengths[-1] + _STEPS) for name, own in _METHODS.items()}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The beacons are untrained")

@@ -97,7 +97,7 @@ def kernels(
     from longctx.bench.sides import benchmarked_model
     from longctx.system.hardware import pick_device
 
-    where = pick_device(device)
+    where = pick_device(device, allow_mps=False)
     preset = ["model=yoco_3b"] if where.type == "cuda" else []
     config = benchmarked_model(None, [*preset, *(overrides or [])], max(length or [1])).config
     return compare_kernels(config, where, lengths=length, batch_sizes=batch_size, repeats=repeats, peer=peer)

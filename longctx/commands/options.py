@@ -31,7 +31,7 @@ ModelAndOverrides = Annotated[
 ]
 ConfigFile = Annotated[Path | None, Option("--config", help="A YAML file of settings. Overrides win over it.")]
 ConfigDir = Annotated[Path | None, Option(metavar="DIR", help="A folder of your own Hydra groups and presets.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Fast = Annotated[
     bool,
     Option("--fast/--exact", help="Trade a little accuracy for speed, as suits the device. Overrides win over it."),

@@ -62,7 +62,7 @@ def compare_methods(
     force: bool,
 ) -> Comparison:
     """Compare `methods` and the built-in ones with the model that evicts nothing, on the same samples."""
-    plot, where = plot_path(plot, "eviction.png", force=force), pick_device(device)
+    plot, where = plot_path(plot, "eviction.png", force=force), pick_device(device, allow_mps=False)
     given, tokenizer = checkpoint.config.eviction or EvictionConfig(keep=1), checkpoint.tokenizer()
     keeps = sorted({*keeps, *({given.schedule.keep} - {1})}) or _KEEPS
     methods = list(dict.fromkeys([*BUILT_IN, *methods, *filter(None, [given.method])]))

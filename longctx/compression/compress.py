@@ -65,7 +65,7 @@ def compress(
         text for text, each in zip(overrides, parse_overrides(overrides), strict=True) if each.section != "compress"
     ]
     check_writable(destination, force=force, inputs=[*paths_read(source, others), *data])
-    checkpoint, where = open_with(source, others).merged(), pick_device(device)
+    checkpoint, where = open_with(source, others).merged(), pick_device(device, allow_mps=False)
     config, tokenizer = _compressible(checkpoint), checkpoint.tokenizer()
     length = settings.length_for(config)
     splits, sizes = candidate_splits(config, settings), candidate_sizes(config, settings, length)

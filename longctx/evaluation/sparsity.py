@@ -70,7 +70,7 @@ def sweep(
     force: bool,
 ) -> Sweep:
     """The dense model, the sparse one as it is set, and then one point for each density."""
-    where, variants = pick_device(device), _variants(chosen, vary, densities)
+    where, variants = pick_device(device, allow_mps=False), _variants(chosen, vary, densities)
     plot = plot_path(plot, "sparsity.png", force=force)
     text = Text(chosen, data, protocol)
     check_cache_fits(chosen.config, text.window, batch_size, where)

@@ -42,7 +42,7 @@ class NativeEngine:
     @torch.no_grad()
     def losses(self, samples: Sequence[Sample]) -> list[NDArray[np.float64]]:
         batch = {name: x.to(self._model.device) for name, x in collate(samples).items()}
-        losses = self._model.token_losses(**batch, as_decoded=True).double().cpu().numpy()
+        losses = self._model.token_losses(**batch, as_decoded=True).cpu().double().numpy()
         if not np.isfinite(losses).all():
             raise not_finite("losses")
         return [row[: len(sample.targets)] for row, sample in zip(losses, samples, strict=True)]
@@ -53,12 +53,12 @@ class NativeEngine:
         model = self._model
         batch = {name: x.to(model.device) for name, x in collate(samples).items()}
         hidden, targets = model.teacher_forced_states(**batch)
-        losses, missed = torch.zeros(2, len(targets), dtype=torch.float64, device=model.device)
+        losses, missed = torch.zeros(2, len(targets), device=model.device)
         for rows in (targets != IGNORE).nonzero()[:, 0].split(logit_rows(model.config.vocab, model.device)):
             logits = model.head(hidden[rows]).float()
-            losses[rows] = F.cross_entropy(logits, targets[rows], reduction="none").double()
-            missed[rows] = (logits.argmax(-1) != targets[rows]).double()
+            losses[rows] = F.cross_entropy(logits, targets[rows], reduction="none")
+            missed[rows] = (logits.argmax(-1) != targets[rows]).float()
         if not losses.isfinite().all():
             raise not_finite("losses")
-        totals, misses = (x.view(len(samples), -1).sum(1).tolist() for x in (losses, missed))
+        totals, misses = (x.cpu().double().view(len(samples), -1).sum(1).tolist() for x in (losses, missed))
         return [(-total, not miss) for total, miss in zip(totals, misses, strict=True)]

@@ -12,7 +12,7 @@ from longctx.inference.jobs import Failed, Finished, Job, Listener, NewToken, To
 from longctx.inference.parts import PartedCompletion
 from longctx.inference.prefix_cache import PrefixCache
 from longctx.kernels.backend import FEW_TOKENS
-from longctx.kernels.transfer import to_device
+from longctx.kernels.transfer import to_device, to_fp64
 from longctx.runtime.generation import decode_step, speculates
 from longctx.runtime.interface import CausalModel
 from longctx.runtime.runners import Runner
@@ -115,7 +115,7 @@ def choose(replies: Sequence[Reply], logits: Tensor) -> None:
     if asked := [top for top in tops if top is not None]:
         logprobs = logits.float().log_softmax(-1)
         columns += [logprobs.gather(1, tokens[:, None]), *logprobs.topk(min(max(asked), logits.shape[1]))]
-    rows = torch.cat([column.double() for column in columns], 1).tolist()
+    rows = torch.cat([to_fp64(column) for column in columns], 1).tolist()
     for reply, top, (token, is_finite, *scores) in zip(replies, tops, rows, strict=True):
         score = None
         if top is not None:

@@ -8,7 +8,16 @@ from torch import Tensor
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:
     """Queue the copy of a tensor from the host, without waiting for it."""
-    return x.to(device, non_blocking=x.is_cpu)
+    return x.to(device, non_blocking=x.is_cpu and device.type == "cuda")  # mps may read `x` after it has been freed
+
+
+def fp64_device(device: torch.device) -> torch.device:
+    """Where to compute in fp64. Apple's GPU has none, and shares its memory with the host."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def to_fp64(x: Tensor) -> Tensor:
+    return x.to(fp64_device(x.device)).double()
 
 
 def constant_on(device: torch.device, x: Tensor) -> Tensor:

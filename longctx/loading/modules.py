@@ -30,7 +30,7 @@ def load(
         source: a native checkpoint, a run or shard folder, an adapter, a Hugging Face id or folder, or a checkpoint of
             the YOCO authors' code.
         overrides: settings of `model.*` and `adapter.*`, as on the command line.
-        device: "cpu", "cuda", "cuda:N" or "auto".
+        device: "cpu", "cuda", "cuda:N", "mps" or "auto".
         trust_code: import the classes that the model's files name. Those in `overrides` need no trust.
     """
     with naming(model_values(overrides), trust_code=trust_code):

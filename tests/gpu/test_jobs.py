@@ -81,12 +81,12 @@ def test_what_we_trained_runs_in_bf16_in_pieces_that_fill_a_gpu(cli, tmp_path):
     assert sizes == ([8192, 16384], 16384)
 
 
-def served_step():
+def served_step(device=GPU):
     tokenizer, events = load_tokenizer("base"), []
     config = GenerationConfig(5, Sampling(temperature=1.0, top_p=0.9), Stops())
-    model, jobs = tiny_model("llama").to(GPU), [Job([1], config, top_logprobs=top) for top in (None, 0, 3)]
+    model, jobs = tiny_model("llama").to(device), [Job([1], config, top_logprobs=top) for top in (None, 0, 3)]
     replies = [Reply(job, events.append, tokenizer, None, 0, model) for job in jobs]
-    logits = torch.randn(3, 96).to(GPU)
+    logits = torch.randn(3, 96).to(device)
     record.reset()
     choose(replies, logits)
     return record.syncs, len(events)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from longctx import kernels
 from longctx.kernels import Backend
-from longctx.kernels.transfer import to_device
+from longctx.kernels.transfer import to_device, to_fp64
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ def rotation_at(
     Angles are formed in fp64 on every call: in fp32 they are off by 0.03 at position 1,000,000, and a table kept in
     the module would be rounded along with the weights.
     """
-    angles = positions[..., None, None].double() * to_device(frequencies, positions.device)
+    exact = to_fp64(positions)
+    angles = exact[..., None, None] * to_device(frequencies, exact.device)
     freqs_cis = torch.polar(torch.full_like(angles, magnitude), angles)
     freqs_cis = freqs_cis if like.dtype == torch.float64 else freqs_cis.to(torch.complex64)
-    return Rotation(freqs_cis, interleaved, backend)
+    return Rotation(freqs_cis.to(positions.device), interleaved, backend)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from longctx import kernels
 from longctx.cache import SharedKV
 from longctx.kernels.blocks import FusedEnds
-from longctx.kernels.transfer import constant_on
+from longctx.kernels.transfer import constant_on, fp64_device
 from longctx.layout import Layout
 from longctx.models.base import LanguageModel
 from longctx.models.costs import Costs, StepReads
@@ -116,7 +116,7 @@ class Llama(LanguageModel):
             if config.depends_on_call_length:
                 frequencies, magnitude = rotary_frequencies(config, layout.longest, *rope)
             else:
-                frequencies = constant_on(like.device, frequencies)
+                frequencies = constant_on(fp64_device(like.device), frequencies)
             rotations[rope] = rotation_at(
                 layout.positions, frequencies, like, interleaved=False, backend=config.backend, magnitude=magnitude
             )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from longctx.config.schema import Seed
 from longctx.config.settings import Settings
+from longctx.kernels.transfer import fp64_device, to_fp64
 from longctx.runtime.sampling.processors import (
     LogitBias,
     LogitsProcessor,
@@ -43,7 +44,7 @@ class Sampling(Settings):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Apply the temperature, then top-k, top-p and min-p to logits [B, V]."""
-        logits = logits.double()
+        logits = to_fp64(logits)
         logits = (logits - logits.amax(-1, keepdim=True)) / (self.temperature or 1.0)
         if self.top_k is not None and self.top_k < logits.shape[-1]:
             best, tokens = logits.topk(self.top_k)
@@ -92,7 +93,8 @@ class Sampler:
         if sampling.suppress_tokens:
             self._processors.append(SuppressTokens(sampling.suppress_tokens, device))
         self._processors += processors
-        self._generator = None if sampling.seed is None else torch.Generator(device).manual_seed(sampling.seed)
+        seed = sampling.seed
+        self._generator = None if seed is None else torch.Generator(fp64_device(device)).manual_seed(seed)
 
     def __call__(self, logits: Tensor) -> Tensor:
         """Choose a token [B] for each row of logits [B, V]."""
@@ -110,4 +112,4 @@ class Sampler:
         probabilities = self._sampling.probabilities(logits)
         # All rows share one draw of noise, so that a row's tokens do not depend on the rest of its batch.
         noise = torch.empty_like(probabilities[0]).exponential_(generator=self._generator)
-        return (probabilities / noise).argmax(-1)
+        return (probabilities / noise).argmax(-1).to(logits.device)
