@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# The pinned torch has no wheels for Python 3.15, which gets the newest versions instead.
+PINS = $(shell $(PYTHON) -c 'import sys; sys.version_info < (3, 15) and print("--constraint constraints.txt")')
 
 .PHONY: install demo test test-all gpu-check lint format constraints check-constraints
 
@@ -11,12 +13,12 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "longctx needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 ifdef CPU # PyTorch's build without CUDA is several gigabytes smaller on Linux
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --torch-backend cpu torch
+	$(BIN)/python -m pip install --quiet $(PINS) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS) --torch-backend cpu torch
 else
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch
+	$(BIN)/python -m pip install --quiet $(PINS) torch
 endif
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet $(PINS) --editable '.[dev]'
 	touch $@
 
 demo: install
