@@ -3,7 +3,6 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from operator import attrgetter
@@ -13,26 +12,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from longctx import kernels
 from longctx.cache import Cache, CacheSize, KVCache, LayerCache, SequenceCache
 from longctx.cache.eviction import EvictingCache, OpenBlock, Schedule
 from longctx.errors import ConfigError
-from longctx.kernels.transfer import to_device, to_host
 from longctx.layout import Layout, Phase
-from longctx.models import head_losses
+from longctx.models import scoring
 from longctx.models.config import ModelConfig
 from longctx.models.costs import Costs, StepReads
 from longctx.models.eviction.method import Eviction, evict
 from longctx.models.eviction.methods import method_for
 from longctx.models.layers import LMHead, Part, Rotations
 from longctx.models.splits import FlashAttnFormat, ParallelStyle, Split, Splits
-from longctx.routing import Routing
 from longctx.runtime.generation import generate
-from longctx.runtime.inputs import check_inputs, check_shapes, check_vocabulary
 from longctx.runtime.prefill import advance, prefill
 from longctx.runtime.runners import runner_for
 from longctx.runtime.sampling import Sampling
-from longctx.runtime.scoring import fills_prompts, teacher_force
 from longctx.system.hardware import DTYPES
 
 
@@ -215,7 +209,7 @@ class LanguageModel(nn.Module, ABC):
             cache: what came before. The call advances it, and then records no gradient.
         """
         if cache is None:
-            return self.head(self._hidden(input_ids, attention_mask, document_ids))
+            return self.head(scoring.uncached_states(self, input_ids, attention_mask, document_ids))
         # A caller of this method cannot name the phase, so one token a row after a prompt counts as decoded.
         phase = Phase.DECODE if any(cache.lengths) and input_ids.shape[-1:] == (1,) else Phase.PREFILL
         if phase is Phase.DECODE:
@@ -243,17 +237,8 @@ class LanguageModel(nn.Module, ABC):
             targets: [B, T], already shifted: position t predicts targets[t]. -100 skips it.
             pasts, caches: for context parallelism: the tokens before each row, and each layer's way to them.
         """
-        targets, attention_mask, document_ids = self._scored(input_ids, targets, attention_mask, document_ids)
-        counts = to_device((targets != kernels.IGNORE).view(input_ids.shape).sum(1), input_ids.device)
-        routing = Routing() if self.training and self.config.aux_loss_coef else None
-        extra = list[Tensor]() if self.training and torch.is_grad_enabled() else None
-        batch = input_ids, attention_mask, document_ids
-        hidden = self._hidden(*batch, Phase.PREFILL, targets, pasts, caches, routing, extra)
-        total = head_losses.loss_sum(self.head, hidden.flatten(0, 1), targets, self.config.vocab)
-        balancing = [] if routing is None else [self.config.aux_loss_coef * (routing.losses() * counts).sum()]
-        for term in (*balancing, *(extra or ())):
-            total = total + (term - term.detach())
-        return total, counts.sum()
+        batch = scoring.ScoredBatch.of(self, input_ids, targets, attention_mask, document_ids)
+        return scoring.loss(self, batch, pasts, caches)
 
     def token_losses(
         self,
@@ -270,14 +255,8 @@ class LanguageModel(nn.Module, ABC):
             input_ids, targets, attention_mask, document_ids: [B, T], as in `loss`.
             as_decoded: give what generation would for each row alone, with all that it approximates.
         """
-        if as_decoded:
-            hidden, targets = self.teacher_forced_states(input_ids, targets, attention_mask, document_ids)
-            # A quantized head rounds its input as well, which the kernel for the loss does not.
-            losses_of = head_losses.by_calling if self.config.is_quantized else head_losses.token_losses
-            return losses_of(self.head, hidden, targets, self.config.vocab).view(input_ids.shape)
-        targets, attention_mask, document_ids = self._scored(input_ids, targets, attention_mask, document_ids)
-        hidden = self._hidden(input_ids, attention_mask, document_ids).flatten(0, 1)
-        return head_losses.token_losses(self.head, hidden, targets, self.config.vocab).view(input_ids.shape)
+        batch = scoring.ScoredBatch.of(self, input_ids, targets, attention_mask, document_ids)
+        return scoring.token_losses(self, batch, as_decoded=as_decoded)
 
     def teacher_forced_states(
         self,
@@ -290,9 +269,8 @@ class LanguageModel(nn.Module, ABC):
 
         `input_ids`, `targets`, `attention_mask` and `document_ids` are [B, T], as in `loss`.
         """
-        targets, attention_mask, document_ids = self._scored(input_ids, targets, attention_mask, document_ids)
-        hidden = self._hidden(input_ids, attention_mask, document_ids, Phase.TEACHER_FORCED, targets)
-        return hidden.flatten(0, 1), to_device(targets, hidden.device)
+        batch = scoring.ScoredBatch.of(self, input_ids, targets, attention_mask, document_ids)
+        return scoring.teacher_forced_states(self, batch)
 
     @torch.no_grad()
     def prefill(
@@ -360,49 +338,6 @@ class LanguageModel(nn.Module, ABC):
         if (limit := self.config.position_limit) is not None and needed > limit:
             what = what or f"{needed:,} tokens"
             raise ConfigError(f"{what} exceed this model's table of {limit:,} positions. {self.config.ways_to_extend}")
-
-    def _hidden(
-        self,
-        ids: Tensor,
-        attention_mask: Tensor | None,
-        document_ids: Tensor | None,
-        phase: Phase = Phase.PREFILL,
-        targets: Tensor | None = None,
-        pasts: Sequence[int] = (),
-        caches: Sequence[Any] | None = None,
-        routing: Routing | None = None,
-        extra_losses: list[Tensor] | None = None,
-    ) -> Tensor:
-        """Return the head's input [B, T, D] of a call that keeps no cache."""
-        scored = None if targets is None else targets.view(ids.shape) != kernels.IGNORE
-        if phase is Phase.TEACHER_FORCED:
-            self.config.check_decodable()
-            if scored is not None and fills_prompts(self):
-                return teacher_force(runner_for(self, repeats=False), ids, attention_mask, document_ids, scored)
-            if self.config.approximates_in_a_cache:
-                runner = runner_for(self, repeats=False)
-                return advance(runner, self.new_cache(), ids, attention_mask, document_ids, phase, scored)
-        check_inputs(ids, attention_mask, document_ids, self.config.vocab)
-        layout = Layout.of(ids, attention_mask, document_ids, phase, pasts)
-        self.check_positions(layout.longest)
-        if scored is not None:
-            layout = replace(layout, first_targets=layout.first_of(scored), routing=routing)
-            layout = replace(layout, scored=layout.arrange(scored), extra_losses=extra_losses)
-        ids = ids if layout.real is None else layout.arrange(ids) * layout.real  # padding may hold any number
-        return layout.restore(self.hidden_states(ids, layout, caches))
-
-    def _scored(
-        self, ids: Tensor, targets: Tensor, attention_mask: Tensor | None, document_ids: Tensor | None
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Return the targets [B * T] that count, the mask and the documents, fetched to the host in one copy."""
-        check_shapes(ids, targets=targets, attention_mask=attention_mask, document_ids=document_ids)
-        given, attention_mask, document_ids = to_host(targets, attention_mask, document_ids)
-        assert given is not None
-        targets = self.mask_targets(given, attention_mask, document_ids)
-        if attention_mask is not None:
-            targets = targets.masked_fill(attention_mask == 0, kernels.IGNORE)
-        check_vocabulary("targets", targets * (targets != kernels.IGNORE), self.config.vocab)
-        return targets.flatten().long(), attention_mask, document_ids
 
 
 def _parts(module: nn.Module) -> list[Part]:
