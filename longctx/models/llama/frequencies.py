@@ -16,7 +16,7 @@ def rotary_frequencies(
     Only dynamic and longrope look at `length`, the length that the sequence reaches in this call. A `theta` other
     than `rope_theta` is not scaled.
     """
-    width = int((head_dim or config.resolved_head_dim) * config.partial_rotary_factor)
+    width = config.rotary_dim(head_dim or config.resolved_head_dim)
     theta, factor = theta or config.rope_theta, config.rope_factor
     method = config.rope_method if theta == config.rope_theta else None
     turning = int(width * config.rope_proportion if theta == config.rope_theta else width) // 2
@@ -35,7 +35,7 @@ def rotary_frequencies(
             return frequencies / factor, 1.0
         case "yarn":
             magnitude = config.rope_attention_factor or 1 + 0.1 * math.log(factor)
-            return frequencies.lerp(frequencies / factor, _yarn_share(config)), magnitude
+            return frequencies.lerp(frequencies / factor, _yarn_share(config, width)), magnitude
         case "llama3":
             rotations = frequencies * config.unscaled_length / (2 * math.pi)
             low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
@@ -43,9 +43,9 @@ def rotary_frequencies(
     return frequencies, 1.0
 
 
-def _yarn_share(config: LlamaConfig) -> Tensor:
+def _yarn_share(config: LlamaConfig, width: int) -> Tensor:
     """0 for pairs that turn more than beta_fast times in the trained length, rising to 1 below beta_slow turns."""
-    pairs = config.rotary_dim // 2
+    pairs = width // 2
 
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(config.unscaled_length / (2 * math.pi * times)) / math.log(config.rope_theta)
@@ -53,5 +53,5 @@ def _yarn_share(config: LlamaConfig) -> Tensor:
     first, last = pair_that_turns(config.rope_beta_fast), pair_that_turns(config.rope_beta_slow)
     if config.rope_truncate:
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, config.rotary_dim - 1)
+    first, last = max(first, 0), min(last, width - 1)
     return ((torch.arange(pairs, dtype=torch.float64) - first) / (last - first or 1e-3)).clamp(0, 1)
