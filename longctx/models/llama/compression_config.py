@@ -1,13 +1,14 @@
 """The settings under `model.compression`, which `longctx compress` writes."""
 
-from typing import Annotated
+from functools import lru_cache
+from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from longctx.cache import CacheDtype
 from longctx.config.settings import Settings
 from longctx.models.config import ModelConfig
-from longctx.models.eviction.config import DEFAULT_BLOCK_SIZE, Share
+from longctx.models.eviction.config import DEFAULT_BLOCK_SIZE, LEARNED, EvictionConfig, Share
 
 FILL = "fill_"  # in the name of every parameter of a filled layer's predictors
 
@@ -39,6 +40,19 @@ class CompressionConfig(Settings):
             raise ValueError(
                 f"model.compression.full_heads needs a list for each of {layers} layers, of heads below {kv_heads}."
             )
+
+
+@lru_cache  # it is asked at every call of a model, and parsing is slow
+def eviction_in_force(given: EvictionConfig | None, compression: CompressionConfig | None) -> EvictionConfig | None:
+    """Return the `given` settings over those that `compress` chose, or None if nothing is evicted."""
+    values: dict[str, Any] = {}
+    if compression and compression.keep:
+        values |= {"keep": compression.keep, "block_size": compression.block_size}
+    elif given is None:
+        return None
+    values |= given.model_dump(exclude_none=True) if given else {}
+    is_off = values.get("keep") == 1 and "method" not in values
+    return None if is_off else EvictionConfig.parse({"method": LEARNED} | values, "model.eviction.")
 
 
 def compression_of(config: ModelConfig) -> CompressionConfig | None:

@@ -13,7 +13,7 @@ from longctx.models.eviction.config import LEARNED, EvictionConfig
 from longctx.models.eviction.learned import SCORER
 from longctx.models.layers import AttentionSpec
 from longctx.models.llama.beacon_config import BEACON, BeaconConfig, beacon_of
-from longctx.models.llama.compression_config import FILL, CompressionConfig
+from longctx.models.llama.compression_config import FILL, CompressionConfig, eviction_in_force
 from longctx.models.llama.part_configs import ExpertsConfig, MambaConfig, RecurrenceConfig
 from longctx.models.llama.rope_config import RopeConfig
 
@@ -91,13 +91,7 @@ class LlamaConfig(RopeConfig):
 
     @property
     def resolved_eviction(self) -> EvictionConfig | None:
-        given, calibrated = self.eviction, self.compression if self.compression and self.compression.keep else None
-        if given is None and calibrated is None:
-            return None
-        chosen = {"keep": calibrated.keep, "block_size": calibrated.block_size} if calibrated else {}
-        values = chosen | (given.model_dump(exclude_none=True) if given else {})
-        is_off = values.get("keep") == 1 and "method" not in values
-        return None if is_off else EvictionConfig.parse({"method": LEARNED} | values, "model.eviction.")
+        return eviction_in_force(self.eviction, self.compression)
 
     def obstacle_to(self, eviction: EvictionConfig) -> str:
         if eviction.method == LEARNED and not (self.compression and self.compression.keep):
