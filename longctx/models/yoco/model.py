@@ -63,6 +63,7 @@ class _Memory(NamedTuple):
 
     shared: KVView
     index_keys: KVView | None = None
+    index_input: Tensor | None = None  # of this call's tokens, for their index queries
 
 
 class CrossDecoder(Part):
@@ -86,7 +87,7 @@ class CrossDecoder(Part):
             shared = caches[0].update(keys, values, layout)
         if self.indexer is None:
             return _Memory(shared)
-        return _Memory(shared, self.indexer.keys(x, layout, rotations, caches[1] if caches else None))
+        return _Memory(shared, self.indexer.keys(x, layout, rotations, caches[1] if caches else None), x)
 
     def new_cache(self, dtype: CacheDtype) -> KVCache:
         return KVCache(self.spec.head_groups(self.tp_group), self.spec.head_dim, dtype)
@@ -181,10 +182,10 @@ class Yoco(LanguageModel):
         return x, self.cross_decoder.remember(x, layout, rotations, caches), rotations
 
     def _cross_decode(self, x: Tensor, layout: Layout, rotations: Rotations, memory: _Memory) -> Tensor:
-        (shared, index), layers, indexer = memory, self.cross_decoder.layers, self.cross_decoder.indexer
-        if indexer is None or index is None:
+        (shared, index, normed), layers, indexer = memory, self.cross_decoder.layers, self.cross_decoder.indexer
+        if indexer is None or index is None or normed is None:
             return self.run_layers(layers, x, layout, rotations, [shared] * len(layers))
-        chosen, queries = indexer(self.cross_decoder.kv_layer_norm(x), rotations, shared, index)
+        chosen, queries = indexer(normed[:, -x.shape[1] :], rotations, shared, index)
         if layout.extra_losses is None or layout.scored is None:
             return self.run_layers(layers, x, layout, rotations, [chosen] * len(layers))
         teachers, scored = Teachers(chosen), layout.scored[:, -x.shape[1] :]
