@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import longctx
-from tests.helpers import VOCAB, assert_close, tiny_model
+from tests.helpers import VOCAB, assert_close, tiny_config, tiny_model
 from tests.inference.scheduling import ask, scheduler_for
 
 # The first sparse query stands at 4,096, and a further page is sketched at 4,224.
@@ -84,7 +84,7 @@ def test_a_cache_that_was_cut_goes_on_as_a_fresh_one(length):
     assert error(model(ids[:, length:], cache=cache)[:, PROMPT - 1 - length :], logits(model, ids)) < 1e-4
 
 
-def test_a_reply_does_not_depend_on_what_the_prefix_cache_held(tmp_path):
+def test_a_reply_does_not_depend_on_what_the_prefix_cache_held():
     model, first = sparse(), IDS[0].tolist()
     second = first[:4150] + IDS[1, :200].tolist()
     expected, warm = ask(scheduler_for(model, chunk_size=512), second), scheduler_for(model, chunk_size=512)
@@ -101,6 +101,12 @@ def test_scores_take_the_sparse_path():
     expected = torch.nn.functional.cross_entropy(logits(sparse())[0, :-1], IDS[0, PROMPT:], reduction="none")
     assert (losses(sparse()) - expected).abs().median() < 1e-3
     assert (losses(sparse(sparse_attention=False)) - expected).abs().median() > 1e-3
+
+
+@pytest.mark.parametrize("variant", FAMILIES[:3])
+def test_no_cuda_graph_replays_it(variant):
+    assert tiny_config(variant).has_uniform_steps
+    assert not tiny_config(variant, sparse_attention=True).has_uniform_steps
 
 
 def test_beacon_refuses_it():

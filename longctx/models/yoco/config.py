@@ -89,7 +89,7 @@ class YocoConfig(ModelConfig):
 
     @property
     def has_uniform_steps(self) -> bool:
-        return self.attend_top_k is None and self.indexer is None
+        return super().has_uniform_steps and self.attend_top_k is None and self.indexer is None
 
     def dense_counterpart(self) -> dict[str, Any]:
         shared = ("dim", "hidden_dim", "n_layers", "vocab_size", "max_position_embeddings", "tie_embeddings")
