@@ -97,7 +97,8 @@ def test_the_plan_for_serving_follows_the_stored_dtype_the_context_and_the_reque
 def test_only_a_model_that_can_be_compressed_has_a_plan_for_that():
     short, long = (plan(["model=llama_bench", f"compress.length={n}"]).compress_memory_bytes for n in (512, 32768))
     assert short < long
-    assert plan(["model=yoco_tiny"]).compress_memory_bytes is None
+    for refused in (["model=yoco_tiny"], ["model=llama_tiny", "model.logit_softcap=30"]):
+        assert plan(refused).compress_memory_bytes is None
 
 
 def test_a_run_that_trained_in_bf16_is_planned_with_the_cache_that_a_cpu_keeps(cli, quick, monkeypatch):

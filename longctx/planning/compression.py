@@ -46,7 +46,7 @@ def compression_memory(
 ) -> dict[str, int] | None:
     """Peak bytes by use, or None for a model that cannot be compressed."""
     config = model.config
-    if not isinstance(config, LlamaConfig) or config.beacon or config.compression:
+    if not isinstance(config, LlamaConfig) or config.beacon or config.compression or config.extra_parts:
         return None
     length = effort.length_for(config)
     dtype, on_cpu, logits = inference_dtype(config, weights, device), device.type == "cpu", 4 * config.vocab
