@@ -41,7 +41,7 @@ def follow_layers(model: LanguageModel, devices: Sequence[torch.device], home: t
         return
     for layer, device in zip(model.layers_in_order(), devices, strict=True):
         layer.register_forward_pre_hook(partial(_move_inputs, device))
-    for stack in (module for module in model.modules() if isinstance(module, nn.ModuleList)):
+    for stack in model.stacks().values():
         stack[-1].register_forward_hook(partial(_move_output, home))
 
 

@@ -122,3 +122,10 @@ def test_all_that_a_layer_reads_follows_it_to_its_device(variant, monkeypatch):
         model.prefill(random_ids(2, 30), mask, cache=cache)
         assert model(random_ids(2, 1), cache=cache).is_cpu
     assert [layer.pages[0].table.slabs[0].device for layer in cache.sequences[0].layers[:2]] == [CPU, meta]
+
+
+def test_a_list_inside_a_layer_keeps_its_output_on_that_layers_device():
+    model, meta = tiny_model("llama"), torch.device("meta")
+    model.model.layers[1].mlp.steps = steps = torch.nn.ModuleList([torch.nn.Identity()])
+    follow_layers(model, [CPU, meta], CPU)
+    assert steps[0](torch.empty(1, device=meta)).is_meta
