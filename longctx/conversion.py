@@ -90,7 +90,7 @@ def quantize(source: str, target: Target) -> Written:
         raise ConfigError(f"model.quantization={name} cannot be stored. Give model.quantization=int8 or int4.")
     save = target.writer(source, name)
     if checkpoint.adapter is not None:  # merge it into the base that it was trained on, and quantize the sum
-        own = [each for each in target.overrides if not each.startswith("model.quantization=")]
+        own = [each for each in target.overrides if not each.lstrip("+").startswith("model.quantization=")]
         checkpoint = open_with(source, own).merged().with_settings({"quantization": name})
     nbytes = sum(lazy.nbytes for lazy in pack_weights(checkpoint).values())
     return save(checkpoint, write=partial(write_native, quantized=True), nbytes=nbytes)

@@ -7,11 +7,14 @@ import torch
 
 import longctx
 from longctx.checkpoints.identity import identity
+from longctx.checkpoints.peft_folder import write_adapter
 from longctx.kernels.quantized import QuantizedMatrix, pack_entries, unpack_entries
+from longctx.loading.sources import open_checkpoint
 from longctx.models.gpt import Gpt
 from longctx.models.registry import meta_model
 from longctx.planning.work import cache_bytes, weight_bytes
 from tests.helpers import VARIANTS, assert_close, random_ids, saved, tiny_model
+from tests.models.test_adapted import adapted
 
 
 def error(actual, expected):
@@ -77,6 +80,17 @@ def test_convert_stores_the_integers_that_loading_would_make(cli, name):
     weights.write_bytes(weights.read_bytes()[:-1] + bytes([weights.read_bytes()[-1] ^ 1]))
     with pytest.raises(longctx.LongctxError, match="fails its checksum"):
         longctx.load("out")
+
+
+@pytest.mark.parametrize("setting", ["model.quantization=int4", "+model.quantization=int4"])
+def test_an_adapter_is_merged_into_its_exact_base_before_the_sum_is_quantized(cli, setting):
+    checkpoint = adapted(open_checkpoint(saved(tiny_model("llama"), "plain")))
+    Path("adapter").mkdir()
+    write_adapter(checkpoint, Path("adapter"))
+    assert cli("convert", "quantize", "adapter", "out", setting).status == 0
+    longctx.save(longctx.load("adapter"), "merged")
+    expected = longctx.load("merged", [setting]).state_dict()
+    torch.testing.assert_close(longctx.load("out").state_dict(), expected, atol=0, rtol=0)
 
 
 def test_gradients_pass_through_the_integers():
