@@ -12,7 +12,7 @@ from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.huggingface import write_hf
 from longctx.checkpoints.native import write_native
 from longctx.checkpoints.polar_routers import RouterFolders, import_routers
-from longctx.checkpoints.quantized import pack_weights
+from longctx.checkpoints.quantized import packed_bytes
 from longctx.checkpoints.runs import run_of
 from longctx.checkpoints.yoco_original import PARAMS_FILE, read_yoco
 from longctx.display.units import format_bytes
@@ -92,8 +92,7 @@ def quantize(source: str, target: Target) -> Written:
     if checkpoint.adapter is not None:  # merge it into the base that it was trained on, and quantize the sum
         own = [each for each in target.overrides if not each.lstrip("+").startswith("model.quantization=")]
         checkpoint = open_with(source, own).merged().with_settings({"quantization": name})
-    nbytes = sum(lazy.nbytes for lazy in pack_weights(checkpoint).values())
-    return save(checkpoint, write=partial(write_native, quantized=True), nbytes=nbytes)
+    return save(checkpoint, write=partial(write_native, quantized=True), nbytes=packed_bytes(checkpoint))
 
 
 def shard(source: str | None, target: Target, world_size: int, layout: str | None) -> Written:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from longctx.checkpoints.weights import LazyTensor, Weights, check_weights
+from longctx.config.arithmetic import ceil_div
 
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _OF_ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
@@ -22,7 +23,7 @@ def stack_experts(weights: Weights, source: object) -> Weights:
         else:
             stacked[name] = lazy
     for (owner, stack), found in apart.items():
-        first, count = next(iter(found.values())), -(-len(found) // len(_PARTS[stack]))
+        first, count = next(iter(found.values())), ceil_div(len(found), len(_PARTS[stack]))
         names = _names(owner, stack, count)
         check_weights(found, dict.fromkeys(names, first.shape), source)
         shape = (count, len(_PARTS[stack]) * sum(first.shape[:1]), *first.shape[1:])

@@ -38,6 +38,10 @@ def pack_weights(checkpoint: Checkpoint) -> Weights:
     return stored
 
 
+def packed_bytes(checkpoint: Checkpoint) -> int:
+    return sum(lazy.nbytes for lazy in pack_weights(checkpoint).values())
+
+
 def unpack_weights(stored: Weights, shapes: Shapes, source: object) -> Weights:
     """Plain weights, which are dequantized as they are read. A model of the same format takes their parts instead."""
     weights, parts_of = Weights(), defaultdict[str, Weights](dict)

@@ -10,7 +10,7 @@ import torch
 
 from longctx.checkpoints.checkpoint import Checkpoint
 from longctx.checkpoints.native import write_native
-from longctx.checkpoints.quantized import pack_weights
+from longctx.checkpoints.quantized import packed_bytes
 from longctx.checkpoints.runs import REPORT_FILE
 from longctx.checkpoints.weights import LazyTensor
 from longctx.compression.calibration import Calibration, Choice
@@ -19,7 +19,6 @@ from longctx.compression.samples import read_tokens
 from longctx.compression.search import Search, candidate_sizes, candidate_splits
 from longctx.compression.settings import CompressSettings
 from longctx.compression.teacher import Teacher
-from longctx.config.overrides import apply_overrides, parse_overrides
 from longctx.conversion import save_checkpoint
 from longctx.display.plots import plot_compression
 from longctx.display.units import format_bytes
@@ -59,11 +58,7 @@ class Compressed:
 def compress(
     source: str, destination: Path, data: Sequence[str], overrides: Sequence[str], device: str, *, force: bool
 ) -> Compressed:
-    own = [override for override in parse_overrides(overrides) if override.section == "compress"]
-    settings = CompressSettings.parse(apply_overrides({"compress": {}}, own)["compress"], "compress.")
-    others = [
-        text for text, each in zip(overrides, parse_overrides(overrides), strict=True) if each.section != "compress"
-    ]
+    settings, others = CompressSettings.split_off(overrides)
     check_writable(destination, force=force, inputs=[*paths_read(source, others), *data])
     checkpoint, where = open_with(source, others).merged(), pick_device(device, allow_mps=False)
     config, tokenizer = _compressible(checkpoint), checkpoint.tokenizer()
@@ -119,8 +114,7 @@ def compress(
             shares, choice.split, points, (search.cache_bytes(choice) / 2**20, rows[1]["kl"]), folder / PLOT_FILE
         )
 
-    nbytes = sum(lazy.nbytes for lazy in pack_weights(compressed).values())
-    save_checkpoint(compressed, destination, force=force, write=write, nbytes=nbytes)
+    save_checkpoint(compressed, destination, force=force, write=write, nbytes=packed_bytes(compressed))
     return result
 
 
@@ -151,7 +145,7 @@ def _compressible(checkpoint: Checkpoint) -> LlamaConfig:
 def _check_memory(checkpoint: Checkpoint, settings: CompressSettings, device: torch.device) -> None:
     memory = compression_memory(meta_model(checkpoint.config), checkpoint.dtype, settings, device)
     assert memory is not None
-    quantized = sum(lazy.nbytes for lazy in pack_weights(checkpoint).values()) if checkpoint.config.is_quantized else 0
+    quantized = packed_bytes(checkpoint) if checkpoint.config.is_quantized else 0
     needed, available = sum(memory.values()) + quantized, available_memory(device)
     log.info("Compressing needs about %s of memory", format_bytes(needed))
     if needed > available:

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from longctx.kernels import IGNORE
 from longctx.kernels.cross_entropy import logit_rows
+from longctx.kernels.dtypes import accumulator_dtype
 from longctx.kernels.transfer import to_device
 from longctx.models.layers import LMHead
 from longctx.runtime.fusion import why_altered
@@ -27,8 +28,7 @@ def by_calling(head: LMHead, hidden: Tensor, targets: Tensor, vocab: int) -> Ten
 
     def losses(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = head(hidden)
-        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return F.cross_entropy(wide, targets, ignore_index=IGNORE, reduction="none")
+        return F.cross_entropy(logits.to(accumulator_dtype(logits)), targets, ignore_index=IGNORE, reduction="none")
 
     rows = logit_rows(vocab, hidden.device)
     blocks = zip(hidden.split(rows), to_device(targets, hidden.device).split(rows), strict=True)

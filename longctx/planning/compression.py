@@ -1,10 +1,12 @@
 """The memory that `compress` takes."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from longctx.config.overrides import apply_overrides, parse_overrides
 from longctx.config.settings import Settings
 from longctx.models.base import LanguageModel
 from longctx.models.llama import LlamaConfig
@@ -32,6 +34,14 @@ class CompressionEffort(Settings):
     # With either of these, some heads get a window, and none evicts.
     full_heads: NonNegativeInt | Literal["all"] | None = None
     window: Annotated[int, Field(gt=0, le=2**20)] | None = None
+
+    @classmethod
+    def split_off(cls, overrides: Sequence[str]) -> tuple[Self, list[str]]:
+        """Return the settings that `overrides` give under `compress`, and the other overrides."""
+        parsed = parse_overrides(overrides)
+        own = apply_overrides({"compress": {}}, (each for each in parsed if each.section == "compress"))
+        others = [text for text, each in zip(overrides, parsed, strict=True) if each.section != "compress"]
+        return cls.parse(own["compress"], "compress."), others
 
     @property
     def has_windows(self) -> bool:

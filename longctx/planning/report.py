@@ -8,7 +8,7 @@ import torch
 
 from longctx.checkpoints.runs import newest_run, run_of
 from longctx.config.compose import compose, recompose
-from longctx.config.overrides import Override, apply_overrides, parse_overrides
+from longctx.config.overrides import Override, parse_overrides
 from longctx.config.yaml_file import YamlFile
 from longctx.display.units import parse_bytes
 from longctx.loading.sources import peek_dtype
@@ -69,9 +69,8 @@ def plan(
     device_memory: str | None = None,
     requests: int = 1,
 ) -> Plan:
-    parsed = [each for each in parse_overrides(overrides) if each.section != "compress"]
-    for_compress = [each for each in parse_overrides(overrides) if each.section == "compress"]
-    effort = CompressionEffort.parse(apply_overrides({"compress": {}}, for_compress)["compress"], "compress.")
+    effort, others = CompressionEffort.split_off(overrides)
+    parsed = parse_overrides(others)
     chosen = {key: value for key, value in parsed if key in ("model", "experiment", "checkpoint")}
     run = run_of(Path(checkpoint)) if checkpoint else newest_run()
     # A run's vocabulary is settled, so another tokenizer describes a new model.

@@ -1,12 +1,12 @@
 """Projections, embeddings and norms. Each computes in the dtype of its input, whatever its weights are stored in."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longctx import kernels
 from longctx.kernels import Backend
 from longctx.kernels.blocks import FusedLinear, FusedNorm
+from longctx.kernels.dtypes import accumulator_dtype
 
 
 class Linear(nn.Linear):
@@ -65,7 +65,7 @@ class RMSNorm(nn.RMSNorm):
     def normalize(self, x: Tensor, weight: Tensor) -> Tensor:
         if not self.offset:
             return kernels.rms_norm(x, weight, self.eps, self.backend)
-        wide = torch.promote_types(x.dtype, torch.float32)  # in bf16, the sum would lose a small weight
+        wide = accumulator_dtype(x)  # in bf16, the sum would lose a small weight
         return kernels.rms_norm(x.to(wide), weight.to(wide) + self.offset, self.eps, self.backend).to(x.dtype)
 
 

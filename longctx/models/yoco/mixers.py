@@ -10,6 +10,7 @@ from longctx import kernels
 from longctx.cache import CacheDtype, RecurrentState, StateBatch
 from longctx.kernels import Backend
 from longctx.kernels.chunked_retention import CHUNK
+from longctx.kernels.dtypes import accumulator_dtype
 from longctx.kernels.indexed_attention import Attendable
 from longctx.kernels.kv import KVView
 from longctx.layout import Layout, Phase
@@ -44,7 +45,7 @@ class GatedRetention(Part):
         q, k, v = (split_heads(project(x), self.head_dim) for project in (self.q_proj, self.k_proj, self.v_proj))
         q, k = rotation(q), rotation(k) * self.head_dim**-0.5
         gate = self.gt_proj(x)
-        log_gate = F.logsigmoid(gate.to(torch.promote_types(gate.dtype, torch.float32))) / GATE_TEMPERATURE
+        log_gate = F.logsigmoid(gate.to(accumulator_dtype(gate))) / GATE_TEMPERATURE
         if layout.has_documents:
             log_gate = log_gate.masked_fill(layout.positions[..., None] == 0, -torch.inf)
         retain = partial(kernels.gated_retention, backend=self.backend, autotune=self.autotune)
@@ -83,7 +84,7 @@ class CrossAttention(Part):
         q = cross_heads(self.q_proj(x), self.spec, rotations, self.backend)
         if self.softmax_scale is not None:
             # To stand out among n keys, a score needs a margin of ln n.
-            log_keys = (layout.positions[..., None] + 2).to(torch.promote_types(q.dtype, torch.float32)).log()
+            log_keys = (layout.positions[..., None] + 2).to(accumulator_dtype(q)).log()
             q = q * (self.tp_group.scatter(self.softmax_scale) * log_keys)[..., None].to(q.dtype)
         if self.top_k is None or layout.phase is Phase.PREFILL:
             return self.out_proj(shared.attend(q, self.backend).flatten(2))

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from longctx.models.config import MAX_LAYERS
-from longctx.models.llama.architectures.base import Fields, hf_format, read_windows, write_windows
+from longctx.models.llama.architectures.base import Fields, hf_format, layers_of, read_windows, write_windows
 from longctx.models.llama.architectures.llama import read_biases, write_biases
 from longctx.models.llama.config import FULL, SLIDING, LlamaConfig
 
@@ -21,7 +20,7 @@ _DEFAULTS = {
 
 
 def _read(source: Fields) -> dict[str, Any]:
-    layers = range(min(source["num_hidden_layers"], MAX_LAYERS))
+    layers = layers_of(source)
     # Despite its name, `no_rope_layers` is 1 where a layer has RoPE.
     has_rope = source.get("no_rope_layers") or [(layer + 1) % source["no_rope_layer_interval"] for layer in layers]
     without_rope = [layer for layer in layers if not has_rope[layer]]
