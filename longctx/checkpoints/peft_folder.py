@@ -20,7 +20,7 @@ from longctx.config.settings import Settings
 from longctx.errors import CheckpointError
 from longctx.files import naming_file, read_json_object, read_versioned, write_json
 from longctx.models.config import ModelConfig, resolve_aliases
-from longctx.models.lora import projections
+from longctx.models.matrices import projections
 from longctx.models.registry import meta_model, parse_model_config
 from longctx.tokenizers import tokenizer_in
 

@@ -14,28 +14,12 @@ from longctx.config.schema import LoraConfig
 from longctx.errors import ConfigError, abridge, suggest
 from longctx.models.base import LanguageModel
 from longctx.models.config import ModelConfig
-from longctx.models.layers import ExpertLinear
+from longctx.models.matrices import projections
 from longctx.system.extras import import_extra
 
 ALL_LINEAR = "all-linear"
 # Each family has some of these.
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj", "out_proj", "in_proj", "in_proj_qkv")
-
-
-def projections(model: LanguageModel) -> dict[str, nn.Linear]:
-    """The model's own linear maps. Not the head, whose weight the loss reads, nor what a setting has added."""
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear)
-        and module is not model.head
-        and not any(part in name for part in model.config.ADD_ONS)
-    }
-
-
-def experts(model: LanguageModel) -> dict[str, ExpertLinear]:
-    """The model's stacks of experts' matrices. They are quantized as projections are, but take no adapter."""
-    return {name: module for name, module in model.named_modules() if isinstance(module, ExpertLinear)}
 
 
 def lora_targets(model: LanguageModel, lora: LoraConfig) -> dict[str, nn.Linear]:

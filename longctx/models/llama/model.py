@@ -28,7 +28,7 @@ from longctx.models.llama.config import LlamaConfig
 from longctx.models.llama.frequencies import rotary_frequencies
 from longctx.models.llama.layers import decoder_layers, norm
 from longctx.models.llama.predicted_kv import PredictingAttention
-from longctx.models.lora import experts, projections
+from longctx.models.matrices import experts, projections
 from longctx.runtime.fusion import NotFusable, fused_form
 
 _INIT_STD = 0.02

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from longctx.models.base import LanguageModel
 from longctx.models.layers import Linear
-from longctx.models.lora import experts, projections
+from longctx.models.matrices import experts, projections
 
 
 class QuantizedModule(nn.Module, ABC):
