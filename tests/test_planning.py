@@ -31,7 +31,7 @@ def test_gpt2_has_its_published_sizes(preset, parameters):
     ("gibibytes", "change"), [(4, "model=yoco_bench"), (23, "model=yoco_base"), (55, "model=yoco_base")]
 )
 def test_a_run_too_large_stops_with_settings_that_fit(cli, monkeypatch, gibibytes, change):
-    monkeypatch.setattr("longctx.planning.memory.available_memory", lambda _: gibibytes * 2**30)
+    monkeypatch.setattr("longctx.planning.fitting.available_memory", lambda _: gibibytes * 2**30)
     error = cli("train", "model=yoco_3b").error
     assert re.search(rf"needs about 5\d\.\d GiB of memory, and {gibibytes}\.0 GiB is available", error)
     advised = re.findall(r"[\w.]+=\w+", error.splitlines()[1])

@@ -15,8 +15,9 @@ from longctx.loading.sources import peek_dtype
 from longctx.models.registry import meta_model
 from longctx.planning.compression import CompressionEffort, compression_memory
 from longctx.planning.disk import checkpoint_bytes
+from longctx.planning.fitting import smallest_layout
 from longctx.planning.inference import serving_memory
-from longctx.planning.memory import memory_of, smallest_layout
+from longctx.planning.memory import memory_of
 from longctx.planning.work import (
     bytes_sent,
     cache_bytes,

@@ -31,7 +31,7 @@ from longctx.loading.sources import lasting_name, open_checkpoint
 from longctx.models.config import ModelConfig
 from longctx.models.registry import parse_model_config
 from longctx.planning.disk import check_disk
-from longctx.planning.memory import check_training_fits
+from longctx.planning.fitting import check_training_fits
 from longctx.sharding import ranks
 from longctx.sharding.ranks import on_rank_zero
 from longctx.system.allocator import returning_freed_memory
