@@ -49,7 +49,7 @@ class Target(NamedTuple):
     force: bool
 
     def writer(self, source: str, suffix: str, *inputs: str | Path | None) -> Callable[..., Written]:
-        """`save_checkpoint` to the folder, which is checked now, before any work."""
+        """Check the folder before any work, and return a `save_checkpoint` that writes to it."""
         folder = self.folder or Path(f"{Path(source).resolve().name.removesuffix('-native')}-{suffix}")
         check_writable(folder, force=self.force, inputs=chain(inputs, paths_read(source, self.overrides)))
         return partial(save_checkpoint, destination=folder, force=self.force)

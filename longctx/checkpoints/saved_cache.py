@@ -49,7 +49,8 @@ def load_cache(model: LanguageModel, path: str | os.PathLike[str], capacity: int
         differing = differences(header.model, identity(model))
     else:
         differing = migrations.differences_v1(header.model, migrations.identity_v1(model))
-    if differing := [name for name in differing if name != "sparse"]:  # which says how to decode, and any cache suits
+    # Routers act only in decoding, so they may be turned on or off after a prompt has been read.
+    if differing := [name for name in differing if name != "sparse"]:
         raise CheckpointError(
             f"{path} was made by another model: the two differ in {abridge(differing)}. "
             "Use that model with the same settings, or read the text again with this one."

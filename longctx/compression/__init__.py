@@ -1,1 +1,1 @@
-"""`longctx compress`: windowed heads, filled upper caches and a narrow cache for a pretrained model."""
+"""`longctx compress`: eviction or windowed heads, predicted keys and values, and a quantized KV cache."""

@@ -84,7 +84,7 @@ class Search:
         return next((each for each in filled if self._holds(each, "held-out")), size)
 
     def cache_bytes(self, choice: Choice) -> int:
-        """At twice the samples' length, since a window counts for less in the long prompts that compression is for."""
+        """Return the cache's size at twice the samples' length: in a long prompt, a window counts for less."""
         calibration = self._calibration
         config = calibration.model.config.replace(compression=calibration.settings_for(choice))
         return cache_bytes(meta_model(config), 2 * calibration.length, calibration.model.compute_dtype)

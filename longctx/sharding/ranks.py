@@ -1,4 +1,4 @@
-"""Starting the processes of a job, and the few things that they have to agree on. Alone, none of it does anything."""
+"""Starting the processes of a job, and the few things that they have to agree on. One process needs none of it."""
 
 import logging
 import os
@@ -102,7 +102,7 @@ def _started_by_cluster() -> int | None:
 
 
 def _exit_with(parent: int) -> None:
-    """Rank 0 watches the ones that it started. Without this, nothing would end them if it were killed."""
+    """Exit once `parent` is gone. Rank 0 watches the ranks that it started, but cannot end them if it is killed."""
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(1)

@@ -1,4 +1,4 @@
-"""YOCO's self-decoders, each with and without loops. tests/sharding/test_self_mixers.py has them on two ranks."""
+"""YOCO's self-decoders, each with and without loops. tests/sharding/test_yoco_variants.py has them on two ranks."""
 
 import pytest
 import torch

@@ -46,7 +46,7 @@ class Block:
 
     @cached_property
     def activations(self) -> dict[int, Activations]:
-        """The block may have come in many steps, some of them fused, so it is read again."""
+        """By layer. The block is read again, as it may have come in many steps, some of them fused."""
         earlier = self.sequence.fork()
         for index, layer in enumerate(earlier.layers):
             if isinstance(layer, EvictingCache):

@@ -15,7 +15,7 @@ class Linear(nn.Linear):
         self.backend = backend
 
     def reset_parameters(self) -> None:
-        """`initial_weight` does this. On the meta device it would be most of the time that building a model takes."""
+        """Do nothing, as `initial_weight` draws the weights. On the meta device, this is most of a build's time."""
 
     def forward(self, x: Tensor) -> Tensor:
         return kernels.linear(x, self.weight, self.bias, self.backend)
@@ -41,7 +41,7 @@ class LMHead(Linear):
 
 class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
-        """`initial_weight` does this. Drawing normals on the meta device would import PyTorch's whole compiler."""
+        """Do nothing, as `Linear` does. Drawing normals on the meta device would import PyTorch's whole compiler."""
 
     def fused_form(self) -> Tensor:
         return self.weight

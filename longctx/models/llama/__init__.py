@@ -1,4 +1,4 @@
-"""The Llama-style decoder: Llama, Mistral, Qwen, SmolLM3, Gemma 3, Phi and Granite."""
+"""The Llama-style decoder: Llama, Mistral, Qwen, SmolLM3, Gemma, Phi and Granite, with their experts and hybrids."""
 
 from longctx.models.llama.architectures import HF_FORMATS
 from longctx.models.llama.config import LlamaConfig
