@@ -89,6 +89,7 @@ def test_the_files_that_were_used_longest_ago_make_room(folder, monkeypatch):
 
 
 def test_a_folder_that_cannot_be_written_costs_only_a_warning(folder, caplog):
+    quantized_cache._warn_once.cache_clear()
     folder.parent.mkdir()
     folder.write_text("in the way")
     assert logits().isfinite().all()
