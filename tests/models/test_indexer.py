@@ -109,6 +109,13 @@ def test_training_draws_the_index_towards_the_mean_of_dense_attention(monkeypatc
     torch.testing.assert_close(found, expected)
 
 
+@torch.no_grad()
+def test_scoring_only_the_last_tokens_makes_the_same_choices():
+    model, ids = indexed(), random_ids(2, 30)
+    targets = ids.masked_fill(torch.arange(30) < 27, IGNORE)
+    assert_close(model.token_losses(ids, targets, as_decoded=True), model.token_losses(ids, targets))
+
+
 def test_packed_and_padded_documents_teach_what_they_would_alone():
     model, ids = indexed("yoco").double().train(), random_ids(1, 30)
     mask, documents = (torch.arange(30) >= 4)[None], (torch.arange(30) >= 13).long()[None]
