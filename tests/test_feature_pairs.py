@@ -17,18 +17,20 @@ from longctx.loading import build
 from longctx.loading.distributed import build_on_ranks
 from longctx.loading.sources import open_checkpoint, open_with
 from longctx.tokenizers import open_tokenizer
-from tests.features import PAIRS, REFUSED, table
+from tests.features import PAIRS, refusal, table
 from tests.helpers import WITH_EXTRA_PARTS, saved, tiny_model
 from tests.models.test_adapted import adapted
 from tests.processes import on_ranks
 
 DRAWN = random.Random(0).sample(PAIRS, 40)  # the rest are slow
-WORKING = [pair for pair in PAIRS if (pair[0].title, pair[1].title) not in REFUSED]
+WORKING = [pair for pair in PAIRS if not refusal(*pair)]
 IDS = torch.randint(4, 260, (2, 27), generator=torch.Generator().manual_seed(0))
 PROMPT, SHORT_PROMPT = 21, 9  # the tokens after them are decoded
 
 _WINDOWED = {"full_heads": [[1], [0]], "window": 5, "sinks": 2}
-_COMPRESSIONS = {"windowed": _WINDOWED, "filled": _WINDOWED | {"split": 1, "tail": 3}}
+_FILLED = {"sinks": 2, "split": 1, "tail": 3}
+_COMPRESSIONS = {"windowed": _WINDOWED, "filled": _FILLED, "windowed_and_filled": _WINDOWED | _FILLED}
+_EVICTION = {"keep": 0.5, "block_size": 6, "window": 2, "sinks": 1}
 # The rows of a batch share their neurons, so only the heads are routed.
 _SPARSE = {"sparse": {"trained": True, "attn_topk": 0.5, "mlp_router": False}}
 
@@ -68,7 +70,20 @@ def prepare(pair, *, compressed=True):
         overrides.append(f"model.quantization={features['weights']}")
     if "cache" in features:
         overrides.append(f"model.cache_dtype={features['cache']}")
+    if "eviction" in features:
+        overrides += [f"model.eviction.{key}={x}" for key, x in (_EVICTION | {"method": features["eviction"]}).items()]
     return Case(features, folder, overrides)
+
+
+class ByToken(longctx.Eviction):
+    """Stands in for KVzip where activations are rounded, which would tip some of KVzip's choices."""
+
+    def score(self, layer):
+        return (torch.tensor(layer.ids) * (torch.arange(len(layer.keys))[:, None] + layer.index + 1.0)).sin()
+
+
+def evicts_by_token(case, backend):
+    return "eviction" in case.features and rounds_activations(case, backend)
 
 
 def prompt_lengths(case):
@@ -81,6 +96,8 @@ def actual_logits(case, backend):
     checkpoint = open_with(case.folder, [*case.overrides, f"model.backend={backend}"])
     assert checkpoint.config.is_quantized == ("weights" in case.features)
     model = build_on_ranks(checkpoint, "cpu", tp_size=2 if "ranks" in case.features else 1)
+    if evicts_by_token(case, backend):
+        model.eviction_method = ByToken()
     model.prefill_chunk_size, cache = 8, model.new_cache()
     mask = torch.arange(PROMPT) >= PROMPT - torch.tensor(prompt_lengths(case))[:, None]
     logits = [model.prefill(IDS[:, :PROMPT], mask if "padding" in case.features else None, cache=cache)]
@@ -105,12 +122,14 @@ def plain_model(case):
 
 
 @torch.no_grad()
-def expected_logits(case):
+def expected_logits(case, backend):
     """Each row alone. It has no cache either, unless a feature says what a cache keeps or how a token is decoded."""
     model, rows = plain_model(case), []
+    if evicts_by_token(case, backend):
+        model.eviction_method = ByToken()
     for ids, length in zip(IDS[:, None], prompt_lengths(case), strict=True):
         prompt, rest = ids[:, PROMPT - length : PROMPT], ids[:, PROMPT:]
-        if "cache" in case.features or model.exact_tail or model.config.decodes_sparsely:
+        if {"cache", "eviction"} & case.features.keys() or model.exact_tail or model.config.decodes_sparsely:
             first = model.prefill(prompt, cache=(cache := model.new_cache()))
             rows.append(torch.cat([first, *(model(token, cache=cache)[0] for token in rest.split(1, 1))]))
         else:
@@ -149,8 +168,8 @@ def on_two_ranks(request, tmp_path_factory):
 def test_a_pair_equals_its_plain_reference(pair, request):
     case = prepare(pair)
     results = request.getfixturevalue("on_two_ranks")[pair] if "ranks" in case.features else both_backends([case])[0]
-    expected = expected_logits(case)
     for backend, actual in results.items():
+        expected = expected_logits(case, backend)
         error = (actual - expected).norm() / expected.norm()
         if rounds_activations(case, backend) and case.features.get("architecture") in WITH_EXTRA_PARTS:
             # For a few tokens, rounding changes an expert, or the key that sharp attention picks.
@@ -160,14 +179,15 @@ def test_a_pair_equals_its_plain_reference(pair, request):
 
 @pytest.mark.parametrize("pair", [pair for pair in PAIRS if pair not in WORKING], ids=name_of)
 def test_a_pair_is_refused_by_name_before_any_work(pair, cli, monkeypatch):
-    case = prepare(pair, compressed=False)
+    compresses = pair[1].axis == "compression"  # the command is to do it
+    case = prepare(pair, compressed=not compresses)
     command = ["generate", "--checkpoint", case.folder, "--prompt", "a", "--world-size", 2]
     command += ["--save-cache", "out"] * ("saved_cache" in case.features)
-    if "compression" in case.features:
+    if compresses:
         command = ["compress", case.folder, "out"]
     for work in ("longctx.loading.modules.materialize", "longctx.sharding.ranks.launch"):
         monkeypatch.delattr(work)
-    assert REFUSED[pair[0].title, pair[1].title] in cli(*command, *case.overrides).error
+    assert refusal(*pair) in cli(*command, *case.overrides).error
     assert not Path("out").exists()
 
 
