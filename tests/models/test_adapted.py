@@ -65,6 +65,7 @@ def test_four_bits_are_those_of_transformers_with_bitsandbytes(cli):
 
 
 @pytest.mark.parametrize("width", [16, 33, 64, 70, 96, 1376])
+@torch.compiler.set_stance("force_eager")  # for an odd size, bitsandbytes would take many seconds to compile C++
 def test_four_bits_keep_each_blocks_scale_where_blocks_span_rows(width):
     # Each block is constant, so its codes are exact, and only the scales are rounded.
     weight = (1.0 + torch.arange(9 * width) // 64 % 3).view(9, width)
