@@ -67,6 +67,11 @@ def read_weights(path: Path) -> Weights:
             is_safetensors = file.read(9)[8:] == b"{"
         return _read_safetensors(path) if is_safetensors else _read_pickled(path)
     except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):
+            raise CheckpointError(
+                f"{path} is damaged, or in the format from before PyTorch 1.6, which this torch does not read "
+                "safely. Fetch it again or, if you trust it, load it with weights_only=False and save it anew."
+            ) from error
         raise CheckpointError(
             f"{path} is damaged, or holds objects other than tensors, and loading those could run code. "
             "Fetch it again, or save its state dict alone."

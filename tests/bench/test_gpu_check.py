@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -144,7 +145,7 @@ def test_the_report_has_the_machine_the_outcomes_and_the_log_and_names_nobody():
 
     assert run_and_report([Check("first", warn), Check("second", lambda: "off by 1")], SMALL.device) == 1
     report = Path("gpu-check-report.txt").read_text()
-    for part in (f"torch {torch.__version__}", "~/models on HOST", "second: off by 1", "1 passed, 1 failed"):
+    for part in (f"torch {version('torch')}", "~/models on HOST", "second: off by 1", "1 passed, 1 failed"):
         assert part in report
 
 

@@ -1,6 +1,7 @@
 """transformers is the oracle."""
 
 import json
+import pickle
 from copy import deepcopy
 from pathlib import Path
 
@@ -338,6 +339,14 @@ def test_there_and_back_returns_every_tensor_bit_for_bit(case, cli):
     assert reloaded("back")(ids).logits.equal(reloaded("hf")(ids).logits)
 
 
+def torch_reads_safely(path):
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("form", ["sharded", "bin", "sharded_bin", "legacy_bin"])
 def test_every_form_of_weights_file(form, monkeypatch):
     theirs, ids = saved("llama_tied", max_shard_size="20KB"), random_ids(1, 9)
@@ -354,6 +363,10 @@ def test_every_form_of_weights_file(form, monkeypatch):
             torch.save(part, f"hf/{file}", _use_new_zipfile_serialization=form != "legacy_bin")
         if form == "sharded_bin":
             Path("hf/pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    if form == "legacy_bin" and not torch_reads_safely("hf/pytorch_model.bin"):
+        with pytest.raises(CheckpointError, match=r"format from before PyTorch 1\.6"):
+            longctx.load("hf")
+        return
     unpickled, load = [], torch.load
     monkeypatch.setattr(torch, "load", lambda path, **options: unpickled.append(path) or load(path, **options))
     ours = longctx.load("hf")
