@@ -4,6 +4,7 @@ import tracemalloc
 from collections import Counter
 from pathlib import Path
 
+import pyarrow
 import pytest
 import torch
 
@@ -159,7 +160,6 @@ def test_ready_ids_pass_the_limits(logged):
 
 
 def test_a_folder_that_the_datasets_library_saved():
-    pyarrow = pytest.importorskip("pyarrow")
     Path("saved").mkdir()
     names = [f"data-0000{shard}-of-00002.arrow" for shard in range(2)]
     for name, text in zip(names, ("abc", "de"), strict=True):

@@ -33,6 +33,14 @@ def tokenizer(request, tmp_path_factory):
     return open_tokenizer(str(folder))
 
 
+@pytest.fixture(scope="module")
+def exported(tokenizer, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exported")
+    for name, content in tokenizer.hf_files().items():
+        (folder / name).write_bytes(content)
+    return open_tokenizer(str(folder))
+
+
 def test_text_comes_back_whole_also_after_saving(tokenizer, tmp_path):
     tokenizer.save(tmp_path)
     reopened = open_tokenizer(str(tmp_path))
@@ -75,10 +83,7 @@ def test_streaming_decodes_few_tokens_at_a_time_though_no_character_ends(tokeniz
     assert max(sizes) < 40
 
 
-def test_exported_files_give_the_same_ids_and_bytes(tokenizer, tmp_path):
-    for name, content in tokenizer.hf_files().items():
-        (tmp_path / name).write_bytes(content)
-    exported = open_tokenizer(str(tmp_path))
+def test_exported_files_give_the_same_ids_and_bytes(tokenizer, exported):
     assert exported.encode(TEXT) == tokenizer.encode(TEXT)
     assert (exported.decode(exported.encode(TEXT)), exported.eos_id) == (TEXT, tokenizer.eos_id)
     for each in (tokenizer, exported):
@@ -107,10 +112,7 @@ def test_mistakes_are_named(tmp_path):
         train_sentencepiece([prose(200)], 100)
 
 
-def test_streaming_after_a_prompt_that_ends_in_bytes(tokenizer, tmp_path):
-    for name, content in tokenizer.hf_files().items():
-        (tmp_path / name).write_bytes(content)
-    exported = open_tokenizer(str(tmp_path))
+def test_streaming_after_a_prompt_that_ends_in_bytes(exported):
     prompt, ids = exported.encode("good 🦇🦇\n"), exported.encode("good 🦇🦇\n🦇 ok")
     assert streamed(exported, ids, prompt) == "🦇 ok"
 

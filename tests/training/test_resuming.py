@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 
 import longctx
 from longctx.checkpoints.runs import Run
+from longctx.cli import app
 from longctx.models.base import LanguageModel
 from longctx.tokenizers import open_tokenizer
 from longctx.training import fit, run_folder
@@ -18,12 +21,25 @@ from tests.training.test_train import assert_same_run
 RUN = Run(Path("run"))
 
 
-@pytest.fixture
-def train(cli, quick):
+def write_texts():
+    """Return the overrides that train on them."""
     Path("text").mkdir()
     for seed, name in enumerate(("text/a.txt", "text/b.txt", "held.txt")):
         Path(name).write_text(prose(60, seed))
-    return lambda *more: cli("train", *quick, "data.path=text", "data.val_path=held.txt", "run_dir=run", *more)
+    return ["data.path=text", "data.val_path=held.txt", "run_dir=run"]
+
+
+@pytest.fixture
+def train(cli, quick):
+    return partial(cli, "train", *quick, *write_texts())
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory, quick):
+    """The folder of a run that was never stopped."""
+    with chdir(folder := tmp_path_factory.mktemp("straight")):
+        app(["train", *quick, *write_texts()], standalone_mode=False)
+    return folder / "run"
 
 
 @pytest.fixture
@@ -48,14 +64,13 @@ def flip_a_bit(path):
         ("checksums.json", Path.unlink),
     ],
 )
-def test_a_damaged_checkpoint_is_named_and_the_one_before_it_goes_on(cli, train, resume, file, damage):
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_goes_on(cli, straight, resume, file, damage):
     damage(RUN.checkpoint(3) / file)
     error = resume().error
     assert ("step-0000003 is damaged" in error, file in error) == (True, True)
     assert cli(*error.split("`")[1].split()[1:]).status == 0  # the command that it offers
     assert Path("run/checkpoints/damaged-1-step-0000003").is_dir()
-    assert train("run_dir=straight").status == 0
-    assert_same_run("straight", "run")
+    assert_same_run(straight, "run")
 
 
 def test_other_commands_name_the_checkpoint_before_a_damaged_one(cli, resume):
@@ -107,13 +122,12 @@ def test_changed_settings_are_refused_with_the_difference(resume):
     assert "experiment cannot be set" in resume("experiment=books").error
 
 
-def test_the_data_and_the_run_may_move(cli, train, resume):
-    assert train("run_dir=straight").status == 0
+def test_the_data_and_the_run_may_move(cli, straight, resume):
     Path("text").rename("moved")
     assert "No file or folder matches" in resume().error
     RUN.folder.rename("elsewhere")
     assert cli("train", "--resume", "elsewhere", "data.path=moved").status == 0
-    assert_same_run("straight", "elsewhere")
+    assert_same_run(straight, "elsewhere")
 
 
 def test_a_run_that_dies_before_saving_starts_again_from_the_same_weights(cli, resume, corpus_file):
@@ -142,8 +156,9 @@ def test_runs_that_start_together_get_a_folder_each():
 
 @pytest.mark.parametrize("failing_call", [2, 5], ids=["before any checkpoint", "between checkpoints"])
 @pytest.mark.parametrize("name", ["train_loss", "grad_norm"])
-def test_divergence_stops_the_run_and_a_resume_redoes_the_lost_steps(cli, train, monkeypatch, name, failing_call):
-    assert train("run_dir=straight").status == 0
+def test_divergence_stops_the_run_and_a_resume_redoes_the_lost_steps(
+    cli, train, straight, monkeypatch, name, failing_call
+):
     loss, calls = LanguageModel.loss, iter(range(1, 9))
 
     def spoiled(*args, **batch):
@@ -158,7 +173,7 @@ def test_divergence_stops_the_run_and_a_resume_redoes_the_lost_steps(cli, train,
         assert f"{name} is nan at step {failing_call}" in train("trainer.save_every=3").error
     assert RUN.steps() == [3] * (failing_call > 3)
     assert cli("train", "--resume", "run").status == 0
-    assert_same_run("straight", "run")
+    assert_same_run(straight, "run")
 
 
 @pytest.mark.parametrize(

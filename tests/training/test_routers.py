@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -5,14 +6,22 @@ import torch
 
 import longctx
 from longctx.checkpoints.runs import Run
+from longctx.cli import app
 from longctx.models.sparse.activity import observe
 from tests.helpers import prose, read_metrics
 
 
+@pytest.fixture(scope="module")
+def dense_run(tmp_path_factory, quick):
+    folder = tmp_path_factory.mktemp("dense")
+    app(["train", "model=opt_tiny", *quick, f"run_dir={folder}"], standalone_mode=False)
+    return folder
+
+
 @pytest.fixture
-def on_dense(cli, quick):
+def on_dense(dense_run, quick):
     """Overrides for training routers on a model that is trained already."""
-    assert cli("train", "model=opt_tiny", *quick, "run_dir=dense").status == 0
+    shutil.copytree(dense_run, "dense")
     return [
         "task=routers",
         "checkpoint=dense",

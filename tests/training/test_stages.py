@@ -44,6 +44,7 @@ def test_a_mistake_in_a_later_stage_shows_before_the_first(cli, quick):
 
 def test_the_needle_recipe_runs_at_any_number_of_steps(cli):
     small = ["model.dim=16", "model.hidden_dim=16", "model.n_layers=2", "trainer.max_steps=12", "trainer.log_every=1"]
+    small += ["model.n_self_heads=1", "model.n_attn_heads=1", "model.n_attn_kv_heads=1"]
     assert cli("train", "experiment=yoco_needle", *small, "run_dir=run").status == 0
     assert longctx.load("run").config.max_position_embeddings == 32768
     assert curve("run", "tokens")[-1] <= len(" 50000.")

@@ -1,7 +1,5 @@
 import json
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from longctx.config.schema import OptimConfig
 from longctx.display.plots import plot_losses
 from longctx.lit_modules.optimization import learning_rate
 from tests.helpers import read_metrics
+from tests.processes import Forked, run_command
 
 
 def weights(run):
@@ -59,27 +58,19 @@ def test_stopped_at_every_step_and_resumed_equals_never_stopped(cli, quick, sett
     assert cli("train", *quick, *settings, "run_dir=stopped", "trainer.stop_at=1", "--json").json["step"] == 1
     for step in range(2, 6):
         assert cli("train", "--resume", "stopped", f"trainer.stop_at={step}", "--json").json["step"] == step
-    assert cli("train", "--resume", "stopped").status == 0
+    assert cli("train", "--resume", "stopped", *quick, *settings).status == 0  # the same overrides do no harm
     assert_same_run("straight", "stopped")
     assert "has reached step 6" in cli("train", "--resume", "stopped").err
 
 
-def test_ten_shuffled_steps_stopped_at_four_equal_ten_straight(cli, quick):
-    assert cli("train", *quick, "trainer.max_steps=10", "run_dir=straight").status == 0
-    assert cli("train", *quick, "trainer.max_steps=10", "run_dir=run", "trainer.stop_at=4").status == 0
-    assert cli("train", "--resume", "run", *quick, "trainer.max_steps=10").status == 0  # the same overrides do no harm
-    assert_same_run("straight", "run")
-
-
 def test_sigterm_saves_the_step_and_the_run_resumes_exactly(cli, quick):
     settings = [*quick, "trainer.max_steps=100000", "trainer.save_every=100000"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "longctx", "train", *settings, "run_dir=run"], stderr=subprocess.DEVNULL
-    ) as process:
+    with Forked(run_command, "train", *settings, "run_dir=run") as process:
         while len(history("run")) < 3 and process.poll() is None:
             time.sleep(0.02)
         process.send_signal(signal.SIGTERM)
-    assert process.returncode == 143
+        _, errors = process.communicate()
+    assert process.returncode == 143, errors
     stop = f"trainer.stop_at={Run(Path('run')).steps()[-1] + 3}"
     assert cli("train", "--resume", "run", stop).status == 0
     assert cli("train", *settings, stop, "run_dir=straight").status == 0
