@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 # The pinned torch has no wheels for Python 3.15, which gets the newest versions instead.
 PINS = $(shell $(PYTHON) -c 'import sys; sys.version_info < (3, 15) and print("--constraint constraints.txt")')
+UV_INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS)
 
 .PHONY: install demo test test-all gpu-check lint format constraints check-constraints
 
@@ -12,13 +13,13 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "longctx needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --no-compile $(PINS) uv
 ifdef CPU # PyTorch's build without CUDA is several gigabytes smaller on Linux
-	$(BIN)/python -m pip install --quiet $(PINS) uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS) --torch-backend cpu torch
-else
-	$(BIN)/python -m pip install --quiet $(PINS) torch
+	$(UV_INSTALL) --torch-backend cpu torch
+else # pip's own settings say which build
+	$(BIN)/python -m pip install --quiet --no-compile $(PINS) torch
 endif
-	$(BIN)/python -m pip install --quiet $(PINS) --editable '.[dev]'
+	$(UV_INSTALL) --compile-bytecode --editable '.[dev]'
 	touch $@
 
 demo: install

@@ -105,6 +105,8 @@ def logged(caplog):
     logger.removeHandler(caplog.handler)
 
 
-def pytest_collection_finish():
+@pytest.fixture(scope="module", autouse=True)
+def _cheap_collections():
     """The libraries hold millions of objects, which every full collection would otherwise walk."""
+    gc.collect()
     gc.freeze()
