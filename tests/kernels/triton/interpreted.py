@@ -42,6 +42,11 @@ SIZES = [
 ]
 
 
+def slow(*cases):
+    """Mark cases that launch only kernels which a quick case launches too."""
+    return [pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.slow) for case in cases]
+
+
 @pytest.mark.parametrize(("length", "width"), SIZES)
 def test_retention_at_every_length_and_width(length, width):
     draw = Inputs(CPU, torch.float32)
@@ -159,14 +164,14 @@ def test_the_operators_declare_what_they_do():
     torch.library.opcheck(retention_op, (*draw.retention(1, 3, 2, (16, 8)), True, 0), test_utils=parts)
 
 
-@pytest.mark.parametrize("case", ["both", "mlp_only", "attn_only"])
+@pytest.mark.parametrize("case", ["both", *slow("mlp_only", "attn_only")])
 def test_sparse_opt_matches_the_authors_code(case, cli, launches):
     test_sparse.test_the_authors_selections_and_logits(cli, case, "triton")
     used = {name for name, _ in launches if launches.count((name, 0)) > 1}  # the check at first use launches each once
     assert ("_activate" in used, "_attend" in used) == (case != "attn_only", case != "mlp_only")
 
 
-@pytest.mark.parametrize("case", test_yoco.CASES)
+@pytest.mark.parametrize("case", [test_yoco.CASES[0], *slow(*test_yoco.CASES[1:])])
 def test_yoco_matches_the_authors_code(case, launches):
     test_yoco.test_matches_the_authors_code(case, "triton")
     # The check at first use launches a dozen kernels, and decoding alone launches more steps than that.
@@ -289,9 +294,7 @@ def test_paged_attention(bits, width, dtype):
     assert not excess(errors, dtype)
 
 
-@pytest.mark.parametrize(
-    ("bits", "width"), [(8, 64), *(pytest.param(*each, marks=pytest.mark.slow) for each in ((None, 24), (4, 136)))]
-)
+@pytest.mark.parametrize(("bits", "width"), [(8, 64), *slow((None, 24), (4, 136))])
 def test_sparse_paged_attention(bits, width):
     """The first sequence's queries differ in their sketched pages, and the second has none."""
     draw = Inputs(CPU, torch.float32)

@@ -11,7 +11,7 @@ from longctx.tasks.selection import select
 from tests.sparse_cases import assert_matches, decode_case, imported
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_sparse_opt_on_ranks_matches_the_authors_code(size, cli, tmp_path, interpreting, launches, monkeypatch):
     checkpoint = select(str(imported(cli, "both")), ["model.backend=triton", "model.sparse.selection=per_rank"])
     monkeypatch.setattr(backend, "FEW_TOKENS", 0)  # no rank then waits for Numba
