@@ -85,6 +85,7 @@ def test_a_windowed_layers_cache_stops_growing_beside_a_full_ones():
         ({"layer_types": ["full_attention"]}, "1 entries for 2 layers"),
         ({"layers_without_rope": [2]}, "layers are 0 to 1"),
         ({"partial_rotary_factor": 0.4}, "rotates 3 features of 8"),
+        *(({name: 10**9}, "over the limit of 65,536") for name in ("dim", "head_dim", "full_head_dim")),
         ({"rope_method": "longrope"}, "needs 4 numbers"),
         ({"sliding_window": 4, "window_rope_theta": 1e4, "rope_method": "linear"}, "must differ"),
     ],

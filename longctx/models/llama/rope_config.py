@@ -9,6 +9,8 @@ from longctx.errors import ConfigError
 from longctx.models.config import ModelConfig
 
 _OWN_ORIGINAL_LENGTH = ("yarn", "llama3", "longrope")  # the methods that read rope_original_length
+# Even a meta model computes a head's frequencies, and the width may come from a stranger's file.
+_MAX_HEAD_DIM = 2**16
 
 
 class RopeConfig(ModelConfig):
@@ -70,6 +72,11 @@ class RopeConfig(ModelConfig):
         return self.window_rope_theta if window and self.window_rope_theta else self.rope_theta
 
     def _check_rope(self, head_dim: int, full_head_dim: int | None, *, has_windows: bool) -> None:
+        if (widest := max(head_dim, full_head_dim or 0)) > _MAX_HEAD_DIM:
+            raise ValueError(
+                f"Heads of width {widest:,} are over the limit of {_MAX_HEAD_DIM:,}. "
+                "Check model.dim, model.head_dim and model.full_head_dim."
+            )
         if full_head_dim or self.rope_proportion < 1:
             one_base = has_windows and self.window_rope_theta in (None, self.rope_theta)
             is_plain = self.rope_method in (None, "none", "linear") and self.partial_rotary_factor == 1
