@@ -101,7 +101,9 @@ def write_hf(checkpoint: Checkpoint, folder: Path, *, remote_code: bool = False)
     if checkpoint.config.decodes_sparsely:
         log.warning("transformers has no routers, so the export is the dense model.")
         checkpoint = checkpoint.with_settings({"sparse": None})
-    config, form = checkpoint.config, _format_for(checkpoint.config)
+    config = checkpoint.config
+    if (form := _format_for(config)) is None:
+        raise CheckpointError(_why_none_fits(config, FAMILIES[config.family].hf_formats))
     if form.modeling_file is not None:
         if not remote_code:
             raise CheckpointError(
@@ -135,16 +137,13 @@ def write_hf(checkpoint: Checkpoint, folder: Path, *, remote_code: bool = False)
 
 def key_table_for(config: ModelConfig) -> KeyTable:
     """A model that transformers has no class for keeps its own names."""
-    fits = any(form.unsupported_reason(config) is None for form in FAMILIES[config.family].hf_formats)
-    return _format_for(config).table if fits else KeyTable()
+    return form.table if (form := _format_for(config)) else KeyTable()
 
 
-def _format_for(config: ModelConfig) -> HfFormat:
-    candidates = FAMILIES[config.family].hf_formats
-    fitting = [form for form in candidates if form.unsupported_reason(config) is None]
-    if not fitting:
-        raise CheckpointError(_why_none_fits(config, candidates))
-    return next((form for form in fitting if form.model_type == config.preferred_hf_type), fitting[0])
+def _format_for(config: ModelConfig) -> HfFormat | None:
+    """Return the type that the model came as, if that can hold it, or else the first that can."""
+    forms = sorted(FAMILIES[config.family].hf_formats, key=lambda form: form.model_type != config.preferred_hf_type)
+    return next((form for form in forms if form.unsupported_reason(config) is None), None)
 
 
 def _why_none_fits(config: ModelConfig, candidates: Sequence[HfFormat]) -> str:
