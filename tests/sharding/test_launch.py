@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -23,21 +23,25 @@ def losses(run):
     return curve(run, "train_loss")
 
 
+@contextmanager
 def started(quick, *more):
     command = [*LONGCTX, "train", *quick, "strategy=fsdp", "trainer.max_steps=100000", *more]
-    job = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-    while not any(map(losses, Path("runs").glob("2*"))):
-        assert job.poll() is None
-        time.sleep(0.05)
-    (other,) = psutil.Process(job.pid).children()
-    return job, other
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            while not any(map(losses, Path("runs").glob("2*"))):
+                assert job.poll() is None
+                time.sleep(0.05)
+            (other,) = psutil.Process(job.pid).children()
+            yield job, other
+        finally:
+            job.kill()  # or a failed test would leave it training
 
 
 def test_sigterm_to_the_second_rank_saves_and_ends_both(cli, quick, corpus_file):
     shutil.copy(corpus_file, "relative.jsonl")
-    job, other = started(quick, "data.path=relative.jsonl", "seed=7", "--json")
-    other.send_signal(signal.SIGTERM)
-    result = json.loads(job.communicate(timeout=60)[0])
+    with started(quick, "data.path=relative.jsonl", "seed=7", "--json") as (job, other):
+        other.send_signal(signal.SIGTERM)
+        result = json.loads(job.communicate(timeout=60)[0])
     assert (job.returncode, psutil.wait_procs([other], timeout=30)[1]) == (143, [])
     (run,) = Path("runs").iterdir()
     assert (Run(run).steps(), Run(run).experiment().seed) == ([result["step"]], 7)
