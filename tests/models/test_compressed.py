@@ -1,6 +1,6 @@
 """Windowed heads and filled layers, against a reference that masks all scores."""
 
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 
 import pytest
@@ -18,6 +18,9 @@ SETTINGS = {"full_heads": [[1], [], [0, 1], [0]], "window": 5, "sinks": 2, "spli
 
 def compressed(variant="llama", **settings):
     return tiny_model(variant, n_layers=4, layer_types=None, compression=SETTINGS, **settings)
+
+
+for_all_examples = lru_cache(compressed)
 
 
 class Masked:
@@ -60,7 +63,7 @@ def reference(model, ids, calls):
 @pytest.mark.parametrize("variant", ["llama", "qwen3", "smollm3"])
 @given(calls=st.lists(st.integers(1, 25), min_size=1, max_size=3), chunk=st.integers(1, 30))
 def test_any_calls_and_chunks_and_then_decoding_equal_the_reference(variant, calls, chunk):
-    model, calls = compressed(variant), [*calls, *[1] * 7]
+    model, calls = for_all_examples(variant), [*calls, *[1] * 7]
     model.prefill_chunk_size, ids, cache = chunk, random_ids(1, sum(calls)), model.new_cache()
     actual = torch.stack([model.prefill(part, cache=cache) for part in ids.split(calls, 1)], 1)
     assert_close(actual, reference(model, ids, calls)[:, torch.tensor(calls).cumsum(0) - 1])

@@ -1,5 +1,6 @@
 """What must hold for every family."""
 
+from functools import lru_cache
 from itertools import pairwise
 
 import pytest
@@ -15,6 +16,12 @@ from longctx.planning.work import cache_bytes
 from tests.helpers import VARIANTS, assert_close, random_ids, tiny_model
 
 pytestmark = pytest.mark.parametrize("variant", VARIANTS)
+
+
+@lru_cache
+def shared_model(variant):
+    """For tests that draw many examples. Each sets the model's chunk size, and changes nothing else."""
+    return tiny_model(variant)
 
 
 def gradients(model, loss):
@@ -50,7 +57,7 @@ def test_activation_checkpointing_changes_no_gradient(variant):
 @settings(max_examples=12)
 @given(cuts=st.sets(st.integers(1, 79), max_size=6), capacity=st.sampled_from([None, 80]), shortcut=st.booleans())
 def test_cached_equals_uncached_for_any_split(variant, cuts, capacity, shortcut):
-    model, ids = tiny_model(variant), random_ids(2, 80)
+    model, ids = shared_model(variant), random_ids(2, 80)
     expected, cache = model(ids), model.new_cache(capacity)
     model.prefill_chunk_size = 13
     for start, stop in pairwise([0, *sorted(cuts), 80]):
@@ -64,7 +71,7 @@ def test_cached_equals_uncached_for_any_split(variant, cuts, capacity, shortcut)
 @given(seed=st.integers(0, 999), cuts=st.sets(st.integers(1, 39), max_size=8), with_documents=st.booleans())
 def test_padding_anywhere_and_packing_equal_each_document_alone(variant, seed, cuts, with_documents):
     torch.manual_seed(seed)
-    model, ids, mask = tiny_model(variant), random_ids(3, 40), torch.rand(3, 40) < torch.tensor([[0.3], [0.8], [1]])
+    model, ids, mask = shared_model(variant), random_ids(3, 40), torch.rand(3, 40) < torch.tensor([[0.3], [0.8], [1]])
     documents = (torch.rand(3, 40) < 0.1 * with_documents).cumsum(1)
     expected = torch.zeros(3, 40, model.config.vocab)
     for row in range(3):
@@ -160,8 +167,11 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_nothing_grows_with_length_squared_or_length_times_vocabulary(variant):
-    length = 3000
-    model, ids = tiny_model(variant, vocab_size=length, max_position_embeddings=length), random_ids(1, length)
+    length, settings = 3000, {}
+    if beacon := VARIANTS[variant].get("beacon"):  # hundreds of tiny windows would only take long
+        settings["beacon"] = beacon | {name: 8 * beacon[name] for name in beacon.keys() & {"window", "stride"}}
+    model = tiny_model(variant, vocab_size=length, max_position_embeddings=length, **settings)
+    ids = random_ids(1, length)
     mask, documents = torch.arange(length)[None] > 9, torch.arange(length)[None] // 2000
     model.prefill_chunk_size = 1500
     with LargestTensor() as largest:

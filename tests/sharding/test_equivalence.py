@@ -64,6 +64,7 @@ QUICK_CASES = [
     ("yoco_recall", "tp"),
     ("yoco_recall", "cp"),
 ]
+DECODED = ("yoco", "yoco_recall", "gpt2", "qwen2")  # the other tests compare with these runs too
 GENERATE = ["generate", "--prompt", "the sea", "--max-new-tokens", "20", "--no-stop-at-eos", "--checkpoint"]
 SCORE = ["eval", "perplexity", "--window", "32", "--average", "document", "--checkpoint", "yoco", "--data"]
 
@@ -94,7 +95,7 @@ def results(request, tmp_path_factory, quick, corpus_file):
     four["relay4"] = ["train", "--resume", "relay", *on("fsdp_tp"), "trainer.stop_at=4"]
     for strategy, group in (("cp", two), ("fsdp_tp", four)):
         group[f"bf16-{strategy}"] = train("yoco", f"bf16-{strategy}", *on(strategy), "trainer.precision=bf16")
-    for source in ("yoco", "yoco_recall", "gpt2", "qwen2", "shards-2"):
+    for source in (*DECODED, "shards-2"):
         two[f"generate-{source}"] = [*GENERATE, source, "--world-size", "2"]
     four["generate4"] = [*GENERATE, "shards-2", "--world-size", "4"]
     for flag in ("--world-size", "--devices"):
@@ -102,7 +103,7 @@ def results(request, tmp_path_factory, quick, corpus_file):
 
     folder = tmp_path_factory.mktemp("ranks")
     with chdir(folder):
-        for model in MODELS:
+        for model in sorted({*DECODED, *(model for model, _ in selected(request, CASES))}):
             alone(*train(model, model))
         alone(*train("qwen2", "relay", "trainer.stop_at=1"))
         alone(*train("yoco_recall", "muon_relay", "trainer.stop_at=1"))
@@ -154,7 +155,7 @@ def test_mixed_precision(results, strategy):
 @pytest.mark.parametrize(
     ("name", "source"),
     [
-        *((f"generate-{name}", name) for name in ("yoco", "yoco_recall", "gpt2", "qwen2")),
+        *((f"generate-{name}", name) for name in DECODED),
         ("generate-shards-2", "yoco"),
         pytest.param("generate4", "yoco", marks=pytest.mark.slow),
     ],

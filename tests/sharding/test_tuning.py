@@ -49,7 +49,8 @@ def folder(request, tmp_path_factory):
         base_model("yoco", "yoco")
         base_model("qwen2", "shared_head", n_kv_heads=1)
         base_model("gpt2", "gpt2", dropout=0, attention_dropout=0)
-        for command in (*(train(task, task) for task in TASKS), [*ASK, "alone"]):
+        tasks = sorted({"lora", *(task for task, _ in selected(request, CASES))})
+        for command in (*(train(task, task) for task in tasks), [*ASK, "alone"]):
             app(command, standalone_mode=False)
         run_on_ranks(2, commands)
         app(["train", "--resume", "relay", "strategy=single"], standalone_mode=False)
