@@ -69,8 +69,8 @@ def read_weights(path: Path) -> Weights:
     except pickle.UnpicklingError as error:
         if "not in the zipfile format" in str(error):
             raise CheckpointError(
-                f"{path} is damaged, or in the format from before PyTorch 1.6, which this torch does not read "
-                "safely. Fetch it again or, if you trust it, load it with weights_only=False and save it anew."
+                f"{path} is damaged, or in the format from before PyTorch 1.6, and loading that could run code. "
+                "Fetch it again or, if you trust it, load it with weights_only=False and save it anew."
             ) from error
         raise CheckpointError(
             f"{path} is damaged, or holds objects other than tensors, and loading those could run code. "

@@ -20,7 +20,7 @@ from longctx.kernels import Row, chunked_retention
 from longctx.kernels.kv import PagedKVView
 from longctx.kernels.linear import dequantized_grouped_linear
 from longctx.kernels.sparse import selected_attention, selected_mlp
-from tests.kernels.conftest import ampere, flash_calls, undecided  # noqa: F401
+from tests.kernels.conftest import ampere, flash_calls, pytorch_flash_calls, undecided  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 SIZES = {
@@ -35,7 +35,7 @@ SMALL = Plan(torch.device("cpu"), **SIZES, train_steps=2, whole_runs=False)
 
 
 @pytest.fixture
-def stand_ins(monkeypatch, flash_calls):  # noqa: F811
+def stand_ins(monkeypatch, flash_calls, pytorch_flash_calls):  # noqa: F811
     pytest.importorskip("triton")
     from longctx.kernels.triton import paged, quantized, retention, sparse
 

@@ -104,7 +104,8 @@ class Touch:
 def test_a_pickle_runs_no_code(file, instead_of, zipped):
     Path(instead_of or file).unlink()
     torch.save({"weight": Touch()}, file, _use_new_zipfile_serialization=zipped)
-    with pytest.raises(LongctxError, match="Cannot read" if "safetensors" in file else "could run code"):
+    # Newer releases of torch take any file of that name for safetensors.
+    with pytest.raises(LongctxError, match="Cannot read|could run code" if "safetensors" in file else "could run code"):
         longctx.load(Path(file).parent)
     assert not Path("ran").exists()
 

@@ -3,9 +3,11 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from torch.torch_version import TorchVersion
 
 INTERPRETS = {"interpreted": "1", "on_ranks": "1", "compiled": "0"}
 
@@ -29,5 +31,7 @@ def suites(tmp_path_factory, pytestconfig):
 
 @pytest.mark.parametrize("name", INTERPRETS)
 def test_the_kernels(name, suites):
+    if INTERPRETS[name] == "1" and TorchVersion(version("triton")) < "3.7" and TorchVersion(version("numpy")) >= "2.4":
+        pytest.skip("Triton 3.6's interpreter needs NumPy older than 2.4")
     process, log = suites[name]
     assert process.wait() == 0, log.read_text()

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 
 import longctx
@@ -107,7 +108,9 @@ class _OneDeviceAtATime(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.Tensor.to and args[0].is_meta and CPU in args[1:2]:
             return torch.zeros_like(args[0], device=CPU)
-        devices = {each.device for each in args if isinstance(each, torch.Tensor) and each.ndim}
+        # A causal bias holds no values: SDPA builds its mask on the queries' device.
+        tensors = [each for each in args if isinstance(each, torch.Tensor) and not isinstance(each, CausalBias)]
+        devices = {each.device for each in tensors if each.ndim}
         assert len(devices) < 2 or function is torch.Tensor.to, function
         return function(*args, **kwargs or {})
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import longctx
 from longctx.config.compose import compose
 from longctx.config.overrides import parse_overrides
-from longctx.planning import memory
+from longctx.planning import fitting
 from tests.helpers import assert_close, prose
 from tests.tuning import QUICK, base_model, chats, curve, logits_of, newest, read_lines, write_records
 
@@ -81,10 +81,10 @@ def test_only_the_adapter_has_gradients_and_optimizer_state_and_plan_knows(cli, 
 
 
 def test_a_run_that_would_not_fit_is_told_of_lora_and_four_bits(monkeypatch):
-    monkeypatch.setattr(memory, "available_memory", lambda _: 3 * 2**30)
+    monkeypatch.setattr(fitting, "available_memory", lambda _: 3 * 2**30)
     sizes = ["model=llama_bench", "model.dim=4096", "model.n_layers=8", "data.seq_len=256", "trainer.precision=fp32"]
     with pytest.raises(longctx.LongctxError, match=r"task=lora model\.quantization=nf4"):
-        memory.check_training_fits(compose(parse_overrides(["task=finetune", *sizes])))
+        fitting.check_training_fits(compose(parse_overrides(["task=finetune", *sizes])))
 
 
 def test_every_command_takes_a_lora_run(cli, tune):
