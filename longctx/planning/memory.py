@@ -31,7 +31,8 @@ def training_memory(
     seq_len, dtype = task.experiment.data.seq_len, training_dtype(task.experiment.trainer.precision, device)
     config, costs, tokens = model.config, model.costs(seq_len), micro_batch * ceil_div(seq_len, mesh.cp_size)
     head = ceil_div(config.vocab, mesh.tp_size), model.head.in_features
-    extra = costs.dropout_scores * (device.type == "cpu") + _adapter_activations(model, task, dtype)
+    scores = costs.dropout_scores * 4 // dtype.itemsize * (device.type == "cpu")  # SDPA keeps them in fp32
+    extra = scores + _adapter_activations(model, task, dtype)
     # Tensor parallelism splits all that a layer keeps but the inputs and outputs of its two norms.
     layers = [4 * config.dim + (size + extra - 4 * config.dim) // mesh.tp_size for size in costs.activations]
     # The backward pass of one layer needs about as much again as that layer stored.
@@ -48,7 +49,7 @@ def training_memory(
     dequantized = math.prod(head) * dtype.itemsize * quantizes_head * (not head_learns)
     on_cpu = device.type == "cpu"
     runtime = _RUNTIME_BYTES[device.type] + _PEFT_BYTES * (on_cpu and task.adapter is not None)
-    returned = round(activations * _share_returned(model, seq_len, tokens * dtype.itemsize)) if on_cpu else 0
+    returned = round(activations * _share_returned(model, seq_len, tokens * dtype.itemsize, scores)) if on_cpu else 0
     activations += int((activations - returned) * _FRAGMENTATION[device.type])
     if not task.tunes:  # it first validates after a step, when those activations are gone
         runtime -= min(_NUMBA_BYTES, returned)
@@ -59,13 +60,13 @@ def training_memory(
     }
 
 
-def _share_returned(model: LanguageModel, seq_len: int, column_bytes: int) -> float:
+def _share_returned(model: LanguageModel, seq_len: int, column_bytes: int, scores: int) -> float:
     """The share of a CPU's activations that go back to the system when freed. Each column has `column_bytes`."""
     config, costs = model.config, model.costs(seq_len)
     if config.activation_checkpointing:
         return 1
     # About half of a layer's tensors are as wide as the model, and half as its MLP. Dropout adds three of scores.
-    half, scores = max(costs.activations) / 2, costs.dropout_scores
+    half = max(costs.activations) / 2
     sizes_and_widths = (half, config.dim), (half, 3 * config.dim), (scores, scores / 3)
     large = sum(size for size, width in sizes_and_widths if width * column_bytes >= LARGEST_MMAP_THRESHOLD)
     return large / (2 * half + scores)

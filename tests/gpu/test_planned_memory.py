@@ -51,5 +51,5 @@ def test_gpt2_xl_keeps_attention_weights_on_a_cpu_alone():
 
     assert 53 * 2**30 < planned("cuda") < 62 * 2**30  # its tensors peak at 53.2 GiB on the simulated device
     assert planned("cuda") == planned("cuda", "model.attention_dropout=0")
-    scores = 48 * 8 * 25 * 1024**2 * 2  # layers, rows, heads, pairs of tokens, bytes
+    scores = 48 * 8 * 25 * 1024**2 * 4  # layers, rows, heads, pairs of tokens, and fp32 even under autocast
     assert planned("cpu") - planned("cpu", "model.attention_dropout=0") > 3 * scores  # weights, mask and product
