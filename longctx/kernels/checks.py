@@ -10,19 +10,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from longctx.kernels.dtypes import int32_like
 from longctx.kernels.operations import Operation
 from longctx.kernels.ops import attention_op, mlp_op, retention_op
 from longctx.kernels.pages import HeadGroup, PagedKV, PageTable
 from longctx.kernels.quantized import QuantizedMatrix, QuantizedStack, pack_entries, unpack_entries
 from longctx.kernels.reference import mask_heads, recurrent_retention, reference_attention, reference_selected_mlp
 from longctx.kernels.rows import Row, step_spans
+from longctx.kernels.transfer import int32_like
 
 Errors = dict[str, float]
 
 # Several times what a few roundings to the dtype add up to. For fp32 they are those of sums on tensor cores, which
 # truncate; plain TF32 products would be off by 5e-4 and fail.
 TOLERANCE = {torch.float32: 5e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+# Paged attention is compiled once for each.
+_STORAGES = {"floats": None, "int8": 8, "int4": 4}
 
 
 class Inputs:
@@ -177,13 +179,19 @@ def _small(operation: Operation, draw: Inputs, widths: tuple[int, ...], choice: 
             draw, [2, 0, 1], 40, 70, 4, choice
         )
     if operation == "paged attention":
-        from longctx.kernels.triton.paged import paged_attention
-
-        q, entries = draw.normal(1, 3, 4, widths[0]), pack_entries(draw.normal(2, 2, 600, widths[0]), 8)
-        k, v = unpack_entries(entries, widths[0], torch.float64).transpose(1, 2).split(1)
-        actual = paged_attention(q[0], [[PagedKV(PageTable([entries]), 600, HeadGroup((0, 1)))]], [3], choice)
-        return {"out": error(actual, reference_attention(q.double(), k, v, None)[0])}
+        return {f"out from {name}": _paged_error(draw, widths[0], bits, choice) for name, bits in _STORAGES.items()}
     chunked = draw.retention(1, 144, 2, widths)
     chunked[3][:, 70, 0] = -torch.inf
     errors = retention_errors(draw, chunked, choice) if backward else forward_errors(chunked, choice)
     return errors | forward_errors(draw.retention(2, 1, 2, widths), choice)
+
+
+def _paged_error(draw: Inputs, width: int, bits: int | None, choice: int) -> float:
+    from longctx.kernels.triton.paged import paged_attention
+
+    q, entries = draw.normal(1, 3, 4, width), draw.normal(2, 2, 600, width)
+    stored = pack_entries(entries, bits) if bits else entries
+    exact = unpack_entries(stored, width, torch.float64) if bits else entries.double()
+    k, v = exact.transpose(1, 2).split(1)
+    actual = paged_attention(q[0], [[PagedKV(PageTable([stored]), 600, HeadGroup((0, 1)))]], [3], choice)
+    return error(actual, reference_attention(q.double(), k, v, None)[0])

@@ -30,8 +30,3 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which `x` enters a matmul."""
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-
-
-def int32_like(x: Tensor, values: list[int] | list[tuple[int, int]]) -> Tensor:
-    """Numbers from the host, on the device of `x`. A blocking copy would wait for all of a GPU's queued work."""
-    return torch.tensor(values, dtype=torch.int32).to(x.device, non_blocking=True)

@@ -7,8 +7,8 @@ import torch
 from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from torch import Tensor
 
-from longctx.kernels.dtypes import int32_like
 from longctx.kernels.rows import Row, by_document
+from longctx.kernels.transfer import int32_like
 from longctx.kernels.varlen import flash_operands, needs_varlen, varlen_attention
 
 

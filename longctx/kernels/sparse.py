@@ -11,11 +11,12 @@ from torch import Tensor
 
 from longctx.kernels.attention import attention
 from longctx.kernels.backend import Backend, choose, decoding_kernels, triton_choice
-from longctx.kernels.dtypes import int32_like, matmul_dtype
+from longctx.kernels.dtypes import matmul_dtype
 from longctx.kernels.linear import linear
 from longctx.kernels.ops import attention_op, mlp_op
 from longctx.kernels.reference import mask_heads, reference_selected_mlp
 from longctx.kernels.rows import Row, step_spans
+from longctx.kernels.transfer import int32_like
 
 
 def selected_mlp(

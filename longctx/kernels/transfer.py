@@ -11,6 +11,11 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
     return x.to(device, non_blocking=x.is_cpu and device.type == "cuda")  # mps may read `x` after it has been freed
 
 
+def int32_like(x: Tensor, values: list[int] | list[tuple[int, int]]) -> Tensor:
+    """Numbers from the host, on the device of `x`."""
+    return to_device(torch.tensor(values, dtype=torch.int32), x.device)
+
+
 def fp64_device(device: torch.device) -> torch.device:
     """Where to compute in fp64. Apple's GPU has none, and shares its memory with the host."""
     return torch.device("cpu") if device.type == "mps" else device

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longctx.kernels.dtypes import int32_like, matmul_dtype
+from longctx.kernels.dtypes import matmul_dtype
 from longctx.kernels.rows import Row
+from longctx.kernels.transfer import int32_like
 
 
 def needs_varlen(rows: Sequence[Row], queries: int) -> bool:

@@ -15,7 +15,6 @@ from longctx.kernels import Row, attention, checks, gated_retention
 from longctx.kernels.attention import pytorch_attention
 from longctx.kernels.backend import choose
 from longctx.kernels.checks import Errors, Inputs, error, excess
-from longctx.kernels.dtypes import int32_like
 from longctx.kernels.kv import PagedKVView
 from longctx.kernels.operations import Operation
 from longctx.kernels.ops import attention_op, mlp_op, retention_op
@@ -25,6 +24,7 @@ from longctx.kernels.reference import recurrent_retention
 from longctx.kernels.sketches import FIRST_SPARSE, sketched_pages
 from longctx.kernels.sparse import selected_attention, selected_mlp
 from longctx.kernels.sparse_attention import sketch_pages
+from longctx.kernels.transfer import int32_like
 from longctx.kernels.triton import paged, retention
 from longctx.kernels.triton.launch import CONFIGURATIONS
 from longctx.system.hardware import DTYPE_NAMES, available_memory

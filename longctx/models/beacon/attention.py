@@ -9,7 +9,7 @@ from torch import Tensor
 from longctx import kernels
 from longctx.cache import CacheDtype
 from longctx.kernels.attention import masked_attention
-from longctx.kernels.dtypes import int32_like
+from longctx.kernels.transfer import int32_like
 from longctx.layout import Layout, pack_rows, pad_rows
 from longctx.models.beacon.cache import BeaconBatch, BeaconCache
 from longctx.models.beacon.plan import SlotLayout, WindowStep

@@ -21,7 +21,7 @@ from longctx.kernels.ops import attention_op, mlp_op, retention_op
 from longctx.kernels.pages import HeadGroup, PagedKV
 from longctx.kernels.quantized import QuantizedMatrix
 from longctx.kernels.sparse import selected_attention, selected_mlp
-from longctx.kernels.triton import launch, retention
+from longctx.kernels.triton import launch, paged, retention
 from longctx.kernels.triton.launch import CONFIGURATIONS
 from longctx.kernels.triton.tiles import matrices
 from tests.helpers import assert_close, random_ids, tiny_model
@@ -292,6 +292,16 @@ def test_paged_attention(bits, width, dtype):
     groups = [HeadGroup((0, 2)), HeadGroup((1,), 70, 3)]
     errors = paged_attention_errors(Inputs(CPU, dtype), [600, 1, 150], [1, 1, 30], groups, width, bits)
     assert not excess(errors, dtype)
+
+
+def test_the_first_check_finds_paged_attention_that_is_wrong_in_one_storage(monkeypatch):
+    def wrong_in_floats(q, sequences, *others):
+        return right(q, sequences, *others) * (1.01 if sequences[0][0].table.slabs[0].is_floating_point() else 1)
+
+    right = paged.paged_attention
+    monkeypatch.setattr(paged, "paged_attention", wrong_in_floats)
+    found = checks.self_check("paged attention", CPU, torch.float32, (32, 32), every_choice=False, backward=False)
+    assert found == "out from floats is off by 1.0e-02"
 
 
 @pytest.mark.parametrize(("bits", "width"), [(8, 64), *slow((None, 24), (4, 136))])
