@@ -173,7 +173,13 @@ class _SlotGeometry:
         frequencies, magnitude = rotary_frequencies(config, length)
         where = to_device(positions, self._like.device)
         return rotation_at(
-            where, frequencies, self._like, interleaved=False, backend=config.backend, magnitude=magnitude
+            where,
+            frequencies,
+            self._like,
+            interleaved=False,
+            backend=config.backend,
+            magnitude=magnitude,
+            constant=not length,
         ).freqs_cis
 
     def _scaled_length(self, reach: int) -> int:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from longctx import kernels
 from longctx.cache import SharedKV
 from longctx.kernels.blocks import FusedEnds
-from longctx.kernels.transfer import constant_on, fp64_device
 from longctx.layout import Layout
 from longctx.models.base import LanguageModel
 from longctx.models.costs import Costs, StepReads
@@ -115,10 +114,14 @@ class Llama(LanguageModel):
         for rope, (frequencies, magnitude) in self._frequencies.items():
             if config.depends_on_call_length:
                 frequencies, magnitude = rotary_frequencies(config, layout.longest, *rope)
-            else:
-                frequencies = constant_on(fp64_device(like.device), frequencies)
             rotations[rope] = rotation_at(
-                layout.positions, frequencies, like, interleaved=False, backend=config.backend, magnitude=magnitude
+                layout.positions,
+                frequencies,
+                like,
+                interleaved=False,
+                backend=config.backend,
+                magnitude=magnitude,
+                constant=not config.depends_on_call_length,
             )
         return rotations
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from longctx.cache import CacheDtype, KVBatch, KVCache, SequenceCache
 from longctx.kernels.kv import DenseKVView, KVView
-from longctx.kernels.transfer import constant_on, fp64_device
 from longctx.layout import Layout, Phase
 from longctx.models.base import LanguageModel
 from longctx.models.costs import Costs, StepReads
@@ -196,5 +195,4 @@ class Yoco(LanguageModel):
     def _rotation(self, layout: Layout, head_dim: int, like: Tensor) -> Rotation:
         # Unlike the usual RoPE, the exponents reach 1: the slowest frequency is exactly 1 / theta.
         frequencies = self.config.rope_theta ** -torch.linspace(0, 1, head_dim // 2, dtype=torch.float64)
-        frequencies = constant_on(fp64_device(like.device), frequencies)
         return rotation_at(layout.positions, frequencies, like, interleaved=True, backend=self.config.backend)
