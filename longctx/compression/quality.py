@@ -16,6 +16,7 @@ from longctx.cache import KVCache
 from longctx.compression.samples import CalibrationSample
 from longctx.errors import not_finite
 from longctx.models.base import LanguageModel
+from longctx.models.scoring import perplexity_of
 
 
 class Predictions(NamedTuple):
@@ -58,7 +59,7 @@ def quality_of(actual: Sequence[Predictions], expected: Sequence[Predictions]) -
     own, source = (torch.tensor([each.answer_probabilities for each in side]).double() for side in (actual, expected))
     return Quality(
         kl=F.kl_div(ours, theirs, reduction="batchmean", log_target=True).item(),
-        perplexity=math.exp(fmean(each.loss for each in actual)),
+        perplexity=perplexity_of(fmean(each.loss for each in actual)),
         retrieval=own.mean().item(),
         retrieval_error=(own - source).std().item() / math.sqrt(own.numel()),
         kept=(own.minimum(source).sum() / source.sum()).item(),

@@ -25,12 +25,13 @@ from longctx.errors import ConfigError, DataError
 from longctx.evaluation.held_out import has_conversations, held_out_file, validated_records
 from longctx.evaluation.metrics_log import append_metrics, check_log
 from longctx.evaluation.positions import LossByPosition, PositionBucket, position_buckets
-from longctx.evaluation.record_losses import RecordLosses, perplexity_of, score_records
+from longctx.evaluation.record_losses import RecordLosses, score_records
 from longctx.evaluation.windows import Window, slide
 from longctx.inference import Engine, EngineConfig, open_engine
 from longctx.kernels import IGNORE
 from longctx.models.config import ModelConfig
 from longctx.models.registry import meta_model
+from longctx.models.scoring import perplexity_of
 from longctx.sharding import ranks
 from longctx.tokenizers.streaming import split_into_chunks
 

@@ -8,6 +8,7 @@ from longctx.data.record_samples import Concatenation
 from longctx.evaluation.batching import in_batches
 from longctx.inference import Engine
 from longctx.kernels import IGNORE
+from longctx.models.scoring import perplexity_of
 
 
 @dataclass(frozen=True)
@@ -15,14 +16,6 @@ class RecordLosses:
     perplexity: float  # exp of the mean of the records' mean losses
     loss: float  # the mean over all their targets
     scored_tokens: int
-
-
-def perplexity_of(loss: float) -> float:
-    """Return exp(loss), which is infinite for a loss above 709."""
-    try:
-        return math.exp(loss)
-    except OverflowError:
-        return math.inf
 
 
 def score_records(engine: Engine, samples: Concatenation, batch_size: int, devices: int) -> RecordLosses:

@@ -1,5 +1,6 @@
 """Reading a whole batch without a caller's cache, and scoring its targets. `LanguageModel` documents the arguments."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, Self
@@ -120,3 +121,11 @@ def _scored_layout(model: _Model, batch: ScoredBatch, phase: Phase, pasts: Seque
 def _read(model: _Model, ids: Tensor, layout: Layout, caches: Sequence[Any] | None = None) -> Tensor:
     ids = ids if layout.real is None else layout.arrange(ids) * layout.real  # padding may hold any number
     return layout.restore(model.hidden_states(ids, layout, caches))
+
+
+def perplexity_of(loss: float) -> float:
+    """Return exp(loss), which is infinite for a loss above 709."""
+    try:
+        return math.exp(loss)
+    except OverflowError:
+        return math.inf
