@@ -28,6 +28,8 @@ def launch(device: str, devices: int, nodes: int = 1, timeout_minutes: float = 3
     first, world, started = pick_device(device), devices * nodes, _started_by_cluster()
     if world == 1 and started is None:
         return first
+    if first.type == "mps":
+        raise ConfigError("On mps, a model runs in one process. Drop --world-size and --devices, or use --device cpu.")
     if started not in (None, world):
         raise ConfigError(
             f"{started} processes were started, but the command asks for {devices} on each of {nodes} nodes. "

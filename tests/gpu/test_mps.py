@@ -13,8 +13,9 @@ import yaml
 from longctx.bench.gpu_check.format_checks import FORMATS, model_in_format
 from longctx.bench.gpu_check.model_checks import decoded_logits, small_batch
 from longctx.bench.gpu_check.plan import Plan
-from longctx.errors import ResourceError
+from longctx.errors import ConfigError, ResourceError
 from longctx.kernels.checks import error
+from longctx.sharding import ranks
 from longctx.system.hardware import pick_device
 from tests.gpu.test_jobs import served_step
 from tests.helpers import VARIANTS, prose, tiny_model
@@ -93,3 +94,6 @@ def test_what_cannot_run_there_says_so(cli, monkeypatch):
     with pytest.raises(ResourceError, match="sees 0 GPUs"):
         pick_device("mps")
     assert "Use --device cpu" in cli("compress", base_model(), "small", "--device", "mps").error
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
+    with pytest.raises(ConfigError, match="runs in one process"):
+        ranks.launch("mps", 2)
