@@ -67,7 +67,7 @@ def read_weights(path: Path) -> Weights:
             is_safetensors = file.read(9)[8:] == b"{"
         return _read_safetensors(path) if is_safetensors else _read_pickled(path)
     except pickle.UnpicklingError as error:
-        if "not in the zipfile format" in str(error):
+        if not zipfile.is_zipfile(path):
             raise CheckpointError(
                 f"{path} is damaged, or in the format from before PyTorch 1.6, and loading that could run code. "
                 "Fetch it again or, if you trust it, load it with weights_only=False and save it anew."

@@ -98,8 +98,12 @@ def pytorch_attention(
     q: Tensor, k: Tensor, v: Tensor, rows: Sequence[Row] | None, *, window: int | None, dropout: float = 0.0
 ) -> Tensor:
     """`attention` through SDPA, or through its flash kernel in one call where that takes the documents."""
-    takes_varlen = has_flash_kernel(q, matmul_dtype(q), dropout) and q.shape[3] % _FLASH_WIDTH_MULTIPLE == 0
-    if takes_varlen and rows and needs_varlen(rows, q.shape[1]):
+    if (
+        rows
+        and needs_varlen(rows, q.shape[1])
+        and q.shape[3] % _FLASH_WIDTH_MULTIPLE == 0
+        and has_flash_kernel(q, matmul_dtype(q), dropout)
+    ):
         q, k, v = flash_operands(q, k, v)
         return varlen_attention(partial(_flash_varlen, window, dropout), q, k, v, rows)
     return by_document(partial(_tuned, window=window, dropout=dropout), q, k, v, rows)
