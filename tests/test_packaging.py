@@ -1,3 +1,4 @@
+import io
 import re
 import subprocess
 import sys
@@ -7,13 +8,14 @@ import pytest
 import requests
 
 from tests.helpers import prose
+from tests.tuning import base_model
 
 ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["wheel", "git"])
-def test_an_installed_copy_trains_compresses_and_serves_outside_the_checkout(form, monkeypatch):
+def test_an_installed_copy_trains_compresses_chats_and_serves_outside_the_checkout(form, cli, monkeypatch):
     pip, source = [sys.executable, "-m", "pip", "--quiet"], f"git+{ROOT.as_uri()}"
     if form == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", ROOT], check=True)
@@ -27,6 +29,11 @@ def test_an_installed_copy_trains_compresses_and_serves_outside_the_checkout(for
     compress = "compress run small --data text.txt compress.tail=64 compress.gate_steps=2 compress.samples=1"
     for arguments in (train, compress):
         subprocess.run(["site/bin/longctx", *arguments.split()], check=True)
+    chat = ["chat", str(base_model()), "--temperature", "0", "--max-new-tokens", "8"]
+    said = subprocess.check_output(["site/bin/longctx", *chat], input="Who?\n", encoding="utf-8")
+    monkeypatch.setattr("sys.stdin", io.StringIO("Who?\n"))
+    assert said.strip()
+    assert said == cli(*chat).out
     serve = ["site/bin/longctx", "serve", "--checkpoint", "small", "--port", "0"]
     with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
         try:
