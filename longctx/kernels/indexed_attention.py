@@ -18,6 +18,7 @@ from longctx.kernels.kv import DenseKVView, KVView, PagedKVView
 from longctx.kernels.pages import PagedKV, PageTable
 from longctx.kernels.quantized import unpack_entries
 from longctx.kernels.rows import key_ranges
+from longctx.kernels.top_k import key_products
 from longctx.kernels.transfer import to_device
 
 _QUERIES = 256  # in a block, which has a mask of its queries by the keys
@@ -54,8 +55,7 @@ def causal_scores(q: Tensor, k: Tensor, ranges: Tensor) -> Tensor:
     """
     wide, slots = accumulator_dtype(q), torch.arange(k.shape[1], device=q.device)
     with torch.autocast(q.device.type, enabled=False):
-        grouped = q.to(wide).unflatten(2, (k.shape[2], -1)) * q.shape[3] ** -0.5
-        scores = torch.einsum("bqhgd,bkhd->bhgqk", grouped, unpack_entries(k, q.shape[3], wide)).flatten(1, 2)
+        scores = key_products(q.to(wide) * q.shape[3] ** -0.5, k)
     first, last = ranges[:, :, None, :, None]
     return scores.masked_fill((slots < first) | (slots > last), -torch.inf)
 
