@@ -22,7 +22,7 @@ from longctx.kernels.backend import (
 from longctx.kernels.dtypes import matmul_dtype
 from longctx.kernels.operations import Operation
 from longctx.kernels.pages import HeadGroup, PagedKV
-from longctx.kernels.reference import mask_heads
+from longctx.kernels.reference import as_mask, mask_heads
 from longctx.kernels.rows import Row, by_document
 from longctx.kernels.sink_attention import sink_attention
 from longctx.kernels.sparse import selected_attention
@@ -76,14 +76,8 @@ class PagedKVView:
 
     def attend(self, q: Tensor, backend: Backend, dropout: float = 0.0) -> Tensor:
         is_sparse = any(kv.sketches for sequence in self.sequences for kv in sequence)
-        if (
-            (is_sparse or not self._suits_sdpa(q))
-            and not dropout
-            and runs_in_triton("paged attention", backend, q, (q.shape[3],) * 2)
-        ):
-            from longctx.kernels.triton.paged import paged_attention
-
-            return paged_attention(q.flatten(0, 1).to(matmul_dtype(q)), self.sequences, self.counts, 0).view(q.shape)
+        if (is_sparse or not self._suits_sdpa(q)) and not dropout and _has_triton_kernel(q, backend):
+            return self._attend_in_triton(q)
         wide = widened_for_inference(q) if is_sparse else widened_for_decoding(q)
         cpu = None if dropout else _paged_kernels("attention", q, wide, backend)
         if cpu and (out := cpu.paged_attention(wide, self.sequences, self.counts)) is not None:
@@ -97,6 +91,8 @@ class PagedKVView:
         return _joined(parts, q)
 
     def attend_heads(self, q: Tensor, heads: Tensor, backend: Backend, autotune: bool) -> Tensor:
+        if not self._suits_sdpa(q) and _has_triton_kernel(q, backend):
+            return self._attend_in_triton(q, as_mask(heads, q.shape[2]))
         cpu = _paged_kernels("selected attention", q, q, backend)
         if cpu and (out := cpu.selected_attention(q, self.sequences, heads)) is not None:
             return out
@@ -111,6 +107,12 @@ class PagedKVView:
 
     def to(self, device: torch.device) -> "PagedKVView":
         return PagedKVView([[each.to(device) for each in sequence] for sequence in self.sequences], self.counts)
+
+    def _attend_in_triton(self, q: Tensor, selected: Tensor | None = None) -> Tensor:
+        from longctx.kernels.triton.paged import paged_attention
+
+        queries = q.flatten(0, 1).to(matmul_dtype(q))
+        return paged_attention(queries, self.sequences, self.counts, 0, selected).view(q.shape)
 
     def _suits_sdpa(self, q: Tensor) -> bool:
         """Return whether SDPA could read the pages as they are, in a few calls or in long ones."""
@@ -139,6 +141,10 @@ def by_head_group(attend: Callable[[int, Tensor], Tensor], q: Tensor, groups: Se
         out = attend(index, take_heads(by_kv_head, heads).flatten(2, 3))
         outputs |= zip(heads, out.chunk(len(heads), 2), strict=True)
     return torch.cat([outputs[head] for head in sorted(outputs)], 2).to(q.dtype)
+
+
+def _has_triton_kernel(q: Tensor, backend: Backend) -> bool:
+    return runs_in_triton("paged attention", backend, q, (q.shape[3],) * 2)
 
 
 def _paged_kernels(operation: Operation, q: Tensor, wide: Tensor, backend: Backend) -> ModuleType | None:

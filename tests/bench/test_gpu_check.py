@@ -15,7 +15,7 @@ import torch
 
 from longctx.bench import kernels as bench
 from longctx.bench.gpu_check.plan import Check, Plan
-from longctx.bench.gpu_check.run import checks_of, named, run_all, run_and_report
+from longctx.bench.gpu_check.run import checks_of, main, named, run_all, run_and_report
 from longctx.kernels import Row, chunked_retention
 from longctx.kernels.kv import PagedKVView
 from longctx.kernels.linear import dequantized_grouped_linear
@@ -50,8 +50,9 @@ def stand_ins(monkeypatch, flash_calls, pytorch_flash_calls):  # noqa: F811
         rows = [Row((1,) if stop > start else (), start, stop) for start, stop in spans.tolist()]
         return selected_attention(q.double(), k.double(), v.double(), rows, heads, "reference").to(q.dtype)
 
-    def attend_to_pages(q, sequences, counts, _):
-        return PagedKVView(sequences, counts).attend(q[None].double(), "reference")[0].to(q.dtype)
+    def attend_to_pages(q, sequences, counts, _, selected=None):
+        out = PagedKVView(sequences, counts).attend(q[None].double(), "reference")[0].to(q.dtype)
+        return out if selected is None else out * selected[..., None]
 
     monkeypatch.setattr(paged, "paged_attention", attend_to_pages)
     monkeypatch.setattr(
@@ -89,6 +90,23 @@ def test_right_kernels_pass(stand_ins, capsys):
         "only a GPU can be waited for",
     ]
     assert "softmax" in output  # the table of times
+
+
+def test_the_kernels_are_checked_first(stand_ins):
+    from longctx.bench.gpu_check.kernel_checks import kernel_checks
+
+    first = [check.name for check in kernel_checks(SMALL)]
+    assert [check.name for check in checks_of(SMALL)][: len(first)] == first
+
+
+def test_a_text_chooses_the_checks(stand_ins, monkeypatch, capsys):
+    monkeypatch.setattr("longctx.bench.gpu_check.run.Plan", lambda _: SMALL)
+    monkeypatch.setattr("longctx.bench.gpu_check.run.run_and_report", lambda checks, _: [each.name for each in checks])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    assert main("Paged Attention in FP32") == ["paged attention in fp32"]
+    assert main("nothing of the kind") == 1
+    assert "No check has 'nothing of the kind'" in capsys.readouterr().err
 
 
 def test_a_kernel_that_is_wrong_in_its_last_row_fails(stand_ins, monkeypatch, capsys):

@@ -20,7 +20,7 @@ from longctx.kernels.operations import Operation
 from longctx.kernels.ops import attention_op, mlp_op, retention_op
 from longctx.kernels.pages import HeadGroup, PagedKV, PageTable, page_start
 from longctx.kernels.quantized import pack_entries
-from longctx.kernels.reference import recurrent_retention
+from longctx.kernels.reference import as_mask, recurrent_retention
 from longctx.kernels.sketches import FIRST_SPARSE, sketched_pages
 from longctx.kernels.sparse import selected_attention, selected_mlp
 from longctx.kernels.sparse_attention import sketch_pages
@@ -77,8 +77,12 @@ def paged_attention_errors(
     width: int,
     bits: int | None = None,
     threshold: float | None = None,
+    selected: int | None = None,
 ) -> Errors:
-    """The last `counts` tokens of sequences of these `lengths` attend, with three query heads for each KV head."""
+    """The last `counts` tokens of sequences of these `lengths` attend, with three query heads for each KV head.
+
+    Each token uses all its heads, or a random `selected` of them.
+    """
 
     def pages_of(length: int, count: int, group: HeadGroup) -> PagedKV:
         entries = draw.normal(2, len(group.heads), length, width).contiguous()
@@ -95,7 +99,9 @@ def paged_attention_errors(
     sequences = [[pages_of(*sizes, group) for group in groups] for sizes in zip(lengths, counts, strict=True)]
     q = draw.normal(sum(counts), 3 * sum(len(group.heads) for group in groups), width, scale=2)
     expected = PagedKVView(sequences, counts).attend(q[None].double(), "reference")[0]
-    return {"out": error(paged.paged_attention(q, sequences, counts, 0), expected)}
+    mask = as_mask(draw.some_of(q.shape[1], len(q), selected), q.shape[1]) if selected else None
+    actual = paged.paged_attention(q, sequences, counts, 0, mask)
+    return {"out": error(actual, expected if mask is None else expected * mask[..., None])}
 
 
 def _paged(width: int, length: int, draw: Inputs) -> Cases:
@@ -103,6 +109,7 @@ def _paged(width: int, length: int, draw: Inputs) -> Cases:
     for bits, count in product((None, 8, 4), (1, length)):
         errors = paged_attention_errors(draw, [3 * length, 1], [count, 1], groups, width, bits)
         yield f"{count} queries, bits={bits}", errors
+    yield "selected heads", paged_attention_errors(draw, [3 * length, 1], [1, 1], groups, width, 8, selected=2)
     if draw.dtype == torch.float32:  # in half precision, the reference chooses other keys near the threshold
         yield "sparse", paged_attention_errors(draw, [FIRST_SPARSE + 1], [2], [HeadGroup((0,))], width, 8, 5e-4)
 

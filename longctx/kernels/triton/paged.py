@@ -54,9 +54,16 @@ _OWN_KEYS, _SINK_KEYS, _MEAN_KEYS, _SKETCHES = (
 
 
 def paged_attention(
-    q: Tensor, sequences: Sequence[Sequence[PagedKV]], counts: Sequence[int], choice: int | None
+    q: Tensor,
+    sequences: Sequence[Sequence[PagedKV]],
+    counts: Sequence[int],
+    choice: int | None,
+    selected: Tensor | None = None,
 ) -> Tensor:
-    """q [N, H, D] has counts[n] tokens of each sequence. Entries are widened to its dtype as they are read."""
+    """q [N, H, D] has counts[n] tokens of each sequence. Entries are widened to its dtype as they are read.
+
+    With one token a sequence, the booleans `selected` [N, H] may choose its heads. The others give zeros.
+    """
     (tokens, heads, head_dim), entries = q.shape, sequences[0][0].table.slabs[0]
     group, held, spans = heads // sum(len(kv.group.heads) for kv in sequences[0]), list[Tensor](), list[_Span]()
     for index, groups in enumerate(sequences):
@@ -74,11 +81,15 @@ def paged_attention(
     tiles, pages = triton.cdiv(max(counts) * group, rows), max(min(each.length, each.window) for each in spans) // PAGE
     splits = max(min(ENOUGH_PROGRAMS // (len(spans) * tiles), pages // _FEWEST_PAGES_IN_SPLIT, _MOST_SPLITS), 1)
     parts, log_sums = (q.new_empty(splits, tokens * heads, n, dtype=torch.float32) for n in (queries.shape[1], 1))
+    table = to_device(torch.tensor(spans), q.device)
+    if selected is not None:  # a span without tokens reads nothing, and the host never learns the choice
+        first_tokens, span_tokens, first_heads = table[:, :3].unbind(1)
+        span_tokens *= selected.unflatten(1, (-1, group)).any(-1)[first_tokens, first_heads // group]
     _attend_to_pages.launch(
         choice,
         len(spans) * tiles * splits,
         *map(matrices, (queries, rounded, steps, parts, log_sums)),
-        *(to_device(torch.tensor(spans), q.device), entries, heads, tiles, splits, head_dim**-0.5),
+        *(table, entries, heads, tiles, splits, head_dim**-0.5),
         math.log(threshold) if threshold else -math.inf,
         GROUP=group,
         ROWS=rows,
@@ -90,7 +101,8 @@ def paged_attention(
         SKETCHED=0 if threshold is None else rounded.shape[1],
     )
     out = parts[0] if splits == 1 else (parts * log_sums.softmax(0)).sum(0)
-    return (from_blocks(out.unflatten(1, (-1, BLOCK)), head_dim) if bits else out).to(q.dtype).reshape(q.shape)
+    out = (from_blocks(out.unflatten(1, (-1, BLOCK)), head_dim) if bits else out).to(q.dtype).reshape(q.shape)
+    return out if selected is None else out.where(selected[..., None], 0)
 
 
 def _spans(kv: PagedKV, first_token: int, tokens: int, group: int, held: list[Tensor]) -> list[_Span]:

@@ -16,10 +16,11 @@ from longctx.kernels.checks import (
     selected_attention_errors,
     selected_mlp_errors,
 )
+from longctx.kernels.kv import PagedKVView
 from longctx.kernels.linear import quantized_linear
 from longctx.kernels.ops import attention_op, mlp_op, retention_op
-from longctx.kernels.pages import HeadGroup, PagedKV
-from longctx.kernels.quantized import QuantizedMatrix
+from longctx.kernels.pages import HeadGroup, PagedKV, PageTable
+from longctx.kernels.quantized import QuantizedMatrix, pack_entries
 from longctx.kernels.sparse import selected_attention, selected_mlp
 from longctx.kernels.triton import launch, paged, retention
 from longctx.kernels.triton.launch import CONFIGURATIONS
@@ -165,10 +166,16 @@ def test_the_operators_declare_what_they_do():
 
 
 @pytest.mark.parametrize("case", ["both", *slow("mlp_only", "attn_only")])
-def test_sparse_opt_matches_the_authors_code(case, cli, launches):
+def test_sparse_opt_matches_the_authors_code(case, cli, launches, monkeypatch):
+    def watched(q, sequences, counts, choice, selected=None):
+        selections.append(selected is not None)
+        return attend(q, sequences, counts, choice, selected)
+
+    attend, selections = paged.paged_attention, []
+    monkeypatch.setattr(paged, "paged_attention", watched)
     test_sparse.test_the_authors_selections_and_logits(cli, case, "triton")
     used = {name for name, _ in launches if launches.count((name, 0)) > 1}  # the check at first use launches each once
-    assert ("_activate" in used, "_attend" in used) == (case != "attn_only", case != "mlp_only")
+    assert ("_activate" in used, any(selections)) == (case != "attn_only", case != "mlp_only")
 
 
 @pytest.mark.parametrize("case", [test_yoco.CASES[0], *slow(*test_yoco.CASES[1:])])
@@ -292,6 +299,26 @@ def test_paged_attention(bits, width, dtype):
     groups = [HeadGroup((0, 2)), HeadGroup((1,), 70, 3)]
     errors = paged_attention_errors(Inputs(CPU, dtype), [600, 1, 150], [1, 1, 30], groups, width, bits)
     assert not excess(errors, dtype)
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_paged_attention_of_selected_heads(bits):
+    groups, draw = [HeadGroup((0, 2)), HeadGroup((1,), 70, 3)], Inputs(CPU, torch.float32)
+    assert not excess(paged_attention_errors(draw, [600, 1, 150], [1, 1, 1], groups, 24, bits, selected=2), draw.dtype)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+@torch.no_grad()
+def test_selected_heads_read_their_pages_in_place_in_one_launch(bits, undecided, launches, monkeypatch):
+    draw = Inputs(CPU, torch.float32)
+    stored = [pack_entries(x, bits) if bits else x for x in (draw.normal(2, 4, n, 32) for n in (70, 9))]
+    view = PagedKVView([[PagedKV(PageTable([x]), x.shape[2], HeadGroup((0, 1, 2, 3)))] for x in stored], [1, 1])
+    q, heads = draw.normal(2, 1, 4, 32), torch.tensor([[3, 0], [1, -1]])
+    expected = view.attend_heads(q, heads, "reference", autotune=False)
+    monkeypatch.setattr(checks, "self_check", lambda *_, **__: "")
+    monkeypatch.delattr(PagedKV, "gather")
+    assert_close(view.attend_heads(q, heads, "triton", autotune=False), expected)
+    assert launches == [("_attend_to_pages", 0)]
 
 
 def test_the_first_check_finds_paged_attention_that_is_wrong_in_one_storage(monkeypatch):
