@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,20 +46,22 @@ def note_own_classes(experiment: Experiment) -> None:
 
 def check_resumed_classes(run: Run, experiment: Experiment, overrides: Iterable[Override]) -> None:
     """Refuse a class that only the run's config.yaml sets up, and note the others."""
-    if unknown := _untrusted(run.experiment(), experiment, overrides):
+    if unknown := _untrusted(_needing_trust(run.experiment()).values(), experiment, overrides):
         raise _refusal(run.config, f"go on with `{run.resume_command()} {unknown}`")
     note_own_classes(experiment)
 
 
-def check_reused_classes(config: Path, experiment: Experiment, overrides: Iterable[Override]) -> None:
+def check_reused_classes(config: Path, experiment: Experiment, overrides: Sequence[Override]) -> None:
     """Refuse such a class in a new run, whose --config is a file of another run."""
-    if unknown := _untrusted(experiment, experiment, overrides):
+    replaced = {each.key for each in overrides if each.picks_preset}  # the file has no part in these sections
+    stored = [each for key, each in _needing_trust(experiment).items() if key.partition(".")[0] not in replaced]
+    if unknown := _untrusted(stored, experiment, overrides):
         raise _refusal(config, f"add `{unknown}`")
 
 
-def _untrusted(stored: Experiment, experiment: Experiment, overrides: Iterable[Override]) -> str:
+def _untrusted(stored: Iterable[_Component], experiment: Experiment, overrides: Iterable[Override]) -> str:
     """Return the overrides that would name the classes of `stored` which are neither noted nor typed."""
-    theirs = {each.name for each in _needing_trust(stored).values() if not each.note.exists()}
+    theirs = {each.name for each in stored if not each.note.exists()}
     theirs -= {str(value) for _, value in overrides}
     return shlex.join(f"{key}={each.name}" for key, each in _needing_trust(experiment).items() if each.name in theirs)
 

@@ -109,6 +109,15 @@ def test_a_new_run_from_its_config_imports_none_either(cli, config):
     assert RAN.exists()
 
 
+def test_the_users_own_preset_needs_no_consent_beside_its_config(cli, config):
+    Path("mine/logger").mkdir(parents=True)
+    Path("mine/logger/quiet.yaml").write_text("name: lightning.pytorch.loggers.logger.DummyLogger\n")
+    outcome = cli(
+        "train", "--config", config, "--config-dir", "mine", "logger=quiet", "trainer.stop_at=1", "run_dir=new"
+    )
+    assert outcome.status == 0
+
+
 def test_lightnings_classes_that_load_files_need_the_users_own_arguments(cli, checkpoint):
     config, name = Path("run/config.yaml"), "lightning.pytorch.callbacks.OnExceptionCheckpoint"
     settings = config.read_text()
