@@ -169,7 +169,8 @@ def _decide(
     package: Literal["triton", "flash"] = "flash" if operation == "attention" else "triton"
     forced = backend == package
     if not forced and device.type != "cuda":
-        _log_once(f"Kernels on {device}: PyTorch, and Numba for decoding in fp32")
+        numba = ", and Numba for decoding in fp32" if device.type == "cpu" else ""
+        _log_once(f"Kernels on {device}: PyTorch{numba}")
         return "torch", ""
 
     unsupported_reason = _unsupported_machine(package, device) or _unsupported_input(operation, dtype, widths, dropout)

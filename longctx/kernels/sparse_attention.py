@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from longctx.kernels.backend import Backend, inference_kernels, use_reference
+from longctx.kernels.dtypes import accumulator_dtype
 from longctx.kernels.pages import PAGE, PagedKV, PageTable, Sketches, join_slots
 from longctx.kernels.quantized import entry_bits, pack_entries, to_blocks, unpack_entries
 from longctx.kernels.sketches import (
@@ -41,7 +42,7 @@ def sketch_pages(table: PageTable, head_dim: int, pages: range, threshold: float
 def sparse_attention(q: Tensor, kv: PagedKV) -> Tensor:
     """Attend with the last queries q [1, T, H, D] of a sequence that has sketches. It scores every key to do so."""
     assert kv.sketches is not None
-    (_, length, _, head_dim), wide = q.shape, torch.promote_types(q.dtype, torch.float32)
+    (_, length, _, head_dim), wide = q.shape, accumulator_dtype(q)
     keys, values = (unpack_entries(x[0], head_dim, wide).transpose(0, 1) for x in kv.gather(length))
     means, (codes, scales) = (
         unpack_entries(kv.sketches.means, head_dim, wide),
