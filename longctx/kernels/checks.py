@@ -191,7 +191,6 @@ def _paged_error(draw: Inputs, width: int, bits: int | None, choice: int) -> flo
 
     q, entries = draw.normal(1, 3, 4, width), draw.normal(2, 2, 600, width)
     stored = pack_entries(entries, bits) if bits else entries
-    exact = unpack_entries(stored, width, torch.float64) if bits else entries.double()
-    k, v = exact.transpose(1, 2).split(1)
+    k, v = unpack_entries(stored, width, torch.float64).transpose(1, 2).split(1)
     actual = paged_attention(q[0], [[PagedKV(PageTable([stored]), 600, HeadGroup((0, 1)))]], [3], choice)
     return error(actual, reference_attention(q.double(), k, v, None)[0])
